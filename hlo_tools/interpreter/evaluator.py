@@ -70,6 +70,12 @@ class Program:
             return list(map(dynamic.fill_static, results, self.entry.root.shape.arrays()))
         return results
 
+    def plan_of(self, computation: Computation) -> _Plan:
+        """A step may bring a callee of its own, as one of mixed precision does."""
+        if computation not in self.plans:
+            self.plans[computation] = self._plan(computation)
+        return self.plans[computation]
+
     def _plan(self, computation: Computation) -> _Plan:
         order = _needed(computation)
         entries = {x: _Entry(x, self._step(x), []) for x in order if not isinstance(x.op, ops.Parameter)}
@@ -111,7 +117,7 @@ class _Run:
         self._on_arrays = False  # whether arrays stand in for the scalars that the running computation declares
 
     def call(self, computation: Computation, *args: Value) -> Value:
-        plan = self._program.plans[computation]
+        plan = self._program.plan_of(computation)
         values = dict(zip(plan.parameters, args, strict=True))
         if self._watch:
             for parameter, value in values.items():
@@ -132,7 +138,7 @@ class _Run:
 
     def apply(self, computation: Computation, *arrays: Array) -> list[Array]:
         dims = np.broadcast_shapes(*(x.shape for x in arrays))
-        on_arrays = self._program.plans[computation].is_elementwise
+        on_arrays = self._program.plan_of(computation).is_elementwise
         outer, self._watch, self._on_arrays = (self._watch, self._on_arrays), None, on_arrays
         try:
             if on_arrays:

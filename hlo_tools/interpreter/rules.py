@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.mixed_precision import is_mixed
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import Array, Kind
@@ -80,6 +81,10 @@ def evaluates(*classes: type[Op], kinds: Kind = Kind.ANY) -> Callable[[_Rule], _
 
 
 def step_for(instr: Instruction) -> Step:
+    if is_mixed(instr):
+        from hlo_tools.interpreter.mixed_precision import prepare_mixed
+
+        return prepare_mixed(instr)
     first = instr.operands[0].shape if instr.operands else None
     for rules in _growing_rules():
         for kinds, prepare in rules.get(type(instr.op), ()):

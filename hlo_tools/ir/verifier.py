@@ -9,6 +9,7 @@ from hlo_tools.errors import HloError, Place, ShapeError
 from hlo_tools.ir import ops
 from hlo_tools.ir.entries import frontend_values
 from hlo_tools.ir.graph import Computation, Instruction, post_order, predecessors
+from hlo_tools.ir.mixed_precision import Form, check_allowing_mixed
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.ops.checks import check_same, part_at
@@ -31,8 +32,8 @@ _NEEDS_CONTEXT = {*_FOLLOWS, *_UNFINISHED, ops.SendDone, ops.RecvDone}
 
 
 def verify(module: Module) -> None:
-    """Raise HloError, with the place in the source, unless the module is valid."""
-    verifier = _Verifier(module)
+    """Raise HloError, with the place in the source, unless the module is valid. It may have mixed precision."""
+    verifier = _Verifier(module, allow_mixed_precision=True)
     for computation in _call_order(module):
         verifier.check(computation, computation)
         verifier.check_annotations(computation)
@@ -42,9 +43,10 @@ def verify(module: Module) -> None:
 def verify_edits(module: Module) -> None:
     """Like `verify`, but only for what has been edited since the last call, and the callers that it affects.
 
-    It leaves out annotations, which no result depends on.
+    It leaves out annotations, which no result depends on. It refuses implicit mixed precision, so that a pass that
+    forgets a `convert` is caught.
     """
-    verifier = _Verifier(module)
+    verifier = _Verifier(module, allow_mixed_precision=False)
     resigned: set[Computation] = set()
     for computation in _call_order(module):
         version, signature = computation.verified or (None, None)
@@ -63,8 +65,9 @@ def verify_edits(module: Module) -> None:
 class _Verifier:
     """One run. Big modules repeat themselves, so it remembers the shapes and applications that it found valid."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, *, allow_mixed_precision: bool) -> None:
         self.module = module
+        self.check_form = check_allowing_mixed if allow_mixed_precision else Form.check
         self.shapes: set[Shape] = set()
         self.applications: set[tuple[object, ...]] = set()
 
@@ -103,7 +106,7 @@ class _Verifier:
                 if shape not in self.shapes:
                     check_shape(shape)
                     self.shapes.add(shape)
-            op.check(instr.shape, *operands)
+            self.check_form(Form(op, operands, instr.shape))
             if op.traits & Trait.COLLECTIVE:
                 op.check_devices(self.module.replica_count, self.module.num_partitions)
             self.applications.add(application)

@@ -7,6 +7,7 @@ from typing import Any
 
 from hlo_tools.errors import HloError, InternalError
 from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.mixed_precision import make_converts_explicit
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.verifier import verify_edits
 from hlo_tools.options import Options
@@ -36,12 +37,21 @@ class Observer:
 def run_pipeline(module: Module, specs: Iterable[str], options: Options, observers: Sequence[Observer] = ()) -> None:
     """Run the passes in order, editing `module` in place."""
     steps = parse_specs(specs)
-    verify_edits(module)  # so that no pass is blamed for a fault of the input
+    _verify_input(module)
     module.entry_layout = module.entry_layout or module.entry.signature  # passes may change the layouts that give it
     driver = _Driver(module, options, observers)
     changes = [driver.run(step, {}) for step in steps]
     if any(changes):
         module.name_uniquely()
+
+
+def _verify_input(module: Module) -> None:
+    """No pass is blamed for a fault of the input, and none sees mixed precision, which only this check fails on."""
+    try:
+        verify_edits(module)
+    except HloError:
+        make_converts_explicit(module)
+        verify_edits(module)
 
 
 class _Driver:

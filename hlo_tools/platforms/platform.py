@@ -132,6 +132,7 @@ class Platform:
         return executable
 
     def _optimize(self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None) -> Module:
+        from hlo_tools.ir.mixed_precision import make_converts_explicit
         from hlo_tools.ir.verifier import verify
         from hlo_tools.passes.driver import run_pipeline
         from hlo_tools.platforms.selection import selected
@@ -147,6 +148,8 @@ class Platform:
         if platform.pipeline:
             for_driver, choosers = selected(platform, options)
             run_pipeline(module, platform.pipeline, for_driver, [*observers, *dumpers, *choosers])
+        elif self.compiles:
+            make_converts_explicit(module)  # as the driver does before any pass
         for dumper in dumpers:
             dumper.finish(module)
         return module

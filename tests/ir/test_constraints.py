@@ -11,6 +11,7 @@ from hlo_tools.errors import HloError
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.ops.elementwise import Binary, Unary
 from hlo_tools.ir.types import Kind
+from hlo_tools.ir.verifier import verify_edits
 
 PRELUDE = """HloModule m, replica_count=4
 sum { a = f32[] parameter(0) b = f32[] parameter(1) c = f32[] add(a, b) }
@@ -58,7 +59,8 @@ def test_the_message_quotes_the_values(valid, broken, values):
     hlo_tools.verify(hlo_tools.parse(module_text(valid)))
     text = module_text(broken)
     with pytest.raises(HloError) as caught:
-        hlo_tools.verify(hlo_tools.parse(text))
+        hlo_tools.verify(module := hlo_tools.parse(text))
+        verify_edits(module)  # only this one refuses implicit mixed precision
     message = str(caught.value).splitlines()[0]  # the source line that follows would hold every value
     assert [value for value in values if value not in message] == [], message
     assert caught.value.place.line == text.count("\n")

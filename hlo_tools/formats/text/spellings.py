@@ -8,6 +8,7 @@ from hlo_tools.errors import Place, ShapeError
 from hlo_tools.formats.text.lexer import Token
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.mixed_precision import infer_allowing_mixed
 from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.shapes import TOKEN, ArrayShape, Layout, Shape, TupleShape
 
@@ -51,7 +52,7 @@ def shapeless(op: Op, operands: tuple[Instruction, ...], call: Token) -> tuple[O
         added = len(op.dimensions)  # here they are the sizes of new leading dimensions
         return ops.Broadcast(tuple(range(added, added + x.rank))), x.with_dims(op.dimensions + x.dims)
     try:
-        shape = op.infer(*shapes)
+        shape = infer_allowing_mixed(op, shapes)
     except ShapeError as error:
         raise call.error(f"{call.name}: {error.message}", error.hint) from None
     if isinstance(op, ops.Tuple):
