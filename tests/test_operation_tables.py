@@ -15,7 +15,7 @@ def rows():
 
 
 def test_the_interpreter_has_a_rule_for_every_opcode():
-    assert len(OPCODES) == 133
+    assert len(OPCODES) == 139
     assert [name for name, cls in OPCODES.items() if cls not in all_rules()] == ["parameter"]  # the driver binds it
 
 

@@ -21,6 +21,7 @@ from hlo_tools.ir import ops, types
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import OPCODES
+from hlo_tools.ir.ops.collectives import Reducing
 from hlo_tools.passes.registry import Pipeline, find_pass
 from hlo_tools.platforms.compiled.host_calls import DEVICE_OPS, HOST_OPS
 from hlo_tools.platforms.compiled.program import runs_on_host
@@ -95,7 +96,7 @@ def on_cpu(instr: Instruction) -> str:
         return "host"
     if _is_exchange(instr):
         return "runtime"
-    if isinstance(op, ops.AllReduce | ops.ReduceScatter):  # the example is for one device, which needs no expander
+    if isinstance(op, Reducing) and not op.has_side_effect:  # the example is for one device, and needs no expander
         return "`all-reduce-expander`"
     if type(op) in HERO_KERNELS:
         return "own kernel" + ", or fused" * has_index_map(instr)

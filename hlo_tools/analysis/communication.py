@@ -42,7 +42,7 @@ def exchange(module: Module, instr: Instruction) -> Exchange:
     size = _group_size(module, instr, given)
     if isinstance(op, Gathering):
         sent = given * (size - 1)
-    elif isinstance(op, ops.CollectiveBroadcast):
+    elif isinstance(op, ops.CollectiveBroadcast | ops.CollectiveReduce):
         sent = given * (size > 1)
     else:  # an all-reduce is a reduce-scatter and then an all-gather
         sent = given * (size - 1) * (2 if isinstance(op, ops.AllReduce | ops.AllReduceStart) else 1) // size

@@ -188,7 +188,7 @@ def _dot(op: ops.Dot | ops.ScaledDot | ops.RaggedDot, s: Sketch) -> None:
 
 @_rule(ops.Convolution)
 def _convolution(op: ops.Convolution, s: Sketch) -> None:
-    if op.sparsity_config is not None:
+    if op.is_compressed:
         return
     labels, groups = op.dim_labels, op.feature_group_count * op.batch_group_count
     batch, feature = (0, labels.input_batch), (0, labels.input_feature)

@@ -58,7 +58,7 @@ class _Matcher:
             ways = [(on_false, tie, Direction.EQ, on_true), (on_true, tie, Direction.NE, on_false)]
         for first, tie, direction, rest in ways:
             key, tied = self.strict(first), self._compared(tie, direction)
-            if key and tied and self.forms[key.value] == self.forms[tied.value] and key.is_total == tied.is_total:
+            if key and tied and self.forms[key.value] == self.forms[tied.value] and first.op.type is tie.op.type:
                 return key, rest
         return None
 

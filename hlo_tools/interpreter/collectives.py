@@ -48,7 +48,7 @@ def prepare_start(instr: Instruction) -> Step:
     return start
 
 
-@prepares(ops.AllReduce, ops.AllReduceStart, ops.ReduceScatter)
+@prepares(ops.AllReduce, ops.AllReduceStart, ops.ReduceScatter, ops.CollectiveReduce)
 def prepare_reduction(instr: Instruction[Reducing]) -> Step:
     """Every member combines the same values in the same order, that of the group, so all get the same bits."""
     op, at = instr.op, Meeting.at(instr)
@@ -66,6 +66,11 @@ def prepare_reduction(instr: Instruction[Reducing]) -> Step:
         if isinstance(op, ops.ReduceScatter):
             pieces = at.exchange(device, group, cut(operands, count, op.dimensions[0]))
             return one_or_tuple(totals(run, joined(pieces, np.stack)))
+        if isinstance(op, ops.CollectiveReduce):
+            data = operands[: len(operands) - op.has_dynamic_root]
+            roots = np.clip(operands[-1], 0, count - 1) if op.has_dynamic_root else [0] * len(data)
+            found = zip(roots, totals(run, at.gather(device, group, data)), strict=True)
+            return one_or_tuple([x if group[root] == device.id else np.zeros_like(x) for root, x in found])
         if not (is_static and reduces_in_pieces(count, instr.shape.nbytes)):
             return one_or_tuple(totals(run, at.gather(device, group, operands)))
         own = totals(run, at.scatter(device, group, [_in_rows(x, count) for x in operands]))

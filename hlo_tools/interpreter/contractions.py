@@ -130,10 +130,15 @@ def _aligned(mask: Array, dimensions: Sequence[int], rank: int) -> Array:
     return np.moveaxis(mask.reshape(mask.shape + (1,) * (rank - mask.ndim)), range(mask.ndim), dimensions[: mask.ndim])
 
 
+@prepares(ops.DotGeneral, ops.CompressedDot)
+def refuse_compressed(instr: Instruction) -> Step:
+    raise UnsupportedError("a sparse or block-scaled operand is stored in a form that belongs to its device")
+
+
 @prepares(ops.Convolution)
 def prepare_convolution(instr: Instruction[ops.Convolution]) -> Step:
-    if instr.op.sparsity_config is not None:
-        raise UnsupportedError("a sparse kernel is stored in a form that belongs to its device")
+    if instr.op.is_compressed:
+        return refuse_compressed(instr)
     op, type, labels = instr.op, instr.array.type, instr.op.dim_labels
     cut = labels.input_batch if op.batch_group_count > 1 else labels.input_feature
     bounds = instr.operands[0].array.dims[cut], instr.operands[1].array.dims[labels.kernel_output]

@@ -45,7 +45,7 @@ def calculates(
                 import_module(library)
             type, load = instr.array.type, widest if in_f64 else widen
             if in_f64 or is_narrow(instr.operands[0].array.type):
-                return lambda run, *operands: _rounded(formula(*map(load, operands)), type)
+                return lambda run, *operands: rounded(formula(*map(load, operands)), type)
             return lambda run, *operands: formula(*operands)
 
         return formula
@@ -53,7 +53,7 @@ def calculates(
     return register
 
 
-def _rounded(x: Array, type: ElementType) -> Array:
+def rounded(x: Array, type: ElementType) -> Array:
     """Without NaN, an invalid operation gives +0. `convert` would go by the NaN's sign, which processors differ in."""
     if type.format and type.format.specials is Specials.NONE:
         x = np.where(np.isnan(x), 0, x)
@@ -196,8 +196,16 @@ def compare(op: ops.Compare, x: Array, y: Array) -> Array:
     """Complex numbers go by their real parts first. Unlike in NumPy, an imaginary NaN counts only if those tie."""
     if np.iscomplexobj(x):
         return np.where(x.real == y.real, compare(op, x.imag, y.imag), compare(op, x.real, y.real))
-    key = total_order_key if op.type is Ordering.TOTALORDER else widen
+    key = {Ordering.TOTALORDER: total_order_key, Ordering.WEAKORDER: _weak_order_key}.get(
+        op.type or Ordering.FLOAT, widen
+    )
     return np.asarray(_COMPARISONS[op.direction](key(x), key(y)))
+
+
+def _weak_order_key(x: Array) -> Array:
+    """-inf < -0 == +0 < inf < NaN"""
+    x = widen(x)
+    return total_order_key(np.where(np.isnan(x), np.nan, x + 0).astype(x.dtype))
 
 
 @evaluates(ops.ShiftLeft, ops.ShiftRightLogical)

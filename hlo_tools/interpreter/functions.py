@@ -20,9 +20,11 @@ _UFUNCS: list[tuple[type[Op], Kind, np.ufunc]] = [
     (ops.Cbrt, Kind.FLOAT, np.cbrt),
     (ops.Cosh, Kind.INEXACT, np.cosh),
     (ops.Cosine, Kind.INEXACT, np.cos),
+    (ops.Exp2, Kind.FLOAT, np.exp2),
     (ops.Exponential, Kind.INEXACT, np.exp),
     (ops.ExponentialMinusOne, Kind.FLOAT, np.expm1),
     (ops.Log, Kind.INEXACT, np.log),
+    (ops.Log2, Kind.FLOAT, np.log2),
     (ops.LogPlusOne, Kind.FLOAT, np.log1p),
     (ops.Sine, Kind.INEXACT, np.sin),
     (ops.Sinh, Kind.INEXACT, np.sinh),
@@ -72,6 +74,17 @@ def complex_logistic(z: Array) -> Array:
 def complex_cbrt(z: Array) -> Array:
     size, angle = np.cbrt(np.abs(z)), np.angle(z) / 3
     return make_complex(size * np.cos(angle), np.where(angle == 0, angle, size * np.sin(angle)))
+
+
+@calculates(ops.Exp2, Kind.COMPLEX, in_f64=True)
+def complex_exp2(z: Array) -> Array:
+    return np.asarray(np.exp(make_complex(z.real * np.log(2), z.imag * np.log(2))))
+
+
+@calculates(ops.Log2, Kind.COMPLEX, in_f64=True)
+def complex_log2(z: Array) -> Array:
+    natural = np.log(z)
+    return make_complex(natural.real / np.log(2), natural.imag / np.log(2))
 
 
 @calculates(ops.ExponentialMinusOne, Kind.COMPLEX, in_f64=True)

@@ -43,6 +43,13 @@ def transpose(op: ops.Transpose, x: Array) -> Array:
     return x.transpose(op.dimensions)
 
 
+@evaluates(ops.Shuffle)
+def shuffle(op: ops.Shuffle, x: Array) -> Array:
+    return np.roll(
+        x, [-shift % max(x.shape[d], 1) for d, shift in zip(op.dimensions, op.shifts, strict=True)], op.dimensions
+    )
+
+
 @evaluates(ops.Reverse)
 def reverse(op: ops.Reverse, x: Array) -> Array:
     return np.flip(x, op.dimensions)

@@ -42,7 +42,7 @@ RULES: _Table = {}
 # Importing a file registers its rules. Constant folding needs few of them, so they are imported in turn, as needed.
 _FILES = (
     *("elementwise", "conversions", "movement", "functions", "dynamic", "indexed", "reductions"),
-    *("contractions", "sorting", "random", "control", "calls", "collectives", "normalisation"),
+    *("contractions", "sorting", "random", "control", "calls", "collectives", "normalisation", "fma"),
 )
 
 

@@ -22,8 +22,21 @@ class Direction(Keyword):
 class Ordering(Keyword):
     FLOAT = "FLOAT"
     TOTALORDER = "TOTALORDER"
+    WEAKORDER = "WEAKORDER"  # as FLOAT, but all NaNs are equal, and greater than any number
     SIGNED = "SIGNED"
     UNSIGNED = "UNSIGNED"
+
+
+class Order(Keyword):
+    """How newer XLA spells an `Ordering`."""
+
+    PARTIAL = "PARTIAL"
+    TOTAL = "TOTAL"
+    WEAK = "WEAK"
+
+
+class ShuffleMode(Keyword):
+    ROTATE = "rotate"
 
 
 class Precision(Keyword):

@@ -139,7 +139,7 @@ def _explicit_form(written: Form) -> Form:
     match op:
         case ops.Reduce() | ops.ReduceWindow():
             return _accumulating(written)
-        case ops.AllReduce() | ops.ReduceScatter() | ops.Scatter() | ops.SelectAndScatter():
+        case ops.AllReduce() | ops.ReduceScatter() | ops.CollectiveReduce() | ops.Scatter() | ops.SelectAndScatter():
             return _combining(written)
         case ops.Map() | ops.Scan():
             return _applying(written)

@@ -101,8 +101,8 @@ def _spelling(instr: Instruction) -> tuple[str, dict[str, str]]:
     type = first.type if isinstance(first, ArrayShape) else None
     if isinstance(op, ops.Conditional) and type is PRED and len(op.callees) == 2:
         attributes = dict(zip(("true_computation", "false_computation"), map(str, op.callees), strict=True))
-    elif isinstance(op, ops.Compare) and type and op.type is ops.Compare.usual_ordering(type):
-        del attributes["type"]
+    elif isinstance(op, ops.Compare) and (op.order or (type and op.type is ops.Compare.usual_ordering(type))):
+        attributes.pop("type", None)
     elif isinstance(op, ops.Map) and isinstance(first, ArrayShape) and not op.dimensions:
         attributes["dimensions"] = braces(range(first.rank))
     elif isinstance(op, ops.Outfeed) and first:

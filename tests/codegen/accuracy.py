@@ -25,6 +25,7 @@ def erf(x):
 
 REFERENCES = {
     "exponential": np.exp,
+    "exp2": np.exp2,
     "exponential-minus-one": np.expm1,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "tanh": np.tanh,
@@ -32,6 +33,7 @@ REFERENCES = {
     "cosh": np.cosh,
     "erf": erf,
     "log": np.log,
+    "log2": np.log2,
     "log-plus-one": np.log1p,
     "asinh": np.arcsinh,
     "acosh": np.arccosh,

@@ -11,7 +11,7 @@ import numpy as np
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir import attributes, ops
-from hlo_tools.ir.attributes import Direction, Distribution, FftType, Ordering
+from hlo_tools.ir.attributes import Direction, Distribution, FftType, Ordering, ShuffleMode
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.literal import Literal
@@ -185,7 +185,7 @@ def angles(g, cls):
 
 @makes(ops.Compare)
 def compare(g, cls):
-    x, ordering = g.array(), Ordering.TOTALORDER if g.type.is_float and g.flip() else None
+    x, ordering = g.array(), g.one_of([None, Ordering.TOTALORDER, Ordering.WEAKORDER]) if g.type.is_float else None
     return g.b.emit(cls(g.one_of(Direction), ordering), x, g.fresh(x.array.dims))
 
 
@@ -195,6 +195,25 @@ def ternary(g, cls):
     if cls is ops.Select:
         return g.b.emit(cls(), g.fresh(g.one_of([dims, ()]), PRED), g.fresh(dims), g.fresh(dims))
     return g.b.emit(cls(), g.fresh(g.one_of([dims, ()])), g.fresh(dims), g.fresh(g.one_of([dims, ()])))
+
+
+@makes(ops.Fma)
+def fma(g, cls):
+    dims = g.dims()
+    return g.b.emit(cls(), g.fresh(dims), g.fresh(dims), g.fresh(dims))
+
+
+@makes(ops.Shuffle)
+def shuffle(g, cls):
+    x = g.array(1)
+    dimensions = tuple(g.subset(x.array.rank)) or (0,)
+    return g.b.emit(cls(dimensions, ShuffleMode.ROTATE, tuple(g.rng.randint(-9, 9) for _ in dimensions)), x)
+
+
+@makes(ops.DotGeneral)
+def compressed_dot(g, cls):
+    op = cls(lhs_contracting_dims=(1,), rhs_contracting_dims=(0,), block_scaling_config="{lhs={scale_idx=2}}")
+    return g.b.emit(op, g.fresh([2, 8]), g.fresh([8, 3]), g.fresh([2, 2]), shape=ArrayShape(g.type, [2, 3]))
 
 
 @makes(ops.StochasticConvert)

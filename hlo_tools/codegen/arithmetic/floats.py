@@ -15,6 +15,7 @@ from hlo_tools.codegen.math.primitives import (
     copysign,
     exponent_bias,
     from_bits,
+    has_sign_bit,
     is_finite,
     is_nan,
     less,
@@ -22,6 +23,7 @@ from hlo_tools.codegen.math.primitives import (
     magnitude,
     mantissa_bits,
     shift_right,
+    times_sign,
     to_bits,
 )
 from hlo_tools.ir import ops
@@ -34,6 +36,7 @@ _INSTRUCTIONS: dict[type[Op], str] = {
     ops.Subtract: "sub",
     ops.Multiply: "mul",
     ops.Divide: "div",
+    ops.Fma: "fma",
     ops.Sqrt: "sqrt",
     ops.Negate: "neg",
     ops.Abs: "abs",
@@ -43,6 +46,7 @@ _INSTRUCTIONS: dict[type[Op], str] = {
 }
 FUNCTIONS: dict[type[Op], Callable[..., Value]] = {
     ops.Exponential: exponentials.exp,
+    ops.Exp2: exponentials.exp2,
     ops.ExponentialMinusOne: exponentials.expm1,
     ops.Logistic: exponentials.logistic,
     ops.Sinh: exponentials.sinh,
@@ -50,6 +54,7 @@ FUNCTIONS: dict[type[Op], Callable[..., Value]] = {
     ops.Tanh: exponentials.tanh,
     ops.Erf: exponentials.erf,
     ops.Log: logarithms.log,
+    ops.Log2: logarithms.log2,
     ops.LogPlusOne: logarithms.log1p,
     ops.Asinh: logarithms.asinh,
     ops.Acosh: logarithms.acosh,
@@ -81,6 +86,8 @@ def apply(b: LoopBuilder, op: Op, type: ElementType, operands: Sequence[Value]) 
         return compare(b, op.direction, *wide)
     if isinstance(op, ops.IsFinite):
         return is_finite(*wide)
+    if isinstance(op, ops.Fma) and type.bits < 32:
+        return _rounded(b, op, type, _fma_rounded_to_odd(b, *(b.cast("fpext", x, DOUBLE) for x in wide)))
     if type is F8E8M0FNU and op.__class__ in FUNCTIONS:  # it has no 0, so an underflow in f32 would become NaN
         wide = [b.cast("fpext", x, DOUBLE) for x in wide]
     result = _unrounded(b, op, type, wide)
@@ -117,7 +124,7 @@ def _unrounded(b: LoopBuilder, op: Op, type: ElementType, operands: Sequence[Val
 
 def _rounded(b: LoopBuilder, op: Op, type: ElementType, x: Value) -> Value:
     """Rounding to bf16 costs more than most operations do, so leave out the steps that cannot matter."""
-    if type is BF16 and b.target.keeps_nan_payloads:
+    if type is BF16 and x.type.bits == 32 and b.target.keeps_nan_payloads:
         if isinstance(op, _NEVER_ROUND):
             return top_half(b, to_bits(x))
         if op.__class__ in _INSTRUCTIONS:  # the low half of a NaN is still 0, so no carry can spoil it
@@ -125,6 +132,17 @@ def _rounded(b: LoopBuilder, op: Op, type: ElementType, x: Value) -> Value:
     if type.format and type.format.specials is Specials.NONE:  # else the sign of a new NaN would choose the zero
         x = b.select(is_nan(x), 0, x)
     return narrow(b, type, x)
+
+
+def _fma_rounded_to_odd(b: LoopBuilder, x: Value, y: Value, z: Value) -> Value:
+    """For operands whose product is exact. An inexact sum gets an odd last bit, so that narrowing it rounds once."""
+    product = x * y
+    total = product + z
+    z_part = total - product
+    error = (product - (total - z_part)) + (z - z_part)  # Knuth's TwoSum
+    bits = to_bits(total)
+    truncated = b.select(has_sign_bit(times_sign(error, total)), bits - 1, bits)
+    return b.select(less(0, magnitude(error)), from_bits(truncated | 1), total)
 
 
 def _extreme(b: LoopBuilder, name: str, x: Value, y: Value) -> Value:

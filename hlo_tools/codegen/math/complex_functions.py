@@ -158,6 +158,10 @@ def exp(z: Complex) -> Complex:
     return Complex(real, select(equal(z.im, 0), z.im, first * sine * second))
 
 
+def exp2(z: Complex) -> Complex:
+    return exp(Complex(z.re * LN2, z.im * LN2))
+
+
 def expm1(z: Complex) -> Complex:
     """Near 0 the real part is expm1(re) cos(im) - 2 sin^2(im / 2)."""
     whole, half_sine = exp(z), trigonometry.sin(z.im * 0.5)
@@ -170,6 +174,11 @@ def log(z: Complex) -> Complex:
     large, small = _larger_part(z), at_most(magnitude(z.im), magnitude(z.re))
     square, loss = exact_product(large, large)
     return _log(z, exact_fma(small, small, square - 1) + loss)
+
+
+def log2(z: Complex) -> Complex:
+    natural = log(z)
+    return Complex(natural.re / LN2, natural.im / LN2)
 
 
 def log1p(z: Complex) -> Complex:

@@ -37,7 +37,20 @@ def exp(x: Value, *, tail: Value | None = None, doublings: int = 0) -> Value:
 
 def _exp_within_limits(x: Value, tail: Value | None = None, doublings: int = 0) -> Value:
     r, exponent = _reduce(x, 2 * exponent_bias(x.type) + doublings)
-    near_one = polynomial(r + tail if tail else r, (1, 1, *coefficients.EXP[x.type.bits]))
+    return _scaled_exp(r + tail if tail else r, exponent)
+
+
+def exp2(x: Value) -> Value:
+    """2^n e^(f ln 2) for x = n + f. A whole number gives its power of two exactly."""
+    limit = 2 * exponent_bias(x.type)
+    x = at_least(at_most(x, limit), -limit)
+    n, exponent = nearest_multiple(x, 1, limit)
+    return _scaled_exp((x - n) * LN2, exponent)
+
+
+def _scaled_exp(r: Value, exponent: Value) -> Value:
+    """2^n e^r, where `exponent` holds n plus twice the bias."""
+    near_one = polynomial(r, (1, 1, *coefficients.EXP[r.type.bits]))
     # Two factors reach the subnormals and infinity. At the lower limit they are 0, which spares a masked softmax
     # the slow path that some processors take on underflow.
     half = shift_right(exponent, 1)

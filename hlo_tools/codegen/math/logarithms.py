@@ -38,6 +38,12 @@ def log(x: Value) -> Value:
     return with_log_edges(fma(exponent, LN2, _log1p_near_zero(mantissa - 1)), x)
 
 
+def log2(x: Value) -> Value:
+    """A power of two gives its exponent exactly."""
+    exponent, mantissa = split(x)
+    return with_log_edges(fma(_log1p_near_zero(mantissa - 1), 1 / LN2, exponent), x)
+
+
 def log1p(x: Value) -> Value:
     """1 + x would round away the low bits of x. So it only gives the exponent e, and x and 1 are scaled apart."""
     total = x + 1

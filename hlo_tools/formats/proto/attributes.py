@@ -129,6 +129,27 @@ def _sparsity_fields(text: str) -> Fields:
     return {side: {key: int(value) for key, value, _ in read_pairs(inner)} for side, inner, _ in read_pairs(text)}
 
 
+def _read_block_scaling(config: Message) -> str | None:
+    def side_text(side: Message) -> str:
+        given = {"scale_idx": side.scale_idx} | {field.name: value for field, value in side.ListFields()}
+        return " ".join(f"{key}={x if isinstance(x, int) else 'x'.join(map(str, x))}" for key, x in given.items())
+
+    sides = [f"{field.name}={{{side_text(side)}}}" for field, side in config.ListFields()]
+    return "{" + " ".join(sides) + "}" if sides else None
+
+
+def _block_scaling_fields(text: str) -> Fields:
+    def value(key: str, written: str) -> Any:
+        return int(written) if key.endswith("_idx") else list(map(int, written.split("x")))
+
+    return {side: {key: value(key, x) for key, x, _ in read_pairs(inner)} for side, inner, _ in read_pairs(text)}
+
+
+def _type_fields(ordering: values.Ordering) -> Fields:
+    """Only the newer field can say that the order is weak."""
+    return {} if ordering is values.Ordering.WEAKORDER else {"comparison_type": ordering.value}
+
+
 # XLA's text calls the users' side of a domain its entry, and its proto calls the operand's side so.
 _DOMAIN_SIDES = {"entry": "domain_exit_sharding", "exit": "domain_entry_sharding"}
 
@@ -200,6 +221,7 @@ _BY_NAME: dict[str, Codec] = {
     "api_version": _word("custom_call_api_version", "CustomCallApiVersion", default=1),
     "async_execution_thread": _at("async_execution_thread", lambda name: name or "main"),
     "batch_group_count": _at("batch_group_count", lambda count: count or 1),
+    "block_scaling_config": _at("block_scaling_config", _read_block_scaling, _block_scaling_fields),
     "channel_id": Codec(lambda m: m.channel_id or m.all_reduce_id or None, lambda id: {"channel_id": id}),
     "convolution_kind": _word("conv_kind", "ConvolutionKind", prefix="CONVOLUTION_KIND_"),
     "cross_program_prefetch_index": Codec(_read_prefetch, _at("cross_program_prefetch_index").fields),
@@ -220,6 +242,7 @@ _BY_NAME: dict[str, Codec] = {
     "number": _at("parameter_number"),
     "operand_layout_constraints": Codec(_read_constraints, _constraints_fields),
     "operand_precision": _at("precision_config.operand_precision", _read_precisions, lambda ps: [p.name for p in ps]),
+    "order": _at("comparison_order", lambda name: values.Order(name) if name else None, attrgetter("value")),
     "outfeed_config": _at("outfeed_config", decoded, encoded),
     "outfeed_shape": _if_present("outfeed_shape", read_shape, shape_message),
     "output_to_operand_aliasing": _records(
@@ -236,7 +259,7 @@ _BY_NAME: dict[str, Codec] = {
     "slice_sizes": Codec(_read_slice_sizes, lambda lists: {"dynamic_slice_sizes": sum(lists, ())}),
     "source_target_pairs": _records("source_target_pairs", lambda *pair: pair, "source target"),
     "sparsity_config": _at("sparsity_config", _read_sparsity, _sparsity_fields),
-    "type": _at("comparison_type", lambda name: values.Ordering(name) if name else None, attrgetter("value")),
+    "type": Codec(lambda m: values.Ordering(m.comparison_type) if m.comparison_type else None, _type_fields),
     "window": _records("window.dimensions", values.WindowDim, _WINDOW),
 }
 
@@ -261,6 +284,7 @@ _BY_OPCODE: dict[str, dict[str, Codec]] = {
         **_in_scatter("input_batching_dims scatter_indices_batching_dims", tuple),
         **_in_scatter("index_vector_dim"),
     },
+    "shuffle": {"mode": _constant(values.ShuffleMode.ROTATE), "shifts": _at("shuffle_mode.rotate.shifts", tuple)},
     # Older XLA knows only the stable kind and leaves the field unset. A stable top-k is also a valid unstable one.
     "topk": {"is_stable": Codec(lambda _: True, _at("is_stable").fields)},
     "triangular-solve": {

@@ -122,9 +122,9 @@ class _Reader:
             values |= _callees(
                 op_class, [_find(self.computations, id, "callee") for id in message.called_computation_ids]
             )
-        if op_class is ops.Compare and operands and isinstance(x := operands[0].shape, ArrayShape):
-            values["type"] = None if values["type"] is ops.Compare.usual_ordering(x.type) else values["type"]
         op: Op = op_class(**values)
+        if isinstance(op, ops.Compare) and operands and isinstance(x := operands[0].shape, ArrayShape):
+            return op.for_type(x.type)
         return op
 
 

@@ -95,7 +95,8 @@ _MESSAGES = {
         ragged_dot_dimension_numbers=90:RaggedDotDimensions result_accuracy=91:ResultAccuracy
         iota_collective_device_list=92:IotaGroups mesh_axes_replica_group_list=93:MeshGroups is_reverse=94:bool
         num_carries=95 is_associative=96:TriState conv_kind=97:ConvolutionKind sparsity_config=98:SparsityConfig
-        backend_config_payload=99:Payload has_dynamic_root=100:bool""",
+        backend_config_payload=99:Payload has_dynamic_root=100:bool block_scaling_config=101:BlockScalingConfig
+        comparison_order=102:string shuffle_mode=103:ShuffleMode""",
     "Window": "dimensions=1:WindowDimension*",
     "WindowDimension": """size=1 stride=2 padding_low=3 padding_high=4 window_dilation=5 base_dilation=6
         window_reversal=7:bool""",
@@ -123,6 +124,10 @@ _MESSAGES = {
     "Tolerance": "atol=1:double rtol=2:double ulps=3",
     "SparsityConfig": "lhs=1:TensorSparsity rhs=2:TensorSparsity",
     "TensorSparsity": "num_non_zero=1 block_size=2 dimension=3 stride=4 idx=5:int32",
+    "BlockScalingConfig": "lhs=1:TensorBlockScaling rhs=2:TensorBlockScaling",
+    "TensorBlockScaling": "scale_idx=1:int32 zero_idx=2:int32? strides=3:int64* steps=4:int64* block_sizes=5:int64*",
+    "ShuffleMode": "rotate=1:Rotation",
+    "Rotation": "shifts=1:int64*",
     # What any instruction may have.
     "OpMetadata": """op_type=1:string op_name=2:string source_file=3:string source_line=4:int32
         profile_type=5:ProfileType* deduplicated_name=12:string stack_frame_id=15:int32 scheduling_name=16:string
@@ -176,7 +181,7 @@ _ENUMS = {
     "Algorithm": """ALG_UNSET ALG_DOT_ANY_F8_ANY_F8_F32 ALG_DOT_ANY_F8_ANY_F8_F32_FAST_ACCUM ALG_DOT_F16_F16_F16
         ALG_DOT_F16_F16_F32 ALG_DOT_BF16_BF16_BF16 ALG_DOT_BF16_BF16_F32 ALG_DOT_BF16_BF16_F32_X3
         ALG_DOT_BF16_BF16_F32_X6 ALG_DOT_TF32_TF32_F32 ALG_DOT_TF32_TF32_F32_X3 ALG_DOT_F32_F32_F32
-        ALG_DOT_F64_F64_F64 ALG_DOT_BF16_BF16_F32_X9""",
+        ALG_DOT_F64_F64_F64 ALG_DOT_BF16_BF16_F32_X9 ALG_DOT_BF16_BF16_FP8X3 ALG_DOT_BF16_BF16_FP8X4""",
     "Transpose": "TRANSPOSE_INVALID NO_TRANSPOSE TRANSPOSE ADJOINT",
     "AccuracyMode": "DEFAULT HIGHEST",
     "ProfileType": "INVALID WINDOW FLAG INTEGER",

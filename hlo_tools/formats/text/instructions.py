@@ -18,7 +18,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import OPCODES, Op
-from hlo_tools.ir.shapes import Shape, TupleShape, compatible
+from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 
 _COMMENT = lexer.pattern(lexer.COMMENT)
 _NAME = lexer.pattern(rf"%?({lexer.NAME})((?:#\d{{1,9}})*+){lexer.SPACE}")
@@ -64,6 +64,8 @@ class BodyReader:
         else:
             operands = self._operands(call.value, call.value_start)
             op = self._op(call, own) if call.name in OPCODES else self._respelled(call, own, shape, operands, place)
+            if isinstance(op, ops.Compare) and op.order and operands and isinstance(operands[0].shape, ArrayShape):
+                op = op.for_type(operands[0].shape.type)
         if shape is None:
             op, shape = spellings.shapeless(op, operands, call)
             self.context.check_inferred(shape, call)

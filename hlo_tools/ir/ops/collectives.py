@@ -24,7 +24,7 @@ from hlo_tools.ir.ops.checks import (
     split_result,
 )
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, TupleShape, braces
-from hlo_tools.ir.types import U32, Kind
+from hlo_tools.ir.types import S32, U32, Kind
 
 
 @opcode("replica-id")
@@ -231,6 +231,25 @@ class CollectiveBroadcast(GroupCollective):
             )
         check_kind("the root", others[-1], Kind.INTEGER)
         return one_or_tuple((first, *others[:-1]))
+
+
+@opcode("collective-reduce")
+class CollectiveReduce(Reducing):
+    """An all-reduce whose result only the root of each group gets: the first member, or one that a last operand names.
+
+    That operand has a position in the group for each array. The other members get zeros.
+    """
+
+    _: KW_ONLY
+    has_dynamic_root: bool = always_printed(default=False, kw_only=True)
+
+    def infer(self, first: ArrayShape, *others: ArrayShape) -> Shape:
+        if not self.has_dynamic_root:
+            return self._reduced((first, *others))
+        if not others:
+            raise ShapeError("with has_dynamic_root it takes 2 or more operands, but has 1")
+        check_same("the roots", others[-1], ArrayShape(S32, [len(others)]), "has_dynamic_root")
+        return self._reduced((first, *others[:-1]))
 
 
 @opcode("collective-permute")

@@ -75,6 +75,27 @@ class Dot(DotLike):
         return shape_from(_wider_type(lhs, rhs), self._result_sizes(lhs, rhs))
 
 
+@opcode("dot-general")
+class DotGeneral(DotLike):
+    """A dot of compressed operands. Those after the first two hold sparsity indices, block scales and zero points."""
+
+    _: KW_ONLY
+    operand_precision: tuple[Precision, ...] = ()
+    algorithm: Verbatim | None = None
+    sparsity_config: Verbatim | None = None
+    block_scaling_config: Verbatim | None = None
+
+    def check(self, result: ArrayShape, lhs: ArrayShape, rhs: ArrayShape, *others: Shape) -> None:
+        if self.sparsity_config is None:  # a sparse operand's sizes are not those of the matrix that it stands for
+            _check_product(result, shape_from(result.type, self._result_sizes(lhs, rhs)))
+
+
+class CompressedDot(DotGeneral):
+    """The same under the opcode `dot`. It is no `Dot`, since all that takes one expects two dense operands."""
+
+    opcode = "dot"
+
+
 @opcode("ragged-dot")
 class RaggedDot(DotLike):
     """A dot in which one dimension of the left operand is cut into groups, whose sizes the third operand gives."""
@@ -134,7 +155,7 @@ class ScaledDot(DotLike):
 
 @opcode("convolution")
 class Convolution(Op):
-    """Operands after the input and the kernel describe a sparse kernel."""
+    """Operands after the input and the kernel hold sparsity indices, block scales and zero points."""
 
     _: KW_ONLY
     window: tuple[WindowDim, ...] = ()
@@ -143,11 +164,16 @@ class Convolution(Op):
     batch_group_count: int = 1
     convolution_kind: Verbatim | None = None
     operand_precision: tuple[Precision, ...] = ()
-    sparsity_config: Verbatim | None = None
     algorithm: Verbatim | None = None
+    sparsity_config: Verbatim | None = None
+    block_scaling_config: Verbatim | None = None
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.sparsity_config is not None or self.block_scaling_config is not None
 
     def infer(self, x: ArrayShape, kernel: ArrayShape, *sparsity: Shape) -> ArrayShape:
-        if sparsity and self.sparsity_config is None:
+        if sparsity and not self.is_compressed:
             raise ShapeError(f"without sparsity_config it takes 2 operands, but has {2 + len(sparsity)}")
         labels = self.dim_labels
         _check_precision(self.operand_precision, 2 + len(sparsity))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlo_tools.errors import ShapeError
-from hlo_tools.ir.attributes import Direction, Ordering, Verbatim
+from hlo_tools.ir.attributes import Direction, Order, Ordering, Verbatim
 from hlo_tools.ir.op import Op, Trait, attributes, opcode
 from hlo_tools.ir.ops.checks import check_kind, check_same_dims, check_same_type, shape_from, size_of
 from hlo_tools.ir.shapes import ArrayShape
@@ -161,6 +161,11 @@ class Erf(MathFunction):
     kinds = Kind.FLOAT
 
 
+@opcode("exp2")
+class Exp2(MathFunction):
+    pass
+
+
 @opcode("exponential")
 class Exponential(MathFunction):
     pass
@@ -173,6 +178,11 @@ class ExponentialMinusOne(MathFunction):
 
 @opcode("log")
 class Log(MathFunction):
+    pass
+
+
+@opcode("log2")
+class Log2(MathFunction):
     pass
 
 
@@ -306,10 +316,26 @@ class ShiftRightLogical(Binary):
 
 @opcode("compare")
 class Compare(Binary):
-    """Without `type`, the order is the usual one of the operands."""
+    """Without `type`, the order is the usual one of the operands.
+
+    `type` alone carries the meaning. `order` is set where the file has that spelling, so that it is written back so.
+    """
 
     direction: Direction
     type: Ordering | None = None
+    order: Order | None = None
+
+    def __post_init__(self) -> None:
+        if self.type is None:
+            object.__setattr__(self, "type", _IMPLIED_TYPES.get(self.order))
+        elif self.type is Ordering.WEAKORDER and self.order is None:  # XLA has no other spelling for it
+            object.__setattr__(self, "order", Order.WEAK)
+
+    def for_type(self, type: ElementType) -> Compare:
+        """The same comparison of such operands, without attributes that only state what is usual for them."""
+        usual_order = Order.PARTIAL if type.is_inexact else Order.TOTAL
+        usual_types = (self.usual_ordering(type), _IMPLIED_TYPES.get(self.order))
+        return Compare(self.direction) if self.order in (None, usual_order) and self.type in usual_types else self
 
     @staticmethod
     def usual_ordering(type: ElementType) -> Ordering:
@@ -317,6 +343,8 @@ class Compare(Binary):
 
     def result_type(self, type: ElementType) -> ElementType:
         allowed = _ORDERINGS[type.kind]
+        if self.order is not None and self.type is not _IMPLIED_TYPES.get(self.order):
+            raise ShapeError(f"order={self.order.value} contradicts its type", attribute="order")
         if self.type is not None and self.type not in allowed:
             hint = "use " + " or ".join(ordering.value for ordering in allowed)
             raise ShapeError(f"type={self.type.value} does not suit {type} operands", attribute="type", hint=hint)
@@ -333,6 +361,17 @@ class Clamp(Elementwise):
         return x.without_layout()
 
 
+@opcode("fma")
+class Fma(Elementwise):
+    """x * y + z, rounded once."""
+
+    kinds = Kind.FLOAT
+
+    def infer(self, x: ArrayShape, y: ArrayShape, z: ArrayShape) -> ArrayShape:
+        check_kind("the operands", x, self.kinds)
+        return _common_shape("the operands", _common_shape("the operands", x, y), z)
+
+
 @opcode("select")
 class Select(Elementwise):
     """The predicate may be a scalar."""
@@ -346,11 +385,12 @@ class Select(Elementwise):
         return shape
 
 
+_IMPLIED_TYPES: dict[Order | None, Ordering] = {Order.TOTAL: Ordering.TOTALORDER, Order.WEAK: Ordering.WEAKORDER}
 _ORDERINGS = {
     Kind.PRED: (Ordering.UNSIGNED,),
     Kind.UNSIGNED: (Ordering.UNSIGNED,),
     Kind.SIGNED: (Ordering.SIGNED,),
-    Kind.FLOAT: (Ordering.FLOAT, Ordering.TOTALORDER),
+    Kind.FLOAT: (Ordering.FLOAT, Ordering.TOTALORDER, Ordering.WEAKORDER),
     Kind.COMPLEX: (Ordering.FLOAT,),
 }
 

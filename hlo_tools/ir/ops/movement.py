@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlo_tools.errors import ShapeError
-from hlo_tools.ir.attributes import PadDim, SliceDim
+from hlo_tools.ir.attributes import PadDim, ShuffleMode, SliceDim
 from hlo_tools.ir.op import Op, Trait, always_printed, opcode
 from hlo_tools.ir.ops.checks import (
     check_count,
@@ -69,6 +69,24 @@ class Reverse(Op):
 
     def infer(self, x: ArrayShape) -> ArrayShape:
         check_dimensions(x, x.rank, dimensions=self.dimensions)
+        return x.without_layout()
+
+
+@opcode("shuffle")
+class Shuffle(Op):
+    """A rotation to the left: along dimensions[k], element i of the result is element (i + shifts[k]) % size."""
+
+    dimensions: tuple[int, ...]
+    mode: ShuffleMode
+    shifts: tuple[int, ...]
+
+    def infer(self, x: ArrayShape) -> ArrayShape:
+        check_dimensions(x, x.rank, dimensions=self.dimensions)
+        if not self.dimensions or len(self.shifts) != len(self.dimensions):
+            counts = f"{len(self.dimensions)} dimensions and {len(self.shifts)} shifts"
+            raise ShapeError(
+                f"it needs one or more dimensions, each with a shift, but has {counts}", attribute="shifts"
+            )
         return x.without_layout()
 
 

@@ -31,13 +31,15 @@ def first_device(instr: Instruction, b: Builder) -> Instruction:
     return b.zeros(instr.array)
 
 
-@RULES.rule(ops.AllReduce, ops.ReduceScatter, ops.AllGather, ops.AllToAll, ops.CollectiveBroadcast)
+@RULES.rule(
+    ops.AllReduce, ops.ReduceScatter, ops.AllGather, ops.AllToAll, ops.CollectiveBroadcast, ops.CollectiveReduce
+)
 def exchange_with_self(instr: Instruction, b: Builder) -> Instruction | None:
     """collective(x) -> x."""
     op, operands = instr.op, instr.operands
     if isinstance(op, ops.AllToAll) and not op.dimensions:
         return b.tuple_of(operands)
-    if isinstance(op, ops.CollectiveBroadcast):
+    if isinstance(op, ops.CollectiveBroadcast | ops.CollectiveReduce):
         operands = operands[: len(operands) - op.has_dynamic_root]
     return b.one_or_tuple(operands)
 

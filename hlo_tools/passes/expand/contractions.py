@@ -54,7 +54,7 @@ def convolve_group_by_group(instr: Instruction[ops.Convolution], b: Builder) -> 
     """One convolution with a block-diagonal kernel would multiply by its zeros, and spread a NaN to every group."""
     op, labels = instr.op, instr.op.dim_labels
     groups = op.feature_group_count * op.batch_group_count
-    if groups == 1 or op.sparsity_config is not None:
+    if groups == 1 or op.is_compressed:
         return None
     cut = labels.input_batch if op.batch_group_count > 1 else labels.input_feature
     plain, along, dims = op.replace(feature_group_count=1, batch_group_count=1), labels.output_feature, instr.array.dims

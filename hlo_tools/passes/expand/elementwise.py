@@ -1,6 +1,8 @@
-"""Elementwise ops that hardware seldom has: the logistic function, and comparison in the total order."""
+"""Elementwise ops that hardware seldom has: the logistic function, and comparison in a total or weak order."""
 
 from __future__ import annotations
+
+import math
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction, Ordering
@@ -17,6 +19,9 @@ LOGISTIC_RULES = rule_pass(
 COMPARISON_RULES = rule_pass(
     "comparison-expander", "Rewrite each `compare` of floats in the total order as one of integers.", forced=True
 )
+WEAK_ORDER_RULES = rule_pass(
+    "weak-order-expander", "Rewrite each `compare` in the weak order as one in the total order.", forced=True
+)
 
 
 @LOGISTIC_RULES.rule(ops.Logistic, static_only=True)
@@ -28,6 +33,22 @@ def expand_logistic(instr: Instruction[ops.Logistic], b: Builder) -> Instruction
     small = b.emit(exp, b.emit(ops.Negate(), b.emit(ops.Abs(), x)))
     numerator = apply(b, ops.Select(), compare(b, Direction.LT, x, 0), small, 1)
     return b.convert(b.emit(ops.Divide(), numerator, apply(b, ops.Add(), 1, small)), instr.array.type)
+
+
+@COMPARISON_RULES.rule(ops.Compare, static_only=True)
+@WEAK_ORDER_RULES.rule(ops.Compare, static_only=True)
+def compare_canonical_values(instr: Instruction[ops.Compare], b: Builder) -> Instruction | None:
+    """compare(x, y), order=WEAK -> compare(canonical(x), canonical(y)), type=TOTALORDER"""
+    if instr.op.type is not Ordering.WEAKORDER:
+        return None
+    operands = [_canonical(b, at_least_f32(b, x)) for x in instr.operands]
+    return b.emit(ops.Compare(instr.op.direction, Ordering.TOTALORDER), *operands)
+
+
+def _canonical(b: Builder, x: Instruction) -> Instruction:
+    """`x` with +0 for each zero, and one positive NaN for each NaN."""
+    unsigned_zero = apply(b, ops.Select(), compare(b, Direction.EQ, x, 0), 0, x)
+    return apply(b, ops.Select(), compare(b, Direction.NE, x, x), math.nan, unsigned_zero)
 
 
 @COMPARISON_RULES.rule(ops.Compare, static_only=True)

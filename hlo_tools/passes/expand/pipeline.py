@@ -25,6 +25,8 @@ register(
             "call-inliner",
             # These need static shapes, and some make calls.
             "all-reduce-expander",
+            "shuffle-expander",
+            "weak-order-expander",
             "ragged_dot_rewriter",
             "scaled-dot-rewriter",
             "scan_expander",

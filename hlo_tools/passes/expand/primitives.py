@@ -104,7 +104,7 @@ def expand_convolution(instr: Instruction[ops.Convolution], b: Builder) -> Instr
     window, places = [WindowDim(1)] * x.array.rank, list(x.array.dims)
     for w, source, to in zip(op.window, labels.input_spatial, labels.output_spatial, strict=True):
         window[source], places[source] = w, instr.array.dims[to]
-    if op.feature_group_count * op.batch_group_count > 1 or op.sparsity_config or not _fits(instr, window, places):
+    if op.feature_group_count * op.batch_group_count > 1 or op.is_compressed or not _fits(instr, window, places):
         return None
     patches = _patches(b, x, blank(b, x.array.with_dims(())), window, places)
     kernel = _reversed(b, kernel, [d for w, d in zip(op.window, labels.kernel_spatial, strict=True) if w.reversal])

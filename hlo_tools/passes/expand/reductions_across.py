@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hlo_tools.analysis.devices import grid_of
 from hlo_tools.analysis.reducers import is_sum
@@ -19,20 +19,22 @@ from hlo_tools.ir.splits import Groups
 from hlo_tools.ir.types import F32, S32
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import module_pass
-from hlo_tools.passes.shorthands import apply, blank, compare, take
+from hlo_tools.passes.shorthands import apply, blank, compare, scalars, take
 from hlo_tools.runtime.devices import Grid
+
+_REDUCTIONS = (ops.AllReduce, ops.ReduceScatter, ops.CollectiveReduce)
 
 
 @module_pass("all-reduce-expander", required=True)
 def expand_reductions(module: Module) -> None:
-    """Spell out each `all-reduce` and `reduce-scatter` of several devices: collect the terms, then combine them."""
-    found = [x for x in module.instructions() if isinstance(x.op, ops.AllReduce | ops.ReduceScatter)]
+    """Spell out each reduction across several devices, such as `all-reduce`: collect the terms, then combine them."""
+    found = [x for x in module.instructions() if isinstance(x.op, _REDUCTIONS)]
     if not found or (grid := grid_of(module)).size == 1:
         return
     for computation in dict.fromkeys(x.parent for x in found if x.parent):
         order: list[Instruction] = []
         for instr in computation.post_order():
-            if instr.parent and isinstance(instr.op, ops.AllReduce | ops.ReduceScatter) and has_static_shapes(instr):
+            if instr.parent and isinstance(instr.op, _REDUCTIONS) and has_static_shapes(instr):
                 expansion = _Expansion(Builder(computation, instr), instr, grid)
                 computation.replace(instr, expansion.result())
                 order += expansion.collects
@@ -57,6 +59,8 @@ class _Expansion:
         b, instr, count = self._b, self._instr, self._sizes[-1]
         if isinstance(instr.op, ops.ReduceScatter):
             parts = self._scattered(instr.op.dimensions[0])
+        elif isinstance(instr.op, ops.CollectiveReduce):
+            parts = self._at_roots(instr.op.has_dynamic_root)
         elif len(self._sizes) == 1 and reduces_in_pieces(count, instr.shape.nbytes):
             parts = self._in_pieces()
         else:
@@ -75,6 +79,19 @@ class _Expansion:
             cut = b.reshape(x, (*shard.dims[:along], count, *shard.dims[along:]))
             rows.append(b.transpose(cut, [along, *(d for d in range(shard.rank + 1) if d != along)]))
         return list(map(self._combined, self._collect(rows, scatters=True)))
+
+    def _at_roots(self, has_dynamic_root: bool) -> list[Instruction]:
+        """Each total on the root of the group, and zeros on the other members."""
+        b, operands = self._b, self._instr.operands
+        data = operands[: len(operands) - has_dynamic_root]
+        position = self._own({id: place for group in self._groups for place, id in enumerate(group)})
+        roots = scalars(b, operands[-1]) if has_dynamic_root else [b.constant(S32, 0)] * len(data)
+        last, parts = apply(b, ops.Subtract(), self._own_group_size(), 1), []
+        for root, rows in zip(roots, self._collect(data, scatters=False), strict=True):
+            is_root = compare(b, Direction.EQ, position, apply(b, ops.Clamp(), 0, root, last))
+            total = self._combined(rows)
+            parts.append(apply(b, ops.Select(), is_root, total, blank(b, total.shape)))
+        return parts
 
     def _in_pieces(self) -> list[Instruction]:
         """Each member combines one piece and shares that, so its work and traffic do not grow with the group."""
@@ -108,9 +125,13 @@ class _Expansion:
         return total
 
     def _own_group_size(self) -> Instruction:
-        b, sizes = self._b, {device: len(group) for group in self._groups for device in group}
+        return self._own({device: len(group) for group in self._groups for device in group})
+
+    def _own(self, by_device: Mapping[int, int]) -> Instruction:
+        """The running device's number in a table."""
+        b = self._b
         first = apply(b, ops.Multiply(), b.emit(ops.ReplicaId()), self._grid.partitions)
-        table = b.constant(S32, [sizes.get(device, 0) for device in range(self._grid.size)])
+        table = b.constant(S32, [by_device.get(device, 0) for device in range(self._grid.size)])
         return take(b, table, 0, b.emit(ops.Add(), first, b.emit(ops.PartitionId())))
 
 

@@ -28,7 +28,7 @@ def _convolution(
     b: ShardBuilder, instr: Instruction[ops.Convolution], operands: list[Shard], wanted: list[Tiling]
 ) -> list[Shard] | None:
     """Along a spatial dimension, devices share out the window's places; or its taps, as in a kernel's gradient."""
-    if not has_elements(instr) or instr.op.sparsity_config is not None or not operands[1].array.size:
+    if not has_elements(instr) or instr.op.is_compressed or not operands[1].array.size:
         return None
     plan, labels = _convolution_plan(instr, operands, wanted), instr.op.dim_labels
     x, kernel = (

@@ -17,6 +17,7 @@ REFUSALS: dict[type[Op], str] = {
     ops.AllReduceDone: _UNFINISHED,
     ops.AllGatherDone: _UNFINISHED,
     ops.CollectivePermuteDone: _UNFINISHED,
+    ops.DotGeneral: "a sparse or block-scaled operand is stored in a form that belongs to its device",
     ops.Bitcast: "it reads the padding of a tile, or elements that are packed across bytes",
     ops.Rng: "the module also draws random numbers inside a function on elements, such as a reducer",
     ops.RngGetAndUpdateState: "the module also draws random numbers inside a function on elements, such as a reducer",

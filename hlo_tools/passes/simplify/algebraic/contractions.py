@@ -57,7 +57,7 @@ def convolution_of_transpose(instr: Instruction[ops.Convolution], b: Builder) ->
     for side, role in enumerate(("input", "kernel")):
         operands = list(instr.operands)
         match operands[side]:
-            case Instruction(ops.Transpose(order), [x]) if instr.op.sparsity_config is None:
+            case Instruction(ops.Transpose(order), [x]) if not instr.op.is_compressed:
                 operands[side] = x
                 op = instr.op.replace(dim_labels=_relabelled(instr.op.dim_labels, role, order))
                 return b.emit(op, *operands, shape=instr.shape)

@@ -59,7 +59,7 @@ def convolution_over_pad(instr: Instruction[ops.Convolution], b: Builder) -> Ins
 def convolution_to_dot(instr: Instruction[ops.Convolution], b: Builder) -> Instruction | None:
     """A convolution whose window is one element, or the whole input, in each dimension -> dot"""
     op, labels = instr.op, instr.op.dim_labels
-    if op.feature_group_count * op.batch_group_count > 1 or op.sparsity_config or op.algorithm:
+    if op.feature_group_count * op.batch_group_count > 1 or op.is_compressed or op.algorithm:
         return None
     x, kernel = instr.operands
     free = {labels.input_batch: labels.output_batch}
