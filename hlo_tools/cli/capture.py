@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,10 @@ from pathlib import Path
 from hlo_tools.cli import streams, xla_flags
 from hlo_tools.cli.command import Status
 from hlo_tools.errors import HloError
-from hlo_tools.formats.dump_folder import list_dump
+from hlo_tools.formats.dump_folder import DumpedModule, list_dump
 
 _STDERR = 2
+_LARGE_CONSTANTS, _PROTOS = "xla_dump_large_constants", "xla_dump_hlo_as_proto"
 
 
 def run_dumping(
@@ -24,13 +26,18 @@ def run_dumping(
         raise HloError(f"{folder} already holds a dump", hint="two runs would be mixed up: name a new folder")
     folder.mkdir(parents=True, exist_ok=True)
     flags = xla_flags.from_environment(os.environ.get("XLA_FLAGS", ""))
-    flags |= {"xla_dump_hlo_as_text": "true", "xla_dump_large_constants": "true"}
+    flags |= {"xla_dump_hlo_as_text": "true", _LARGE_CONSTANTS: "true"}
     if snapshots:
         flags["xla_dump_hlo_snapshots"] = "true"
     if each_pass:
         flags["xla_dump_hlo_pass_re"] = ".*"
     flags |= {name: value for name, value in given.items() if name.startswith("xla_")}  # XLA aborts on our own
     flags["xla_dump_to"] = str(folder.resolve())
+    keeps_protos = _is_on(flags, _PROTOS)
+    if from_protos := _is_on(flags, _LARGE_CONSTANTS) and not _has_recent_xla(program[0]):
+        flags[_PROTOS] = "true"
+    if from_protos or not _is_on(flags, _LARGE_CONSTANTS):
+        del flags[_LARGE_CONSTANTS]  # XLA aborts on a flag that it lacks, and this is the only recent one of ours
     environment = os.environ | {
         "XLA_FLAGS": " ".join(f"--{name}={_quoted(value)}" for name, value in flags.items()),
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # what comes from the cache is not compiled, and so not dumped
@@ -44,11 +51,43 @@ def run_dumping(
     if code:
         streams.warn(f"{program[0]} " + (f"ended with status {code}" if code > 0 else f"was ended by signal {-code}"))
     try:
-        list_dump(folder)
+        modules = list_dump(folder)
     except HloError:
         hint = "it must compile something with XLA, and must add to XLA_FLAGS rather than replace it"
         raise HloError(f"the program dumped no module into {folder}", hint=hint) from None
+    if from_protos:
+        _restore_constants(modules, keeps_protos)
     return Status.CRASH if code else Status.FINE
+
+
+def _is_on(flags: Mapping[str, str], name: str) -> bool:
+    return flags.get(name, "").lower() in ("true", "1")
+
+
+def _has_recent_xla(command: str) -> bool:
+    """It is known only of our own interpreter. Any other command may bring any version, and must run only once."""
+    from importlib import metadata
+
+    if os.path.abspath(shutil.which(command) or command) != sys.executable:
+        return False
+    try:
+        return tuple(map(int, metadata.version("jaxlib").split(".")[:2])) >= (0, 10)
+    except (metadata.PackageNotFoundError, ValueError):
+        return False
+
+
+def _restore_constants(modules: Sequence[DumpedModule], keeps_protos: bool) -> None:
+    from hlo_tools.formats.dump_constants import restore_constants
+
+    for step in (step for module in modules for step in module.steps):
+        if step.text and step.proto:
+            try:
+                restore_constants(step.text, step.proto)
+            except HloError as error:
+                streams.warn(f"{step.text.name} may lack large constants, so its proto is kept: {error.message}")
+            else:
+                if not keeps_protos:
+                    step.proto.unlink()
 
 
 def _quoted(value: str) -> str:

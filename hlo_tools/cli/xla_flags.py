@@ -10,8 +10,8 @@ from pathlib import Path
 from hlo_tools.errors import HloError
 from hlo_tools.options import Options, flag_name
 
-_QUOTED = r"""'(?P<literal>[^']*)'|"(?P<escaped>(?:[^"\\]|\\.)*)\""""
-_FLAG = re.compile(rf"(?P<name>-[^\s=]*)(?:=(?:{_QUOTED}|(?P<bare>\S*)))?|(?P<stray>\S+)", re.DOTALL)
+_QUOTED = r"""'(?P<literal>[^']*)'?|"(?P<escaped>(?:[^"\\]|\\.?)*)"?"""  # an open quote runs to the end
+_FLAG = re.compile(rf"\s*(?P<name>-[^\s=]*)(?:=(?:{_QUOTED}|(?P<bare>\S*)))?", re.DOTALL | re.ASCII)
 _NAME_IN_A_DUMP = re.compile(r"(\d+\.)?module_\d+\.(.*\.)?debug_options")
 
 
@@ -21,17 +21,16 @@ def gather(command_line: Mapping[str, str], file: str | None) -> Options:
 
 
 def from_environment(text: str) -> dict[str, str]:
-    """XLA_FLAGS is a list of flags, or else the name of a file that holds one."""
-    text = text.strip()
-    if text and not text.startswith("-"):
-        if not os.path.isfile(text):
-            raise HloError(f"XLA_FLAGS is neither flags nor the name of a file: {text!r}", hint="flags start with --")
-        text = _read(text)
-    flags = {}
-    for match in _FLAG.finditer(text):
-        if match["stray"] or not flag_name(match["name"]).startswith("xla_"):
-            raise HloError(f"unknown flag in XLA_FLAGS: {match[0]}", hint="it holds only --xla_NAME=VALUE")
-        flags[flag_name(match["name"])] = _value(match)
+    """XLA_FLAGS is a list of flags, or else the name of a file that holds one. A word without a dash ends it."""
+    if (name := text.strip()) and not name.startswith("-"):
+        if not os.path.isfile(name):
+            raise HloError(f"XLA_FLAGS is neither flags nor the name of a file: {name!r}", hint="flags start with --")
+        text = _read(name)
+    flags, position = {}, 0
+    while match := _FLAG.match(text, position):
+        if not flag_name(match["name"]).startswith("xla_"):
+            raise HloError(f"unknown flag in XLA_FLAGS: {match[0].strip()}", hint="it holds only --xla_NAME=VALUE")
+        flags[flag_name(match["name"])], position = _value(match), match.end()
     return flags
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools.cli import xla_flags
+from tests.support import HAS_XLA
 
 ADD = "add { a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] add(a, b) }"
 LOOP = """HloModule looping
@@ -192,8 +193,23 @@ def test_capture_sets_the_flags_and_lists_the_dump(shell, monkeypatch, code):
     assert "jit_f" in shell(line, status=3 * code).stdout
     flags = xla_flags.from_environment(Path("flags").read_text())
     assert (flags["xla_dump_to"], flags["xla_own"]) == (str(Path("dump").resolve()), 'a "b')
-    assert flags["xla_dump_large_constants"] == flags["xla_dump_hlo_snapshots"] == "true"
+    assert flags["xla_dump_large_constants" if HAS_XLA else "xla_dump_hlo_as_proto"] == "true"
+    assert flags["xla_dump_hlo_snapshots"] == "true"
     assert "already holds a dump" in shell(line, status=2).stderr
+
+
+def test_capture_keeps_large_constants_under_an_xla_without_that_flag(shell):
+    values = ", ".join(f"{n}.5" for n in range(20))
+    module = hlo_tools.parse(f"ENTRY main {{\n  ROOT c = f32[20] constant({{{values}}})\n}}")
+    Path("elided").write_text(module.to_text(large_constants=False))
+    Path("proto").write_bytes(module.to_proto_bytes())
+    Path("old.sh").write_text(
+        "echo >> runs; stem=dump/module_0000.f.before_optimizations; cp elided $stem.txt\n"
+        "case $XLA_FLAGS in *large_constants*) exit 1;; *as_proto*) cp proto $stem.hlo.pb;; esac"
+    )
+    shell("hlo-dump --capture=dump -- sh old.sh")
+    (dumped,) = Path("dump").iterdir()
+    assert (dumped.read_text(), Path("runs").read_text()) == (module.to_text(), "\n")
 
 
 def test_capture_explains_an_empty_dump(shell):

@@ -117,6 +117,19 @@ def test_xla_flags_may_be_quoted_or_in_a_file(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("--xla_a=false intra_op_parallelism_threads=1 --xla_b --unknown", {"xla_a": "false"}),
+        ("--xla_a 4 --xla_b", {"xla_a": "true"}),
+        ("--xla_a='x'--xla_b='y'z --xla_c", {"xla_a": "x", "xla_b": "y"}),
+        ("--xla_a='x --xla_b", {"xla_a": "x --xla_b"}),
+    ],
+)
+def test_xla_flags_end_at_the_first_word_without_a_dash(text, flags):
+    assert xla_flags.from_environment(text) == flags
+
+
+@pytest.mark.parametrize(
     ("flag", "adds", "negations"),
     [
         ("--xla_enable_hlo_passes_only=algsimp", 0, 2),
