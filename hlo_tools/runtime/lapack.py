@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,13 +13,13 @@ from hlo_tools.ir.types import C64, C128, F32, F64, S32, Array, ElementType
 from hlo_tools.runtime.lapack_routines import PERTURBED_TRIDIAGONAL_SOLVE, ROUTINES, Call, Routine, wrapper
 from hlo_tools.runtime.numerical import indices
 
-_PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
+PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 
 # A target's element type is in its name, or else is that of its first operand.
 TARGETS: dict[str, tuple[Routine, ElementType | None]] = {
     f"lapack_{prefix}{routine.name_for(type)}_ffi": (routine, type)
     for routine in ROUTINES
-    for type, prefix in _PREFIXES.items()
+    for type, prefix in PREFIXES.items()
 }
 TARGETS["tridiagonal_solve_perturbed_ffi"] = PERTURBED_TRIDIAGONAL_SOLVE, None
 
@@ -29,11 +29,14 @@ def prepare(
 ) -> Callable[..., list[Array]]:
     """Check the call, and give a function that runs the routine on each matrix of the batch."""
     routine, type = TARGETS[target]
-    type = type or next((x.type for x in operands if x.type in _PREFIXES), F32)
+    type = type or next((x.type for x in operands if x.type in PREFIXES), F32)
+    if routine.name == "trsm" and [x.without_layout() for x in operands[2:]] == [ArrayShape(type)]:
+        solve = prepare(target, operands[:2], results, config)  # older versions of JAX also pass BLAS's alpha
+        return lambda a, b, alpha: solve(a, b if alpha == 1 else alpha * b)
     signature = routine.signature_for(type)
     batch = _batch_of(signature, type, operands, results)
     cores = [result.dims[len(batch) :] for result in results]
-    call = Call(_PREFIXES[type] + routine.name_for(type), type, _settings(routine, config), cores)
+    call = Call(PREFIXES[type] + routine.name_for(type), type, _settings(routine, config), cores)
     wrapper(call.name)  # SciPy is imported now, and not in the first run
     layouts = [(result.dims, result.type.dtype) for result in results]
 
@@ -56,6 +59,24 @@ def prepare(
     return run
 
 
+def declare(name: str, operands: list[ArrayShape], cores: Sequence[Sequence[int]]) -> tuple[str, int, list[ArrayShape]]:
+    """The target, the rank of the batch and the results of a call, whose results have these sizes in each batch.
+
+    `name` is that of the real routine, such as `syevd`, or else a whole target.
+    """
+    type = operands[0].type
+    if type not in PREFIXES:
+        raise HloError(f"LAPACK takes {', '.join(map(str, PREFIXES))}, but not {type}")
+    target = (
+        name if name in TARGETS else f"lapack_{PREFIXES[type]}{TARGETS[f'lapack_s{name}_ffi'][0].name_for(type)}_ffi"
+    )
+    signature, rank = TARGETS[target][0].signature_for(type), batch_rank(target, operands[0].rank)
+    words, batch = signature.partition("->")[2].split(), operands[0].dims[:rank]
+    results = [ArrayShape(_types(type)[word[0]], (*batch, *core)) for word, core in zip(words, cores, strict=True)]
+    _batch_of(signature, type, operands, results)
+    return target, rank, results
+
+
 def batch_rank(target: str, rank: int) -> int:
     """How many leading dimensions are batches, where the first operand has this rank. Other targets have none."""
     if target not in TARGETS:
@@ -64,11 +85,16 @@ def batch_rank(target: str, rank: int) -> int:
     return max(rank - len(routine.signature_for(type or F32).split()[0][1:]), 0)
 
 
+def _types(type: ElementType) -> dict[str, ElementType]:
+    """What the letters of a signature stand for."""
+    return {"T": type, "R": type.real, "C": C64 if type.real is F32 else C128, "I": S32}
+
+
 def _batch_of(
     signature: str, type: ElementType, operands: list[ArrayShape], results: list[ArrayShape]
 ) -> tuple[int, ...]:
     """The batch dimensions, once the shapes are found to fit the signature."""
-    types = {"T": type, "R": type.real, "C": C64 if type.real is F32 else C128, "I": S32}
+    types = _types(type)
     taken, given = (side.split() for side in signature.split("->"))
     problem = HloError(
         f"{TupleShape(operands)} -> {TupleShape(results)} does not fit {signature}, with T={type} and a common batch"

@@ -35,21 +35,21 @@ def expand_triangular_solves(computation: Computation, *, permit: Permit) -> Non
 def expand_cholesky(instr: Instruction[ops.Cholesky], b: Builder) -> Instruction | None:
     """The other triangle is zero. The factor of a matrix that is not positive definite is NaN."""
     a, lower = at_least_f32(b, instr.operands[0]), instr.op.lower
-    a = a if lower else _transposed(b, a)
+    a = a if lower else transposed(b, a)
     dims, rank = a.array.dims, a.array.rank
     start = [b.zeros(a.array), b.zeros(a.array.with_dims(dims[:-2]).with_type(PRED))]
     factor, failed = counted_loop(b, "cholesky", dims[-1], start, [a], _next_column)
     rows, columns = (b.iota(a.array.with_type(S32), d) for d in (rank - 2, rank - 1))
     spoilt = b.emit(ops.And(), _spread(b, failed, a), b.compare(Direction.GE, rows, columns))
     factor = apply(b, ops.Select(), spoilt, math.nan, factor)
-    return b.convert(factor if lower else _transposed(b, factor), instr.array.type)
+    return b.convert(factor if lower else transposed(b, factor), instr.array.type)
 
 
 def _next_column(b: Builder, j: Instruction, changing: list[Instruction], a: list[Instruction]) -> list[Instruction]:
     """v = a[:, j] - L conj(L[j, :]), then L[j:, j] = v[j:] / sqrt(v[j]). The columns of L from j on are still zero."""
     factor, failed = changing
     rows, columns = factor.array.rank - 2, factor.array.rank - 1
-    known = _product(b, _conjugate(b, take(b, factor, rows, j)), factor, columns)
+    known = _product(b, conjugate(b, take(b, factor, rows, j)), factor, columns)
     rest = b.emit(ops.Subtract(), take(b, a[0], columns, j), known)
     pivot = take(b, rest, rows, j)
     pivot = b.emit(ops.Real(), pivot) if pivot.array.type.is_complex else pivot
@@ -65,10 +65,10 @@ def expand_triangular_solve(instr: Instruction[ops.TriangularSolve], b: Builder)
     """x a = y is the transpose of a^T x^T = y^T, so only a x = y is solved."""
     op, (a, y) = instr.op, (at_least_f32(b, x) for x in instr.operands)
     flips = (op.transpose_a is Transposition.NO_TRANSPOSE) != op.left_side
-    a = _conjugate(b, a) if op.transpose_a is Transposition.ADJOINT else a
-    a, y = _transposed(b, a) if flips else a, y if op.left_side else _transposed(b, y)
+    a = conjugate(b, a) if op.transpose_a is Transposition.ADJOINT else a
+    a, y = transposed(b, a) if flips else a, y if op.left_side else transposed(b, y)
     x = _substitute(b, a, y, op.lower != flips, op.unit_diagonal)
-    return b.convert(x if op.left_side else _transposed(b, x), instr.array.type)
+    return b.convert(x if op.left_side else transposed(b, x), instr.array.type)
 
 
 def _substitute(b: Builder, a: Instruction, y: Instruction, lower: bool, unit_diagonal: bool) -> Instruction:
@@ -103,12 +103,12 @@ def _spread(b: Builder, per_batch: Instruction, like: Instruction) -> Instructio
     return b.broadcast(per_batch, like.array.dims, range(per_batch.array.rank))
 
 
-def _transposed(b: Builder, x: Instruction) -> Instruction:
+def transposed(b: Builder, x: Instruction) -> Instruction:
     *batch, rows, columns = range(x.array.rank)
     return b.transpose(x, (*batch, columns, rows))
 
 
-def _conjugate(b: Builder, x: Instruction) -> Instruction:
+def conjugate(b: Builder, x: Instruction) -> Instruction:
     if not x.array.type.is_complex:
         return x
     return b.emit(ops.Complex(), b.emit(ops.Real(), x), b.emit(ops.Negate(), b.emit(ops.Imag(), x)))

@@ -89,7 +89,7 @@ def _three_fry(b: Builder, state: list[Instruction], result: ArrayShape) -> tupl
         dims[along] = (length + 1) // 2
     blocks = math.prod(dims)
     counters = apply(b, ops.Add(), b.iota(ArrayShape(U64, [blocks]), 0), state[1])
-    words = _three_fry_rounds(b, _halves(b, state[0]), _halves(b, counters))
+    words = three_fry_rounds(b, _halves(b, state[0]), _halves(b, counters))
     if is_wide:
         bits = _joined(b, *words)
     else:
@@ -98,7 +98,7 @@ def _three_fry(b: Builder, state: list[Instruction], result: ArrayShape) -> tupl
     return b.reshape(bits, result.dims), [apply(b, ops.Add(), state[1], blocks)]
 
 
-def _three_fry_rounds(b: Builder, key: list[Instruction], counter: list[Instruction]) -> list[Instruction]:
+def three_fry_rounds(b: Builder, key: list[Instruction], counter: list[Instruction]) -> list[Instruction]:
     keys = [*key, _xor(b, key[0], key[1], _THREE_FRY_PARITY)]
     x, y = (apply(b, ops.Add(), word, part) for word, part in zip(counter, key, strict=True))
     for injection in range(1, 6):
