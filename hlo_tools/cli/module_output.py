@@ -13,7 +13,7 @@ from hlo_tools.options import Options
 if TYPE_CHECKING:
     from hlo_tools.ir.module import Module
 
-FORMATS = ("long_txt", "short_txt", "pb", "pbtxt", "module.pbtxt", "snapshot", "dot", "html")
+FORMATS = ("long_txt", "short_txt", "stablehlo", "pb", "pbtxt", "module.pbtxt", "snapshot", "dot", "html")
 _FOR_ONE_MODULE = ("pb", "snapshot", "html")
 
 
@@ -41,6 +41,10 @@ def _text(module: Module, format: str, options: Options) -> str:
         from hlo_tools.formats.dot import Drawing
 
         return Drawing(module, open_fusions=True).text
+    if format == "stablehlo":
+        from hlo_tools.passes.stablehlo_export import stablehlo_text
+
+        return stablehlo_text(module, options, streams.warn)
     if format.endswith("pbtxt"):  # XLA writes an HloProto under both names
         from hlo_tools.formats import proto
 
