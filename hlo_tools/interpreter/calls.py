@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from hlo_tools.ir.arrays import resized
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 from hlo_tools.ir.types import S32, Array
+from hlo_tools.runtime.callbacks import is_callback, reached_error
 from hlo_tools.runtime.collectives import is_collect
 from hlo_tools.runtime.host import host_function
 
@@ -28,7 +30,9 @@ def prepare_call(instr: Instruction) -> Step:
     if is_collect(op):
         return prepare_move(instr)
     function: _Function
-    if isinstance(op, ops.CustomCall) and op.custom_call_target in BUILT_IN_TARGETS:
+    if is_callback(instr):
+        function = partial(_callback, instr)
+    elif isinstance(op, ops.CustomCall) and op.custom_call_target in BUILT_IN_TARGETS:
         found = BUILT_IN_TARGETS[op.custom_call_target](TupleShape(shapes).arrays(), instr.shape.arrays())
         if found is None:
             written = f"{TupleShape(shapes)} -> {instr.shape}"
@@ -39,6 +43,19 @@ def prepare_call(instr: Instruction) -> Step:
     else:
         function = host_function(op, shapes, instr.shape, instr.backend_config)
     return lambda run, *operands: unflatten(instr.shape, iter(function(flatten(operands))))
+
+
+def _callback(instr: Instruction, operands: list[Array]) -> list[Array]:
+    if _is_read(instr):
+        raise reached_error(instr)
+    return [np.zeros(dynamic.bounded(shape.dims), shape.dtype) for shape in instr.shape.arrays()]
+
+
+def _is_read(x: Instruction) -> bool:
+    """Whether any of its arrays goes further than a `get-tuple-element`."""
+    is_root = x.parent is None or x is x.parent.root
+    goes_on = is_root or any(not isinstance(user.op, ops.GetTupleElement) or _is_read(user) for user in x.users)
+    return goes_on and bool(x.shape.arrays())
 
 
 def _fit(shapes: list[ArrayShape], expected: list[Shape]) -> bool:

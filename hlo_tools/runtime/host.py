@@ -68,11 +68,6 @@ def _routine(op: Op, operands: Sequence[Shape], result: Shape, config: str) -> R
                 return TARGETS[target](TupleShape(operands).arrays(), result.arrays(), config)
             except HloError as error:
                 raise UnsupportedError(f"custom-call target {target!r}: {error.message}") from None
-        case ops.CustomCall(custom_call_target=target) if target.startswith(("xla_ffi_python_", "xla_python_")):
-            raise UnsupportedError(
-                f"custom-call target {target!r} calls back into the Python program that made the module",
-                hint="take jax.debug.print or the callback out of the function, and dump it again",
-            )
         case ops.CustomCall(custom_call_target=target):
             hint = nearest_hint(target, TARGETS if target.startswith("lapack_") else FOREIGN_TARGETS)
             raise UnsupportedError(f"custom-call target {target!r} is unknown, so it cannot be run", hint=hint)

@@ -33,7 +33,6 @@ def test_every_opcode_has_a_rule():
     ("line", "words"),
     [
         ('f32[2] custom-call(p), custom_call_target="mystery"', "'mystery' is unknown"),
-        ('f32[2] custom-call(p), custom_call_target="xla_ffi_python_cpu_callback"', "calls back into the Python"),
         ('f32[1] custom-call(p), custom_call_target="SPMDFullToShardShape"', "on one device"),
     ],
 )

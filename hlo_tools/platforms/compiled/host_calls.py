@@ -18,6 +18,7 @@ from hlo_tools.ir.types import Array
 from hlo_tools.platforms.compiled.host_memory import bytes_at
 from hlo_tools.platforms.compiled.program import runs_on_host
 from hlo_tools.platforms.compiled.refusals import refusal
+from hlo_tools.runtime.callbacks import is_callback, reached_error
 from hlo_tools.runtime.collectives import MOVING_OPS, Mover, is_collect, mover
 from hlo_tools.runtime.devices import Device
 from hlo_tools.runtime.feeds import Feeds, host_transfer
@@ -84,12 +85,18 @@ def _function(instr: Instruction) -> _Function:
         raise UnsupportedError(refusal(instr.op))
     if isinstance(instr.op, ops.CustomCall) and (target := instr.op.custom_call_target) in _EXPANDED_TARGETS:
         raise UnsupportedError(f"on one device, the target {target!r} cannot give {shape} from these operands")
+    if is_callback(instr):  # the platform has removed those whose result is not used
+        return partial(_stop, instr)
     if isinstance(instr.op, ops.Infeed):
         return lambda operands, feeds: feeds.take(shape.at((0,)))
     if isinstance(instr.op, ops.Outfeed):
         return _outfeed
     call = host_function(instr.op, [operand.shape for operand in instr.operands], shape, instr.backend_config)
     return lambda operands, feeds: call(operands)
+
+
+def _stop(callback: Instruction, operands: Sequence[Array], feeds: Feeds) -> list[Array]:
+    raise reached_error(callback)
 
 
 def _outfeed(operands: Sequence[Array], feeds: Feeds) -> list[Array]:

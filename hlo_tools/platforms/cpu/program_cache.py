@@ -20,9 +20,11 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.printer import header_text
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.options import Options
+from hlo_tools.platforms.callbacks import users_line
 from hlo_tools.platforms.cpu import cache as disk
 from hlo_tools.platforms.cpu.host import host_target
 from hlo_tools.platforms.cpu.image import Image
+from hlo_tools.runtime.callbacks import is_callback
 
 _MAX_ENTRIES = 1000
 _MAX_BYTES = 1 << 29
@@ -69,6 +71,8 @@ def _content(module: Module) -> Iterator[bytes]:
         for x in body:
             edges = [list(map(number, others)) for others in (x.operands, x.control_predecessors, x.op.callees)]
             rows += x.name, x.op, spelled(x.shape), edges, x.sharding, x.frontend_attributes, x.backend_config, x.extras
+            if is_callback(x):  # its source line is part of a remark or an error
+                rows.append(users_line(module, x))
             for value in vars(x.op).values():
                 yield from _hidden(value)
         yield ascii(rows).encode()

@@ -29,7 +29,16 @@ _LONGEST_MESSAGE = 1000  # XLA's may quote the whole module
 class Program:
     """An HloModuleProto compiled for the first devices of a backend. Tuples are flattened both ways."""
 
-    def __init__(self, proto: bytes, backend: str, flags: Mapping[str, str], grid: Grid, shardy: bool) -> None:
+    def __init__(
+        self,
+        proto: bytes,
+        backend: str,
+        flags: Mapping[str, str],
+        grid: Grid,
+        shardy: bool,
+        callbacks: Sequence[Callable[..., object]] = (),
+    ) -> None:
+        self._callbacks = list(callbacks)
         self._devices, self._grid, self._shardy = _devices(backend, grid.size), grid, shardy
         self.ignored_flags: list[str] = []
         if b"lapack_" in proto:
@@ -44,11 +53,14 @@ class Program:
     def _compile(self, code: bytes, flags: Mapping[str, str]) -> Any:
         """XLA wants each flag's value in the flag's own type, and tells a wrong one only by refusing it, at once."""
         readings = {name: _readings(value) for name, value in flags.items()}
+        client, devices = self._devices[0].client, _jax.DeviceList(self._devices)
         while True:
             options = self._options()
             options.env_option_overrides = [(name, values[0]) for name, values in readings.items()]
             try:
-                return self._devices[0].client.compile_and_load(code, _jax.DeviceList(self._devices), options)
+                if self._callbacks:  # jaxlib takes them only beside a parsed module
+                    return client.compile_and_load(_parsed(code), devices, options, self._callbacks)
+                return client.compile_and_load(code, devices, options)
             except jax.errors.JaxRuntimeError as error:
                 if (found := _UNKNOWN_FLAG.search(str(error))) and readings.pop(found[1], None):
                     self.ignored_flags.append(found[1])
@@ -141,6 +153,14 @@ def _devices(backend: str, count: int) -> tuple[Any, ...]:
     if len(devices) < count:
         raise HloError(f"the module is for {count} devices, but JAX has {len(devices)} of {backend!r}")
     return tuple(devices[:count])
+
+
+def _parsed(code: bytes) -> Any:
+    from jax.extend.mlir import ir
+    from jax.interpreters.mlir import make_ir_context
+
+    with make_ir_context():
+        return ir.Module.parse(code)
 
 
 def _readings(text: str) -> list[bool | int | float | str]:

@@ -14,6 +14,7 @@ from hlo_tools.options import Options
 from hlo_tools.passes.expand.dynamic.boundary import pad_arguments, trim_results
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.platform import Platform
+from hlo_tools.platforms.xla.callbacks import Callbacks
 from hlo_tools.platforms.xla.devices import Shards, as_replicas, leave_to_shardy, splits_signature
 from hlo_tools.platforms.xla.preparation import prepare
 from hlo_tools.runtime.devices import Grid
@@ -40,8 +41,10 @@ class XlaExecutable(Executable):
             )
         remarks = prepare(module)
         shardy = grid.partitions > 1 and leave_to_shardy(module)
+        self._callbacks = Callbacks(module, backend)
         # Not as text: XLA prints the constant -0.0 as `-0`, as we do, but reads that as +0.0.
-        self.program = pjrt.Program(module.to_proto_bytes(), backend, flags_of(options), grid, shardy)
+        proto = module.to_proto_bytes()
+        self.program = pjrt.Program(proto, backend, flags_of(options), grid, shardy, self._callbacks.functions)
         self._shards = Shards(module, grid, *self.program.shardings())
         self.remarks = (*remarks, *(f"XLA has no compile option {name}" for name in self.program.ignored_flags))
         self.temp_bytes = self.program.temp_bytes
@@ -58,7 +61,8 @@ class XlaExecutable(Executable):
         return [results[id] for id in args]
 
     def _run(self, replicas: Sequence[list[Array]]) -> list[list[Array]]:
-        results = self._shards.assemble(self.program.run(self._for_devices(replicas)))
+        with self._callbacks.reporting():
+            results = self._shards.assemble(self.program.run(self._for_devices(replicas)))
         return [trim_results(self._results, own) for own in results]
 
     def _for_devices(self, replicas: Sequence[list[Array]]) -> list[list[Array]]:
