@@ -55,25 +55,32 @@ _CLASS_HOMES = {
 }
 
 
-def load(path: str | os.PathLike[str]) -> Module:
-    """Read the first module of a file in any format, or from standard input if the path is "-". It is not verified."""
+def load(
+    path: str | os.PathLike[str], *, entry: str | None = None, dimensions: Mapping[str, int] | None = None
+) -> Module:
+    """Read the first module of a file in any format, or from standard input if the path is "-". It is not verified.
+
+    For MLIR, `entry` names the function to read, and `dimensions` gives symbolic sizes their values, as in {"b": 8}.
+    """
     from hlo_tools import formats
 
-    return formats.load(path)
+    return formats.load(path, formats.Selection.of(entry, dimensions))
 
 
-def load_all(path: str | os.PathLike[str]) -> list[Loaded]:
+def load_all(
+    path: str | os.PathLike[str], *, entry: str | None = None, dimensions: Mapping[str, int] | None = None
+) -> list[Loaded]:
     """Read every module of a file, each with any arguments and results that the file recorded. None is verified."""
     from hlo_tools import formats
 
-    return formats.load_all(path)
+    return formats.load_all(path, formats.Selection.of(entry, dimensions))
 
 
-def parse(text: str) -> Module:
+def parse(text: str, *, entry: str | None = None, dimensions: Mapping[str, int] | None = None) -> Module:
     """Read the first module of a text: HLO, StableHLO or a text proto. It is not verified."""
     from hlo_tools import formats
 
-    return formats.parse(text)
+    return formats.parse(text, selection=formats.Selection.of(entry, dimensions))
 
 
 def verify(module: Module) -> None:

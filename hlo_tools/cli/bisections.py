@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import hlo_tools
+from hlo_tools import formats
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status
 from hlo_tools.debug import reduction, saved
@@ -55,8 +56,8 @@ class Bisections:
         if self.dump_path:
             streams.check_makeable(self._folder)
 
-    def run_file(self, path: str) -> None:
-        case, remarks = self._load(path)
+    def run_file(self, path: str, selection: formats.Selection) -> None:
+        case, remarks = self._load(path, selection)
         finding = self._by_script(case, self.script) if self.script else self._bisector(self._bounds).bisect(case)
         finding.remarks[:0] = remarks
         reproducer = None
@@ -117,8 +118,8 @@ class Bisections:
     def _folder(self) -> Path:
         return Path(self.dump_path or Path(tempfile.gettempdir(), "hlo_bisect"))
 
-    def _load(self, path: str) -> tuple[Case, list[str]]:
-        loaded, *others = hlo_tools.load_all(path)
+    def _load(self, path: str, selection: formats.Selection) -> tuple[Case, list[str]]:
+        loaded, *others = formats.load_all(path, selection)
         module = loaded.module
         hlo_tools.verify(module)
         remarks = [f"only the first of the {len(others) + 1} modules in {path} is bisected"] if others else []

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from hlo_tools.cli import module_output, streams, xla_flags
 from hlo_tools.errors import HloError, nearest_hint
+
+if TYPE_CHECKING:
+    from hlo_tools.formats.selection import Selection
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Decorator = Callable[[_Function], _Function]
@@ -119,6 +123,36 @@ output_format = click.option(
 input_format = click.option(
     "--input_format", "--format", type=click.Choice([*_INPUT_FORMATS, ""]), expose_value=False, hidden=True
 )
+
+
+def selection_flags(function: _Function) -> _Function:
+    """`--entry` and `--dimensions`, which the command gets from `selection`."""
+
+    def keep(ctx: click.Context, flag: click.Parameter, value: object) -> None:
+        ctx.meta[str(flag.name)] = value
+
+    kept: dict[str, Any] = {"expose_value": False, "callback": keep}
+    entry = click.option("--entry", metavar="NAME", help="The function of an MLIR module. Default: main.", **kept)
+    help = "The values of symbolic sizes in an MLIR module."
+    return entry(click.option("--dimensions", metavar="b=8,...", multiple=True, help=help, **kept)(function))
+
+
+def selection(inputs: tuple[str, ...] = (), literals_file: str | None = None) -> Selection:
+    """Without `--dimensions`, symbolic sizes are those of the real arguments in these files."""
+    from hlo_tools.formats.selection import Selection
+
+    given, dimensions = click.get_current_context().meta, dict[str, int]()
+    for pair in filter(None, ",".join(given["dimensions"]).split(",")):
+        if not (found := re.fullmatch(r"\s*([^=\s]+)\s*=\s*([0-9]{1,18})\s*", pair)):
+            raise HloError(f"--dimensions takes names with sizes, as in b=8,n=128, not {pair!r}")
+        if dimensions.setdefault(found[1], int(found[2])) != int(found[2]):
+            raise HloError(f"--dimensions gives {found[1]} two sizes")
+    chosen = Selection.of(given["entry"], dimensions)
+    if not inputs and not literals_file:
+        return chosen
+    from hlo_tools.debug.saved import SavedSizes
+
+    return chosen._replace(argument_sizes=SavedSizes(inputs, literals_file))
 
 
 def debug_options(function: _Function) -> _Function:

@@ -15,6 +15,8 @@ from hlo_tools.cli.flags import (
     input_format,
     json_report,
     one_input,
+    selection,
+    selection_flags,
     switch,
     time_limit,
 )
@@ -60,6 +62,7 @@ _NOT_FOR_FOLDERS = ("passes", "script", "all_computations")
 )
 @time_limit("each compilation and each run", 300)
 @json_report()
+@selection_flags
 @input_format
 @debug_options
 def main(file: str | None, named_file: str | None, as_json: bool, options: Options, **flags: Any) -> Status:
@@ -75,7 +78,10 @@ def main(file: str | None, named_file: str | None, as_json: bool, options: Optio
     path = one_input(file, named_file)
     _refuse_conflicts(flags, os.path.isdir(path))
     bisections = Bisections(options, **flags)
-    (bisections.run_folder if os.path.isdir(path) else bisections.run_file)(path)
+    if os.path.isdir(path):
+        bisections.run_folder(path)
+    else:
+        bisections.run_file(path, selection(flags["inputs"]))
     return bisections.finish(as_json)
 
 

@@ -10,7 +10,7 @@ import click
 import hlo_tools
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status, command
-from hlo_tools.cli.flags import input_format, json_report, output_file, switch, top_rows
+from hlo_tools.cli.flags import input_format, json_report, output_file, selection, selection_flags, switch, top_rows
 from hlo_tools.errors import HloError
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ def _module_flag(which: str) -> Callable[[Callable[..., Status]], Callable[..., 
 @click.option("--text_output", metavar="FILE", help="Also write the tables, with every entry, to this file.")
 @click.option("--html_output", metavar="FILE", help="Also write them as a page.")
 @switch("--precompute_instruction_dependencies", help="XLA's, and of no effect here.", hidden=True)
+@selection_flags
 @input_format
 def main(files: tuple[str, ...], top: int | None, output: str, **flags: Any) -> Status:
     """Compare two modules by structure, ignoring names, order and metadata.
@@ -69,7 +70,9 @@ def main(files: tuple[str, ...], top: int | None, output: str, **flags: Any) -> 
 
 
 def _load(path: str) -> Module:
-    held = hlo_tools.load_all(path)
+    from hlo_tools import formats
+
+    held = formats.load_all(path, selection())
     if len(held) != 1:
         raise HloError(f"{path} holds {len(held)} modules, and hlo-diff compares one with one")
     hlo_tools.verify(held[0].module)

@@ -11,7 +11,17 @@ import click
 
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status, command
-from hlo_tools.cli.flags import debug_options, input_format, json_report, output_file, switch, top_rows
+from hlo_tools.cli.flags import (
+    debug_options,
+    input_format,
+    json_report,
+    output_file,
+    selection,
+    selection_flags,
+    switch,
+    top_rows,
+)
+from hlo_tools.formats.selection import SizesNeeded
 from hlo_tools.options import Options
 from hlo_tools.report.views import Report, Request, requests
 
@@ -81,6 +91,7 @@ Exit status: 0 fine; 2 bad usage or input; 3 the program under --capture failed,
 @click.option("--capture", metavar="FOLDER", help="Run the program after -- so that XLA dumps into this folder.")
 @switch("--snapshots", help="With --capture: also record the arguments and results of each run.")
 @switch("--each_pass", help="With --capture: also dump the module after each pass that changes it.")
+@selection_flags
 @input_format
 @debug_options
 def main(
@@ -120,9 +131,21 @@ def main(
 
         _write([folder_view(path, flags["top"])], output, as_json)
     else:
-        show = _VIEWS[view or "summary"]
-        _write([show(request) for request in requests(path, output, options, flags, streams.say)], output, as_json)
+        _write(_shown(path, view or "summary", output, options, flags), output, as_json)
     return status
+
+
+def _shown(path: str, view: str, output: str, options: Options, flags: dict[str, Any]) -> list[Report | str | bytes]:
+    try:
+        asked = requests(path, selection(), output, options, flags, streams.say)
+    except SizesNeeded as error:
+        if view != "summary" or flags["platform"] or flags["passes"]:
+            raise
+        from hlo_tools.report.summary import signature_view
+
+        streams.say(f"{error.signature.name} has symbolic sizes; for more than its signature, {error.signature.advice}")
+        return [signature_view(error.signature)]
+    return [_VIEWS[view](request) for request in asked]
 
 
 def _capture(folder: str, program: tuple[str, ...], snapshots: bool, each_pass: bool) -> Status:

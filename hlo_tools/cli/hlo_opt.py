@@ -14,7 +14,16 @@ import click
 import hlo_tools
 from hlo_tools.cli import module_output, streams
 from hlo_tools.cli.command import Status, command
-from hlo_tools.cli.flags import debug_options, input_format, json_report, output_file, output_format, switch
+from hlo_tools.cli.flags import (
+    debug_options,
+    input_format,
+    json_report,
+    output_file,
+    output_format,
+    selection,
+    selection_flags,
+    switch,
+)
 from hlo_tools.errors import HloError
 from hlo_tools.options import Options
 
@@ -60,6 +69,7 @@ _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 @switch("--list-stages", help="Name the platform's stages.")
 @json_report("Print these lists as JSON, or the times of --time_passes; a module then goes only to -o.")
 @switch("--split-input-file", help=f"The file holds several modules, with '{_SEPARATOR}' between them.")
+@selection_flags
 @input_format
 @debug_options
 def main(file: str | None, platform_name: str, output: str, options: Options, **flags: Any) -> Status:
@@ -133,12 +143,12 @@ def _load(file: str | None, split: bool) -> list[Module]:
 
     path = streams.input_path(file)
     if not split:
-        return [loaded.module for loaded in formats.load_all(path)]
+        return [loaded.module for loaded in formats.load_all(path, selection())]
     source = formats.read_source(path)
     modules, lines_before = [], 0
     for piece in source.text.split(_SEPARATOR):
         text = "\n" * lines_before + piece.lstrip("-")  # errors keep their lines
-        modules += [loaded.module for loaded in formats.parse_all(text, source.name)]
+        modules += [loaded.module for loaded in formats.parse_all(text, source.name, selection())]
         lines_before += piece.count("\n")
     return modules
 

@@ -10,7 +10,17 @@ import click
 import hlo_tools
 from hlo_tools.cli import module_output, streams
 from hlo_tools.cli.command import command
-from hlo_tools.cli.flags import array_files, debug_options, input_format, one_input, output_file, output_format, switch
+from hlo_tools.cli.flags import (
+    array_files,
+    debug_options,
+    input_format,
+    one_input,
+    output_file,
+    output_format,
+    selection,
+    selection_flags,
+    switch,
+)
 from hlo_tools.errors import HloError
 from hlo_tools.options import Options
 
@@ -48,6 +58,7 @@ if TYPE_CHECKING:
     metavar="N",
     help="In a loop or callee, take the values of the instruction's Nth run. Implies --real_values. Default: 1.",
 )
+@selection_flags
 @input_format
 @debug_options
 def main(file: str | None, named_file: str | None, options: Options, **flags: Any) -> None:
@@ -55,10 +66,11 @@ def main(file: str | None, named_file: str | None, options: Options, **flags: An
 
     Exit status: 0 fine; 2 bad usage or input; 3 the bug is ours.
     """
+    from hlo_tools import formats
     from hlo_tools.debug.isolate import find_instructions, isolate, isolate_with_values
 
     name, height, output, format = (flags[key] for key in ("instruction_name", "height", "output", "output_format"))
-    held = {loaded.module: loaded for loaded in hlo_tools.load_all(one_input(file, named_file))}
+    held = {x.module: x for x in formats.load_all(one_input(file, named_file), selection(flags["inputs"]))}
     for module in held:
         hlo_tools.verify(module)
     found = find_instructions(list(held), name)

@@ -12,7 +12,7 @@ import click
 
 from hlo_tools.cli import streams, xla_flags
 from hlo_tools.cli.command import Status, command, diagnose
-from hlo_tools.cli.flags import debug_options, json_report, switch
+from hlo_tools.cli.flags import debug_options, json_report, selection, selection_flags, switch
 from hlo_tools.debug.argument_modes import ArgumentMode
 from hlo_tools.errors import HloError
 from hlo_tools.options import Options
@@ -119,6 +119,7 @@ def _number(name: str, help: str) -> Callable[[Callable[..., Status]], Callable[
 @click.option("--task_id", type=click.IntRange(0), metavar="N", help="This task. MPI must agree.")
 @switch("--enable_mock_nccl", help="Run the devices of --task_id among --num_nodes, with mocked peers and no MPI.")
 @_number("--run_single_shard_id", "Run this device alone, with mocked peers.")
+@selection_flags
 @_ignored_flags
 @debug_options
 def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
@@ -142,7 +143,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
             csv_path=flags["append_profile_to_csv_file"],
         )
         paths = job.from_first(lambda: files or (streams.input_path(None),))
-        run_files(paths, _setup(flags, options, job), conduct, _mocked(flags) or job)
+        run_files(paths, _setup(flags, options, job), conduct, _mocked(flags) or job, selection())
     except BaseException as error:
         if job.tasks > 1:
             _end(job, error)

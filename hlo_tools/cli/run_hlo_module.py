@@ -10,7 +10,17 @@ import click
 
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status, command
-from hlo_tools.cli.flags import AMOUNT, array_files, debug_options, input_format, json_report, switch, time_limit
+from hlo_tools.cli.flags import (
+    AMOUNT,
+    array_files,
+    debug_options,
+    input_format,
+    json_report,
+    selection,
+    selection_flags,
+    switch,
+    time_limit,
+)
 from hlo_tools.options import Options
 
 if TYPE_CHECKING:
@@ -69,6 +79,7 @@ if TYPE_CHECKING:
 @click.option("--junit", metavar="FILE", help="Write a JUnit XML report.")
 @click.option("--jobs", "-j", type=click.IntRange(1), default=1, metavar="N", help="Modules to run at the same time.")
 @time_limit("all the work on one module", 0)
+@selection_flags
 @input_format
 @debug_options
 def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
@@ -112,6 +123,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
         flags["outputs"],
         flags["output_literals_file"],
         _plan(flags, settings.test),
+        selection(settings.inputs, settings.input_literals_file),
     )
     return _report(run_batch(runner, paths, flags["jobs"], flags["timeout"]), platform, flags)
 

@@ -16,6 +16,7 @@ from hlo_tools.debug.saved import saved_results
 from hlo_tools.debug.trial import Settings, Trial, Verdict, run_trials
 from hlo_tools.errors import HloError, PlatformCrash
 from hlo_tools.formats.loaded import Loaded
+from hlo_tools.formats.selection import DEFAULT, Selection
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Signature
 from hlo_tools.ir.verifier import verify
@@ -50,13 +51,14 @@ class Runner:
     outputs: str | None
     output_literals_file: str | None
     plan: Plan | None = None
+    selection: Selection = DEFAULT
 
     def perform(self, task: Task, voice: Voice) -> Outcome | list[Task]:
         """The task's outcome, or the tasks that it consists of."""
         try:
             if parts := self._parts(task):
                 return parts
-            loaded = _modules(task.content)[task.module or 0]
+            loaded = _modules(task.content, self.selection)[task.module or 0]
             if task.instruction is not None:
                 self._run(
                     Loaded(_instructions(loaded, self.settings.test.options)[task.instruction]), task.outcome, voice
@@ -72,7 +74,7 @@ class Runner:
         return task.outcome
 
     def _parts(self, task: Task) -> list[Task]:
-        held, file = _modules(task.content), task.outcome.file
+        held, file = _modules(task.content, self.selection), task.outcome.file
         if task.module is None and len(held) > 1:
             if self.outputs:
                 raise HloError(f"--outputs takes the results of one module, but {file} holds {len(held)}")
@@ -147,8 +149,8 @@ def _save(data: bytes, path: str, voice: Voice) -> None:
 
 # The tasks of one file come in a row, so a process need not read it again for each.
 @functools.lru_cache(maxsize=1)
-def _modules(content: tuple[bytes, str]) -> list[Loaded]:
-    return formats.load_bytes(*content)
+def _modules(content: tuple[bytes, str], selection: Selection) -> list[Loaded]:
+    return formats.load_bytes(*content, selection)
 
 
 @functools.lru_cache(maxsize=1)

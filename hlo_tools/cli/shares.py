@@ -34,11 +34,11 @@ class Conduct:
     csv_path: str | None
 
 
-def run_files(paths: Sequence[str], setup: Setup, conduct: Conduct, job: Job) -> None:
+def run_files(paths: Sequence[str], setup: Setup, conduct: Conduct, job: Job, selection: formats.Selection) -> None:
     """Task 0 reads each file for all, so the hosts need no shared disk, and cannot run different modules."""
     runs: list[tuple[str, list[float]]] = []
     for path in paths:
-        held = formats.load_bytes(*job.from_first(partial(formats.read_bytes, path)))
+        held = formats.load_bytes(*job.from_first(partial(formats.read_bytes, path)), selection)
         if conduct.literals_path and len(paths) * len(held) > 1:
             raise HloError("--dump_output_literal_to takes the results of one module")
         for number, loaded in enumerate(held, 1):

@@ -7,11 +7,13 @@ after the parameters. NumPy cannot save narrow floats, so the first kind stores 
 from __future__ import annotations
 
 import io
+import os
 import re
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +25,21 @@ from hlo_tools.ir.types import ELEMENT_TYPES, Array, type_of
 from hlo_tools.platforms.memory import require_memory
 
 _DAMAGE = (ValueError, TypeError, EOFError, OSError, RuntimeError, OverflowError, SyntaxError, tokenize.TokenError)
+
+
+class SavedSizes(NamedTuple):
+    """Tells a reader the sizes of the real arguments, for a program with symbolic ones."""
+
+    paths: tuple[str, ...]
+    literals_path: str | None = None
+
+    def __call__(self, names: list[str]) -> list[tuple[int, ...]] | None:
+        paths = [self.literals_path] if self.literals_path else self.paths
+        if any(path == "-" or (os.path.exists(path) and not os.path.isfile(path)) for path in paths):
+            return None  # a pipe can be read only once, and the run needs it
+        if self.literals_path:
+            return [x.shape for arguments in load_literals(self.literals_path)[:1] for x in arguments]
+        return [x.shape for x in _arrays(paths, "arg", names)]
 
 
 def load_arguments(paths: Sequence[str], module: Module) -> list[Array]:
@@ -67,11 +84,16 @@ def _is_numpys(array: Array) -> bool:
     return type is None or type.in_numpy
 
 
-def _load(paths: Sequence[str], prefix: str, names: list[str], leaves: list[ArrayShape]) -> list[Array]:
+def _arrays(paths: Sequence[str], prefix: str, names: list[str]) -> list[Array]:
     arrays: list[Array] = []
     for path in paths:
         content = _read(path)
         arrays += _in_order(content, path, prefix, names) if isinstance(content, dict) else [content]
+    return arrays
+
+
+def _load(paths: Sequence[str], prefix: str, names: list[str], leaves: list[ArrayShape]) -> list[Array]:
+    arrays = _arrays(paths, prefix, names)
     if len(arrays) != len(leaves):
         raise HloError(f"{', '.join(paths)}: found {len(arrays)} array(s), but the module has {len(leaves)}")
     arrays = [x if x.dtype.isnative else x.astype(x.dtype.newbyteorder()) for x in arrays]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
@@ -14,11 +14,12 @@ from hlo_tools.formats.characters import decoded, is_text
 from hlo_tools.formats.compression import check_size, decompressed, packaging, read_bounded
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.formats.passages import is_mlir, passages
+from hlo_tools.formats.selection import DEFAULT, Selection
 
 if TYPE_CHECKING:
     from hlo_tools.ir.module import Module
 
-__all__ = ["Loaded", "load", "load_all", "load_bytes", "parse", "parse_all", "read_bytes", "read_source"]
+__all__ = ["Loaded", "Selection", "load", "load_all", "load_bytes", "parse", "parse_all", "read_bytes", "read_source"]
 
 Content = TypeVar("Content", bytes, str)
 
@@ -26,13 +27,22 @@ Content = TypeVar("Content", bytes, str)
 class Format(NamedTuple, Generic[Content]):
     name: str
     recognizes: Callable[[Content], bool]  # cheap, and imports no reader
-    read: Callable[[Content, str], Iterable[Loaded]]  # from the content and the file's name
+    read: Callable[[Content, str, Selection], Iterable[Loaded]]  # the string is the file's name
 
 
-def _read_hlo(text: str, name: str) -> Iterable[Loaded]:
+def _as_stored(held: Iterable[Loaded], name: str, selection: Selection) -> Iterator[Loaded]:
+    """An HLO module says itself which computation is its entry, and has no dimension variables."""
+    for loaded in held:
+        if selection.entry not in (None, loaded.module.entry.name):
+            problem = f"{name} is HLO whose entry is {loaded.module.entry.name}, not {selection.entry}"
+            raise HloError(problem, hint="--entry chooses among the functions of MLIR")
+        yield loaded
+
+
+def _read_hlo(text: str, name: str, selection: Selection) -> Iterable[Loaded]:
     from hlo_tools.formats.text import parse_modules
 
-    return map(Loaded, parse_modules(text, name))
+    return _as_stored(map(Loaded, parse_modules(text, name)), name, selection)
 
 
 def _is_proto(data: bytes) -> bool:
@@ -40,10 +50,10 @@ def _is_proto(data: bytes) -> bool:
     return bool(re.match(rb"(?:[\x12\x1a]|(?:[\x80-\xff]{0,4}[\x00-\x7f])?\n)[^\x12\x1a]{0,4096}[\x12\x1a]", data))
 
 
-def _read_proto(data: bytes, name: str) -> Iterable[Loaded]:
+def _read_proto(data: bytes, name: str, selection: Selection) -> Iterable[Loaded]:
     from hlo_tools.formats.proto import read_binary
 
-    return [read_binary(data, name)]
+    return _as_stored([read_binary(data, name)], name, selection)
 
 
 def _is_proto_text(text: str) -> bool:
@@ -53,22 +63,22 @@ def _is_proto_text(text: str) -> bool:
     return bool(re.match(rf"""{gap}{holders}(?:name|entry_computation_name)\s*:\s*["']""", text))
 
 
-def _read_proto_text(text: str, name: str) -> Iterable[Loaded]:
+def _read_proto_text(text: str, name: str, selection: Selection) -> Iterable[Loaded]:
     from hlo_tools.formats.proto import read_text
 
-    return [read_text(text, name)]
+    return _as_stored([read_text(text, name)], name, selection)
 
 
-def _read_stablehlo(text: str, name: str) -> Iterable[Loaded]:
+def _read_stablehlo(text: str, name: str, selection: Selection) -> Iterable[Loaded]:
     from hlo_tools.formats.stablehlo import parse_modules
 
-    return map(Loaded, parse_modules(text, name))
+    return map(Loaded, parse_modules(text, name, selection))
 
 
-def _read_bytecode(data: bytes, name: str) -> Iterable[Loaded]:
+def _read_bytecode(data: bytes, name: str, selection: Selection) -> Iterable[Loaded]:
     from hlo_tools.formats.stablehlo.bytecode import bytecode_text
 
-    return _read_stablehlo(bytecode_text(data, name), f"{name} (as text)")
+    return _read_stablehlo(bytecode_text(data, name), f"{name} (as text)", selection)
 
 
 # The first format that recognizes the content reads it. What no binary format takes is decoded as text.
@@ -83,44 +93,45 @@ TEXT_FORMATS: list[Format[str]] = [
 ]
 
 
-def load(path: str | os.PathLike[str]) -> Module:
+def load(path: str | os.PathLike[str], selection: Selection = DEFAULT) -> Module:
     """The first module in a file, or on standard input if the path is "-"."""
-    return next(iter(_read(*read_bytes(path)))).module
+    return next(iter(_read(*read_bytes(path), selection))).module
 
 
-def load_all(path: str | os.PathLike[str]) -> list[Loaded]:
+def load_all(path: str | os.PathLike[str], selection: Selection = DEFAULT) -> list[Loaded]:
     """Every module in a file: at least one."""
-    return load_bytes(*read_bytes(path))
+    return load_bytes(*read_bytes(path), selection)
 
 
-def load_bytes(data: bytes, name: str) -> list[Loaded]:
+def load_bytes(data: bytes, name: str, selection: Selection = DEFAULT) -> list[Loaded]:
     """Every module in what `read_bytes` gave."""
-    return list(_read(data, name))
+    return list(_read(data, name, selection))
 
 
-def parse(text: str, name: str = "<text>") -> Module:
+def parse(text: str, name: str = "<text>", selection: Selection = DEFAULT) -> Module:
     """The first module in a text of any format."""
-    return next(iter(parse_all(text, name))).module
+    return next(iter(parse_all(text, name, selection))).module
 
 
-def parse_all(text: str, name: str) -> Iterable[Loaded]:
+def parse_all(text: str, name: str, selection: Selection = DEFAULT) -> Iterable[Loaded]:
     """Each module in a text, which may be a log, a report or a string that holds them."""
     check_size(len(text), name)
     if not text or text.isspace():
         raise HloError(f"{name} is empty")
     for passage in [text] if _is_proto_text(text) else passages(text):  # its strings may hold whole programs
-        yield from next(format for format in TEXT_FORMATS if format.recognizes(passage)).read(passage, name)
+        format = next(format for format in TEXT_FORMATS if format.recognizes(passage))
+        yield from format.read(passage, name, selection)
 
 
-def _read(data: bytes, name: str) -> Iterable[Loaded]:
+def _read(data: bytes, name: str, selection: Selection) -> Iterable[Loaded]:
     for format in BINARY_FORMATS:
         if format.recognizes(data):
-            return format.read(data, name)
+            return format.read(data, name, selection)
     if packed := packaging(data):
         raise HloError(f"{name} is {packed}", hint="unpack it first; gzip, xz and bzip2 are read as they are")
     if not is_text(data):
         raise HloError(f"{name} is not HLO text, StableHLO or one of XLA's protos, or it is damaged")
-    return parse_all(decoded(data), name)
+    return parse_all(decoded(data), name, selection)
 
 
 def read_source(path: str | os.PathLike[str]) -> Source:

@@ -11,6 +11,7 @@ from rich.console import RenderableType
 
 from hlo_tools.analysis.call_graph import unfused_computations
 from hlo_tools.analysis.origins import Origins
+from hlo_tools.formats.selection import SymbolicSignature
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
@@ -49,6 +50,20 @@ def summary_view(request: Request) -> Report:
     top = request.flags.get("top")
     data = summarize(request.module, top)
     return request.report(data, summary_tables(data, top or _SIGNATURE_ROWS))
+
+
+def signature_view(signature: SymbolicSignature) -> Report:
+    """All that can be said of a program whose symbolic sizes have no values."""
+    data = {
+        "name": signature.name,
+        "parameters": [{"name": x.name, "shape": x.text} for x in signature.parameters],
+        "results": [{"shape": x.text} for x in signature.results],
+        "dimensions": signature.variables,
+    }
+    parts = (("Parameter", signature.parameters), ("Result", signature.results))
+    tables = [table((title, "Shape"), [(x.name, x.text) for x in arrays]) for title, arrays in parts if arrays]
+    title = heading(f"HloModule {signature.name}", f"symbolic sizes: {', '.join(signature.variables)}")
+    return Report(data, [title, *tables])
 
 
 def summary_tables(summary: dict[str, Any], top: int = _SIGNATURE_ROWS) -> Iterator[RenderableType]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import hlo_tools
+from hlo_tools import formats
 from hlo_tools.errors import HloError, nearest_hint
 
 if TYPE_CHECKING:
@@ -119,12 +120,17 @@ class Request:
 
 
 def requests(
-    path: str, output: str, options: Options, flags: Mapping[str, Any], say: Callable[[str], None]
+    path: str,
+    selection: formats.Selection,
+    output: str,
+    options: Options,
+    flags: Mapping[str, Any],
+    say: Callable[[str], None],
 ) -> list[Request]:
     """One for each module of a file, or for one module of a folder."""
     wanted = flags.get("module")
     if path == "-" or not Path(path).is_dir():
-        modules = [loaded.module for loaded in hlo_tools.load_all(path)]
+        modules = [loaded.module for loaded in formats.load_all(path, selection)]
         chosen = _matching([(str(number), x.name) for number, x in enumerate(modules)], wanted)
         return [Request(modules[i], output, options, flags) for i in chosen]
     from hlo_tools.formats.dump_folder import list_dump

@@ -25,7 +25,7 @@ from hlo_tools.ir.module import Module, ParameterAlias
 from hlo_tools.ir.shapes import ArrayShape, Layout, Shape, Signature, TupleShape, compatible
 
 
-def parse_modules(text: str, name: str) -> Iterator[Module]:
+def parse_modules(text: str, name: str, selection: object = None) -> Iterator[Module]:
     """Each module of a text: at least one. What stands between them is passed over."""
     source = Source(name, text)
     start: int | None = bounds.first_start(text)
