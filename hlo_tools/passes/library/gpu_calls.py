@@ -1,0 +1,115 @@
+"""What the calls to cuBLAS and cuDNN share: optional operands, scratch results, wide arithmetic and activations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import ml_dtypes
+
+from hlo_tools.errors import UnsupportedError
+from hlo_tools.ir import ops
+from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.builder import Builder, scalar_computation
+from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.shapes import ArrayShape, TupleShape
+from hlo_tools.ir.types import F32, S8, U8, ElementType
+from hlo_tools.passes.shorthands import apply, compare
+
+
+class Operands:
+    """Hands out a call's operands in order. Which ones it has depends on its configuration."""
+
+    def __init__(self, instr: Instruction) -> None:
+        self.rest = list(instr.operands)
+        if any(x.array.dynamic for x in self.rest):
+            raise UnsupportedError("its operands must have static sizes")
+
+    def take(self, role: str, rank: int | None = None) -> Instruction:
+        if not self.rest:
+            raise UnsupportedError(f"it has no operand for {role}")
+        if rank not in (None, self.rest[0].array.rank):
+            raise UnsupportedError(f"{role} must have rank {rank}, but is {self.rest[0].shape}")
+        return self.rest.pop(0)
+
+    def finish(self) -> None:
+        if self.rest:
+            raise UnsupportedError(f"it has {len(self.rest)} more operand(s) than its configuration accounts for")
+
+
+def outputs(instr: Instruction) -> list[ArrayShape]:
+    """The arrays of a call's result, without scratch memory."""
+    if not (arrays := instr.shape.arrays()) or any(x.dynamic for x in arrays):
+        raise UnsupportedError(f"its result must hold arrays of static sizes, but is {instr.shape}")
+    return [x for position, x in enumerate(arrays) if not _is_scratch(position, x)]
+
+
+def _is_scratch(position: int, array: ArrayShape) -> bool:
+    return position > 0 and array.rank == 1 and array.type in (S8, U8)
+
+
+def result(instr: Instruction, b: Builder, *values: Instruction) -> Instruction:
+    """The call's result: as many of the values as it asks for, each in its type, and zeros for scratch memory."""
+    if len(outputs(instr)) > len(values):
+        raise UnsupportedError(f"it gives {len(values)} array(s) and scratch memory, not {instr.shape}")
+    left = iter(values)
+    parts = [
+        b.zeros(array) if _is_scratch(position, array) else narrowed(b, next(left), array.type)
+        for position, array in enumerate(instr.shape.arrays())
+    ]
+    return b.tuple_of(parts) if isinstance(instr.shape, TupleShape) else parts[0]
+
+
+def compute_type(type: ElementType) -> ElementType:
+    """The libraries compute in f32 whatever is narrower, and round once at the end."""
+    return type if type.is_inexact and type.bits >= F32.bits else F32
+
+
+def narrowed(b: Builder, x: Instruction, type: ElementType) -> Instruction:
+    """Unlike `convert`, the libraries saturate at the range of an 8-bit float, and round to the nearest integer."""
+    if x.array.type is not type and x.array.type.is_float:
+        if type.is_float and type.bits <= 8:
+            largest = float(ml_dtypes.finfo(type.dtype).max)
+            x = apply(b, ops.Clamp(), -largest, x, largest)
+        elif not type.is_inexact:
+            x = b.emit(ops.RoundNearestEven(), x)
+    return b.convert(x, type)
+
+
+def reshaped(b: Builder, x: Instruction, dims: Sequence[int]) -> Instruction:
+    if x.array.size != math.prod(dims):
+        raise UnsupportedError(f"{x.shape} must have {math.prod(dims)} element(s)")
+    return b.reshape(x, dims)
+
+
+def scaled(b: Builder, x: Instruction, *factors: Instruction | complex) -> Instruction:
+    """`x` times numbers, or arrays of one element."""
+    for factor in factors:
+        if isinstance(factor, Instruction):
+            x = apply(b, ops.Multiply(), x, b.convert(reshaped(b, factor, ()), x.array.type))
+        elif factor != 1:
+            x = b.emit(ops.Multiply(), x, b.full(x.array, factor))
+    return x
+
+
+def plus(b: Builder, x: Instruction, y: Instruction, factor: float = 1) -> Instruction:
+    """x + factor * y, in the type of `x`"""
+    return b.emit(ops.Add(), x, scaled(b, b.convert(y, x.array.type), factor))
+
+
+def largest(b: Builder, x: Instruction, dimensions: Iterable[int], at_least: float) -> Instruction:
+    reducer = scalar_computation(ops.Maximum(), x.array.type)
+    return b.emit(ops.Reduce(tuple(dimensions), reducer), x, b.constant(x.array.type, at_least))
+
+
+def amax(b: Builder, x: Instruction) -> Instruction:
+    """The largest magnitude, from which fp8 training chooses its next scale."""
+    return largest(b, b.emit(ops.Abs(), x), range(x.array.rank), 0)
+
+
+def relu(b: Builder, x: Instruction) -> Instruction:
+    return apply(b, ops.Maximum(), x, 0)
+
+
+def elu(b: Builder, x: Instruction) -> Instruction:
+    return b.emit(ops.Select(), compare(b, Direction.GT, x, 0), x, b.emit(ops.ExponentialMinusOne(), x))
