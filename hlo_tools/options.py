@@ -19,6 +19,7 @@ class Options:
 
     arch: str = ""  # a GPU's compute capability, such as 9.0
     bisect_limit: int = -1  # optional passes and rewrites stop after this many steps
+    identity_custom_calls: tuple[str, ...] = ()  # targets that only pass their operands on
     is_spmd_partitioned_module: bool | None = None  # None leaves it to what the module looks like
     xla_cpu_enable_fast_math: bool = False
     xla_cpu_max_isa: str = ""

@@ -7,7 +7,7 @@ only names its parts. And a gather or a scatter in a fusion touches only the ele
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from hlo_tools.analysis.call_graph import reached
@@ -39,9 +39,13 @@ class Cost:
 
 
 class Costs:
-    """Each computation is counted once and remembered, so it must not change while this is in use."""
+    """Each computation is counted once and remembered, so it must not change while this is in use.
 
-    def __init__(self) -> None:
+    `expansion` gives the plain HLO that a custom call stands for, or None. Without that, its arithmetic counts as none.
+    """
+
+    def __init__(self, expansion: Callable[[Instruction], Computation | None] = lambda _: None) -> None:
+        self._expansion = expansion
         self._totals: dict[Computation, Cost] = {}
 
     def of(self, instr: Instruction) -> Cost:
@@ -79,6 +83,8 @@ class Costs:
         match op:
             case ops.Fusion():
                 return self.total(op.calls)
+            case ops.CustomCall() if body := self._expansion(instr):
+                return self.total(body)
             case ops.Map():
                 return self.total(op.to_apply) * _size(instr)
             case ops.Reduce():

@@ -73,7 +73,8 @@ class Bisections:
             hint = nearest_hint(self.module or "", [dumped.name for dumped in held])
             raise HloError(f"no module in {path} has {self.module!r} in its name", hint=hint)
         bounds = Bounds(self.abs_error, self.rel_error)
-        bisector = FolderBisector(bounds, self._seconds, list(self.inputs), streams.say)
+        identities = self.options.identity_custom_calls
+        bisector = FolderBisector(bounds, self._seconds, list(self.inputs), streams.say, identities)
         compiler = self._bisector(bounds) if self.platform else None
         for dumped in chosen:
             finding = bisector.bisect(dumped)
@@ -182,6 +183,7 @@ class Bisections:
             return None
         expected = folder / "expected.npz"
         flags = ["--platform=interpreter", "--reference_platform=", f"--expected_outputs={expected}"]
+        flags += Options(identity_custom_calls=self.options.identity_custom_calls).as_flags()
         command = ["run-hlo-module", *flags, *_bound_flags(bounds), *plugin_flags()]
         reproducer = self._write(Case(wrong.module, wrong.arguments or []), command, folder)
         streams.write(saved.saved_results(wrong.results or []), str(expected))

@@ -179,6 +179,12 @@ def debug_options(function: _Function) -> _Function:
             **as_option,
         ),
         click.option(
+            "--identity_custom_calls",
+            metavar="TARGET,...",
+            help="Run these custom calls, such as a vendor's markers, as identities.",
+            **as_option,
+        ),
+        click.option(
             "--bisect_limit",
             type=click.IntRange(-1),
             metavar="N",

@@ -39,10 +39,11 @@ class Case:
     module: Module
     arguments: Sequence[Array]
     grid: Grid = _ONE_DEVICE  # the devices that take arguments of their own; with several, arrays have a device axis
+    identities: tuple[str, ...] = ()  # the custom-call targets that only pass their operands on
 
     @staticmethod
     def of(module: Module, arguments: Sequence[Array], options: Options) -> Case:
-        return Case(module, arguments, Devices.of(module, options).grid)
+        return Case(module, arguments, Devices.of(module, options).grid, options.identity_custom_calls)
 
     def with_module(self, edited: Module, arguments: Sequence[Array]) -> Case:
         """A case for the same devices. The edited module is marked as such, since it may have lost its collectives."""
@@ -50,11 +51,11 @@ class Case:
             edited.replica_count, edited.num_partitions = grid_of(self.module)
         if self.grid.partitions > 1 and not edited.entry.name.endswith("_spmd"):
             edited.entry.name += "_spmd"
-        return Case(edited, arguments, self.grid)
+        return Case(edited, arguments, self.grid, self.identities)
 
     @property
     def devices(self) -> Devices:
-        return Devices(self.module, self.grid)
+        return Devices(self.module, self.grid, self.identities)
 
     @property
     def instruction_count(self) -> int:

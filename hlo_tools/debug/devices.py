@@ -43,11 +43,13 @@ class Devices(NamedTuple):
 
     module: Module
     grid: Grid
+    identities: tuple[str, ...] = ()  # the custom-call targets that only pass their operands on
 
     @staticmethod
     def of(module: Module, options: Options) -> Devices:
         grid = grid_of(module)
-        return Devices(module, grid if is_partitioned(module, options) else Grid(grid.replicas, 1))
+        takers = grid if is_partitioned(module, options) else Grid(grid.replicas, 1)
+        return Devices(module, takers, options.identity_custom_calls)
 
     @property
     def are_several(self) -> bool:
@@ -142,12 +144,19 @@ class Devices(NamedTuple):
 
     def steps(self, entry: Computation) -> Prepare:
         """How the interpreter runs the instructions under a computation of the module, or under a copy of one."""
+        from hlo_tools.debug.library_calls import with_library_calls
         from hlo_tools.interpreter.rules import step_for
         from hlo_tools.platforms.manual_regions import ManualRegions
 
+        steps = with_library_calls(step_for, self.identities)
         if not has_manual_regions(self.module):
-            return step_for
-        return ManualRegions(dataclasses.replace(self.module, entry=entry, listed=[])).step_for
+            return steps
+        return ManualRegions(dataclasses.replace(self.module, entry=entry, listed=[]), steps).step_for
+
+    def expanded(self) -> Devices:
+        """The same devices, for a copy of the module with plain HLO in the place of its library calls."""
+        options = Options(identity_custom_calls=self.identities)
+        return self._replace(module=transforms(["library-call-expander"]).optimize(self.module, options))
 
     def program(self, entry: Computation) -> Program:
         from hlo_tools.interpreter.evaluator import Program
@@ -167,7 +176,7 @@ class Devices(NamedTuple):
     def partitioned(self, arguments: Sequence[Array]) -> tuple[Devices, list[Array]]:
         """The devices of the module's per-device form, and the shards of global arguments."""
         local = partition(self.module, Options())
-        devices, tilings = Devices(local, grid_of(local)), parameter_tilings(local)
+        devices, tilings = Devices(local, grid_of(local), self.identities), parameter_tilings(local)
         shards = [
             [tiling.shard_of(x, place) if tiling else x for x, tiling in zip(wholes, tilings, strict=True)]
             for wholes in self.lists(arguments)

@@ -62,7 +62,7 @@ def isolate_with_values(
     wanted = sources if instr.parent is case.module.entry and execution == 1 else [*sources, instr]
     devices = Devices.of(case.module, options)
     arguments = devices.stacked([_checked(case.module, own) for own in devices.lists(case.arguments)])
-    found = Case(case.module, arguments, devices.grid).values_by_device(wanted, execution)
+    found = Case.of(case.module, arguments, options).values_by_device(wanted, execution)
     if min(map(len, found)) < len(set(wanted)):
         raise HloError(
             f"%{instr.name} " + ("has no values here" if execution == 1 else f"runs fewer than {execution} times"),
@@ -73,7 +73,7 @@ def isolate_with_values(
         )
     takers = Devices.of(alone, options) if devices.running != devices.grid else devices  # it may have left its region
     lists = [flatten(tuple(values[x] for x in sources)) for values in takers.owners(found)]
-    return Case(alone, takers.stacked(lists), takers.grid)
+    return Case(alone, takers.stacked(lists), takers.grid, takers.identities)
 
 
 def _checked(module: Module, arguments: list[Array]) -> list[Array]:

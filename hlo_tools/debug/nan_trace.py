@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
 import numpy as np
 
 from hlo_tools.debug.devices import Devices
+from hlo_tools.debug.library_calls import with_library_calls
 from hlo_tools.debug.nan_findings import Finding, Frame, Origin, Span
 from hlo_tools.interpreter.evaluator import Program, evaluate_op
 from hlo_tools.interpreter.numbers import element_type, widen
-from hlo_tools.interpreter.rules import Run, Step, Value, flatten, unflatten
+from hlo_tools.interpreter.rules import Run, Step, Value, flatten, step_for, unflatten
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -50,7 +51,7 @@ def trace_on_devices(devices: Devices, arguments: Sequence[Array], feeds: Feeds)
     """Each maker once, as the first device saw it. To a device that only receives a NaN, a collective makes it."""
     if devices.running != devices.grid:  # a tag cannot follow its element into a manual region and out again
         devices, arguments = devices.partitioned(arguments)
-    traces = devices.interpret(arguments, feeds, partial(trace_nan, devices.module))
+    traces = devices.interpret(arguments, feeds, partial(trace_nan, devices.module, identities=devices.identities))
     if not devices.are_several:
         return traces[0]
     if not any(name.startswith(("result", "outfeed")) for trace in traces for x in trace for name in x.outputs):
@@ -64,10 +65,14 @@ def trace_on_devices(devices: Devices, arguments: Sequence[Array], feeds: Feeds)
 
 
 def trace_nan(
-    module: Module, arguments: Sequence[Array], feeds: Feeds | None = None, device: Device | None = None
+    module: Module,
+    arguments: Sequence[Array],
+    feeds: Feeds | None = None,
+    device: Device | None = None,
+    identities: Collection[str] = (),
 ) -> list[Finding]:
     """The makers of all that is not finite in the results and outfeeds of a verified module, earliest first."""
-    tracer, arguments = _Tracer(module.entry), [x.view() for x in arguments]  # each an object of its own
+    tracer, arguments = _Tracer(module.entry, identities), [x.view() for x in arguments]  # each an object of its own
     owners = [parameter for parameter in module.entry.parameters for _ in parameter.shape.arrays()]
     for parameter, argument in zip(owners, arguments, strict=True):
         tracer.tag_all(parameter, argument)
@@ -86,7 +91,7 @@ def _is_nan(x: Array) -> Array:
 class _Tracer(Program):
     """Tags are kept by the identity of their array, so they need no help through tuples, calls and loops."""
 
-    def __init__(self, entry: Computation) -> None:
+    def __init__(self, entry: Computation, identities: Collection[str]) -> None:
         self.outfed: list[tuple[str, Array]] = []
         self._tags: dict[int, Array] = {}
         self._events: list[_Event] = []
@@ -94,7 +99,7 @@ class _Tracer(Program):
         self._next_tag = 0
         self._frames: list[Frame] = []
         self._inside = False  # of an op's own work, such as a reducer
-        super().__init__(entry)
+        super().__init__(entry, with_library_calls(step_for, identities))
 
     def run(
         self, args: Sequence[Array], feeds: Feeds | None = None, watch: object = None, device: Device | None = None

@@ -69,6 +69,7 @@ class RoundingStudy:
     def __init__(
         self, devices: Devices, arguments: Sequence[Array], feeds: Callable[[], Feeds], seconds: float
     ) -> None:
+        devices = devices.expanded()  # so that the arithmetic inside library calls is widened and disturbed too
         entry, originals = widened(devices.module)
         wide = [convert(x, wide_type(element_type(x))) for x in arguments]
         self._is_wider = any(new.shape.nbytes != old.shape.nbytes for new, old in originals.items())

@@ -12,7 +12,7 @@ from functools import partial
 from hlo_tools.analysis.annotations import BOUNDARIES, ENTER, LEAVE, SHARDY_ENTER, crossing, target
 from hlo_tools.analysis.shardy import Annotations
 from hlo_tools.errors import HloError
-from hlo_tools.interpreter.rules import Run, Step, Value, flatten, step_for, unflatten
+from hlo_tools.interpreter.rules import Prepare, Run, Step, Value, flatten, step_for, unflatten
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -29,14 +29,15 @@ _TRIVIAL = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement)
 class ManualRegions:
     """The steps of a module that has some."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, steps: Prepare = step_for) -> None:
+        self._steps = steps
         self.partitions = module.num_partitions
         self._shardy = Annotations(module)
         self._global = _global_instructions(module)
 
     def step_for(self, instr: Instruction) -> Step:
         if target(instr) not in BOUNDARIES:
-            step = step_for(instr)
+            step = self._steps(instr)
             return _computed_once(instr, step) if instr in self._global and not isinstance(instr.op, _TRIVIAL) else step
         cuts = self._cuts(instr)
         if target(instr) in (ENTER, SHARDY_ENTER):

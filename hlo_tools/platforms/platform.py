@@ -44,6 +44,7 @@ class Platform:
     foreign: bool = False  # the compiler is not ours: it has passes of its own, and may crash
     divides: Callable[[Module], bool] = lambda module: False  # whether each partition of this global module runs
     partitioner: tuple[str, ...] = ()  # the passes that come first if so; with none, each gets the whole module
+    own_calls: tuple[str, ...] = ()  # the library calls that it runs itself, so that they are not expanded
 
     @property
     def stage_names(self) -> list[str]:
@@ -123,6 +124,17 @@ class Platform:
         first = self.partitioner
         return dataclasses.replace(self, pipeline=(*first, *self.pipeline), required=self.required.union(first))
 
+    def _for_library_calls(self, module: Module, options: Options) -> Platform:
+        """The platform with their expander before all other passes, if the module has any."""
+        if not any(isinstance(instr.op, ops.CustomCall) for instr in module.instructions()):
+            return self
+        from hlo_tools.passes.library.expander import EXPANDER, library_calls
+
+        if not library_calls(module, options.identity_custom_calls, self.own_calls):
+            return self
+        spec = f"{EXPANDER}{{keep={'+'.join(self.own_calls)}}}" if self.own_calls else EXPANDER
+        return dataclasses.replace(self, pipeline=(spec, *self.pipeline))
+
     def for_running(self, options: Options) -> Options:
         """The options with what only the hardware can tell. Raises HloError if this machine cannot run the platform."""
         return options
@@ -135,11 +147,14 @@ class Platform:
         from hlo_tools.ir.mixed_precision import make_converts_explicit
         from hlo_tools.ir.verifier import verify
         from hlo_tools.passes.driver import run_pipeline
+        from hlo_tools.platforms.callbacks import settle_callbacks
         from hlo_tools.platforms.selection import selected
 
         verify(module)
         module = module.clone()
-        platform = self._for_devices(module, options) if self.compiles else self
+        platform = self._for_devices(module, options)._for_library_calls(module, options) if self.compiles else self
+        if self.compiles:
+            settle_callbacks(module)
         dumpers = []
         if dump and not (options.xla_dump_hlo_unoptimized_snapshots or self.foreign):
             from hlo_tools.platforms.dumps import PassDumper

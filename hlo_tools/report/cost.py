@@ -14,6 +14,7 @@ from hlo_tools.analysis.trip_counts import expected_trips
 from hlo_tools.ir import ops
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
+from hlo_tools.passes.library.expander import Expansions
 from hlo_tools.report.rankings import Row, count_column, ranking, size_column, totals_by
 from hlo_tools.report.tables import count_text, heading, note, size_text
 from hlo_tools.report.views import Report, Request
@@ -23,10 +24,11 @@ _AMOUNTS = ("flops", "transcendentals", "bytes")
 
 def cost_data(module: Module) -> dict[str, Any]:
     """The total takes the dearest branch of a conditional, while the lists hold the instructions of every branch."""
-    costs = Costs()
+    expansions = Expansions()
+    costs = Costs(expansions)
     origins, total = Origins(module, costs), costs.total(module.entry)
     rows: list[Row] = []
-    unknown_loops, has_branches, shape_text = [], False, cache(str)
+    unknown_loops, unknown_calls, has_branches, shape_text = [], 0, False, cache(str)
     for computation, times in executions(module.entry).items():
         for instr in computation:
             if instr.op.traits & Trait.CONTROL_FLOW:
@@ -34,6 +36,7 @@ def cost_data(module: Module) -> dict[str, Any]:
                 if isinstance(instr.op, ops.While) and total.is_lower_bound and expected_trips(instr) is None:
                     unknown_loops.append({"name": instr.name, "source": origins.text(instr)})
             elif times and (cost := costs.of(instr)).flops + cost.transcendentals + cost.bytes:
+                unknown_calls += isinstance(instr.op, ops.CustomCall) and expansions(instr) is None
                 rows.append(
                     {
                         "name": instr.name,
@@ -53,6 +56,7 @@ def cost_data(module: Module) -> dict[str, Any]:
         **{amount: getattr(total, amount) for amount in _AMOUNTS},
         "is_lower_bound": total.is_lower_bound,
         "unknown_loops": unknown_loops,
+        "unknown_calls": unknown_calls,
         "has_branches": has_branches,
         "instructions": rows,
         "opcodes": totals_by("opcode", rows, _AMOUNTS),
@@ -88,5 +92,5 @@ def _notes(data: dict[str, Any]) -> Iterator[str]:
         yield f"{len(loops)} loop(s) of unknown length count as one turn, such as {first}."
     if data["has_branches"]:
         yield "The total takes the dearest branch of each conditional. The tables list every branch."
-    if calls := sum(row["count"] for row in data["opcodes"] if row["opcode"].startswith("custom-call:")):
+    if calls := data["unknown_calls"]:
         yield f"The arithmetic inside {calls:,} custom call(s) is unknown, and counts as none."

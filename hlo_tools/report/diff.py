@@ -16,6 +16,7 @@ from hlo_tools.analysis.origins import Origins
 from hlo_tools.debug.diff.changes import Change, differences
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
+from hlo_tools.passes.library.expander import Expansions
 from hlo_tools.report.tables import count_text, note, plain, size_text, source_text, table
 from hlo_tools.report.terminal import printable
 
@@ -51,7 +52,7 @@ def diff_data(a: Module, b: Module, *, ignore_shape: bool = False) -> dict[str, 
 
 
 def _totals(module: Module) -> dict[str, Any]:
-    cost = Costs().total(module.entry)
+    cost = Costs(Expansions()).total(module.entry)
     return {
         "module": module.name,
         "instructions": sum(map(len, module.computations())),

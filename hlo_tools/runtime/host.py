@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from hlo_tools.errors import HloError, UnsupportedError, nearest_hint
 from hlo_tools.ir import ops
 from hlo_tools.ir.op import Op
-from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
+from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime import lapack, numerical, sparse
 
@@ -70,5 +71,7 @@ def _routine(op: Op, operands: Sequence[Shape], result: Shape, config: str) -> R
                 raise UnsupportedError(f"custom-call target {target!r}: {error.message}") from None
         case ops.CustomCall(custom_call_target=target):
             hint = nearest_hint(target, TARGETS if target.startswith("lapack_") else FOREIGN_TARGETS)
+            if hint is None and operands and any(compatible(result, x) for x in (operands[0], TupleShape(operands))):
+                hint = f"if it only marks its operand, pass {shlex.quote(f'--identity_custom_calls={target}')}"
             raise UnsupportedError(f"custom-call target {target!r} is unknown, so it cannot be run", hint=hint)
     raise UnsupportedError(f"{op.opcode} has no host function")

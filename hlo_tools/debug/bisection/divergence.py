@@ -19,7 +19,6 @@ from hlo_tools.debug.case import Values
 from hlo_tools.debug.compare import compare
 from hlo_tools.errors import HloError
 from hlo_tools.interpreter.control import branch_taken
-from hlo_tools.interpreter.evaluator import Program
 from hlo_tools.interpreter.rules import Value, flatten, unflatten
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order
@@ -78,7 +77,7 @@ class _Walk:
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
         self._check_time = judge.deadline()
-        self._program = cache(Program)
+        self._program = cache(judge.devices.program)
         self._values: Values = {}
 
     def within(self, call: _Call) -> tuple[_Pair, _Call | None]:

@@ -35,6 +35,7 @@ class FolderBisector:
     seconds: float
     inputs: Sequence[str] = ()
     progress: Callable[[str], None] = lambda _: None
+    identities: tuple[str, ...] = ()  # the custom-call targets that only pass their operands on
 
     def bisect(self, dumped: DumpedModule) -> Finding:
         """With each set of recorded arguments, until one shows a fault."""
@@ -124,14 +125,14 @@ class _Scan:
 
     def _start(self, module: Module) -> None:
         verify(module)
-        devices = Devices.of(module, Options())
+        options = Options(identity_custom_calls=self._settings.identities)
+        devices = Devices.of(module, options)
         if self._settings.inputs:
             arguments = saved.load_arguments(self._settings.inputs, module)
         else:
             arguments = devices.fake_arguments(FakeData(module)) if self._arguments is None else self._arguments
-        self._judge = Judge(
-            Case(module, devices.real_arguments(arguments), devices.grid), self._settings.bounds, self._settings.seconds
-        )
+        case = Case.of(module, devices.real_arguments(arguments), options)
+        self._judge = Judge(case, self._settings.bounds, self._settings.seconds, options)
 
     def _blame(self, step: Step, module: Module, mismatches: list[Mismatch]) -> Finding:
         assert self._judge is not None
@@ -163,7 +164,7 @@ class _Scan:
 def _wrong_part(module: Module, position: int, judge: Judge) -> formats.Loaded:
     """Only what one wrong result depends on, and its right value. Any other cut would need the compiler to judge it."""
     whole, results = (
-        Case(module, judge.case.arguments, judge.case.grid),
+        Case(module, judge.case.arguments, judge.case.grid, judge.case.identities),
         judge.expected[: len(module.entry.root.shape.arrays())],
     )
     if position < len(results) and judge.has_same_devices(module):  # not an outfeed

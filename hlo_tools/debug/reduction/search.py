@@ -76,7 +76,7 @@ class _Search:
         self._progress = progress
         self._tried: set[bytes] = set()
         self._given = case
-        self._best = Case(case.module.clone(), case.arguments, case.grid)
+        self._best = Case(case.module.clone(), case.arguments, case.grid, case.identities)
         self._best.module.name_uniquely()  # sites name instructions
         self._size = self._measure(self._best, math.inf)
 

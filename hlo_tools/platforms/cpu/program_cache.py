@@ -25,6 +25,7 @@ from hlo_tools.platforms.cpu import cache as disk
 from hlo_tools.platforms.cpu.host import host_target
 from hlo_tools.platforms.cpu.image import Image
 from hlo_tools.runtime.callbacks import is_callback
+from hlo_tools.runtime.host import FOREIGN_TARGETS
 
 _MAX_ENTRIES = 1000
 _MAX_BYTES = 1 << 29
@@ -52,7 +53,8 @@ def cached_image(module: Module, options: Options, build: Callable[[], Image]) -
 
 def _key(module: Module, options: Options) -> bytes:
     compiler = _sources.digest(), sys.version, np.__version__, disk.toolchain(host_target(options.xla_cpu_max_isa))
-    digest = hashlib.sha256(repr((compiler, options)).encode())
+    # A plug-in's target is called, where a library call of the same name would have been expanded.
+    digest = hashlib.sha256(repr((compiler, options, sorted(FOREIGN_TARGETS))).encode())
     for part in _content(module):
         digest.update(len(part).to_bytes(8))
         digest.update(part)

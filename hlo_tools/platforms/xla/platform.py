@@ -21,6 +21,7 @@ from hlo_tools.runtime.devices import Grid
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.transport import Transport
 
+_OWN_CALLS = ("Eigh", "Qr", "ProductOfElementaryHouseholderReflectors")  # XLA has expanders of its own for these
 _SERVED_HERE = ("xla_dump_hlo_snapshots", "xla_dump_hlo_unoptimized_snapshots")  # alike for every platform
 
 
@@ -77,7 +78,8 @@ class XlaExecutable(Executable):
 def platform_for(backend: str) -> Platform:
     """XLA on one of JAX's backends. Its passes are its own, so our pipeline is empty."""
     name = "xla" if backend == "cpu" else f"xla:{backend}"
-    return Platform(name, partial(XlaExecutable, backend), stages={"hlo": partial(_optimized, backend)}, foreign=True)
+    stages = {"hlo": partial(_optimized, backend)}
+    return Platform(name, partial(XlaExecutable, backend), stages=stages, foreign=True, own_calls=_OWN_CALLS)
 
 
 def flags_of(options: Options) -> dict[str, str]:
