@@ -1,7 +1,8 @@
 """Holds `--output_format=stablehlo` against jaxlib, on a corpus in which NAME.npz holds the results of NAME.hlo.
 
 jaxlib must parse and verify each module's StableHLO, and our own reader must read it back. Where a module for one
-device has a case, XLA:CPU must give its results. Modules that are invalid, or refused by an HloError, are counted.
+device has a case, XLA:CPU must give its results. One for several devices must give them on our interpreter, once read
+back. Modules that are invalid, or refused by an HloError, are counted.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from jaxlib.cpu import _lapack
 
 import hlo_tools
 from hlo_tools.options import Options
-from hlo_tools.passes.stablehlo_export import stablehlo_text
+from hlo_tools.passes.stablehlo.export import stablehlo_text
 
 
 def parse_with_jaxlib(text: str) -> None:
@@ -57,12 +58,24 @@ def outcome(path: Path, cases: ModuleType, run: bool) -> str:
         print(f"{path.name} is refused: {error.message}", flush=True)
         return "are refused"
     parse_with_jaxlib(text)
-    hlo_tools.verify(hlo_tools.parse(text))
-    if not run or not saved.exists() or (case := cases.load(saved)).devices or module.num_partitions > 1:
+    hlo_tools.verify(read_back := hlo_tools.parse(text))
+    if not run or not saved.exists():
         return "parse"
-    if reason := cases.mismatch(run_with_jaxlib(text, case.args), case):
+    case = cases.load(saved)
+    is_for_several = case.devices or module.num_partitions > 1
+    results = _interpreted(read_back, case.args, case.devices) if is_for_several else run_with_jaxlib(text, case.args)
+    if reason := cases.mismatch(results, case):
         raise AssertionError(reason)
-    return "give their results"
+    return "give their results when read back" if is_for_several else "give their results in jaxlib"
+
+
+def _interpreted(module: hlo_tools.Module, arguments: list[np.ndarray], devices: int) -> list[np.ndarray]:
+    """With `devices`, the module is that of each, and every array has a leading device axis."""
+    if not devices:
+        return hlo_tools.compile(module, platform="interpreter").run(arguments)
+    executable = hlo_tools.compile(module, platform="interpreter", partitioned=True)
+    results = executable.run_devices([[x[device, ...] for x in arguments] for device in range(devices)])
+    return [np.stack(parts) for parts in zip(*results, strict=True)]
 
 
 def main() -> int:

@@ -116,8 +116,8 @@ output_format = click.option(
     type=click.Choice(module_output.FORMATS),
     default=module_output.FORMATS[0],
     metavar="FORMAT",
-    help="long_txt (the default); short_txt, with no signatures or metadata; pb or pbtxt, an HloProto; snapshot; "
-    "dot, a graph; html, a page to browse.",
+    help="long_txt (the default); short_txt, with no signatures or metadata; stablehlo; pb or pbtxt, an HloProto; "
+    "snapshot; dot, a graph; html, a page to browse.",
 )
 # XLA's tools must be told a file's format. Ours see it, and take the flag for the sake of existing scripts.
 input_format = click.option(

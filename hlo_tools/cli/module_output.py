@@ -42,7 +42,7 @@ def _text(module: Module, format: str, options: Options) -> str:
 
         return Drawing(module, open_fusions=True).text
     if format == "stablehlo":
-        from hlo_tools.passes.stablehlo_export import stablehlo_text
+        from hlo_tools.passes.stablehlo.export import stablehlo_text
 
         return stablehlo_text(module, options, streams.warn)
     if format.endswith("pbtxt"):  # XLA writes an HloProto under both names

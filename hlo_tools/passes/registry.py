@@ -154,5 +154,5 @@ def _import_passes(package: str = "hlo_tools.passes") -> None:
     """Import each file of a package, or those that its `PASS_FILES` names."""
     parent = importlib.import_module(package)
     if hasattr(parent, "__path__"):
-        for name in getattr(parent, "PASS_FILES", None) or [x.name for x in pkgutil.iter_modules(parent.__path__)]:
+        for name in getattr(parent, "PASS_FILES", (x.name for x in pkgutil.iter_modules(parent.__path__))):
             _import_passes(f"{package}.{name}")

@@ -3,7 +3,7 @@
 `modules` walks the computations and hands each instruction, as a `site`, to its rule in `rules`. A tuple becomes the
 list of its leaves. `syntax`, `constants`, `locations` and `annotations` spell what stands inside an operation.
 
-The opcodes in `NO_COUNTERPART` are refused here. `passes/stablehlo_export.py` rewrites most of them first.
+The opcodes in `NO_COUNTERPART` are refused here. `passes/stablehlo` rewrites most of them first.
 """
 
 from hlo_tools.formats.stablehlo_writer.modules import NO_COUNTERPART, Written, write_module

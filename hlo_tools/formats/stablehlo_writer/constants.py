@@ -19,6 +19,10 @@ def elements_text(literal: Literal) -> str:
     return f"{values} : {type_text(shape)}"
 
 
+def zeros_text(shape: ArrayShape) -> str:
+    return f"dense<{_words(shape.type, bytes(shape.type.itemsize))[0] if shape.size else ''}> : {type_text(shape)}"
+
+
 def float_text(type: ElementType, value: float) -> str:
     return _floats(type, Literal.of(type, value).tobytes())[0]
 

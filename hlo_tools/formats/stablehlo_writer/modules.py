@@ -167,7 +167,7 @@ def _write(site: Site) -> list[Value]:
     if instr.backend_config and not isinstance(instr.op, ops.CustomCall):
         site.lose("backend configs outside custom calls")
     values = rule(instr.op, site)
-    return _with_shardings(site, values) if instr.sharding else values
+    return _with_shardings(site, values) if instr.sharding and not isinstance(instr.op, ops.Send | ops.Recv) else values
 
 
 def _with_shardings(site: Site, values: list[Value]) -> list[Value]:

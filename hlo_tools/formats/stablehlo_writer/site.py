@@ -12,13 +12,13 @@ from hlo_tools.formats.stablehlo_writer.annotations import (
     leaves,
     sharding_attribute,
 )
-from hlo_tools.formats.stablehlo_writer.constants import elements_text
+from hlo_tools.formats.stablehlo_writer.constants import elements_text, zeros_text
 from hlo_tools.formats.stablehlo_writer.syntax import Attributes, Names, dictionary, function_type, spaced, type_text
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import OpTable
-from hlo_tools.ir.shapes import TOKEN, ArrayShape, Shape
+from hlo_tools.ir.shapes import TOKEN, ArrayShape, Shape, TupleShape
 from hlo_tools.ir.sharding import Sharding
 
 
@@ -90,6 +90,15 @@ class Site:
     def operands(self) -> list[Value]:
         return [value for values in self.inputs for value in values]
 
+    def narrowed(self, positions: Sequence[int], frontend_attributes: str | None = None) -> Site:
+        """For an operation that gives only these leaves of the instruction's result."""
+        part, shardings = self.instr.copy(self.instr.operands), leaf_shardings(self.instr)
+        part.shape = TupleShape(self.shapes[n] for n in positions)
+        part.sharding = part.sharding and Sharding.tuple_of(filter(None, (shardings[n] for n in positions)))
+        if frontend_attributes is not None:
+            part.frontend_attributes = frontend_attributes
+        return Site(self.writer, self.block, part, self.inputs, self.location)
+
     def annotations(self) -> dict[str, str]:
         """The instruction's sharding and frontend attributes."""
         instr = self.instr
@@ -131,18 +140,12 @@ class Site:
         regions: Sequence[str] = (),
         *,
         operands: Sequence[Value] | None = None,
-        shapes: Sequence[Shape] | None = None,
     ) -> list[Value]:
         """The form of an operation that has no pretty one."""
         operands, inherent = self.operands if operands is None else operands, dictionary(properties)
-        return self.define(
-            f'"stablehlo.{name}"({names(operands)})',
-            inherent and f"<{inherent}>",
-            f"({', '.join(regions)})" if regions else "",
-            dictionary(self.annotations() if shapes is None else frontend_attribute(self.instr.frontend_attributes)),
-            ":",
-            function_type((x.shape for x in operands), self.shapes if shapes is None else shapes),
-            shapes=shapes,
+        head = f'"stablehlo.{name}"({names(operands)})'
+        return self.custom(
+            spaced(head, inherent and f"<{inherent}>", f"({', '.join(regions)})" if regions else ""), operands
         )
 
     def step(self, head: str, operands: Sequence[Value], shape: Shape, attributes: Attributes | None = None) -> Value:
@@ -155,8 +158,7 @@ class Site:
 
     def zeros(self, shape: Shape) -> Value:
         static = ArrayShape(shape.type, shape.dims)
-        zero = self.constant(Literal.of(shape.type, 0))
-        return self.step(f"stablehlo.broadcast_in_dim {zero.name}, dims = []", [zero], static) if shape.rank else zero
+        return self.define("stablehlo.constant", zeros_text(static), shapes=[static])[0]
 
     def token(self) -> Value:
         return self.define("stablehlo.create_token :", type_text(TOKEN), shapes=[TOKEN])[0]

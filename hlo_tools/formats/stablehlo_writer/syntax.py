@@ -100,7 +100,7 @@ def array(values: Iterable[int]) -> str:
     return f"array<i64: {listed}>" if listed else "array<i64>"
 
 
-def matrix(rows: Sequence[Sequence[int]], columns: int) -> str:
+def matrix(rows: Sequence[Sequence[object]], columns: int) -> str:
     return f"dense<{bracketed(map(bracketed, rows)) if rows else ''}> : tensor<{len(rows)}x{columns}xi64>"
 
 

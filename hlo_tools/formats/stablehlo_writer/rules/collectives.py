@@ -36,13 +36,14 @@ def _grouped(op: GroupCollective, site: Site) -> dict[str, str | None]:
 
 
 def _one_by_one(site: Site, name: str, properties: Attributes, *reducers: Computation) -> list[Value]:
-    """For the operations that take one operand, where HLO's take any number."""
-    if len(site.inputs) == 1:
-        return site.generic(name, properties, [*map(site.applied, reducers)])
-    return [
-        site.generic(name, properties, [*map(site.applied, reducers)], operands=[x], shapes=[shape])[0]
-        for x, shape in zip(site.operands, site.shapes, strict=True)
-    ]
+    """For the operations that take one operand, where HLO's take any number. StableHLO refuses some empty arrays."""
+    results = []
+    for n, (x, shape) in enumerate(zip(site.operands, site.shapes, strict=True)):
+        if 0 in shape.dims:
+            results.append(site.zeros(shape))
+        else:
+            results += site.narrowed([n]).generic(name, properties, [*map(site.applied, reducers)], operands=[x])
+    return results
 
 
 @writes(ops.ReplicaId, ops.PartitionId)
@@ -69,7 +70,10 @@ def reduce_scatter(op: ops.ReduceScatter, site: Site) -> list[Value]:
 
 @writes(ops.AllGather)
 def all_gather(op: ops.AllGather, site: Site) -> list[Value]:
-    return site.generic("all_gather", _grouped(op, site) | {"all_gather_dim": i64(op.dimensions[0])})
+    properties = _grouped(op, site) | {"all_gather_dim": i64(op.dimensions[0])}
+    if any(0 in shape.dims for shape in site.shapes):
+        return _one_by_one(site, "all_gather", properties)
+    return site.generic("all_gather", properties)
 
 
 @writes(ops.AllToAll)

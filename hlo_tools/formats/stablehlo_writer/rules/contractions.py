@@ -56,6 +56,9 @@ def dot(op: ops.Dot | ops.DotGeneral, site: Site) -> list[Value]:
 
 @writes(ops.RaggedDot)
 def ragged_dot(op: ops.RaggedDot, site: Site) -> list[Value]:
+    lhs, _, groups = (x.array for x in site.instr.operands)
+    if groups.rank > 1 and (lhs.dynamic or groups.dynamic):
+        raise UnsupportedError("chlo.ragged_dot takes batches of groups only with static shapes")
     numbers = fields(
         lhs_batching_dimensions=op.lhs_batch_dims,
         rhs_batching_dimensions=op.rhs_batch_dims,

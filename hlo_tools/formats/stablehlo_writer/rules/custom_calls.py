@@ -17,9 +17,8 @@ from hlo_tools.formats.stablehlo_writer.syntax import (
     type_text,
 )
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import OperandAlias
 from hlo_tools.ir.ops.control import MARKER_TARGETS
-from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
+from hlo_tools.ir.shapes import ArrayShape, BufferShape, Shape, TupleShape
 
 _USUAL_API, _TYPED_FFI = 1, 4
 _API_VERSIONS = {
@@ -50,7 +49,7 @@ def custom_call(op: ops.CustomCall, site: Site) -> list[Value]:
             "called_computations": bracketed(map(site.writer.function, op.callees)) if op.callees else None,
             "has_side_effect": if_set(op.custom_call_has_side_effect),
             "mhlo.literal": _literal(op),
-            "output_operand_aliases": _aliases(op.output_to_operand_aliasing),
+            "output_operand_aliases": _aliases(op, site),
         }
     )
     if not isinstance(shape, TupleShape) or (_is_flat(shape.elements) and len(shape.elements) != 1):
@@ -117,7 +116,7 @@ def _layouts(op: ops.CustomCall, site: Site) -> dict[str, str | None]:
             "operand_layouts": bracketed(map(_layout, operands)),
             "result_layouts": bracketed(map(_layout, results)),
         }
-    if not _is_row_major(*operands, shape):
+    if op.operand_layout_constraints is not None and not _is_row_major(*operands, shape):
         raise UnsupportedError("a custom call has no layouts inside tuples there")
     return {}
 
@@ -127,7 +126,8 @@ def _is_row_major(*shapes: Shape) -> bool:
 
 
 def _layout(shape: Shape) -> str:
-    order = shape.minor_to_major if isinstance(shape, ArrayShape) else ()
+    array = shape.array if isinstance(shape, BufferShape) else shape
+    order = array.minor_to_major if isinstance(array, ArrayShape) else ()
     return f"dense<{bracketed(order) if order else ''}> : tensor<{len(order)}xindex>"
 
 
@@ -137,10 +137,13 @@ def _literal(op: ops.CustomCall) -> str | None:
     return op.literal and elements_text(op.literal)
 
 
-def _aliases(aliases: Sequence[OperandAlias]) -> str | None:
+def _aliases(op: ops.CustomCall, site: Site) -> str | None:
+    """Pin and Unpin go between an array and a buffer, and StableHLO implies their aliases."""
+    instr = site.instr
     listed = [
         f"#stablehlo.output_operand_alias<output_tuple_indices = {bracketed(output)}, operand_index = {operand}, "
         f"operand_tuple_indices = {bracketed(inside)}>"
-        for output, operand, inside in aliases
+        for output, operand, inside in op.output_to_operand_aliasing
+        if type(instr.shape.at(output)) is type(instr.operands[operand].shape.at(inside))
     ]
     return bracketed(listed) if listed else None

@@ -18,17 +18,24 @@ from hlo_tools.formats.stablehlo_writer.syntax import (
 from hlo_tools.ir import ops
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.ops.numerical import BatchNorm
-from hlo_tools.ir.shapes import ArrayShape, TupleShape
+from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, TupleShape
 from hlo_tools.ir.types import F32, S32, S64
+
+
+def _check_sizes_follow(result: ArrayShape) -> None:
+    if sum(result.dynamic) > 1 or UNBOUNDED in result.dims:
+        raise UnsupportedError(f"its result may have only one dynamic size there, with a bound, but is {result}")
 
 
 @writes(ops.Broadcast)
 def broadcast(op: ops.Broadcast, site: Site) -> list[Value]:
+    _check_sizes_follow(site.instr.array)
     return site.pretty("broadcast_in_dim", f"dims = {bracketed(op.dimensions)}")
 
 
 @writes(ops.Reshape)
 def reshape(op: ops.Reshape, site: Site) -> list[Value]:
+    _check_sizes_follow(site.instr.array)
     return site.pretty("reshape")
 
 

@@ -6,18 +6,34 @@ where the receive ends, so that a device which starts both before it waits still
 
 from __future__ import annotations
 
+import re
+
+from hlo_tools.errors import UnsupportedError
 from hlo_tools.formats.stablehlo_writer.rules.collectives import BETWEEN_DEVICES, FROM_HOST, TO_HOST, channel_handle
 from hlo_tools.formats.stablehlo_writer.site import Site, Value, writes
-from hlo_tools.formats.stablehlo_writer.syntax import Attributes, boolean, bracketed, string
+from hlo_tools.formats.stablehlo_writer.syntax import Attributes, boolean, bracketed, matrix, string
 from hlo_tools.ir import ops
+from hlo_tools.ir.entries import frontend_text, frontend_values
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.ops.transfers import Transfer
 from hlo_tools.ir.shapes import TOKEN
 
+_PAIRS = "_xla_send_recv_source_target_pairs"
 
-def _transfer(op: Transfer, site: Site, host_type: int) -> dict[str, str]:
-    handle = channel_handle(site, op.channel_id or None, host_type if op.is_host_transfer else BETWEEN_DEVICES)
-    return {"channel_handle": handle, "is_host_transfer": boolean(op.is_host_transfer)}
+
+def _transfer(site: Site, start: Instruction, host_type: int) -> tuple[Attributes, str]:
+    """The properties, and those frontend attributes of the send or recv that are not among them."""
+    op, frontend = site.instr.op, frontend_values(start.frontend_attributes)
+    pairs = []
+    if re.fullmatch(r"\{(\{\d+,\d+\},?)+\}", written := "".join(frontend.get(_PAIRS, "").split()), re.ASCII):
+        pairs = re.findall(r"(\d+),(\d+)", written)
+        del frontend[_PAIRS]
+    type = host_type if op.is_host_transfer else BETWEEN_DEVICES
+    properties = {
+        "channel_handle": channel_handle(site, op.channel_id or None, type),
+        "is_host_transfer": boolean(op.is_host_transfer),
+        "source_target_pairs": matrix(pairs, 2) if pairs else None,
+    }
+    return properties, frontend_text(frontend)
 
 
 def _under_way(site: Site, known: list[Value], token: Value) -> list[Value]:
@@ -30,7 +46,8 @@ def _under_way(site: Site, known: list[Value], token: Value) -> list[Value]:
 
 @writes(ops.Send)
 def send(op: ops.Send, site: Site) -> list[Value]:
-    (token,) = site.generic("send", _transfer(op, site, TO_HOST), operands=_data(site), shapes=[TOKEN])
+    properties, frontend = _transfer(site, site.instr, TO_HOST)
+    (token,) = site.narrowed([-1], frontend).generic("send", properties, operands=_data(site))
     return _under_way(site, site.inputs[0], token)
 
 
@@ -46,10 +63,8 @@ def recv(op: ops.Recv, site: Site) -> list[Value]:
 
 @writes(ops.RecvDone)
 def recv_done(op: ops.RecvDone, site: Site) -> list[Value]:
-    start, done = _start_of(site), site.instr.copy(site.instr.operands)
-    done.frontend_attributes = start.frontend_attributes  # they say which devices take part
-    site.instr = done
-    return _received(site, "recv", _transfer(op, site, FROM_HOST))
+    properties, frontend = _transfer(site, _start_of(site), FROM_HOST)
+    return _received(site, "recv", properties, frontend)
 
 
 def _start_of(site: Site) -> Instruction:
@@ -78,11 +93,10 @@ def _data(site: Site) -> list[Value]:
     return [x for x in data if x.shape is not TOKEN] + token
 
 
-def _received(site: Site, name: str, properties: Attributes) -> list[Value]:
-    token = site.operands[-1:]
-    if TOKEN not in site.shapes[:-1]:
-        return site.generic(name, properties, operands=token)
-    arrays = [shape for shape in site.shapes if shape is not TOKEN]
-    *data, ready = site.generic(name, properties, operands=token, shapes=[*arrays, TOKEN])
+def _received(site: Site, name: str, properties: Attributes, frontend: str | None = None) -> list[Value]:
+    if any(array.dynamic for array in site.instr.shape.arrays()):
+        raise UnsupportedError(f"StableHLO's {name} gives only static shapes")
+    arrays = [n for n, shape in enumerate(site.shapes) if shape is not TOKEN]
+    *data, token = site.narrowed([*arrays, -1], frontend).generic(name, properties, operands=site.operands[-1:])
     rest = iter(data)
-    return [ready if shape is TOKEN else next(rest) for shape in site.shapes]
+    return [token if shape is TOKEN else next(rest) for shape in site.shapes]

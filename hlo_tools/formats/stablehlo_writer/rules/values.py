@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hlo_tools.errors import UnsupportedError
 from hlo_tools.formats.stablehlo_writer.annotations import leaf_offsets
 from hlo_tools.formats.stablehlo_writer.constants import elements_text
 from hlo_tools.formats.stablehlo_writer.site import Site, Value, names, types, writes
@@ -9,7 +10,7 @@ from hlo_tools.formats.stablehlo_writer.syntax import dictionary, spaced, type_t
 from hlo_tools.ir import ops
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.op import Op
-from hlo_tools.ir.shapes import TOKEN, ArrayShape, TupleShape
+from hlo_tools.ir.shapes import TOKEN, UNBOUNDED, ArrayShape, TupleShape
 
 
 @writes(ops.Parameter, ops.Tuple, ops.Copy, ops.Domain)
@@ -50,6 +51,8 @@ def iota(op: ops.Iota, site: Site) -> list[Value]:
     head = f"stablehlo.iota dim = {op.iota_dimension}"
     if not shape.dynamic:
         return site.typed(head, type_text(shape))
+    if UNBOUNDED in shape.dims:
+        raise UnsupportedError(f"nothing gives the sizes of {shape}")
     static = shape.with_dims(shape.dims)  # with no operand to take a size from, it is as large as its bounds
     return site.cast(site.define(head, ":", type_text(static), shapes=[static]), site.shapes)
 
