@@ -48,6 +48,7 @@ conformance: $(VENV)/.has-xla
 	$(CHECK) partition $(CORPUS)/sharded --max-ratio 1.3
 	$(BIN)/python tools/measure_partitioning.py $$(ls $(CORPUS)/models/* | awk '(NR - 1) % $(EVERY) == 0')
 	$(BIN)/python tools/check_backend.py --tools $(SHARED)/tools --every $(EVERY) $(CORPUS)/ops $(CORPUS)/xla
+	$(BIN)/python tools/check_stablehlo.py --tools $(SHARED)/tools --every $(EVERY) $(CORPUS)/programs $(CORPUS)/sharded
 
 bench: $(VENV)/.has-xla
 	$(BIN)/run-hlo-module --platform=cpu --reference_platform=xla --benchmark $(wildcard testdata/*.hlo)

@@ -171,7 +171,12 @@ class Bisections:
 
     def _write(self, case: Case, command: list[str], folder: Path | None = None) -> Reproducer:
         return reduction.write_reproducer(
-            case, folder or self._folder, command, output_format=self.output_format, inputs_flag=not self.script
+            case,
+            folder or self._folder,
+            command,
+            output_format=self.output_format,
+            inputs_flag=not self.script,
+            warn=streams.warn,
         )
 
     def _write_for_dump(self, finding: Finding, bounds: Bounds) -> Reproducer | None:

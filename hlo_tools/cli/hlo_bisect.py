@@ -51,7 +51,9 @@ _NOT_FOR_FOLDERS = ("passes", "script", "all_computations")
 @click.option("--module", metavar="TEXT", help="In a folder, only the modules with this in their number or name.")
 @click.option("--script", metavar="FILE", help="Only reduce. 'SCRIPT MODULE' fails for as long as the fault is there.")
 @click.option("--dump_path", metavar="FOLDER", help="For the reproducer. Default: hlo_bisect in the temporary folder.")
-@click.option("--output_format", type=click.Choice(["hlo", "pb"]), default="hlo", help="Of the reproducer.")
+@click.option(
+    "--output_format", type=click.Choice(["hlo", "pb", "stablehlo"]), default="hlo", help="Of the reproducer."
+)
 @switch("--all_computations", help="Try each computation as the reproducer's entry, too.")
 @click.option(
     "--reduce_seconds",

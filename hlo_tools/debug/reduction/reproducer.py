@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from hlo_tools.debug.case import Case
 from hlo_tools.debug.saved import saved_arguments
-from hlo_tools.errors import HloError
+from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.options import Options
 
 _LONGEST_STEM = 200  # file systems allow 255 bytes
 
@@ -23,15 +24,22 @@ class Reproducer(NamedTuple):
 
 
 def write_reproducer(
-    case: Case, folder: str | Path, command: Sequence[str], *, output_format: str = "hlo", inputs_flag: bool = True
+    case: Case,
+    folder: str | Path,
+    command: Sequence[str],
+    *,
+    output_format: str = "hlo",
+    inputs_flag: bool = True,
+    warn: Callable[[str], None] = lambda remark: None,
 ) -> Reproducer:
-    """Write the module as "hlo" or "pb", its arguments, and a script that runs the words of `command` on the two."""
+    """Write the module as "hlo", "pb" or "stablehlo", its arguments, and a script that runs `command` on the two."""
     stem = re.sub(r"[^\w.-]", "_", case.module.name, flags=re.ASCII)[:_LONGEST_STEM]
     home = Path(folder).absolute()
-    module, arguments, script = (home / f"{stem}_trimmed.{suffix}" for suffix in (output_format, "npz", "sh"))
+    module_suffix, module_bytes = _module_file(case, output_format, warn)
+    module, arguments, script = (home / f"{stem}_trimmed.{suffix}" for suffix in (module_suffix, "npz", "sh"))
     line = shlex.join([*command, *[f"--inputs={arguments}"] * inputs_flag, str(module)])
     contents = {
-        module: _module_bytes(case, output_format),
+        module: module_bytes,
         arguments: saved_arguments(case.arguments),
         script: f"#!/bin/sh\nexec {line}\n".encode(errors="surrogateescape"),
     }
@@ -45,9 +53,17 @@ def write_reproducer(
     return Reproducer(module, arguments, script, line)
 
 
-def _module_bytes(case: Case, output_format: str) -> bytes:
+def _module_file(case: Case, output_format: str, warn: Callable[[str], None]) -> tuple[str, bytes]:
+    """Its suffix and its content."""
     if output_format == "pb":
         from hlo_tools.formats.proto import module_bytes
 
-        return module_bytes(case.module, wrapped=True)
-    return case.module.to_text().encode(errors="surrogateescape")
+        return "pb", module_bytes(case.module, wrapped=True)
+    if output_format == "stablehlo":
+        from hlo_tools.passes.stablehlo.export import stablehlo_text
+
+        try:
+            return "mlir", stablehlo_text(case.module, Options(), warn).encode()
+        except UnsupportedError as error:  # no reason to lose a long search
+            warn(f"the reproducer is HLO text instead: {error.message}")
+    return "hlo", case.module.to_text().encode(errors="surrogateescape")
