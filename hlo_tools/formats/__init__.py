@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["Loaded", "Selection", "load", "load_all", "load_bytes", "parse", "parse_all", "read_bytes", "read_source"]
 
 Content = TypeVar("Content", bytes, str)
+_BYTECODE_MAGIC = b"ML\xefR"
 
 
 class Format(NamedTuple, Generic[Content]):
@@ -81,9 +82,24 @@ def _read_bytecode(data: bytes, name: str, selection: Selection) -> Iterable[Loa
     return _read_stablehlo(bytecode_text(data, name), f"{name} (as text)", selection)
 
 
+def _is_export(data: bytes) -> bool:
+    """A FlatBuffer starts with the offset of its root, which follows only the root's short vtable."""
+    return bool(re.match(rb"[\x08-\xfc]\0\0\0", data)) and _BYTECODE_MAGIC in data
+
+
+def _read_export(data: bytes, name: str, selection: Selection) -> Iterable[Loaded]:
+    from hlo_tools.formats.stablehlo import parse_modules
+    from hlo_tools.formats.stablehlo.bytecode import bytecode_text
+    from hlo_tools.formats.stablehlo.exported import read_export
+
+    export = read_export(data, name)
+    return map(Loaded, parse_modules(bytecode_text(export.bytecode, name), f"{name} (as text)", selection, export))
+
+
 # The first format that recognizes the content reads it. What no binary format takes is decoded as text.
 BINARY_FORMATS: list[Format[bytes]] = [
-    Format("MLIR bytecode", lambda data: data.startswith(b"ML\xefR"), _read_bytecode),
+    Format("MLIR bytecode", lambda data: data.startswith(_BYTECODE_MAGIC), _read_bytecode),
+    Format("jax.export", _is_export, _read_export),
     Format("protobuf", _is_proto, _read_proto),
 ]
 TEXT_FORMATS: list[Format[str]] = [

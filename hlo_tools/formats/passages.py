@@ -12,17 +12,17 @@ from hlo_tools.formats.characters import plain
 
 # How a text of MLIR starts: after any comments comes an alias, a module or a function, pretty or generic.
 MLIR_START = (
-    r'(?:\s++|//[^\n]*+)*+(?:[#!][\w.]++\s*+=|"?(?:builtin\.module|func\.func|sdy\.mesh)\b'
-    r"|module\s*+(?:[@{]|attributes\b))"
+    r'(?:\s++|//[^\n]*+)*+(?:[#!][\w.]++\s*+=|"?(?:builtin\.(?:module|func)|func\.func|sdy\.mesh)\b'
+    r'|module\s*+(?:[@{]|attributes\b)|"(?:module|func)"\(\)|(?:func|[a-z_]++\.[a-z_.]++)\s++(?:[a-z]++\s++)*+@)'
 )
 # The same amid prose, which must not fit, so this asks for more.
 MLIR_OPENING = (
-    r'\bmodule (?:@\S{1,999} )?(?:attributes \{|\{\s*+(?:func|sdy)\.)|"builtin\.module"\(\)'
-    r"|func\.func (?:\w++ )?@[^\s(]{1,999}\([%)]"
+    r'\bmodule (?:@\S{1,999} )?(?:attributes \{|\{\s*+(?:func[. ]|sdy\.|builtin\.))|"builtin\.module"\(\)'
+    r"|\b(?:(?:func|builtin)\.)?func (?:\w++ )?@[^\s(]{1,999}\([%)]"
 )
 
 _LONGEST_PREFIX = 300
-_CODE = r"(?:HloModule\s|ENTRY\s|module\s+(?:[@{]|attributes)|func\.func\s|#loc\d*\s*=)"
+_CODE = r"(?:HloModule\s|ENTRY\s|module\s+(?:[@{]|attributes)|(?:func\.)?func\s++(?:\w++\s++)?@|#loc\d*\s*=)"
 _MODULE_SIGN = rf'(?m)^[ \t\r]*+{_CODE}|HloModule\s+\S+(?:,\s*\w+=|\s*$)|"func\.func"'
 _INSTRUCTION_SIGN = r"\w\[[\d,]*\]\S{0,99} [a-z\-]+\("
 _TIME = r"\d+(?:[-:.,/T]\d+)+"
@@ -47,7 +47,7 @@ def is_mlir(passage: str) -> bool:
     """Whether MLIR comes before any HLO. Each may quote the other in a string or a comment."""
     if re.match(MLIR_START, passage):
         return True
-    if "func.func" not in passage:
+    if not re.search(r"func(?:\.func| @| p)", passage):
         return False
     hlo = rf"HloModule \S+[,\r\n]|{_INSTRUCTION_SIGN}"
     signs = rf"(?<!:)//[^\n]*+|(?P<mlir>{MLIR_OPENING})|(?P<hlo>{hlo})"
@@ -70,7 +70,10 @@ def _channels(text: str) -> Iterator[str]:
 
 def _prefixes(text: str) -> list[str]:
     """Patterns for what stands both before a line that opens a program, and before a closing brace."""
-    openings = (*re.finditer(r"ENTRY %?[^\s({]{1,999} ?[({]", text), *re.finditer(r"func\.func ", text))
+    openings = (
+        *re.finditer(r"ENTRY %?[^\s({]{1,999} ?[({]", text),
+        *re.finditer(r"func(?:\.func |(?<![\w.]func) @)", text),
+    )
     heads = (text[max(found.start() - _LONGEST_PREFIX, 0) : found.start()].rpartition("\n")[2] for found in openings)
     opening = [_pattern(head) for head in heads if head.strip() and not re.search(r"""["'{}]|/[/*]|HloModule""", head)]
     if not opening:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from hlo_tools.errors import HloError
 
-if TYPE_CHECKING:
-    from hlo_tools.ir.shapes import Shape
-
-# From the entry's parameters, with a name for each array, to the sizes of the real arguments, if those are at hand.
+# From the name of each array among the entry's parameters to the sizes of the real arguments, if those are at hand.
 ArgumentSizes = Callable[[list[str]], Sequence[tuple[int, ...]] | None]
 
 
@@ -37,7 +34,6 @@ DEFAULT = Selection()
 
 class SymbolicArray(NamedTuple):
     name: str
-    shape: Shape
     text: str  # with the names of its sizes, where they have any: f32[2*b,4]
 
 

@@ -15,6 +15,7 @@ from hlo_tools.ir.op import Keyword
 
 _Value = TypeVar("_Value")
 _Keyword = TypeVar("_Keyword", bound=Keyword)
+MAY_BE_NEWER = "the file may be newer than hlo_tools"
 _MAX_SPLAT = 1 << 20  # of an attribute, which unlike a constant is written out
 
 
@@ -76,7 +77,7 @@ class Attributes:
 
 def struct(name: str, value: Any) -> Attributes:
     if isinstance(value, Token) and value.type == "ANGLED":
-        value = dict(clause for clause in parse_inside("clauses", value) if isinstance(clause, Field))
+        value = dict(clause for clause in parse_inside("fields", value) if isinstance(clause, Field))
     if not isinstance(value, dict):
         raise HloError(f"{name} must have named fields")
     return Attributes(value)
@@ -84,7 +85,7 @@ def struct(name: str, value: Any) -> Attributes:
 
 def keyword(name: str, kind: type[_Keyword], value: Any) -> _Keyword:
     if not isinstance(value, str) or value not in kind.__members__:
-        raise HloError(f"{name} must be one of {', '.join(kind.__members__)}")
+        raise HloError(f"{name} must be one of {', '.join(kind.__members__)}", hint=MAY_BE_NEWER)
     return kind[value]
 
 

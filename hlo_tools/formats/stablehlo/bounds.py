@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from hlo_tools.formats.passages import MLIR_OPENING, MLIR_START
-from hlo_tools.formats.stablehlo.lexer import DEPTH, File, Token, tokens
+from hlo_tools.formats.stablehlo.foreign import without_foreign_operations
+from hlo_tools.formats.stablehlo.lexer import DEPTH, File, Token
 
 _OPENING = re.compile(rf"(?<!:)//[^\n]*+|(?P<start>{MLIR_OPENING})")
 _FIRST_ALIAS = re.compile(r"#loc\d*+ = loc\(|^[ \t]*+[#!][\w.]++ = ", re.MULTILINE)
@@ -16,7 +17,7 @@ _STRING_END = ('"""', "'''", ')"')
 # What may go on at the top of a file, and what remains of a module that a stray brace closed too early.
 _MORE_CODE = re.compile(
     r"""[%^}:,)]|->|\{(?!\s*+["'][^"']*+["']:)|loc\(|(?:module|attributes|return)\b|[#!][\w.]++\s*+="""
-    r'|"?(?:builtin|func|sdy|stablehlo|chlo|mhlo)\.\w'
+    r'|"?(?:builtin|func|sdy|stablehlo|chlo|mhlo)\.\w|(?:func|\w++\.[\w.]++) (?:\w++ )*+@'
 )
 
 
@@ -41,7 +42,7 @@ class FileTokens(Iterable[Token]):
 
     def __iter__(self) -> Iterator[Token]:
         depth, has_body = 0, False
-        for token in tokens(self.file, self.start, self.end):
+        for token in without_foreign_operations(self.file, self.start, self.end):
             if token.type == "END" and depth > 0:
                 raise ends_too_early(token, "a closing bracket is missing")
             depth += DEPTH.get(token.text, 0)

@@ -28,6 +28,8 @@ def read_elements(elements: Elements) -> tuple[Literal, ArrayShape]:
         if (resource := token.file.resources.get(unquoted(content))) is None:  # elided, or cut off
             return Literal(shape, None), shape
         data = _unpacked(token, _from_hex(token, resource)[_ALIGNMENT:], shape)
+    elif token.head == "opaque" and content.upper().endswith('"0XDEADBEEF"'):  # how MLIR elided one until 2022
+        return Literal(shape, None), shape
     elif token.head != "dense":
         raise token.error("expected dense<...> or dense_resource<...>")
     elif content.startswith('"'):
@@ -72,7 +74,7 @@ def _check_brackets(token: Token, content: str, shape: ArrayShape) -> None:
     expected = "," * shape.type.is_complex
     for size in reversed(shape.dims):
         expected = f"[{','.join([expected] * size)}]"
-    if re.sub(r"[^\[\],]+", "", content) != expected:
+    if re.sub(r"[^\[\],]+", "", re.sub(r",\s*\]", "]", content)) != expected:
         raise token.error(f"the brackets do not have the form of {shape}")
 
 

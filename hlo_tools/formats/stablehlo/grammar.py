@@ -33,7 +33,7 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES
 
 _MAX_FRAMES = 256  # aliases let a short text describe a stack of any depth
-_ENUMERATION = re.compile(r"\s*(?:\w+\s+)?([A-Z][A-Z_]*)\s*")  # #stablehlo<comparison_direction GT>
+_ENUMERATION = re.compile(r'\s*"?(?:\w+\s+)?([A-Z][A-Z_0-9]*)"?\s*')  # #stablehlo<comparison_direction GT>
 _RESOURCE = re.compile(r'([\w$.\-]++|"[^"]*+")\s*+:\s*+"(0x\w*+)"|\w++')
 _MEANINGS = {"NAME": "an operation", "VALUE": "a value", "TYPE": "a type", "NUMBER": "a number", "KEY": "'name ='"}
 
@@ -61,7 +61,7 @@ def aliased(token: Token) -> Any:
 class _Actions(lark.Transformer[Any, Any]):
     """What each rule gives. Lark calls these while it parses, so no tree is built."""
 
-    values = regions = clauses = trailer = types = some_types = result_types = staticmethod(list[Any])
+    values = regions = clauses = fields = trailer = types = some_types = result_types = staticmethod(list[Any])
     entries = mesh = mesh_axes = sharding = dimensions = axes = staticmethod(list[Any])
     result = range = staticmethod(tuple)
     argument = staticmethod(Argument._make)
@@ -97,7 +97,10 @@ class _Actions(lark.Transformer[Any, Any]):
     def generic(self, parts: list[Any]) -> Operation:
         name, operands, properties, regions, attributes, type = parts
         merged = {**(properties or {}), **(attributes or {})}
-        return Operation(name.text[1:-1], name, operands, merged, regions or [], type)
+        operation = Operation(pretty.canonical_name(name.text[1:-1]), name, operands, merged, regions or [], type)
+        if operation.name == "func.func" and "type" in merged:  # until 2022
+            merged.setdefault("function_type", merged["type"])
+        return operation
 
     def pretty(self, parts: list[Any]) -> Operation:
         name, clauses, type, trailer = parts
@@ -106,13 +109,19 @@ class _Actions(lark.Transformer[Any, Any]):
     def field(self, parts: list[Any]) -> Field:
         return Field(_key(parts[0]), parts[1])
 
-    entry = axis_set = field
+    entry = field
+
+    def axis_set(self, parts: list[Any]) -> Field:
+        return Field(_key(parts[0]), (parts[1].text if parts[1] else "", parts[2]))
 
     def paired_field(self, parts: list[Any]) -> Field:
         return Field(_key(parts[0]), parts[1:])
 
     def unit_entry(self, parts: list[Token]) -> Field:
         return Field(unquoted(parts[0].text), True)
+
+    def unnamed_argument(self, parts: list[Any]) -> Argument:
+        return Argument(parts[0], parts[0], parts[1])
 
     def reduced(self, parts: list[Token]) -> Any:
         return pretty.Reduced(parts[0], parts[2])
@@ -218,7 +227,7 @@ class _Actions(lark.Transformer[Any, Any]):
 def _parser() -> tuple[lark.Lark, dict[str, str]]:
     """The parser, and the names that it gives to punctuation and keywords."""
     grammar = grammar_text("stablehlo.lark")
-    starts = ["file", "clauses", "types", "location", "mesh", "sharding"]
+    starts = ["file", "clauses", "fields", "types", "location", "mesh", "sharding"]
     parser = lark.Lark(grammar, parser="lalr", lexer="basic", start=starts, transformer=_Actions())
     return parser, {terminal.pattern.value: terminal.name for terminal in parser.terminals}
 

@@ -14,7 +14,7 @@ _SPACE = r"\s*+(?://[^\n]*+\s*+)*+"
 _STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
 _WORD = r"[A-Za-z_][\w$.]*+"
 _VALUE = r"%[\w$.\-]++"
-_QUOTED_NAME = r'"\w++\.[\w.\-]++"(?=\s*+\()'
+_QUOTED_NAME = r'"(?:\w++\.[\w.\-]++|func|module|module_terminator)"(?=\s*+\()'
 _LIST = r"\[[\w\s,?]*+\]"
 _STATEMENT = rf"[%^]|{_QUOTED_NAME}|(?:\w++\.)?return\b(?!\s*+=)|{_WORD}(?!{_SPACE}[=,}}])"
 _KINDS = {  # the first that matches wins
@@ -23,12 +23,14 @@ _KINDS = {  # the first that matches wins
     "_REGION": rf"\{{(?={_SPACE}(?:{_STATEMENT}))",
     "LABELS": rf"{_LIST}\s*+x\s*+{_LIST}\s*+->\s*+{_LIST}",
     "mark": r"[(){}\[\],:=>?]|->|<(?=\{)|x(?=\s*+\[)",
-    "TYPE": r"(?:tensor|tuple|complex|memref)(?=<)|(?:![\w$.]++|(?:[su]?i|[bt]?f)\d\w*+|index\b)(?![\w$.]|\s*+=)",
+    "_TO": r"to(?=\s++(?:tensor<|index\b|[if]\d))",
+    "TYPE": r"(?:tensor|tuple|complex|memref|vector)(?=<)"
+    r"|(?:![\w$.]++|(?:[su]?i|[bt]?f)\d\w*+|index\b)(?![\w$.]|\s*+=)",
     "LOCATION": r"loc(?=\()",
     "ANGLED": rf"(?:#{_WORD}|\w++)?(?=<)",
     "KEY": rf"(?:{_WORD}|{_STRING})\s*+=",
     "APPLIES": rf"applies\s++{_WORD}",
-    "NAME": r"[A-Za-z_]\w*+\.[\w$.\-]++|(?:return|call|module)\b",
+    "NAME": r"[A-Za-z_]\w*+\.[\w$.\-]++|(?:return|call|module|func(?=\s++(?:\w++\s++)?@)|constant(?=\s++\S))\b",
     "WORD": _WORD,
     "NUMBER": r"-?(?:0x[0-9a-fA-F]++|\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?)",
     "QUOTED_NAME": _QUOTED_NAME,
@@ -55,6 +57,7 @@ class File:
     source: Source
     aliases: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, str] = field(default_factory=dict)
+    globals: dict[str, tuple[int, int]] = field(default_factory=dict)  # where the text of each immutable one is
     meanings: dict[str, Any] = field(default_factory=dict)  # of types and locations, which repeat, by their text
 
 

@@ -29,13 +29,16 @@ class MeshSharding(NamedTuple):
     open_dimensions: list[int]  # those that propagation may split further
     unreduced: list[Axis]
     priorities: list[int]  # of each dimension; the splits with the lowest spread first
+    reduction: str = ""  # the one that is left to do over the unreduced axes, if it is written
 
     def tiled(self, manual: Names) -> Sharding:
         """As seen inside a manual computation, whose axes split no dimension any more."""
         if not self.mesh.sizes:
             ids = self.mesh.device_ids
             return Sharding(f"{{maximal device={ids[0]}}}") if ids else REPLICATED
-        return Sharding.of(self._along(frozenset(self.mesh.sizes) - manual))
+        # To take a maximum or a minimum early changes nothing: copies of it are partial results too.
+        sharding = self if self.reduction in ("", "sum") else self._replace(unreduced=[])
+        return Sharding.of(sharding._along(frozenset(self.mesh.sizes) - manual))
 
     def cut(self, manual: Names, shape: Shape) -> Tiling:
         """How a manual computation over these axes cuts the array."""
@@ -43,6 +46,8 @@ class MeshSharding(NamedTuple):
             raise HloError(f"the mesh has no axis {min(unknown)!r}")
         if isinstance(shape, ArrayShape) and shape.rank != len(self.dimensions):
             raise HloError(f"a sharding has {len(self.dimensions)} dimensions, but the value is {shape}")
+        if self.reduction not in ("", "sum") and any(axis.name in manual for axis in self.unreduced):
+            raise HloError(f"a manual computation leaves a {self.reduction} unreduced, but only sums are supported")
         return self._along(manual)
 
     def _along(self, names: Names) -> Tiling:
@@ -100,12 +105,14 @@ def _mesh_sharding(meshes: MeshNamed, token: Token) -> MeshSharding:
     mesh, dimensions, *sets = parse_inside("sharding", token)
     if mesh.type == "SYMBOL":
         mesh = meshes(unquoted(mesh.text[1:]))
+    reduction, unreduced = dict(sets).get("unreduced", ("", []))
     return MeshSharding(
-        _mesh(_angled(mesh)),
+        read_mesh(_angled(mesh)),
         [_axes(axes) for axes, _ in dimensions],
         [d for d, (axes, _) in enumerate(dimensions) if None in axes],
-        _axes(dict(sets).get("unreduced", [])),
+        _axes(unreduced),
         [_priority(word) for _, word in dimensions],
+        reduction,
     )
 
 
@@ -122,7 +129,7 @@ def _axes(listed: list[Axis | None]) -> list[Axis]:
     return axes
 
 
-def _mesh(token: Token) -> Mesh:
+def read_mesh(token: Token) -> Mesh:
     axes, ids = parse_inside("mesh", token)
     mesh = Mesh(dict(axes or []), integers("device_ids", ids.value) if ids else ())
     if not all(isinstance(size, int) and size > 0 for size in mesh.sizes.values()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from hlo_tools.formats.stablehlo.lexer import Token
@@ -33,24 +34,40 @@ class Carried(NamedTuple):
     initial: Token
 
 
-_DIALECTS = {"return": "func.return", "call": "func.call", "module": "builtin.module"}
-_CONNECTIVES = {"across", "attributes", "cond", "do", "inits", "nested", "private", "public", "reducer"}
+# Names without a dialect, older ones, and those of other dialects for the same thing.
+_SYNONYMS = {
+    "arith.constant": "constant std.constant",
+    "builtin.module": "module",
+    "func.call": "call std.call util.call",
+    "func.func": "func builtin.func util.func ml_program.func",
+    "func.return": "return std.return util.return ml_program.return shape.assuming_yield",
+    "foreign.terminator": "module_terminator",
+}
+_CANONICAL = {synonym: name for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
+_CONNECTIVES = {"across", "attributes", "cond", "do", "immutable", "inits", "nested", "private", "public", "reducer"}
 
 # The generic names of the attributes that a pretty form writes with no name, in order.
 _POSITIONAL = {
+    "assert": ["msg"],
     "call": ["callee"],
+    "cmpi": ["predicate"],
     "compare": ["comparison_direction", "compare_type"],
     "composite": ["name"],
+    "const_shape": ["shape"],
     "constant": ["value"],
     "custom_call": ["call_target_name"],
     "func": ["sym_name"],
     "get_tuple_element": ["index"],
+    "global.load": ["global"],
+    "global_load": ["global"],
+    "global_load_const": ["global"],
     "mesh": ["sym_name", "mesh"],
     "module": ["sym_name"],
     "named_computation": ["name"],
     "reshard": ["sharding"],
     "sharding_constraint": ["sharding"],
     "slice": ["ranges"],
+    "trace": ["tag"],
 }
 # The generic names of those that it writes under a shorter one.
 _RENAMED = {
@@ -85,9 +102,13 @@ _WINDOW = {
 }
 
 
+def canonical_name(name: str) -> str:
+    return _CANONICAL.get(name, name)
+
+
 def generic_form(name: Token, clauses: list[Any], type: FunctionType) -> Operation:
-    operation = Operation(_DIALECTS.get(name.text, name.text), name, type=type)
-    short = operation.name.partition(".")[2]
+    operation = Operation(canonical_name(name.text), name, type=type)
+    short = operation.name.partition(".")[2].replace("-", "_")
     positional, renamed = iter(_POSITIONAL.get(short, ())), _RENAMED.get(short, {})
     others = []
     for clause in (part for whole in clauses for part in (whole if isinstance(whole, Group) else [whole])):
@@ -95,7 +116,7 @@ def generic_form(name: Token, clauses: list[Any], type: FunctionType) -> Operati
             operation.operands.append(clause)
         elif isinstance(clause, Field):
             operation.attributes[renamed.get(clause.name, clause.name)] = clause.value
-        elif isinstance(clause, Dictionary):
+        elif isinstance(clause, Dictionary) and not _is_axis_list(name, clause):
             operation.attributes.update(clause)
         elif isinstance(clause, Region):
             operation.regions.append(clause)
@@ -104,12 +125,30 @@ def generic_form(name: Token, clauses: list[Any], type: FunctionType) -> Operati
                 operation.attributes["sym_visibility"] = "private"
             elif clause == "inits":
                 operation.attributes["operandSegmentSizes"] = [len(operation.operands)]
+        elif isinstance(clause, list) and short == "extract":
+            operation.operands += [index for index in _only(Token, clause) if index.type == "VALUE"]
         elif not isinstance(clause, tuple) and (key := next(positional, None)):
             operation.attributes[key] = clause
         else:
             others.append(clause)
     _FINISHERS.get(short, _bind_arguments)(operation, others)
+    _keep_unexpected(operation, others)
     return operation
+
+
+def _is_axis_list(name: Token, clause: Dictionary) -> bool:
+    return name.text.startswith("sdy.") and clause.text.lstrip("{ ").startswith('"') and "=" not in clause.text
+
+
+def _keep_unexpected(operation: Operation, others: list[Any]) -> None:
+    """A clause that we give no meaning may be a new attribute. Shardy's collectives list axes, which we do not need."""
+    for clause in others:
+        if operation.name.startswith("sdy.") and isinstance(clause, Word | list | dict):
+            operation.attributes.update({"reduction_op": clause} if isinstance(clause, Word) else {})
+        elif isinstance(clause, Word):
+            operation.attributes[clause] = True
+        elif not isinstance(clause, tuple) and not (isinstance(clause, Token) and clause.type == "APPLIES"):
+            operation.attributes["unnamed_attribute"] = clause
 
 
 def _only(kind: type[Any], clauses: list[Any]) -> list[Any]:
@@ -131,6 +170,8 @@ def _function(operation: Operation, others: list[Any]) -> None:
 
 def _while(operation: Operation, others: list[Any]) -> None:
     carried, types = _only(Carried, others), operation.type.results
+    if operation.operands:  # only the name is unquoted, and all else is generic
+        return
     if len(carried) != len(types):
         raise operation.token.error(f"the loop carries {len(carried)} values, but lists {len(types)} types")
     operation.operands = [initial for _, initial in carried]
@@ -139,7 +180,7 @@ def _while(operation: Operation, others: list[Any]) -> None:
 
 def _reduce(operation: Operation, others: list[Any]) -> None:
     pairs, arguments = _only(Reduced, others), _only(Argument, others)
-    operation.operands = [pair.input for pair in pairs] + [pair.initial for pair in pairs]
+    operation.operands += [pair.input for pair in pairs] + [pair.initial for pair in pairs]
     _bind_arguments(operation, arguments[::2] + arguments[1::2])  # written as one pair for each input
     types = operation.type.operands
     for applies in _only(Token, others):
@@ -155,13 +196,29 @@ def _applying(applies: Token, scalar: Token) -> Region:
     return Region.of([Argument(x, scalar), Argument(y, scalar)], [step, Operation("func.return", applies, [result])])
 
 
+def _gives(type: str, operation: Operation, others: list[Any]) -> None:
+    """For the operations whose pretty form leaves out the type of their result."""
+    if operation.type.operands is None and operation.type.result_attributes is None:
+        token = Token("TYPE", operation.token.file, operation.token.start, operation.token.end)
+        token.text = type
+        operation.type = FunctionType(None, [token])
+
+
+def _extract(operation: Operation, others: list[Any]) -> None:
+    for tensor in operation.type.results[:1]:
+        _gives(re.sub(r"^(?:[\d?]+x)*", "", tensor.content), operation, others)
+
+
 def _constant(operation: Operation, others: list[Any]) -> None:
+    if isinstance(operation.attributes.get("value"), bool) and not operation.type.results:
+        _gives("i1", operation, others)
     if isinstance(value := operation.attributes.get("value"), Token) and operation.type.results:
         operation.attributes["value"] = Elements(value, operation.type.results[0])
 
 
 def _slice(operation: Operation, others: list[Any]) -> None:
-    ranges = operation.attributes.pop("ranges", None)
+    if (ranges := operation.attributes.pop("ranges", None)) is None and "start_indices" in operation.attributes:
+        return
     if not isinstance(ranges, list) or any(type(part) is not tuple for part in ranges):
         raise operation.token.error("expected the ranges of the slice", "they look like [0:4, 1:9:2]")
     operation.attributes["start_indices"] = [start for start, _, _ in ranges]
@@ -176,6 +233,8 @@ def _get_tuple_element(operation: Operation, others: list[Any]) -> None:
 
 
 def _dot_general(operation: Operation, others: list[Any]) -> None:
+    if "dot_dimension_numbers" in operation.attributes:
+        return
     numbers = operation.attributes["dot_dimension_numbers"] = {}
     for role in ("batching", "contracting"):
         match operation.attributes.pop(f"{role}_dims", [[], []]):
@@ -193,17 +252,23 @@ def _convolution(operation: Operation, others: list[Any]) -> None:
 
 
 def _reduce_precision(operation: Operation, others: list[Any]) -> None:
-    format = operation.attributes.pop("format", None)
+    if (format := operation.attributes.pop("format", None)) is None and "exponent_bits" in operation.attributes:
+        return
     if not isinstance(format, str) or not (found := re.fullmatch(r"e(\d{1,9})m(\d{1,9})", format)):
         raise operation.token.error("expected a format like e5m10")
     operation.attributes.update(exponent_bits=int(found[1]), mantissa_bits=int(found[2]))
 
 
 _FINISHERS: dict[str, Callable[[Operation, list[Any]], None]] = {
+    "assuming_all": partial(_gives, "!shape.witness"),
+    "cmpi": partial(_gives, "i1"),
     "constant": _constant,
     "convolution": _convolution,
+    "cstr_broadcastable": partial(_gives, "!shape.witness"),
+    "dim": partial(_gives, "index"),
     "dot_general": _dot_general,
     "dynamic_conv": _convolution,
+    "extract": _extract,
     "func": _function,
     "get_tuple_element": _get_tuple_element,
     "reduce": _reduce,

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.errors import HloError, ShapeError, UnsupportedError
+from hlo_tools.formats.selection import SizesNeeded
 from hlo_tools.formats.stablehlo.attributes import Attributes
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.locations import FrameTables, read_location
+from hlo_tools.formats.stablehlo.refinement import is_symbolic, refined
+from hlo_tools.formats.stablehlo.size_arithmetic import folded, size_constant
 from hlo_tools.formats.stablehlo.syntax import Operation, Region, value_name
 from hlo_tools.formats.stablehlo.types import Quantization, read_type
 from hlo_tools.ir import ops
@@ -18,6 +22,8 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
+
+_MAX_DEPTH = 100  # of bodies that are read while another is, which takes Python's stack
 
 
 class Value(NamedTuple):
@@ -28,7 +34,7 @@ class Value(NamedTuple):
 Finish = Callable[[Builder, list[Instruction]], Instruction]  # from what a region returns to its computation's root
 
 
-@dataclass
+@dataclass(eq=False)
 class Body:
     """A region whose computation has its parameters, and nothing else yet."""
 
@@ -36,8 +42,9 @@ class Body:
     computation: Computation
     scope: dict[str, Value]
     owner: Token
-    finish: Finish = Builder.one_or_tuple
+    finish: Finish | None = Builder.one_or_tuple  # None for a region that is inlined in another
     manual_axes: frozenset[str] = frozenset()
+    results: list[Instruction] | None = None  # once it is read
 
     def value(self, name: str, use: Token) -> Value:
         if name not in self.scope:
@@ -61,12 +68,18 @@ class Body:
 
 @dataclass
 class Program:
-    """One module while it is read. Bodies wait their turn, so that regions and calls may nest to any depth."""
+    """One module while it is read.
+
+    Bodies wait their turn, so that regions and calls may nest to any depth. Only shape refinement cannot wait.
+    """
 
     symbols: dict[str, Operation]
-    functions: dict[str, Computation] = field(default_factory=dict)
-    unread: deque[str] = field(default_factory=deque)  # functions that something calls
+    read: Callable[[Program, Body], list[Instruction]]
+    refines: bool = False
+    sizes_needed: SizesNeeded | None = None  # the error for whatever needs a size, if the entry's have no values
+    functions: dict[Hashable, Body] = field(default_factory=dict)
     bodies: deque[Body] = field(default_factory=deque)
+    being_read: list[Body] = field(default_factory=list)
     frames: FrameTables = field(default_factory=FrameTables)
 
     def symbol(self, name: str, kind: str) -> Operation:
@@ -77,12 +90,31 @@ class Program:
     def mesh(self, name: str) -> object:
         return self.symbol(name, "sdy.mesh").attributes.get("mesh")
 
-    def function(self, name: str) -> Computation:
-        if name not in self.functions:
-            self.symbol(name, "func.func")
-            self.functions[name] = Computation(identifier(name))
-            self.unread.append(name)
-        return self.functions[name]
+    def results_of(self, body: Body) -> list[Instruction]:
+        """What a body returns. It is read now, unless it has been."""
+        if body.results is None:
+            if body in self.being_read:
+                raise HloError(f"@{body.computation.name} calls itself")
+            if len(self.being_read) > _MAX_DEPTH:
+                raise HloError(f"calls and regions with symbolic sizes are nested more than {_MAX_DEPTH} deep")
+            self.being_read.append(body)
+            body.results = self.read(self, body)
+            self.being_read.pop()
+        return body.results
+
+
+@contextmanager
+def blaming(token: Token, subject: str | None = None) -> Iterator[None]:
+    """Give a place to any error that has none."""
+    try:
+        yield
+    except SizesNeeded:  # which is the fault of no line
+        raise
+    except HloError as error:
+        if error.place is None:
+            subject = subject or token.text.strip('"')
+            error.place, error.message = token.place, f"{subject}: {error.message}" if token.type else error.message
+        raise
 
 
 def identifier(name: str) -> str:
@@ -103,8 +135,12 @@ class Site(Builder):
         self.shapes = [type.shape for type in self.types]
         self.metadata = program.frames.metadata(read_location(operation.location))
         self.place = operation.token.place
+        self.opened: list[Body] = []  # its regions and callees
 
     def emit(self, op: Op, *operands: Instruction, shape: Shape | None = None, name: str | None = None) -> Instruction:
+        shape = shape or op.infer(*(x.shape for x in operands))
+        if self.program.refines and (literal := folded(op, operands, shape)):
+            op, operands = ops.Constant(literal), ()
         instr = super().emit(op, *operands, shape=shape, name=name)
         instr.metadata, instr.place = self.metadata, self.place
         return instr
@@ -120,9 +156,24 @@ class Site(Builder):
             raise HloError(f"the result must be one tensor, but is {self.shape}")
         return self.shape
 
-    def become(self, op: Op, operands: Sequence[Instruction] | None = None) -> Instruction:
+    def become(self, op: Op, operands: Sequence[Instruction] | None = None, shape: Shape | None = None) -> Instruction:
         """The usual translation: one instruction with the same operands and results, which the verifier checks."""
-        return self.emit(op, *(self.operands if operands is None else operands), shape=self.shape)
+        operands, shape = self.operands if operands is None else operands, shape or self.shape
+        if self.program.refines and is_symbolic(shape):
+            for body in self.opened:
+                self.program.results_of(body)
+            try:
+                shape = refined(shape, op.infer(*(x.shape for x in operands)))
+            except ShapeError:
+                if not self.program.sizes_needed:
+                    raise
+        return self.emit(op, *operands, shape=shape)
+
+    def take_sizes(self, *found: Shape) -> None:
+        """Refine the result by these shapes, for a rule that needs it before it emits."""
+        if self.program.refines and len(self.shapes) == 1:
+            for shape in found:
+                self.shapes = [refined(self.shape, shape)]
 
     def arrays(self, count: int | None = None) -> list[Instruction]:
         """The operands, for a rule that looks into their shapes."""
@@ -143,9 +194,10 @@ class Site(Builder):
         return self.operation.regions
 
     def captured(self, *regions: Region) -> dict[str, Value]:
-        """The outer values that must be passed to these regions. Scalar constants are repeated inside instead."""
+        """The outer values that must be passed to these regions. Scalars and sizes are repeated inside, if constant."""
         used = {name: self.body.value(name, use) for region in regions for name, use in region.free.items()}
-        return {name: value for name, value in used.items() if not _is_scalar_constant(value.instr)}
+        repeats = size_constant if self.program.refines else lambda _: None
+        return {name: x for name, x in used.items() if not _is_scalar_constant(x.instr) and not repeats(x.instr)}
 
     def open(self, region: Region, b: Builder, inputs: Sequence[Instruction], captured: dict[str, Value]) -> Body:
         """Have `region` read into the computation of `b`. `inputs` are its arguments and then the captured values."""
@@ -157,7 +209,15 @@ class Site(Builder):
             body.scope[name] = outer._replace(instr=passed.get(name) or _repeated(outer.instr, b, copies, use))
         body.bind(inputs[:count])
         self.program.bodies.append(body)
+        self.opened.append(body)
         return body
+
+    def inlined(self, region: Region, inputs: Sequence[Instruction]) -> list[Instruction]:
+        """Read a region in the place of the operation, and give what it returns."""
+        scope = {name: self.body.value(name, use) for name, use in region.free.items()}
+        body = Body(region, self.computation, scope, self.operation.token, None, self.body.manual_axes)
+        body.bind(inputs)
+        return self.program.results_of(body)
 
     def applied(self, region: Region) -> Computation:
         """A region that takes nothing but its arguments, as reducers and comparators do."""
@@ -184,6 +244,15 @@ def _repeated(x: Instruction, b: Builder, copies: dict[Instruction, Instruction]
 # A rule gives the operation's results, or one instruction that is its result or the tuple of them.
 Rule = Callable[[Site], Instruction | list[Instruction]]
 RULES: dict[str, Rule] = {}
+
+
+def rule_name(name: str) -> str:
+    """MHLO is the ancestor of StableHLO and CHLO, and agrees with them where it has the same operation."""
+    if name in RULES or not name.startswith("mhlo."):
+        return name
+    short = name.removeprefix("mhlo.")
+    spellings = (f"stablehlo.{short}", f"stablehlo.{short.replace('-', '_')}", f"chlo.{short}")
+    return next((spelling for spelling in spellings if spelling in RULES), name)
 
 
 def reads(*names: str) -> Callable[[Rule], Rule]:

@@ -12,6 +12,7 @@ from hlo_tools.ir.shapes import TOKEN, UNBOUNDED, ArrayShape, BufferShape, Shape
 from hlo_tools.ir.types import C64, C128, ELEMENT_TYPES, PRED, S64, ElementType
 
 _NAMED = {"i1": PRED, "index": S64, "complex<f32>": C64, "complex<f64>": C128}
+_SCALARS = {"!shape.witness": PRED, "!shape.size": S64}
 _TENSOR = re.compile(
     r"((?:(?:\d{1,18}|\?)x)*+)([^,<]++(?:<.*?>)?)(?:,#\w+\.(?:bounds<|type_extensions<bounds=\[)(.*))?"
 )
@@ -51,9 +52,11 @@ def _type(token: Token, depth: int) -> Type:
         raise token.error(f"types are nested more than {MAX_TYPE_NESTING} deep")
     if kind == "!stablehlo.token":
         return Type(TOKEN)
-    if kind in ("tuple", "!stablehlo.future") and token.inside:
+    if kind in _SCALARS or not (token.inside or kind.startswith("!")):
+        return Type(ArrayShape(_SCALARS.get(kind) or _element(kind, token)))
+    if kind in ("tuple", "!stablehlo.future", "!stablehlo.async_bundle") and token.inside:
         parts = [read_type(part, depth + 1).shape for part in parse_inside("types", token)]
-        return Type(parts[0] if kind != "tuple" and len(parts) == 1 else TupleShape(parts))
+        return Type(parts[0] if kind.endswith("future") and len(parts) == 1 else TupleShape(parts))
     if kind in ("tensor", "memref"):
         shape, quantization = _tensor(token)
         return Type(BufferShape(shape) if kind == "memref" else shape, quantization)

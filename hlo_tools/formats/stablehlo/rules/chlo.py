@@ -6,17 +6,13 @@ import math
 from functools import partial
 
 from hlo_tools.errors import HloError
+from hlo_tools.formats.stablehlo.inherent import BROADCASTING
 from hlo_tools.formats.stablehlo.rules.plain import stretched
 from hlo_tools.formats.stablehlo.site import RULES, Site, reads
 from hlo_tools.formats.stablehlo.terms import Term
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import integer_type
-
-_BROADCASTING = """
-    add and atan2 compare complex divide maximum minimum multiply next_after or polygamma power remainder select
-    shift_left shift_right_arithmetic shift_right_logical subtract xor zeta
-"""
 
 
 def _only(site: Site) -> Term:
@@ -62,6 +58,7 @@ def is_infinite(site: Site) -> Instruction:
 
 @reads("chlo.constant_like")
 def constant_like(site: Site) -> Instruction:
+    site.take_sizes(site.arrays(1)[0].shape)
     return site.full(site.array, site.attributes.number("value"))
 
 
@@ -84,15 +81,18 @@ def next_after(site: Site) -> Instruction:
 
 def _broadcasting(name: str, site: Site) -> Instruction | list[Instruction]:
     """Operands of lower rank go where broadcast_dimensions says, or else to the right as in NumPy."""
-    shape, operands = site.array, []
+    rank, placed = site.array.rank, []
     for x in site.arrays():
-        dimensions = tuple(range(shape.rank - x.array.rank, shape.rank))
-        if x.array.rank < shape.rank:
+        dimensions = tuple(range(rank - x.array.rank, rank))
+        if 0 < x.array.rank < rank:
             dimensions = site.attributes.integers("broadcast_dimensions", dimensions)
-        operands.append(stretched(site, x, shape, dimensions))
-    site.operands = operands
+        placed.append((x, dimensions))
+    if not any(x.array.dynamic for x in site.operands):
+        sizes = {d: n for x, dimensions in placed for d, n in zip(dimensions, x.array.dims, strict=False) if n != 1}
+        site.take_sizes(site.array.with_dims(sizes.get(d, 1) for d in range(rank)))
+    site.operands = [stretched(site, x, site.array, dimensions) for x, dimensions in placed]
     return (RULES.get(f"stablehlo.{name}") or RULES[f"chlo.{name}"])(site)
 
 
-for _name in _BROADCASTING.split():
+for _name in BROADCASTING:
     reads(f"chlo.broadcast_{_name}")(partial(_broadcasting, _name))

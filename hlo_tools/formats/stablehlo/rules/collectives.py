@@ -6,6 +6,8 @@ from typing import Any
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.attributes import Attributes
+from hlo_tools.formats.stablehlo.lexer import Token
+from hlo_tools.formats.stablehlo.mesh_groups import mesh_groups
 from hlo_tools.formats.stablehlo.rules.reductions import promoted
 from hlo_tools.formats.stablehlo.site import Site, reads
 from hlo_tools.ir import ops
@@ -17,48 +19,52 @@ from hlo_tools.ir.types import U32
 
 
 def _channel(attributes: Attributes) -> int | None:
-    handle = attributes.struct("channel_handle").integer("handle", 0)
+    handle = attributes.struct("channel_id" if "channel_id" in attributes else "channel_handle").integer("handle", 0)
     return handle if handle > 0 else None
 
 
-def _group(attributes: Attributes) -> dict[str, Any]:
+def _group(site: Site) -> dict[str, Any]:
     """The fields that all collectives over groups have. Groups of uneven sizes are filled up with -1."""
-    groups = tuple(tuple(id for id in row if id != -1) for row in attributes.rows("replica_groups"))
+    attributes, given = site.attributes, site.attributes.raw("replica_groups", [])
+    if isinstance(given, Token) and given.head.endswith(".replica_group_mesh_axes"):
+        groups = mesh_groups(site.program.mesh, attributes.struct("replica_groups"))
+    else:
+        groups = tuple(tuple(id for id in row if id != -1) for row in attributes.rows("replica_groups"))
     return {"channel_id": _channel(attributes), "replica_groups": ReplicaGroups(groups)}
 
 
-def _global_group(attributes: Attributes) -> dict[str, Any]:
-    return _group(attributes) | {"use_global_device_ids": attributes.flag("use_global_device_ids")}
+def _global_group(site: Site) -> dict[str, Any]:
+    return _group(site) | {"use_global_device_ids": site.attributes.flag("use_global_device_ids")}
 
 
 @reads("all_gather")
 def all_gather(site: Site) -> Instruction:
     along = site.attributes.integer("all_gather_dim")
-    return site.become(ops.AllGather(dimensions=(along,), **_global_group(site.attributes)))
+    return site.become(ops.AllGather(dimensions=(along,), **_global_group(site)))
 
 
 @reads("all_reduce")
 def all_reduce(site: Site) -> Instruction:
-    op = ops.AllReduce(to_apply=site.applied(site.regions(1)[0]), **_global_group(site.attributes))
+    op = ops.AllReduce(to_apply=site.applied(site.regions(1)[0]), **_global_group(site))
     return site.become(op, promoted(site, site.arrays(), op.to_apply))
 
 
 @reads("cross-replica-sum")
 def cross_replica_sum(site: Site) -> Instruction:
-    return site.become(
-        ops.AllReduce(to_apply=scalar_computation(ops.Add(), site.array.type), **_group(site.attributes))
-    )
+    return site.become(ops.AllReduce(to_apply=scalar_computation(ops.Add(), site.array.type), **_group(site)))
 
 
 @reads("reduce_scatter")
 def reduce_scatter(site: Site) -> Instruction:
     along, reducer = site.attributes.integer("scatter_dimension"), site.applied(site.regions(1)[0])
-    op = ops.ReduceScatter(dimensions=(along,), to_apply=reducer, **_global_group(site.attributes))
+    op = ops.ReduceScatter(dimensions=(along,), to_apply=reducer, **_global_group(site))
     return site.become(op, promoted(site, site.arrays(), reducer))
 
 
 @reads("all_to_all")
 def all_to_all(site: Site) -> list[Instruction]:
+    if "split_dimension" not in site.attributes:  # MHLO also has HLO's form, with an operand for each member
+        return site.elements(site.emit(ops.AllToAll(**_group(site)), *site.arrays(), shape=TupleShape(site.shapes)))
     return [_exchanged(site, x) for x in site.arrays()]
 
 
@@ -68,7 +74,7 @@ def _exchanged(site: Site, x: Instruction) -> Instruction:
     dims = list(x.array.dims)
     if not {split, joined} <= set(range(len(dims))) or count < 1 or dims[split] % count:
         raise HloError(f"{x.shape} cannot be cut into {count} along dimension {split} and joined along {joined}")
-    x = site.emit(ops.AllToAll(dimensions=(split,), **_group(site.attributes)), x)
+    x = site.emit(ops.AllToAll(dimensions=(split,), **_group(site)), x)
     if split == joined:
         return x
     dims[split] //= count
@@ -81,7 +87,19 @@ def _exchanged(site: Site, x: Instruction) -> Instruction:
 
 @reads("collective_broadcast")
 def collective_broadcast(site: Site) -> Instruction:
-    return site.become(ops.CollectiveBroadcast(**_group(site.attributes)))
+    return site.become(
+        ops.CollectiveBroadcast(has_dynamic_root=site.attributes.flag("has_dynamic_root"), **_group(site))
+    )
+
+
+@reads("collective_reduce")
+def collective_reduce(site: Site) -> Instruction:
+    reducer, has_root = site.applied(site.regions(1)[0]), site.attributes.flag("has_dynamic_root")
+    op, count = (
+        ops.CollectiveReduce(to_apply=reducer, has_dynamic_root=has_root, **_global_group(site)),
+        len(site.shapes),
+    )
+    return site.become(op, [*promoted(site, site.arrays()[:count], reducer), *site.operands[count:]])
 
 
 @reads("collective_permute")
@@ -107,18 +125,28 @@ def send(site: Site) -> Instruction:
     return site.emit(ops.SendDone(*transfer), _between_pairs(site, start))
 
 
+def _is_packed(site: Site) -> bool:
+    """Until 2022 MHLO gave data and token as one tuple, as HLO does."""
+    return len(site.shapes) == 1 and site.shape.is_tuple
+
+
 @reads("recv")
 def recv(site: Site) -> list[Instruction]:
-    shapes, transfer = site.shapes[:-1], _transfer(site.attributes)
+    shapes, transfer = (site.shape.elements if _is_packed(site) else site.shapes)[:-1], _transfer(site.attributes)
     in_flight = TupleShape([shapes[0] if len(shapes) == 1 else TupleShape(shapes), ArrayShape(U32), TOKEN])
     start = site.emit(ops.Recv(*transfer), *site.operands, shape=in_flight)
-    data, token = site.elements(site.emit(ops.RecvDone(*transfer), _between_pairs(site, start)))
+    done = site.emit(ops.RecvDone(*transfer), _between_pairs(site, start))
+    if _is_packed(site):
+        return [done]
+    data, token = site.elements(done)
     return [*([data] if len(shapes) == 1 else site.elements(data)), token]
 
 
 @reads("infeed")
 def infeed(site: Site) -> list[Instruction]:
     op, shape = ops.Infeed(site.attributes.string("infeed_config", "")), TupleShape(site.shapes[:-1])
+    if _is_packed(site):
+        return [site.become(op)]
     data, token = site.elements(site.emit(op, *site.operands, shape=TupleShape([shape, TOKEN])))
     return [*site.elements(data), token]
 

@@ -22,8 +22,8 @@ def _precisions(attributes: Attributes) -> tuple[Precision, ...]:
     return listed if any(precision is not Precision.DEFAULT for precision in listed) else ()
 
 
-def _dot_fields(attributes: Attributes, name: str) -> dict[str, Any]:
-    numbers, fields = attributes.struct(name), dict[str, Any](operand_precision=_precisions(attributes))
+def _dot_fields(attributes: Attributes, numbers: Attributes) -> dict[str, Any]:
+    fields = dict[str, Any](operand_precision=_precisions(attributes))
     for side in ("lhs", "rhs"):
         fields[f"{side}_batch_dims"] = numbers.integers(f"{side}_batching_dimensions", ())
         fields[f"{side}_contracting_dims"] = numbers.integers(f"{side}_contracting_dimensions", ())
@@ -44,7 +44,7 @@ def _algorithm(attributes: Attributes) -> Verbatim | None:
 
 @reads("dot_general")
 def dot_general(site: Site) -> Instruction:
-    fields = _dot_fields(site.attributes, "dot_dimension_numbers")
+    fields = _dot_fields(site.attributes, site.attributes.struct("dot_dimension_numbers"))
     return site.become(ops.Dot(**fields, algorithm=_algorithm(site.attributes)))
 
 
@@ -57,8 +57,9 @@ def dot(site: Site) -> Instruction:
 @reads("chlo.ragged_dot")
 def ragged_dot(site: Site) -> Instruction:
     numbers = site.attributes.struct("ragged_dot_dimension_numbers")
+    nested = "dot_dimension_numbers" in numbers  # as MHLO has them
     op = ops.RaggedDot(
-        **_dot_fields(site.attributes, "ragged_dot_dimension_numbers"),
+        **_dot_fields(site.attributes, numbers.struct("dot_dimension_numbers") if nested else numbers),
         lhs_ragged_dims=numbers.integers("lhs_ragged_dimensions", ()),
         rhs_group_dims=numbers.integers("rhs_group_dimensions", ()),
     )
@@ -150,14 +151,14 @@ _RAW_ROLES = {
 
 
 def _labels(attributes: Attributes) -> DimLabels:
-    token = attributes.of_kind("dimension_numbers", Token, "like [b, 0, f]x[0, i, o]->[b, 0, f]")
-    fields: list[Any] = []
-    if "=" in token.text:
+    given, fields = attributes.raw("dimension_numbers"), list[Any]()
+    if isinstance(given, dict) or (isinstance(given, Token) and "=" in given.text):
         raw = attributes.struct("dimension_numbers")
         for array, roles in _RAW_ROLES.items():
             fields += [raw.integer(f"{array}_{role}_dimension", 0) for role in roles]
             fields.append(raw.integers(f"{array}_spatial_dimensions", ()))
         return DimLabels(*fields)
+    token = attributes.of_kind("dimension_numbers", Token, "like [b, 0, f]x[0, i, o]->[b, 0, f]")
     parts = [re.findall(r"[\w?]+", part) for part in re.findall(r"\[([^\[\]]*)\]", token.text)]
     for labels, letters in zip([*parts, [], [], []], ("bf", "io", "bf"), strict=False):
         spatial = [str(d) for d in range(len(labels) - 2)]

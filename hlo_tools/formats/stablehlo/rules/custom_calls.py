@@ -1,18 +1,22 @@
-"""Custom calls, and the few targets that stand for plain HLO."""
+"""Custom calls."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from hlo_tools.errors import HloError
-from hlo_tools.formats.stablehlo.attributes import Attributes, integers, struct
-from hlo_tools.formats.stablehlo.site import Rule, Site, reads
+from hlo_tools.formats.stablehlo.attributes import MAY_BE_NEWER, Attributes, integers, struct
+from hlo_tools.formats.stablehlo.rules.dynamic import sized
+from hlo_tools.formats.stablehlo.rules.stand_ins import callees, stand_in
+from hlo_tools.formats.stablehlo.site import Site, reads
 from hlo_tools.formats.stablehlo.syntax import Dictionary
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import OperandAlias, Verbatim
-from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, Layout, Shape, TupleShape
 
+_KEEP_SHAPE = ("Sharding", "LayoutConstraint", "annotate_device_placement")
+_SCHEDULES = {when: Verbatim(f"SCHEDULE_{when}") for when in ("EARLIEST", "LATEST")}
 _TYPED_FFI = 4
 _API_VERSIONS = {
     0: "API_VERSION_UNSPECIFIED",
@@ -24,13 +28,19 @@ _API_VERSIONS = {
 
 @reads("custom_call")
 def custom_call(site: Site) -> Instruction | list[Instruction]:
+    target = site.attributes.string("call_target_name")
+    if "indices_of_shape_operands" in site.attributes:
+        _take_result_sizes(site)
+    if rule := stand_in(site, target):
+        return rule(site)
+    if target in _KEEP_SHAPE:
+        site.take_sizes(*(x.shape for x in site.operands))
     attributes = site.attributes
-    target = attributes.string("call_target_name")
-    if target in _STAND_INS:
-        return _STAND_INS[target](site)
     config = attributes.values.get("mhlo.backend_config", attributes.raw("backend_config", ""))
     typed = isinstance(config, Dictionary)
-    version = _API_VERSIONS.get(_TYPED_FFI if typed else attributes.integer("api_version", 1))
+    if (number := _TYPED_FFI if typed else attributes.integer("api_version", 1)) not in range(_TYPED_FFI + 1):
+        raise HloError(f"api_version must be from 0 to {_TYPED_FFI}, not {number}", hint=MAY_BE_NEWER)
+    version = _API_VERSIONS.get(number)
     constraints = None
     if "operand_layouts" in attributes:
         constraints = _laid_out(attributes, "operand_layouts", [x.shape for x in site.operands])
@@ -40,7 +50,8 @@ def custom_call(site: Site) -> Instruction | list[Instruction]:
         custom_call_has_side_effect=attributes.flag("has_side_effect"),
         output_to_operand_aliasing=tuple(map(_alias, attributes.items("output_operand_aliases"))),
         api_version=Verbatim(version) if version else None,
-        called_computations=_callees(site),
+        called_computations=callees(site),
+        schedule=_SCHEDULES.get(attributes.string("custom_call_schedule", "NONE")),
     )
     shape = site.shape
     if "result_layouts" in attributes and isinstance(shape, TupleShape):
@@ -52,8 +63,17 @@ def custom_call(site: Site) -> Instruction | list[Instruction]:
     return instr
 
 
-def _callees(site: Site) -> tuple[Computation, ...]:
-    return tuple(site.program.function(str(name)) for name in site.attributes.items("called_computations"))
+def _take_result_sizes(site: Site) -> None:
+    """With symbolic sizes, JAX passes the shape of each result as a further operand, which the target never sees."""
+    positions, results = site.attributes.integers("indices_of_shape_operands"), site.shape.arrays()
+    if len(positions) != len(results) or not set(positions) <= set(range(len(site.operands))):
+        raise HloError("indices_of_shape_operands must name an operand for each result")
+    sizes = iter([site.operands[n] for n in positions])
+    site.shapes = [shape.map_arrays(lambda array: sized(site, array, next(sizes))) for shape in site.shapes]
+    site.operands = [x for n, x in enumerate(site.operands) if n not in positions]
+    if layouts := site.attributes.items("operand_layouts"):
+        kept = [layout for n, layout in enumerate(layouts) if n not in positions]
+        site.attributes = Attributes({**site.attributes.values, "operand_layouts": kept})
 
 
 def _laid_out(attributes: Attributes, name: str, shapes: list[Shape]) -> tuple[Shape, ...]:
@@ -72,30 +92,3 @@ def _alias(value: Any) -> OperandAlias:
     alias = struct("output_operand_aliases", value)
     output, inside = (alias.integers(f"{whose}_tuple_indices", ()) for whose in ("output", "operand"))
     return OperandAlias(output, alias.integer("operand_index"), inside)
-
-
-def _approximate_top_k(site: Site) -> list[Instruction]:
-    """The exact answer is a fine approximation, and the one that XLA gives off the TPU."""
-    inputs, callees = site.arrays()[: len(site.operands) // 2], _callees(site)
-    along = site.attributes.struct("mhlo.backend_config").integer("reduction_dim")
-    kept = TupleShape(site.shapes).arrays()
-    ranks = [shape.rank for shape in kept] + [x.array.rank for x in inputs]
-    if len(callees) != 1 or not inputs or len(kept) != len(inputs) or not 0 <= along < min(ranks):
-        raise HloError("ApproxTopK takes a comparator, and for each result an input and an initial value")
-    op = ops.Sort(dimensions=(along,), is_stable=True, to_apply=callees[0])
-    ordered = site.elements(site.emit(op, *inputs, shape=TupleShape(x.shape for x in inputs)))
-    return [site.slice(x, along, 0, shape.dims[along]) for x, shape in zip(ordered, kept, strict=True)]
-
-
-def _top_k(site: Site) -> Instruction:
-    attributes = site.attributes.struct("mhlo.attributes")
-    return site.become(ops.TopK(attributes.integer("k"), attributes.flag("largest", True)))
-
-
-# The last three are how portable artifacts used to carry operations that StableHLO lacked.
-_STAND_INS: dict[str, Rule] = {
-    "ApproxTopK": _approximate_top_k,
-    "mhlo.erf": lambda site: site.become(ops.Erf()),
-    "mhlo.tan": lambda site: site.become(ops.Tan()),
-    "mhlo.topk": _top_k,
-}

@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 from hlo_tools.errors import HloError
-from hlo_tools.formats.stablehlo.attributes import Attributes
+from hlo_tools.formats.stablehlo.attributes import MAY_BE_NEWER, Attributes
 from hlo_tools.formats.stablehlo.constants import read_elements
 from hlo_tools.formats.stablehlo.site import Site, reads
 from hlo_tools.formats.stablehlo.syntax import Elements
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import (
     Direction,
-    Distribution,
     FftType,
     Ordering,
     PadDim,
@@ -30,11 +29,11 @@ from hlo_tools.ir.shapes import TOKEN, ArrayShape
 
 # These have the same name in HLO, with dashes, and no attribute but perhaps an accuracy.
 _NAMESAKES = """
-    abs add and atan2 bitcast_convert cbrt ceil complex convert copy cosine count_leading_zeros divide
-    dynamic_update_slice erf exponential exponential_minus_one floor imag is_finite log log_plus_one logistic maximum
-    minimum multiply negate not or partition_id popcnt power real remainder replica_id reshape round_nearest_afz
-    round_nearest_even rsqrt shift_left shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh
-    tuple xor chlo.acos chlo.acosh chlo.asin chlo.asinh chlo.atanh chlo.cosh chlo.erf chlo.mulhi chlo.sinh chlo.tan
+    abs add and atan2 cbrt ceil complex copy cosine count_leading_zeros divide dynamic_update_slice erf exp2 exponential
+    exponential_minus_one floor fma imag is_finite log log2 log_plus_one logistic maximum minimum multiply negate not or
+    partition_id popcnt power real remainder replica_id reshape round_nearest_afz round_nearest_even rsqrt shift_left
+    shift_right_arithmetic shift_right_logical sign sine sqrt subtract tan tanh tuple xor chlo.acos chlo.acosh chlo.asin
+    chlo.asinh chlo.atanh chlo.cosh chlo.erf chlo.mulhi chlo.sinh chlo.tan mhlo.add_dependency mhlo.stochastic_convert
 """
 
 
@@ -46,6 +45,8 @@ def _namesake(op_class: type[Op], site: Site) -> Instruction:
 
 def _accuracy(accuracy: Attributes) -> Verbatim | None:
     mode = accuracy.string("mode", "DEFAULT")
+    if mode not in ("DEFAULT", "HIGHEST", "TOLERANCE"):
+        raise HloError(f"the accuracy's mode must be DEFAULT, HIGHEST or TOLERANCE, not {mode}", hint=MAY_BE_NEWER)
     if mode != "TOLERANCE":
         return Verbatim("{mode=highest}") if mode == "HIGHEST" else None
     atol, rtol, ulps = accuracy.number("atol", 0), accuracy.number("rtol", 0), accuracy.integer("ulps", 0)
@@ -53,7 +54,7 @@ def _accuracy(accuracy: Attributes) -> Verbatim | None:
 
 
 for _name in _NAMESAKES.split():
-    reads(_name)(partial(_namesake, OPCODES[_name.removeprefix("chlo.").replace("_", "-")]))
+    reads(_name)(partial(_namesake, OPCODES[_name.rpartition(".")[2].replace("_", "-")]))
 
 
 def zipped(**lists: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -68,17 +69,29 @@ def _columns(a: Attributes, *names: str) -> list[tuple[int, ...]]:
 
 def comparison(a: Attributes) -> Op:
     """HLO names an ordering only where the operands' type does not imply it."""
-    total = a.string("compare_type", "") == "TOTALORDER"
-    return ops.Compare(a.keyword("comparison_direction", Direction), Ordering.TOTALORDER if total else None)
+    stated = a.keyword("compare_type", Ordering) if a.string("compare_type", "NOTYPE") != "NOTYPE" else None
+    ordering = stated if stated in (Ordering.TOTALORDER, Ordering.WEAKORDER) else None
+    return ops.Compare(a.keyword("comparison_direction", Direction), ordering)
 
 
 def _batch_norm(op_class: Callable[[float, int], Op], a: Attributes) -> Op:
     return op_class(a.number("epsilon"), a.integer("feature_index"))
 
 
+def _top_k(a: Attributes) -> Op:
+    return ops.TopK(a.integer("k"), a.flag("largest", True), a.flag("is_stable", True))
+
+
 def _triangular_solve(a: Attributes) -> Op:
     transposition = a.keyword("transpose_a", Transposition)
     return ops.TriangularSolve(a.flag("left_side"), a.flag("lower"), a.flag("unit_diagonal"), transposition)
+
+
+def random_algorithm(a: Attributes) -> RngAlgorithm:
+    """MHLO once numbered them."""
+    numbered = {0: RngAlgorithm.DEFAULT, 1: RngAlgorithm.THREE_FRY, 2: RngAlgorithm.PHILOX}
+    value = a.raw("rng_algorithm")
+    return numbered[value] if isinstance(value, int) and value in numbered else a.keyword("rng_algorithm", RngAlgorithm)
 
 
 def _pad(a: Attributes) -> Op:
@@ -102,12 +115,14 @@ _BY_ATTRIBUTES: dict[str, Callable[[Attributes], Op]] = {
     "pad": _pad,
     "reduce_precision": lambda a: ops.ReducePrecision(a.integer("exponent_bits"), a.integer("mantissa_bits")),
     "reverse": lambda a: ops.Reverse(a.integers("dimensions")),
-    "rng_bit_generator": lambda a: ops.RngBitGenerator(a.keyword("rng_algorithm", RngAlgorithm)),
+    "rng_bit_generator": lambda a: ops.RngBitGenerator(random_algorithm(a)),
     "set_dimension_size": lambda a: ops.SetDimensionSize((a.integer("dimension"),)),
     "slice": lambda a: ops.Slice(tuple(map(SliceDim._make, _columns(a, "start_indices", "limit_indices", "strides")))),
     "transpose": lambda a: ops.Transpose(a.integers("permutation")),
     "triangular_solve": _triangular_solve,
-    "chlo.top_k": lambda a: ops.TopK(a.integer("k")),
+    "chlo.top_k": _top_k,
+    "mhlo.topk": _top_k,
+    "mhlo.xla.rng_get_and_update_state": lambda a: ops.RngGetAndUpdateState(a.integer("delta")),
 }
 
 
@@ -121,14 +136,37 @@ for _name, _make in _BY_ATTRIBUTES.items():
 
 @reads("constant", "arith.constant", "chlo.constant", "sdy.constant")
 def constant(site: Site) -> Instruction:
-    literal, shape = read_elements(site.attributes.of_kind("value", Elements, "like dense<1.0> : tensor<f32>"))
+    value = site.attributes.raw("value")
+    if site.operation.name == "arith.constant" and isinstance(value, int | float):
+        return site.constant(site.array.type, value)
+    return constant_of(site, site.attributes.of_kind("value", Elements, "like dense<1.0> : tensor<f32>"))
+
+
+def constant_of(site: Site, elements: Elements) -> Instruction:
+    literal, shape = read_elements(elements)
     return site.literal(literal) if literal.shape is shape else site.broadcast(site.literal(literal), shape.dims)
 
 
 @reads("broadcast")
 def broadcast(site: Site) -> Instruction:
-    added = len(site.attributes.integers("broadcast_sizes"))
-    return site.become(ops.Broadcast(tuple(range(added, site.array.rank))))
+    added, x = site.attributes.integers("broadcast_sizes"), site.arrays(1)[0].array
+    site.take_sizes(ArrayShape(x.type, (*added, *x.dims), None, x.dynamic and (False,) * len(added) + x.dynamic))
+    return site.emit(ops.Broadcast(tuple(range(len(added), site.array.rank))), *site.operands, shape=site.array)
+
+
+@reads("convert")
+def convert(site: Site) -> Instruction:
+    site.take_sizes(site.arrays(1)[0].shape)
+    return site.emit(ops.Convert(), *site.operands, shape=site.shape)
+
+
+@reads("bitcast_convert")
+def bitcast_convert(site: Site) -> Instruction:
+    """Where the widths differ, the narrower side has a last dimension more."""
+    x, shape = site.arrays(1)[0].array, site.array
+    if not x.dynamic:
+        site.take_sizes(x.with_dims((*x.dims, x.type.bits // shape.type.bits)[: shape.rank]))
+    return site.emit(ops.BitcastConvert(), *site.operands, shape=site.shape)
 
 
 @reads("broadcast_in_dim")
@@ -159,6 +197,7 @@ def clamp(site: Site) -> Instruction:
 
 
 def _spread(site: Site, x: Instruction) -> Instruction:
+    site.take_sizes(*(operand.shape for operand in site.operands))
     return x if x.array.rank else stretched(site, x, site.array, ())
 
 
@@ -198,11 +237,6 @@ def torch_index_select(site: Site) -> Instruction:
         slice_sizes=tuple(1 if d < batches or d == along else size for d, size in enumerate(x.dims)),
     )
     return site.become(op)
-
-
-@reads("rng")
-def rng(site: Site) -> Instruction:
-    return site.become(ops.Rng(site.attributes.keyword("rng_distribution", Distribution)), site.arrays(3)[:2])
 
 
 @reads("after_all", "create_token")

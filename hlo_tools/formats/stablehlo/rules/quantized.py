@@ -68,7 +68,7 @@ def _quantized(site: Site, x: Instruction, quantization: Quantization, stored: A
     type, (low, high), axis, scales, zeros = quantization
     if not isinstance(x.shape, ArrayShape):
         raise HloError(f"the result is written as {stored}, but the operands give {x.shape}")
-    x = site.emit(ops.Divide(), x, _parameter(site, type, scales, axis, stored))
-    x = site.emit(ops.Add(), x, _parameter(site, type, zeros, axis, stored))
+    x = site.emit(ops.Divide(), x, _parameter(site, type, scales, axis, x.array))
+    x = site.emit(ops.Add(), x, _parameter(site, type, zeros, axis, x.array))
     x = site.emit(ops.Clamp(), site.full(x.array, low), x, site.full(x.array, high))
     return site.convert(site.emit(ops.RoundNearestEven(), x), stored.type)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from hlo_tools.errors import HloError
+from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.meshes import MeshSharding, manual_axes, mesh_shardings
-from hlo_tools.formats.stablehlo.rules.control import called
+from hlo_tools.formats.stablehlo.refinement import refined
+from hlo_tools.formats.stablehlo.rules.control import called, region_body
 from hlo_tools.formats.stablehlo.rules.plain import zipped
 from hlo_tools.formats.stablehlo.site import Site, identifier, reads
 from hlo_tools.formats.stablehlo.types import read_type
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.shapes import ArrayShape, TupleShape
+from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, TupleShape
 from hlo_tools.ir.sharding_hints import DIRECTIONS
 
 
@@ -34,6 +35,8 @@ def sharding_constraint(site: Site) -> Instruction:
 @reads("sdy.all_reduce", "sdy.reduce_scatter", "sdy.sharded_to_unreduced", "sdy.replicated_to_unreduced")
 def explicit_collective(site: Site) -> Instruction:
     """These work on global arrays, whose values they keep. The partitioner finds the collective from the shardings."""
+    if site.attributes.raw("reduction_op", 0) not in (0, "sum"):
+        raise UnsupportedError("HLO's unreduced values are partial sums, so reduction_op must be sum")
     return _constrained(site, "out_sharding")
 
 
@@ -55,7 +58,7 @@ def propagation_barrier(site: Site) -> list[Instruction]:
     return [instr]
 
 
-@reads("sdy.data_flow_edge")
+@reads("sdy.data_flow_edge", "sdy.func_data_flow_edge")
 def data_flow_edge(site: Site) -> Instruction:
     return site.arrays(1)[0]
 
@@ -64,7 +67,22 @@ def data_flow_edge(site: Site) -> Instruction:
 def named_computation(site: Site) -> Instruction:
     name = site.attributes.raw("name")
     name = name.content.strip('"') if isinstance(name, Token) else str(name)
-    return called(site, identifier(name), site.operands, site.shape)[0]
+    return called(site, identifier(name), site.operands)
+
+
+def _shard(sharding: MeshSharding, axes: frozenset[str], shape: Shape) -> Shape:
+    if not isinstance(shape, ArrayShape):
+        return shape
+    cut = sharding.cut(axes, shape).shard_shape(shape)
+    dims = (whole if whole == UNBOUNDED else part for whole, part in zip(shape.dims, cut.dims, strict=True))
+    return ArrayShape(shape.type, dims, cut.layout, shape.dynamic)
+
+
+def _whole(sharding: MeshSharding, axes: frozenset[str], shard: Shape) -> Shape:
+    if not isinstance(shard, ArrayShape) or shard.dynamic:
+        return shard
+    counts = sharding.cut(axes, shard).counts
+    return shard.with_dims(size * count for size, count in zip(shard.dims, counts, strict=True))
 
 
 @reads("sdy.manual_computation")
@@ -74,15 +92,16 @@ def manual_computation(site: Site) -> list[Instruction]:
     inner = outer | own
     (region,) = site.regions(1)
     inputs = zipped(operands=site.operands, arguments=region.arguments, in_shardings=_shardings(site, "in_shardings"))
-    shards = [sharding.enter(site, x, read_type(to.type).shape, outer, inner) for x, to, sharding in inputs]
-    results = zipped(results=site.shapes, out_shardings=_shardings(site, "out_shardings"))
-    local = [
-        sharding.cut(own, shape).shard_shape(shape) if isinstance(shape, ArrayShape) else shape
-        for shape, sharding in results
+    shards = [
+        sharding.enter(site, x, refined(read_type(to.type).shape, _shard(sharding, own, x.shape)), outer, inner)
+        for x, to, sharding in inputs
     ]
-    call, body = called(site, "shmap_body", shards, local[0] if len(local) == 1 else TupleShape(local))
+    results = zipped(results=site.shapes, out_shardings=_shardings(site, "out_shardings"))
+    local = [_shard(sharding, own, shape) for shape, sharding in results]
+    body, passed = region_body(site, "shmap_body", shards)
     body.manual_axes = inner
+    call = site.become(ops.Call(body.computation), passed, local[0] if len(local) == 1 else TupleShape(local))
     return [
-        sharding.leave(site, x, shape, outer, inner)
+        sharding.leave(site, x, refined(shape, _whole(sharding, own, x.shape)), outer, inner)
         for x, (shape, sharding) in zip([call] if len(local) == 1 else site.elements(call), results, strict=True)
     ]
