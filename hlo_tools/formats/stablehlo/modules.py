@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hlo_tools.errors import HloError, Source, UnsupportedError, nearest_hint
 from hlo_tools.formats.selection import DEFAULT, Selection
 from hlo_tools.formats.stablehlo import bounds, rules
-from hlo_tools.formats.stablehlo.annotations import annotate
+from hlo_tools.formats.stablehlo.annotations import annotate, frontend_attributes_of
 from hlo_tools.formats.stablehlo.attributes import Attributes
 from hlo_tools.formats.stablehlo.entries import Entry, entry_name
 from hlo_tools.formats.stablehlo.exported import Export
@@ -62,6 +62,8 @@ def _module(operation: Operation, program: Program, selection: Selection, export
         while program.bodies:
             program.results_of(program.bodies.popleft())
         entry.read_interface(module)
+        if frontend := frontend_attributes_of(attributes.struct("mhlo.frontend_attributes").values):
+            module.extras += (("frontend_attributes", f"{{{frontend}}}"),)  # Shardy's meshes are among them
     if program.sizes_needed:
         module.remarks += (f"{name} has symbolic sizes: {program.sizes_needed.signature.advice}",)
     module.stack_frames = program.frames.finish()

@@ -14,6 +14,7 @@ from hlo_tools.formats.stablehlo.rules.plain import random_algorithm
 from hlo_tools.formats.stablehlo.site import RULES, Rule, Site, rule_name
 from hlo_tools.formats.stablehlo.size_arithmetic import known_sizes
 from hlo_tools.ir import ops
+from hlo_tools.ir.attributes import ReplicaGroups
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.shapes import TupleShape
 
@@ -93,8 +94,17 @@ def _dynamic_rng_bit_generator(site: Site) -> Instruction:
     return site.emit(ops.RngBitGenerator(random_algorithm(site.attributes)), state, shape=shape)
 
 
+def _ragged_all_to_all(site: Site) -> Instruction:
+    config = site.attributes.struct(
+        "mhlo.backend_config" if "mhlo.backend_config" in site.attributes else "backend_config"
+    )
+    groups = ReplicaGroups(tuple(config.rows("replica_groups")))
+    return site.become(ops.RaggedAllToAll(channel_id=config.integer("channel_id", 0) or None, replica_groups=groups))
+
+
 _STAND_INS: dict[str, Rule] = {
     "ApproxTopK": _approximate_top_k,
+    "ragged_all_to_all": _ragged_all_to_all,
     "shape_assertion": _shape_assertion,
     "stablehlo.dynamic_approx_top_k": _approximate_top_k,
     "stablehlo.dynamic_reduce_window": _dynamic_reduce_window,
