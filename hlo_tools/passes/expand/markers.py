@@ -6,10 +6,11 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.passes.registry import Permit, computation_pass
-from hlo_tools.passes.rewriting import Rules
+from hlo_tools.passes.rewriting import Rules, rule_pass
 
 SHARDING_RULES = Rules(forced=True)
 BARRIER_RULES = Rules(forced=True)
+DOMAIN_RULES = rule_pass("domain-remover", "Remove each `domain`, and keep the shardings.", forced=True)
 
 
 @computation_pass("sharding-remover", value_preserving=False, required=True)
@@ -22,6 +23,7 @@ def remove_shardings(computation: Computation, *, permit: Permit) -> None:
             computation.update(instr)
 
 
+@DOMAIN_RULES.rule(ops.Domain)
 @SHARDING_RULES.rule(ops.CustomCall, ops.Domain)
 def remove_marker(instr: Instruction, b: Builder) -> Instruction | None:
     """marker(x) -> x"""

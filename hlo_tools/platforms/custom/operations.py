@@ -14,6 +14,7 @@ from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer
+from hlo_tools.passes.expand import math_functions
 from hlo_tools.passes.registry import Pass
 from hlo_tools.platforms.compiled.platform import CompiledPlatform
 from hlo_tools.platforms.executable import Executable
@@ -31,6 +32,7 @@ _GIVEN = frozenset(op.opcode for op in (ops.Parameter, ops.Constant, ops.Tuple, 
 # Each expander, with the opcodes that it removes. These are part of prepare-for-codegen.
 _PREPARING = {
     "batchnorm_expander": ("batch-norm-grad", "batch-norm-inference", "batch-norm-training"),
+    "shuffle-expander": ("shuffle",),
     "ragged_dot_rewriter": ("ragged-dot",),
     "scaled-dot-rewriter": ("scaled-dot",),
     "scan_expander": ("scan",),
@@ -54,6 +56,9 @@ _LOWERING = {
     "element-loop-expander": ("map",),
     "reverse-expander": ("reverse",),
     "gather_expander{only_trivial=false}": ("gather",),
+    "math-function-expander": math_functions.OPCODES,
+    "fma-expander": ("fma",),
+    "mulhi-expander": ("mulhi",),
     "logistic-expander": ("logistic",),
     "clamp-expander": ("clamp",),
 }
