@@ -5,13 +5,14 @@ This package can be imported without jax. Calling it then is an HloError that sa
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from hlo_tools.errors import HloError
+from hlo_tools.formats.jax_version import OLDEST_JAX, require_jax
 
 if TYPE_CHECKING:
     from hlo_tools.ir.module import Module
@@ -80,12 +81,11 @@ def install_passes(names: Sequence[str], *, options: Mapping[str, object] | None
 
 def _prepare() -> None:
     """Check that jax is there, and load the installed plug-ins."""
-    hint = "pip install 'hlo_tools[xla]'"
-    if importlib.util.find_spec("jax") is None:
-        raise HloError("hlo_tools.jax needs jax, which is not installed", hint=hint)
+    require_jax("hlo_tools.jax")
     try:
         importlib.import_module("hlo_tools.jax.internals")
     except ImportError as error:
+        hint = f"jax may be newer than hlo_tools: upgrade hlo_tools, or pip install jax=={OLDEST_JAX}"
         raise HloError(f"hlo_tools.jax does not work with the installed jax: {error}", hint=hint) from None
     from hlo_tools.plugins.loading import discover
 

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from hlo_tools.analysis.annotations import SHARDY_TARGETS, target
+from hlo_tools.formats.jax_version import has_jaxlib
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import ReplicaGroups
 from hlo_tools.ir.builder import Builder
@@ -56,10 +58,22 @@ def _old_id(b: Builder, instr: Instruction, grid: Grid) -> Instruction:
 def leave_to_shardy(module: Module) -> bool:
     """Whether the module has Shardy's annotations. GSPMD's beside them go, or jaxlib would use that partitioner."""
     if not _is_for_shardy(module):
-        return False
+        return _leave_named_shardings(module)
     for instr in module.instructions():
         if instr is module.entry.root or "xla.sdy.sharding" in str(instr.frontend_attributes):
             instr.sharding = None
+    return True
+
+
+def _leave_named_shardings(module: Module) -> bool:
+    """Newer JAX tells Shardy everything in named shardings. An older jaxlib crashes on such a manual computation."""
+    if not any(target(instr) in SHARDY_TARGETS for instr in module.instructions()):
+        return False
+    if not has_jaxlib("0.12"):
+        run_pipeline(module, ["shardy-import"], Options())
+        return False
+    if isinstance(module.entry.root.op, ops.Tuple):
+        module.entry.root.sharding = None
     return True
 
 

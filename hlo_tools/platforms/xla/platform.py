@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
 from hlo_tools.analysis.devices import grid_of, is_partitioned
-from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.errors import UnsupportedError
+from hlo_tools.formats.jax_version import require_jax
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
@@ -28,8 +28,8 @@ _SERVED_HERE = ("xla_dump_hlo_snapshots", "xla_dump_hlo_unoptimized_snapshots") 
 class XlaExecutable(Executable):
     def __init__(self, backend: str, module: Module, options: Options) -> None:
         super().__init__(module)
-        _require_jax()
-        from hlo_tools.platforms.xla import pjrt
+        require_jax("the xla platform")
+        from hlo_tools.platforms.xla import expansions, pjrt
 
         self._parameters, self._results = [leaf for _, leaf in self._leaves], module.entry.root.shape.arrays()
         grid = grid_of(module)
@@ -40,7 +40,7 @@ class XlaExecutable(Executable):
                 f"{module.name} has {grid.replicas} replicas with split arguments or results, which jaxlib cannot load",
                 hint="partition it first, with hlo-opt --passes=sharding-propagation,spmd-partitioning",
             )
-        remarks = prepare(module)
+        remarks = [*prepare(module), *expansions.expand_what_is_lacking(module, backend)]
         shardy = grid.partitions > 1 and leave_to_shardy(module)
         self._callbacks = Callbacks(module, backend)
         # Not as text: XLA prints the constant -0.0 as `-0`, as we do, but reads that as +0.0.
@@ -101,11 +101,6 @@ def _optimized_here(backend: str, text: str, options: Options) -> str:
     from hlo_tools.formats.text import parse_module
 
     return XlaExecutable(backend, parse_module(text, "<module>"), options).program.optimized_text()
-
-
-def _require_jax() -> None:
-    if not all(map(importlib.util.find_spec, ("jax", "jaxlib"))):
-        raise HloError("the xla platform needs jax", hint="install the xla extra: pip install 'hlo_tools[xla]'")
 
 
 PLATFORM = platform_for("cpu")

@@ -1,0 +1,92 @@
+"""Expanding what the installed jaxlib lacks, and nothing else: XLA is the one on trial."""
+
+from __future__ import annotations
+
+from hlo_tools.errors import UnsupportedError
+from hlo_tools.ir import ops
+from hlo_tools.ir.attributes import Ordering
+from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.types import PRED
+from hlo_tools.options import Options
+from hlo_tools.passes.driver import Observer, run_pipeline
+from hlo_tools.passes.expand import math_functions
+from hlo_tools.passes.inlining import drop_unused_computations
+from hlo_tools.passes.patterns import has_static_shapes
+from hlo_tools.passes.stablehlo.padding import pad_inside
+from hlo_tools.platforms.xla import probes
+
+# Each expander, with the opcodes of which some jaxlib lacks some form. It comes before those for what it builds.
+_EXPANDERS = {
+    "convert-async-to-sync": ("async-start", "copy-start"),
+    "single-device-collective-remover": ("collective-broadcast", "collective-reduce", "ragged-all-to-all"),
+    "rooted-collective-expander": ("collective-broadcast", "collective-reduce"),
+    "domain-remover": ("domain",),
+    "ragged_dot_rewriter": ("ragged-dot",),
+    "scaled-dot-rewriter": ("scaled-dot",),
+    "shuffle-expander": ("shuffle",),
+    "weak-order-expander": ("compare",),
+    "math-function-expander": math_functions.OPCODES,
+    "fma-expander": ("fma",),
+    "mulhi-expander": ("mulhi",),
+    "stochastic_convert_decomposer": ("stochastic-convert",),
+    "bitcast_dtypes_expander": ("bitcast-convert",),
+}
+_SUSPECT_OPCODES = frozenset().union(*_EXPANDERS.values())
+
+
+def expand_what_is_lacking(module: Module, backend: str) -> list[str]:
+    """Edit the module, and give a remark that names what was expanded."""
+    gaps = _Gaps(backend)
+    if not (lacking := list(filter(gaps.is_lacking, module.instructions()))):
+        return []
+    if not all(map(has_static_shapes, lacking)):
+        pad_inside(module)
+    opcodes = {instr.op.opcode for instr in lacking}
+    run_pipeline(module, [name for name, its in _EXPANDERS.items() if opcodes.intersection(its)], Options(), [gaps])
+    drop_unused_computations(module)
+    for instr in module.instructions():
+        if probes.crashes(backend, instr):
+            message = f"{instr.op.opcode} %{instr.name}: XLA lacks it on {backend}, and it has no expansion here"
+            raise UnsupportedError(message, place=instr.place)
+    names = ", ".join(sorted(gaps.expanded))
+    remark = f"the installed jaxlib lacks these on {backend}, so XLA gets our expansion of each: {names}"
+    return [remark] if names else []
+
+
+class _Gaps(Observer):
+    """Holds the expanders back from all that XLA has, and notes what they rewrite."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self.expanded: set[str] = set()
+
+    def is_lacking(self, instr: Instruction) -> bool:
+        return _is_suspect(instr) and probes.lacks(self._backend, instr)
+
+    def before_rewrite(self, rule: str, instr: Instruction) -> bool:
+        if is_lacking := self.is_lacking(instr):
+            self.expanded.add(_form(instr))
+        return is_lacking
+
+
+def _is_suspect(instr: Instruction) -> bool:
+    """Only these cost a probe."""
+    match instr.op:
+        case ops.Compare():
+            return instr.op.type is Ordering.WEAKORDER
+        case ops.BitcastConvert():
+            source, target = instr.operands[0].array.type, instr.array.type
+            return source.bits != target.bits or PRED in (source, target) or target.is_complex
+    return instr.op.opcode in _SUSPECT_OPCODES
+
+
+def _form(instr: Instruction) -> str:
+    match instr.op:
+        case ops.Compare():
+            return "compare with order=WEAK"
+        case ops.BitcastConvert() | ops.StochasticConvert():
+            return f"{instr.op.opcode} from {instr.operands[0].array.type} to {instr.array.type}"
+        case ops.MathFunction() | ops.Fma() | ops.Mulhi():
+            return f"{instr.op.opcode} of {instr.array.type}"
+    return instr.op.opcode
