@@ -16,10 +16,11 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import F32, S32, ElementType
+from hlo_tools.passes.library.cudnn_sequences import Sequences, from_pages
 from hlo_tools.passes.library.gpu_calls import Operands, amax, largest, narrowed, outputs, reshaped, result, scaled
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply, compare, picked, total
+from hlo_tools.passes.shorthands import apply, compare, total
 
 _MASKS = ("NO_MASK", "PADDING", "CAUSAL", "PADDING_CAUSAL", "ALIBI")
 _FORMS = [f"__cudnn$fmha{bias}Softmax{dropout}" for bias in ("", "ScaleBias") for dropout in ("", "Dropout")]
@@ -49,9 +50,9 @@ class _Attention:
         self.scale = config.number("fmha_scale")
         self._has_bias = "ScaleBias" in instr.op.custom_call_target
         self._bias: Instruction | None = None
-        self._lengths: list[Instruction] = []
+        self._sequences: dict[int, Sequences] = {}  # of the queries and of the keys
         self.q, self.k, self.v = map(self.take, "QKV")
-        self._heads = self.q.array.dims[_HEAD]
+        self._batch, self._heads = self.q.array.dims[:2]
         self._shared_heads = self.k.array.dims[_HEAD]
         if not self._shared_heads or self._heads % self._shared_heads:
             raise UnsupportedError(f"{self._heads} query heads cannot share {self._shared_heads} key heads")
@@ -69,19 +70,24 @@ class _Attention:
     def take_bias(self) -> None:
         self._bias = self.operands.take("the bias", rank=4) if self._has_bias else None
 
-    def take_lengths_and_pages(self) -> None:
-        is_paged = self._config.flag("is_paged_attention")
-        if is_paged or "PADDING" in self._mask:
-            self._lengths = [self.operands.take(f"the lengths of {role}") for role in "QK"]
+    def take_sequences(self) -> None:
+        """The last operands. Afterwards each row of the batch is one sequence, with zeros past its end."""
+        b, take = self.b, self.operands.take
+        is_paged, is_packed = self._config.flag("is_paged_attention"), self._config.integer("max_seg_per_batch") > 1
+        if is_paged or is_packed or "PADDING" in self._mask:
+            lengths = [take(f"the lengths of {role}") for role in "QK"]
+            offsets = [take(f"the offsets of {role}") if is_packed else None for role in "QK"]
+            self._sequences = dict(zip((_QUERY, _KEY), map(Sequences, lengths, offsets), strict=True))
         if is_paged:
-            self.k, self.v = (self._from_pages(x, self.operands.take("a page table", rank=4)) for x in (self.k, self.v))
+            self.k, self.v = (from_pages(b, x, take("a page table", rank=4)) for x in (self.k, self.v))
+        self.operands.finish()
+        self.q, self.k, self.v = self.unpacked(self.q, _QUERY), self.unpacked(self.k, _KEY), self.unpacked(self.v, _KEY)
 
-    def _from_pages(self, pages: Instruction, table: Instruction) -> Instruction:
-        """The batch dimension of a paged cache holds pages, and the table lists those of each sequence."""
-        b, (_, heads, length, features), (batch, _, count, _) = self.b, pages.array.dims, table.array.dims
-        chosen = picked(b, pages, _BATCH, reshaped(b, table, [batch * count]))
-        chosen = b.transpose(b.reshape(chosen, (batch, count, heads, length, features)), (0, 2, 1, 3, 4))
-        return b.reshape(chosen, (batch, heads, count * length, features))
+    def unpacked(self, x: Instruction, side: int) -> Instruction:
+        return self._sequences[side].unpacked(self.b, x) if self._sequences else x
+
+    def packed(self, x: Instruction, side: int) -> Instruction:
+        return self._sequences[side].packed(self.b, x, self._batch) if self._sequences else x
 
     def product(self, x: Instruction, x_summed: int, y: Instruction, y_summed: int) -> Instruction:
         """A matrix product for each head. In grouped-query attention, neighbouring heads share one of `y`."""
@@ -122,10 +128,7 @@ class _Attention:
             conditions.append(b.compare(Direction.LE, key, query))
         if 0 < (window := self._config.integer("sliding_window_length")) < shape.dims[_QUERY]:
             conditions.append(compare(b, Direction.LT, b.emit(ops.Subtract(), query, key), window))
-        for position, lengths in zip((query, key), self._lengths, strict=False):
-            lengths = b.convert(reshaped(b, lengths, shape.dims[:1]), S32)
-            conditions.append(b.compare(Direction.LT, position, b.broadcast(lengths, shape.dims, [_BATCH])))
-        return conditions
+        return conditions + [x.is_inside(b, shape.dims, side) for side, x in self._sequences.items()]
 
     def softmax(self, scores: Instruction) -> tuple[Instruction, Instruction]:
         """The weights, and the log of the sum of each row's exponentials, from which the gradient recomputes them."""
@@ -160,8 +163,6 @@ def _refuse_unknown_forms(op: ops.CustomCall, config: Config, mask: str) -> None
     if rate := config.number("dropout_rate"):
         message = f"it drops {rate:g} of the weights, and only cuDNN knows which"
         raise UnsupportedError(message, hint="set the dropout rate to 0, and dump the program again")
-    if config.integer("max_seg_per_batch") > 1:
-        raise UnsupportedError("several sequences packed into one row of the batch are not supported")
     if op.called_computations:
         raise UnsupportedError("a computation that modifies the scores is not supported")
     if mask == "ALIBI":
@@ -170,30 +171,29 @@ def _refuse_unknown_forms(op: ops.CustomCall, config: Config, mask: str) -> None
 
 @library_call(*_FORMS)
 def attention(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction:
-    """(Q, K, V, [bias], [lengths], [page tables]) -> (O, [statistics])"""
+    """(Q, K, V, [bias], [lengths], [offsets], [page tables]) -> (O, [statistics])"""
     a = _Attention(instr, b, _FORWARD)
     a.take_bias()
-    a.take_lengths_and_pages()
-    a.operands.finish()
+    a.take_sequences()
     weights, statistics = a.softmax(a.scores())
-    return result(instr, b, a.product(weights, _KEY, a.v, _POSITION), statistics)
+    return result(instr, b, a.packed(a.product(weights, _KEY, a.v, _POSITION), _QUERY), statistics)
 
 
 @library_call(*(f"{form}Backward" for form in _FORMS))
 def attention_gradient(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction:
-    """(Q, K, V, statistics, dO, [bias], O, [lengths]) -> (dQ, dK, dV, [dbias])"""
+    """(Q, K, V, statistics, dO, [bias], O, [lengths], [offsets]) -> (dQ, dK, dV, [dbias])"""
     a = _Attention(instr, b, _BACKWARD)
     statistics, d_output = a.operands.take("the statistics"), a.take("dO")
     a.take_bias()
     products = b.emit(ops.Multiply(), a.take("O"), d_output)
-    a.take_lengths_and_pages()
-    a.operands.finish()
+    a.take_sequences()
+    d_output, products = a.unpacked(d_output, _QUERY), a.unpacked(products, _QUERY)
     weights = a.exponentials(a.scores(), statistics)
     d_scores = a.score_gradient(weights, a.product(d_output, _FEATURE, a.v, _FEATURE), products)
     dq = scaled(b, a.product(d_scores, _KEY, a.k, _POSITION), a.scale)
     dk = scaled(b, a.shared_gradient(a.product(d_scores, _QUERY, a.q, _POSITION)), a.scale)
     dv = a.shared_gradient(a.product(weights, _QUERY, d_output, _POSITION))
-    return result(instr, b, dq, dk, dv, *a.bias_gradient(d_scores))
+    return result(instr, b, a.packed(dq, _QUERY), a.packed(dk, _KEY), a.packed(dv, _KEY), *a.bias_gradient(d_scores))
 
 
 def _factors(operands: Operands, names: str) -> dict[str, Instruction]:
