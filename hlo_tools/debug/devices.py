@@ -156,7 +156,7 @@ class Devices(NamedTuple):
     def expanded(self) -> Devices:
         """The same devices, for a copy of the module with plain HLO in the place of its library calls."""
         options = Options(identity_custom_calls=self.identities)
-        return self._replace(module=transforms(["library-call-expander"]).optimize(self.module, options))
+        return self._replace(module=transforms(["library-call-expander{strict=false}"]).optimize(self.module, options))
 
     def program(self, entry: Computation) -> Program:
         from hlo_tools.interpreter.evaluator import Program

@@ -14,6 +14,7 @@ from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
+from hlo_tools.ir.unknowns import refuse_unknowns
 from hlo_tools.options import Options
 from hlo_tools.platforms.distributed import Distributed
 from hlo_tools.platforms.executable import Executable
@@ -69,9 +70,9 @@ class Platform:
 
     def build(self, module: Module, options: Options, observers: Sequence[Observer] = ()) -> Executable:
         """All the way from a module as it was read. The module is not changed."""
-        _check_constants(module)
+        _check_runnable(module)
         dump = _dump_for(module, options)
-        executable = self.with_signature(module, self._compile(module, options, observers, dump))
+        executable = self.with_signature(module, self._compile_or_explain(module, options, observers, dump))
         if module.replica_count * module.num_partitions > 1 or communicates(module):
             executable = self._distribute(module, options, executable)
         if dump and dump.takes_snapshots:
@@ -82,9 +83,22 @@ class Platform:
 
     def build_for_devices(self, module: Module, options: Options, observers: Sequence[Observer] = ()) -> Distributed:
         """Like `build`, for a caller that deals with each device, even if there is just one. It takes no snapshots."""
-        _check_constants(module)
-        compiled = self._compile(module, options, observers, _dump_for(module, options))
+        _check_runnable(module)
+        compiled = self._compile_or_explain(module, options, observers, _dump_for(module, options))
         return self._distribute(module, options, self.with_signature(module, compiled))
+
+    def _compile_or_explain(
+        self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
+    ) -> Executable:
+        """A library call that could not be expanded is refused as unknown. Its expansion can say more."""
+        try:
+            return self._compile(module, options, observers, dump)
+        except HloError:
+            from hlo_tools.passes.library.expander import expanded, library_calls
+
+            for call in library_calls(module, options.identity_custom_calls, self.own_calls):
+                expanded(call, options.identity_custom_calls)
+            raise
 
     def _compile(
         self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
@@ -132,7 +146,7 @@ class Platform:
 
         if not library_calls(module, options.identity_custom_calls, self.own_calls):
             return self
-        spec = f"{EXPANDER}{{keep={'+'.join(self.own_calls)}}}" if self.own_calls else EXPANDER
+        spec = f"{EXPANDER}{{strict=false,keep={'+'.join(self.own_calls)}}}"  # the stages can be shown in any case
         return dataclasses.replace(self, pipeline=(spec, *self.pipeline))
 
     def for_running(self, options: Options) -> Options:
@@ -189,7 +203,8 @@ def compile_nothing(module: Module, options: Options) -> Executable:
     raise HloError("the platform transforms only runs passes", hint="to run a module, use cpu or interpreter")
 
 
-def _check_constants(module: Module) -> None:
+def _check_runnable(module: Module) -> None:
+    refuse_unknowns(module)
     for instr in elided_constants(module):
         raise HloError(
             f"constant %{instr.name} was elided as {{...}}, so its values are unknown",

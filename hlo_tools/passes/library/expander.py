@@ -21,17 +21,25 @@ EXPANDER = "library-call-expander"
 
 
 @module_pass(EXPANDER, required=True)
-def expand_library_calls(module: Module, *, keep: str = "", options: Options, permit: Permit) -> None:
+def expand_library_calls(
+    module: Module, *, keep: str = "", strict: bool = True, options: Options, permit: Permit
+) -> None:
     """Rewrite each call to a library such as cuBLAS, cuDNN or cuSOLVER as plain HLO.
 
     The targets of `--identity_custom_calls` give way to their operands. `keep` lists targets to leave, joined by `+`.
+    Without `strict`, a call of a form that has no expansion stays too.
     """
     wrapped = {x.op.calls for x in module.instructions() if isinstance(x.op, ops.AsyncStart)}
     calls = library_calls(module, options.identity_custom_calls, keep.split("+"))
     for instr in calls:
         if (computation := instr.parent) is None or not permit("expand_library_call", instr):
             continue
-        body = expanded(instr, options.identity_custom_calls)
+        try:
+            body = expanded(instr, options.identity_custom_calls)
+        except UnsupportedError:
+            if strict:
+                raise
+            continue
         if computation in wrapped:  # an async operation wraps just one instruction
             instr.backend_config = ""
             computation.update(instr, op=ops.Call(body))
