@@ -46,3 +46,9 @@ def is_constant(x: Instruction) -> bool:
 def same_number(x: Any, y: Any) -> bool:
     """Equality of real numbers that tells the two zeros apart. None equals nothing."""
     return x is not None and bool(x == y) and math.copysign(1, x) == math.copysign(1, y)
+
+
+def result_layout_matters(instr: Instruction) -> bool:
+    """cuBLASLt adds a bias along the minor dimension of its result, so another layout would give other values."""
+    is_matmul = isinstance(instr.op, ops.CustomCall) and instr.op.custom_call_target.startswith("__cublas$lt$")
+    return is_matmul and instr.shape.without_layout() is not instr.shape

@@ -7,6 +7,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.passes.expand.bitcasts import decompose_bitcasts
 from hlo_tools.passes.inlining import inline_all
+from hlo_tools.passes.patterns import result_layout_matters
 from hlo_tools.passes.registry import Permit, Pipeline, computation_pass, module_pass, register
 
 
@@ -31,7 +32,7 @@ def _needs_layout(instr: Instruction) -> bool:
     op = instr.op
     if isinstance(op, ops.CustomCall) and op.operand_layout_constraints is not None:
         return not op.custom_call_target.startswith("lapack_") or _meets_bitcast(instr)
-    return _meets_bitcast(instr)
+    return result_layout_matters(instr) or _meets_bitcast(instr)
 
 
 def _meets_bitcast(instr: Instruction) -> bool:

@@ -16,6 +16,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape, Layout, Shape
+from hlo_tools.passes.patterns import result_layout_matters
 
 # These compute an index for each element anyway, so they read any layout and write any other.
 _REARRANGING = (
@@ -115,6 +116,8 @@ class Constraints:
             return self._control_flow(instr)
         if isinstance(op, ops.CustomCall) and op.operand_layout_constraints is not None:
             return self._fixed(instr.shape, op.operand_layout_constraints)
+        if result_layout_matters(instr):
+            return self._fixed(instr.shape, shapes)
         if isinstance(op, ops.CustomCall) or op.opcode in self._row_major:
             return self._fixed(instr.shape.without_layout(), [shape.without_layout() for shape in shapes])
         if _keeps_layouts(instr):

@@ -15,6 +15,7 @@ from hlo_tools.ir.module import Module, StackFrames
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.strings import is_dictionary
+from hlo_tools.ir.unknowns import HEADER_ATTRIBUTES, remarks_on_unknowns
 from hlo_tools.passes.registry import module_pass
 
 _PUBLIC_TARGET = re.compile(
@@ -36,7 +37,8 @@ _PUBLIC_SETTING = re.compile(
 _PUBLIC_OPAQUE = re.compile(r"unspecified_dims=\[[\d,]*\]|\d+")
 _PUBLIC_THREADS = ("main", "host", "parallel", "sparsecore")
 _PUBLIC_HEADER = re.compile(r"alias_passthrough_params|allow_spmd_sharding_propagation_to_\w+")
-_CHOICE_KEYS = re.compile(r"kind|epilogue|algorithm|\w+_(mode|type|precision)")  # their strings name enumerators
+# Their strings name enumerators.
+_CHOICE_KEYS = re.compile(r"kind|epilogue|algorithm|transpose_a|\w+_(mode|type|precision)")
 _CONFIG_TOKEN = re.compile(r'(?P<key>"\w+"|\b\w+)\s*(?::(?!\s*[a-z]+\d+\b)|=)|(?P<string>"(?:[^"\\]|\\.)*+")')
 _NUMBER = re.compile(r'"(-?\d+(\.\d+)?(e[-+]?\d+)?|true|false)"')
 
@@ -54,6 +56,7 @@ def strip_metadata(module: Module, *, keep_custom_calls: bool = False) -> None:
     for number, computation in enumerate(module.computations(), 1):
         computation.name = "main" if computation is module.entry else f"computation.{number}"
         computation.execution_thread = stripper.thread(computation.execution_thread)
+        computation.extras = tuple(extra for extra in computation.extras if extra[0] != "backend_config")
         for instr in computation.post_order():
             counts[instr.op.opcode] += 1
             before = _annotations(instr)
@@ -61,6 +64,8 @@ def strip_metadata(module: Module, *, keep_custom_calls: bool = False) -> None:
             stripper.annotations(instr)
             if (op := stripper.op(instr.op)) != instr.op or _annotations(instr) != before:
                 computation.update(instr, op=op)
+    if remarks_on_unknowns(module):
+        module.remarks += ("unknown opcodes and attributes are not stripped, and may hold names from your code",)
 
 
 def _annotations(x: Instruction) -> tuple[object, ...]:
@@ -74,7 +79,11 @@ class _Stripper:
         self._aliases: dict[str, dict[str, str]] = {}
 
     def header(self, module: Module) -> tuple[tuple[str, str], ...]:
-        kept = [(name, text) for name, text in module.extras if _PUBLIC_HEADER.fullmatch(name)]
+        kept = [
+            (name, text)
+            for name, text in module.extras
+            if _PUBLIC_HEADER.fullmatch(name) or name not in HEADER_ATTRIBUTES
+        ]
         attributes = self._frontend_attributes(module.frontend_attributes)
         return (*kept, ("frontend_attributes", f"{{{attributes}}}")) if attributes else tuple(kept)
 
@@ -83,7 +92,7 @@ class _Stripper:
 
     def annotations(self, instr: Instruction) -> None:
         instr.metadata = ""
-        instr.extras = tuple(extra for extra in instr.extras if extra[0] == "parameter_replication")
+        instr.extras = tuple(extra for extra in instr.extras if extra[0] not in ("origin", "statistics"))
         instr.sharding = instr.sharding and Sharding(plain_sharding(instr.sharding.text))
         instr.frontend_attributes = self._frontend_attributes(instr.frontend_attributes)
         if not isinstance(instr.op, ops.CustomCall):
@@ -93,6 +102,8 @@ class _Stripper:
             instr.backend_config = _config(instr.backend_config, any_key=True) if is_public else ""
 
     def op(self, op: Op) -> Op:
+        if isinstance(op, ops.Unknown):
+            return op.replace(known=op.known and self.op(op.known))
         changes: dict[str, Any] = {}
         for name, value in vars(op).items():
             if name == "custom_call_target" and not (self._keep_custom_calls or _PUBLIC_TARGET.fullmatch(value)):
