@@ -24,6 +24,7 @@ from jaxlib import _jax
 from jaxlib.cpu import _lapack
 
 import hlo_tools
+from hlo_tools.errors import UnsupportedError
 from hlo_tools.options import Options
 from hlo_tools.passes.stablehlo.export import stablehlo_text
 
@@ -52,7 +53,7 @@ def outcome(path: Path, cases: ModuleType, run: bool) -> str:
     saved = path.with_name(path.stem.removesuffix(".opt") + ".npz")
     try:
         text = stablehlo_text(module, Options(), lambda remark: None)
-    except hlo_tools.UnsupportedError as error:
+    except UnsupportedError as error:
         if run and saved.exists():
             raise
         print(f"{path.name} is refused: {error.message}", flush=True)

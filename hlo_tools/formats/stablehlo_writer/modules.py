@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
-from hlo_tools.errors import UnsupportedError
+from hlo_tools.errors import Place, UnsupportedError
 from hlo_tools.formats.stablehlo_writer import interface, rules  # noqa: F401  (importing registers the rules)
 from hlo_tools.formats.stablehlo_writer.annotations import leaf_shardings, leaves
 from hlo_tools.formats.stablehlo_writer.locations import Locations
@@ -17,8 +17,9 @@ from hlo_tools.formats.stablehlo_writer.syntax import Names, dictionary, spaced,
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.op import Op
+from hlo_tools.ir.op import OPCODES, Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
+from hlo_tools.ir.unknowns import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES, NEWER
 
 _ASYNCHRONOUS = (
     *(ops.AsyncStart, ops.AsyncUpdate, ops.AsyncDone, ops.CopyStart, ops.CopyDone),
@@ -35,7 +36,6 @@ NO_COUNTERPART: dict[type[Op], str] = {
     ops.Shuffle: "StableHLO has no shuffle",
     ops.StochasticConvert: "StableHLO has no stochastic rounding",
 }
-_HINTS = ("origin", "parameter_replication", "statistics")  # those of an instruction's extras that change no result
 
 # A region that would be deeper than this, or that would repeat a longer computation, only calls a function.
 # That keeps the text linear in the module's size, and the recursion shallow.
@@ -55,13 +55,14 @@ def write_module(module: Module) -> Written:
 
 
 @contextmanager
-def _blaming(instr: Instruction) -> Iterator[None]:
+def _blaming(kind: str, name: str, place: Place | None = None) -> Iterator[None]:
+    """Name the innermost thing that was being written."""
     try:
         yield
     except UnsupportedError as error:
         if not error.message.startswith("cannot write "):
-            error.message = f"cannot write {instr.opcode} %{instr.name} as StableHLO: {error.message}"
-            error.place = instr.place
+            error.message = f"cannot write {kind} %{name} as StableHLO: {error.message}"
+            error.place = place
         raise
 
 
@@ -73,6 +74,11 @@ class _Writer:
         self._symbols, self._functions = Names(), dict[Computation, str]()
         self._unwritten: deque[Computation] = deque()
         reached = post_order([module.entry], Computation.callees)
+        for computation in reached:
+            with _blaming("computation", computation.name):
+                _refuse_unknown(dict(computation.extras), COMPUTATION_ATTRIBUTES)
+        with _blaming("module", module.name):
+            _refuse_unknown(dict(module.extras), HEADER_ATTRIBUTES)
         self._callers = Counter(callee for computation in reached for callee in computation.callees())
 
     def text(self) -> str:
@@ -119,7 +125,7 @@ class _Writer:
         argument_attributes, result_attributes = interface.function_attributes(self.module, computation)
         for parameter in computation.parameters:
             for value in block.arguments(parameter):
-                with _blaming(parameter):
+                with _blaming("parameter", parameter.name, parameter.place):
                     attributes = dictionary(argument_attributes[len(arguments)])
                     declarations.append(spaced(value.declaration, attributes, self._locations.of(parameter)))
                     arguments.append(value)
@@ -140,7 +146,7 @@ class _Writer:
         values: dict[Instruction, list[Value]] = {}
         for instr in computation.post_order():
             inputs = passed.get(instr) or [values[operand] for operand in instr.operands]
-            with _blaming(instr):
+            with _blaming(instr.opcode, instr.name, instr.place):
                 values[instr] = _write(Site(self, block, instr, inputs, self._locations.of(instr)))
         returned = Site(self, block, computation.root, [], "").cast(values[computation.root], results)
         block.add(terminator, f"{names(returned)} : {types(returned)}" if returned else "")
@@ -154,14 +160,23 @@ def _forwarding(callee: Computation) -> Computation:
     return computation
 
 
+def _refuse_unknown(attributes: Iterable[str], known: Sequence[str]) -> None:
+    """Leaving one out might change the results."""
+    for name in attributes:
+        if name not in known:
+            raise UnsupportedError(f"the attribute {name!r} is unknown", hint=NEWER)
+
+
 def _write(site: Site) -> list[Value]:
     instr = site.instr
+    if isinstance(instr.op, ops.Unknown) and instr.op.name in OPCODES:
+        _refuse_unknown((attribute.name for attribute in instr.op.kept), ())
     if (rule := RULES.get(type(instr.op))) is None:
-        raise UnsupportedError(NO_COUNTERPART.get(type(instr.op), "the opcode is not known"))
-    for name, _ in instr.extras:
-        if name not in _HINTS:
-            raise UnsupportedError(f"the attribute {name} is not known")
-        site.lose(name)
+        hint = None if type(instr.op) in NO_COUNTERPART else NEWER
+        raise UnsupportedError(NO_COUNTERPART.get(type(instr.op), "the opcode is unknown"), hint=hint)
+    if instr.extras:
+        _refuse_unknown(dict(instr.extras), INSTRUCTION_ATTRIBUTES)
+        site.writer.losses |= dict.fromkeys(dict(instr.extras))
     if instr.control_predecessors:
         site.lose("control dependencies")
     if instr.backend_config and not isinstance(instr.op, ops.CustomCall):

@@ -54,11 +54,9 @@ def _finds_smallest(instr: Instruction) -> bool:
 
 
 def _needs_static_shapes(instr: Instruction) -> bool:
-    if has_static_shapes(instr) or any(UNBOUNDED in x.dims for x in instr.shape.arrays()):
-        return False
     if isinstance(instr.op, ops.Broadcast | ops.Reshape):
-        return sum(instr.array.dynamic) > 1
-    return any(step.applies(instr) for step in _ON_STATIC_SHAPES)
+        return sum(instr.array.dynamic) > 1 and UNBOUNDED not in instr.array.dims
+    return any(step.applies(instr) for step in _ON_STATIC_SHAPES) and not has_static_shapes(instr)
 
 
 class _Step(NamedTuple):
