@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order, predecessors
 from hlo_tools.ir.op import Op
+from hlo_tools.ir.unknowns import has_unknown_interface
 
 
 class _Fingerprint:
@@ -41,15 +42,17 @@ def fingerprint(computation: Computation, known: dict[Computation, Hashable] | N
 def op_key(instr: Instruction, known: dict[Computation, Hashable]) -> Hashable:
     """What an instruction does to its operands: its op, with each callee standing for all that equal it."""
     op: Op = instr.op
+    if isinstance(op, ops.Unknown) or (isinstance(op, ops.Constant) and not op.literal.is_known):
+        return instr  # it may mean or hold anything, so it equals only itself
     if op.callee_fields:
         attributes = tuple(value for name, value in vars(op).items() if name not in op.callee_fields)
         return op.opcode, attributes, tuple(fingerprint(callee, known) for callee in op.callees)
-    if isinstance(op, ops.Constant) and not op.literal.is_known:
-        return instr  # an elided constant may hold anything, so it equals only itself
     return op
 
 
 def _structure(computation: Computation, known: dict[Computation, Hashable]) -> Hashable:
+    if has_unknown_interface(computation):
+        return computation
     order = post_order([*computation.parameters, computation.root, *computation], predecessors)
     position = {instr: index for index, instr in enumerate(order)}
     rows = [
@@ -64,4 +67,4 @@ def _structure(computation: Computation, known: dict[Computation, Hashable]) -> 
         )
         for instr in order
     ]
-    return position[computation.root], computation.execution_thread, *rows
+    return position[computation.root], computation.execution_thread, computation.extras, *rows

@@ -228,7 +228,7 @@ def _attributes(instr: Instruction) -> Iterator[str]:
         yield ", ".join(dict.fromkeys([_telling(instr).op.opcode, *reversed(inside)]))
     elif not isinstance(op, ops.Parameter):
         for name, text in attribute_texts(op).items():
-            callee = getattr(op, name) if name in op.callee_fields else None
+            callee = getattr(op, name, None) if name in op.callee_fields else None
             if (
                 isinstance(callee, Computation)
                 and callee.root.operands == tuple(callee.parameters)

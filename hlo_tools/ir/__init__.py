@@ -5,7 +5,7 @@ Sizes:      `sizes` rounds them, and `reshapes` says which dimensions a reshape 
 Opcodes:    `op` is their base and `ops` declares them; `attributes` and `fields` describe what they carry.
 Graphs:     `instruction`, `graph`, `module`; `sources` and `entries` read the notes that they keep as text.
 Building:   `builder` for passes; `drafts`, `operators`, `replacing` and `plain` for users and plug-ins.
-Checking:   `verifier`.
+Checking:   `verifier`; `unknowns` finds what a newer XLA wrote and we only keep.
 Printing:   `printer`, with `attribute_text`, `literal_text` and `strings`.
 
 A `sharding` stays text, so that it prints as it was read. `sharding_syntax` takes that text apart, into a grid or a

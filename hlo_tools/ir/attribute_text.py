@@ -13,6 +13,7 @@ from hlo_tools.ir.fields import Field, fields_of
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.literal_text import literal_text
 from hlo_tools.ir.op import Keyword, Op
+from hlo_tools.ir.ops.unknown import Unknown
 from hlo_tools.ir.shapes import ArrayShape, BufferShape, Shape, TupleShape, braces
 from hlo_tools.ir.strings import quote
 
@@ -35,6 +36,8 @@ def shape_text(shape: Shape, layouts: bool = True) -> str:
 
 def attribute_texts(op: Op) -> dict[str, str]:
     """The text of each attribute that XLA would print, by name and in its order."""
+    if isinstance(op, Unknown):
+        return (attribute_texts(op.known) if op.known else {}) | {x.name: x.current_text for x in op.kept}
     op_class: type = type(op)
     return {
         field.name: _PRINTERS[field.type](value)

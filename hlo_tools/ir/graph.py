@@ -49,6 +49,7 @@ class Computation:
         "_root",
         "edited",
         "execution_thread",
+        "extras",
         "name",
         "serial",
         "verified",
@@ -58,6 +59,7 @@ class Computation:
     def __init__(self, name: str, execution_thread: str = "main") -> None:
         self.name = name
         self.execution_thread = execution_thread
+        self.extras: tuple[tuple[str, str], ...] = ()  # its other attributes: name and text
         self.serial = next(serials)
         self.version = 0  # rises with every edit
         self.edited: set[Instruction] = set()  # what the verifier has yet to see
@@ -246,7 +248,7 @@ class Computation:
             copies[instr] = new.add(instr.copy([copies[operand] for operand in instr.operands], op))
             for before in instr.control_predecessors:
                 new.add_control_edge(copies[before], copies[instr])
-        new.root = copies[self.root]
+        new.root, new.extras = copies[self.root], self.extras
         return new
 
     def _note(self, instr: Instruction) -> None:

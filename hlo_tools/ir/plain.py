@@ -13,11 +13,15 @@ from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.op import Keyword
+from hlo_tools.ir.ops.unknown import Unknown
 from hlo_tools.ir.types import ELEMENT_TYPES, ElementType, type_of
 
 
 def attributes_of(instr: Instruction) -> dict[str, Any]:
-    found = {name: _plain(getattr(instr.op, name)) for name in fields_of(type(instr.op))}
+    op = instr.op
+    found = {name: _plain(getattr(op, name)) for name in fields_of(type(op))}
+    if isinstance(op, Unknown):
+        found = attribute_texts(op)
     if isinstance(found.get("dim_labels"), DimLabels):
         found["dim_labels"] = attribute_texts(instr.op)["dim_labels"]
     if instr.sharding:

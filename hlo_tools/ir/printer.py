@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.attribute_text import attribute_texts, counted, shape_text, spaced
@@ -13,29 +13,10 @@ from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.shapes import ArrayShape, braces
 from hlo_tools.ir.strings import is_dictionary, quote
 from hlo_tools.ir.types import PRED
+from hlo_tools.ir.unknowns import HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
 
-_HEADER_ORDER = (
-    "is_scheduled",
-    "input_output_alias",
-    "buffer_donor",
-    "alias_passthrough_params",
-    "entry_computation_layout",
-    "allow_spmd_sharding_propagation_to_parameters",
-    "allow_spmd_sharding_propagation_to_output",
-    "replica_count",
-    "num_partitions",
-    "frontend_attributes",
-)
-_ATTRIBUTE_ORDER = (
-    "parameter_replication",
-    "sharding",
-    "frontend_attributes",
-    "control-predecessors",
-    "statistics",
-    "origin",
-    "metadata",
-    "backend_config",
-)
+_RANKS = {name: rank for rank, name in enumerate(INSTRUCTION_ATTRIBUTES)}
+_UNSET = ("false", "{false}", "{}")
 
 
 def module_text(module: Module, *, large_constants: bool = True) -> str:
@@ -58,23 +39,28 @@ def computation_text(computation: Computation, *, scheduled: bool = False, large
     lines = [f"%{computation.name} ({parameters}) -> {shape_text(root.shape, False)} {{"]
     for instr in computation.post_order() if scheduled else _depth_first(computation):
         lines.append(("  ROOT " if instr is root else "  ") + instruction_text(instr, large_constants=large_constants))
-    thread = computation.execution_thread
-    lines.append("}" if thread == "main" else f"}}, execution_thread={quote(thread)}")
+    thread = [] if (name := computation.execution_thread) == "main" else [("execution_thread", quote(name))]
+    lines.append("}" + _listed([*thread, *computation.extras]))
     return "\n".join(lines)
 
 
 def instruction_text(instr: Instruction, *, large_constants: bool = True) -> str:
-    op = instr.op
+    op = ops.known_part(instr.op)
     opcode, attributes = op.opcode, dict[str, str]()
     if isinstance(op, ops.Parameter):
         inside = str(op.number)
     elif isinstance(op, ops.Constant):
         inside = literal_text(op.literal, large=large_constants)
+        attributes = {x.name: x.current_text for x in instr.op.kept} if op is not instr.op else {}
     else:
         inside = counted(["%" + operand.name for operand in instr.operands])
         opcode, attributes = _spelling(instr)
-    listed = "".join([f", {name}={text}" for name, text in (*attributes.items(), *_annotations(instr))])
+    listed = _listed([*attributes.items(), *_annotations(instr)])
     return f"%{instr.name} = {shape_text(instr.shape)} {opcode}({inside}){listed}"
+
+
+def _listed(attributes: Iterable[tuple[str, str]]) -> str:
+    return "".join([f", {name}={text}" for name, text in attributes])
 
 
 def _callees_first(module: Module) -> list[Computation]:
@@ -95,12 +81,14 @@ def _depth_first(computation: Computation) -> list[Instruction]:
 
 def _spelling(instr: Instruction) -> tuple[str, dict[str, str]]:
     """The opcode and the attributes, in the short forms that XLA has for some ops."""
-    op = instr.op
-    attributes = attribute_texts(op)
+    op, attributes = ops.known_part(instr.op), attribute_texts(instr.op)
     first = instr.operands[0].shape if instr.operands else None
     type = first.type if isinstance(first, ArrayShape) else None
     if isinstance(op, ops.Conditional) and type is PRED and len(op.callees) == 2:
-        attributes = dict(zip(("true_computation", "false_computation"), map(str, op.callees), strict=True))
+        del attributes["branch_computations"]
+        attributes = (
+            dict(zip(("true_computation", "false_computation"), map(str, op.callees), strict=True)) | attributes
+        )
     elif isinstance(op, ops.Compare) and (op.order or (type and op.type is ops.Compare.usual_ordering(type))):
         attributes.pop("type", None)
     elif isinstance(op, ops.Map) and isinstance(first, ArrayShape) and not op.dimensions:
@@ -110,21 +98,24 @@ def _spelling(instr: Instruction) -> tuple[str, dict[str, str]]:
     elif isinstance(op, ops.AsyncStart | ops.AsyncUpdate | ops.AsyncDone) and (wrapped := _wrapped(instr)):
         if attributes.pop("calls", None):
             attributes |= _spelling(wrapped)[1]
+            if wrapped.frontend_attributes and not instr.frontend_attributes:
+                attributes["frontend_attributes"] = f"{{{wrapped.frontend_attributes}}}"
         return op.opcode.replace("async", wrapped.op.opcode), attributes
     return op.opcode, attributes
 
 
 def _wrapped(step: Instruction) -> Instruction | None:
     """The one instruction that an asynchronous operation runs, if `OP-start` can stand for its whole callee."""
-    while isinstance(step.op, ops.AsyncUpdate | ops.AsyncDone) and step.operands:
+    while isinstance(ops.known_part(step.op), ops.AsyncUpdate | ops.AsyncDone) and step.operands:
         step = step.operands[0]
     if not isinstance(step.op, ops.AsyncStart):
         return None
     callee = step.op.calls
     root = callee.root
     is_alone = list(root.operands) == callee.parameters and len(callee) == len(step.operands) + 1
-    has_own_steps = f"{root.op.opcode}-done" in OPCODES or isinstance(root.op, ops.Constant)
-    return root if is_alone and not has_own_steps else None
+    has_own_steps = f"{root.op.opcode}-done" in OPCODES or root.op.opcode == "constant" or root.op.opcode not in OPCODES
+    loses_config = root.backend_config and not step.backend_config
+    return root if is_alone and not (has_own_steps or loses_config or callee.extras) else None
 
 
 def _implied_callees(computations: list[Computation]) -> set[Computation]:
@@ -149,7 +140,7 @@ def _annotations(instr: Instruction) -> list[tuple[str, str]]:
         found.append(("metadata", f"{{{instr.metadata}}}"))
     if config := instr.backend_config:
         found.append(("backend_config", config if is_dictionary(config) else quote(config)))
-    return sorted(found, key=lambda pair: _ATTRIBUTE_ORDER.index(pair[0])) if instr.extras else found
+    return sorted(found, key=lambda pair: _RANKS.get(pair[0], -1)) if instr.extras else found
 
 
 def header_text(module: Module) -> str:
@@ -166,9 +157,9 @@ def header_text(module: Module) -> str:
         "entry_computation_layout": f"{{({counted(map(shape_text, parameters))})->{shape_text(result)}}}",
         "replica_count": str(module.replica_count) if module.replica_count != 1 else "",
         "num_partitions": str(module.num_partitions) if module.num_partitions != 1 else "",
-    } | {name: text for name, text in module.extras if text not in ("false", "{false}", "{}")}
-    ordered = dict.fromkeys(_HEADER_ORDER, "") | texts
-    return f"HloModule {module.name}" + "".join(f", {name}={text}" for name, text in ordered.items() if text)
+    } | {name: text for name, text in module.extras if text not in _UNSET or name not in HEADER_ATTRIBUTES}
+    ordered = dict.fromkeys(HEADER_ATTRIBUTES, "") | texts
+    return f"HloModule {module.name}" + _listed((name, text) for name, text in ordered.items() if text)
 
 
 def _tables(tables: StackFrames) -> str:

@@ -188,6 +188,8 @@ def check_shape(shape: Shape) -> None:
 def _check_chain(instr: Instruction) -> None:
     """The steps of an asynchronous operation follow one another directly, each once."""
     op = instr.op
+    if any(isinstance(x.op, ops.Unknown) for x in (*instr.operands[:1], *instr.users)):
+        return  # that one may be a step
     if isinstance(op, ops.Transfer):
         # A pipelined loop carries transfers from one trip to the next, so the start may be out of sight.
         start = instr.operands[0].op

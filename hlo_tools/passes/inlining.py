@@ -11,6 +11,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.sources import with_source
+from hlo_tools.ir.unknowns import has_unknown_interface
 from hlo_tools.passes.registry import Permit
 
 
@@ -33,7 +34,8 @@ def _inline_within(computation: Computation, op_class: type[Op], permit: Permit)
     stack, order, inlined = computation.post_order()[::-1], [], False
     while stack:
         instr = stack.pop()
-        if instr.parent and isinstance(instr.op, op_class) and permit(f"inline_{instr.op.opcode}", instr):
+        is_wanted = instr.parent and isinstance(instr.op, op_class) and not has_unknown_interface(instr.op.callees[0])
+        if is_wanted and permit(f"inline_{instr.op.opcode}", instr):
             stack += reversed(inline(instr, instr.op.callees[0], instr.operands))
             inlined = True
         else:

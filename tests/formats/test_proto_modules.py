@@ -194,7 +194,7 @@ def test_an_elided_constant_is_an_error():
     ("damage", "problem"),
     [
         (lambda entry: entry.instructions[-1].operand_ids.append(99), "%r in %main: its operand has the id 99"),
-        (lambda entry: setattr(entry.instructions[-1], "opcode", "nope"), "'nope' is not an opcode"),
+        (lambda entry: setattr(entry.instructions[-1], "opcode", "no pe"), "'no pe' is not an opcode"),
         (lambda entry: entry.instructions[-1].ClearField("called_computation_ids"), "needs body and condition"),
         (lambda entry: entry.instructions[1].literal.f32s.append(1), r"a literal of f32\[\] has 2 elements"),
         (lambda entry: entry.instructions[1].ClearField("literal"), "constant needs the attribute literal"),

@@ -15,7 +15,7 @@ SAMPLES = [path.read_text() for path in sorted(TESTDATA.glob("*.hlo"))]
 @pytest.mark.parametrize(
     ("line", "at", "message"),
     [
-        ("y = f32[4] negat(x)", "negat", "did you mean 'negate'"),
+        ("y = negat(x)", "negat", "did you mean 'negate'"),
         ("y = f23[4] negate(x)", "f23", "not an element type"),
         ("y = f32[4;] negate(x)", ";", "unexpected ';'"),
         ("y = f32[4]{1,0} negate(x)", "{1,0}", "lists 2 dimensions"),
@@ -25,7 +25,6 @@ SAMPLES = [path.read_text() for path in sorted(TESTDATA.glob("*.hlo"))]
         ("y = f32[4] negate(x", "(x", "never closed"),
         ("x = f32[4] negate(x)", "x =", "already defined"),
         ("y = f32[4] reverse(x)", "reverse", "needs the attribute dimensions"),
-        ("y = f32[4] reverse(x), dimension={0}", "dimension", "did you mean 'dimensions'"),
         ("y = f32[4] reverse(x), dimensions = {0}", ",", "no space"),
         ("y = f32[4] reverse(x), dimensions={a}", "a}", "like {0,1}"),
         ("y = f32[4] call(x), to_apply=f0", "f0", "no computation %f0"),
@@ -55,7 +54,6 @@ def test_the_place_and_the_message(line, at, message):
         ("HloModule m", "expected a computation"),
         ("e { x = f32[] parameter(0)", "the text ends"),
         ("e { }", "expected an instruction"),
-        ("HloModule m, is_schedule=true e { x = f32[] parameter(0) }", "is_scheduled"),
         ("ENTRY a { x = f32[] parameter(0) } ENTRY b { x = f32[] parameter(0) }", "already has an ENTRY"),
         ("x = " + "(" * 5000 + ")" * 5000 + " parameter(0)", "nested"),
         ("x = f32[] parameter(0) y = " + "negate(" * 600 + "x" + ")" * 600, "nested"),

@@ -130,6 +130,6 @@ def test_a_cycle_is_found():
 
 
 def test_every_opcode_is_declared_with_readable_attributes():
-    assert len(OPCODES) == 133
+    assert len(OPCODES) == 139
     types = {field.type for op_class in OPCODES.values() for field in fields_of(op_class).values()}
     assert types - set(READERS) == {"Computation", "tuple[Computation, ...]"}

@@ -13,6 +13,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.literal_text import literal_text
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Signature, braces
+from hlo_tools.ir.unknowns import HEADER_ATTRIBUTES
 
 _Bodies = tuple[Computation, Computation]
 
@@ -62,8 +63,9 @@ def _body_changes(
     first: Colours, a: Computation, second: Colours, b: Computation, pairs: dict[Instruction, Instruction]
 ) -> Iterator[Change]:
     back = {y: x for x, y in pairs.items()}
-    if a.execution_thread != b.execution_thread:
-        yield Change("changed", a, b, (Detail("execution_thread", a.execution_thread, b.execution_thread),))
+    ours, theirs = ({"execution_thread": x.execution_thread, **dict(x.extras)} for x in (a, b))
+    if details := _details(ours, theirs):
+        yield Change("changed", a, b, details)
     if a.root in pairs and b.root in back and pairs[a.root] is not b.root:
         yield Change("changed", a, b, (Detail("root", a.root.name, b.root.name),))
     yield from (Change("removed", x, None) for x in first.order[a] if x not in pairs)
@@ -140,8 +142,12 @@ def _header_changes(first: Colours, second: Colours) -> Iterator[Change]:
     if first.module.entry.signature == second.module.entry.signature and not first.ignore_shape:
         for facts, module in ((ours, first.module), (theirs, second.module)):
             facts["entry_computation_layout"] = _signature_text(module.entry_layout or module.entry.signature)
-    if names := _differing(ours, theirs):
-        yield Change("changed", None, None, tuple(Detail(x, ours.get(x, ""), theirs.get(x, "")) for x in names))
+    if details := _details(ours, theirs):
+        yield Change("changed", None, None, details)
+
+
+def _details(ours: Mapping[str, str], theirs: Mapping[str, str]) -> tuple[Detail, ...]:
+    return tuple(Detail(name, ours.get(name, ""), theirs.get(name, "")) for name in _differing(ours, theirs))
 
 
 def _header(side: Colours) -> dict[str, str]:
@@ -158,7 +164,12 @@ def _header(side: Colours) -> dict[str, str]:
         "input_output_alias": ", ".join(aliases),
         "buffer_donor": ", ".join(f"({number}, {braces(index)})" for number, index in sorted(module.donors)),
         **side.frontend_facts(extras.get("frontend_attributes", "{}")[1:-1]),
-        **{name: text for name, text in extras.items() if name.startswith(("allow_spmd", "alias_passthrough"))},
+        **{
+            name: text
+            for name, text in extras.items()
+            if name.startswith(("allow_spmd", "alias_passthrough", "backend_"))
+        },
+        **{name: text for name, text in module.extras if name not in HEADER_ATTRIBUTES},
     }
 
 

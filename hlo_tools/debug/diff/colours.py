@@ -50,9 +50,9 @@ class Colours:
         """All that counts about an instruction, apart from its operands and what its callees hold."""
         op = instr.op
         facts: dict[str, Hashable] = {"opcode": op.opcode, "shape": None if self.ignore_shape else instr.shape}
-        if isinstance(op, ops.Constant):
-            facts["value"] = op.literal.data
-        elif vars(op):
+        if isinstance(known := ops.known_part(op), ops.Constant):
+            facts["value"] = known.literal.data
+        if vars(op) and not isinstance(op, ops.Constant):
             facts |= {name: text for name, text in attribute_texts(op).items() if name not in op.callee_fields}
             facts |= {name: plain_sharding(str(facts[name])) for name in ("replica_groups", "domain") if name in facts}
         if op.callee_fields:
@@ -63,7 +63,7 @@ class Colours:
             facts |= self.frontend_facts(instr.frontend_attributes)
         if instr.backend_config:
             facts["backend_config"] = _plain_config(instr.backend_config)
-        return facts | {name: text for name, text in instr.extras if name == "parameter_replication"}
+        return facts | {name: text for name, text in instr.extras if name not in ("origin", "statistics")}
 
     def frontend_facts(self, text: str) -> dict[str, str]:
         return {
@@ -88,7 +88,7 @@ class Colours:
             up[instr] = paint(label[instr], instr is root, *sorted([(i, up[x]) for i, x in uses[instr]]))
             full[instr] = paint(down[instr], instr is root, *sorted([(i, full[x]) for i, x in uses[instr]]))
         rows = sorted((full[instr], *sorted([(i, full[x]) for i, x in inputs(instr)])) for instr in order)
-        self.of_computation[computation] = paint(computation.execution_thread, *rows)
+        self.of_computation[computation] = paint(computation.execution_thread, computation.extras, *rows)
 
 
 def inputs(instr: Instruction) -> Iterator[Edge]:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from hlo_tools.formats.proto.schema import Fields, Message
 from hlo_tools.formats.proto.shapes import integers
 from hlo_tools.formats.text.annotations import METADATA_KEYS
 from hlo_tools.formats.text.attributes import read_pairs
-from hlo_tools.ir.entries import frontend_text, frontend_values
+from hlo_tools.ir.entries import STRING, frontend_text, frontend_values
 from hlo_tools.ir.shapes import braces
-from hlo_tools.ir.strings import quote, unquote
+from hlo_tools.ir.strings import is_dictionary, quote, unquote
 
 PROPAGATION_FLAGS = ("allow_spmd_sharding_propagation_to_parameters", "allow_spmd_sharding_propagation_to_output")
 ORIGINAL_ARRAY = r'\{\s*(?:("(?:[^"\\]|\\.)*+")\s*(?:\{([\d,\s]*)\}\s*)?)?\}'
 _ORIGIN_PART = re.compile(rf"{ORIGINAL_ARRAY}|[(),]")
+_CALL_HIERARCHY = re.compile(rf",\s*\[\s*({STRING})\s*\]\s*\}}$")
 
 
 def decoded(data: bytes) -> str:
@@ -25,6 +26,17 @@ def decoded(data: bytes) -> str:
 
 def encoded(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def read_config(data: bytes) -> tuple[tuple[str, str], ...]:
+    """The `backend_config` of a module or a computation, as its `extras` hold it."""
+    config = decoded(data)
+    return (("backend_config", config if is_dictionary(config) else quote(config)),) if config else ()
+
+
+def config_bytes(extras: Iterable[tuple[str, str]]) -> bytes:
+    text = dict(extras).get("backend_config", "")
+    return encoded(unquote(text) if text.startswith('"') else text)
 
 
 def read_payload(message: Message, payloads: Sequence[bytes]) -> str:
@@ -109,12 +121,13 @@ def original_array_fields(name: str, index: str | None) -> Fields:
 
 
 def _read_origin(message: Message) -> str:
+    calls = f",[{quote(message.call_hierarchy)}]" if message.HasField("call_hierarchy") else ""
     if message.is_synthetic_call:
-        return "{[synthetic_call]}"
+        return f"{{[synthetic_call]{calls}}}"
     leaves = {tuple(element.shape_index): read_original_array(element.original_array) for element in message.elements}
     if any(len(index) > 64 or not all(0 <= i < len(leaves) + 256 for i in index) for index in leaves):
         raise ValueError("the indices of an origin do not make a tuple")
-    return "{" + _nested(leaves) + "}"
+    return "{" + _nested(leaves) + calls + "}"
 
 
 def _nested(leaves: dict[tuple[int, ...], str]) -> str:
@@ -127,6 +140,8 @@ def _nested(leaves: dict[tuple[int, ...], str]) -> str:
 
 
 def _origin_fields(text: str) -> Fields:
+    if found := _CALL_HIERARCHY.search(text):
+        return _origin_fields(text[: found.start()] + "}") | {"call_hierarchy": unquote(found[1])}
     if re.fullmatch(r"\{\s*\[synthetic_call\]\s*\}", text):
         return {"is_synthetic_call": True}
     elements, index = [], list[int]()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from hlo_tools.formats.limits import MAX_RANK
 from hlo_tools.formats.proto.annotations import decoded, encoded, number_text
 from hlo_tools.formats.proto.literals import literal_message, read_literal
-from hlo_tools.formats.proto.meshes import groups_fields, read_groups
+from hlo_tools.formats.proto.meshes import GROUP_FIELDS, groups_fields, read_groups
 from hlo_tools.formats.proto.schema import ENUMS, Fields, Message, enum_name
 from hlo_tools.formats.proto.shapes import read_shape, shape_message
 from hlo_tools.formats.proto.shardings import read_sharding, sharding_fields
@@ -30,6 +30,7 @@ class Codec(NamedTuple):
 
     read: Callable[[Message], Any]
     fields: Callable[[Any], Fields]
+    names: tuple[str, ...]  # the fields of the instruction's message that it reads
 
 
 def _same(value: Any) -> Any:
@@ -45,12 +46,12 @@ def _at(path: str, read: Callable[[Any], Any] = _same, write: Callable[[Any], An
             nested = {name: nested}
         return dict(nested)
 
-    return Codec(lambda message: read(get(message)), fields)
+    return Codec(lambda message: read(get(message)), fields, (path.partition(".")[0],))
 
 
 def _if_present(name: str, read: Callable[[Any], Any] = _same, write: Callable[[Any], Any] = _same) -> Codec:
     codec = _at(name, read, write)
-    return Codec(lambda message: codec.read(message) if message.HasField(name) else None, codec.fields)
+    return codec._replace(read=lambda message: codec.read(message) if message.HasField(name) else None)
 
 
 def _record(make: Callable[..., Any], names: str) -> tuple[Callable[[Message], Any], Callable[[Any], Fields]]:
@@ -198,7 +199,7 @@ def _inside(path: str, names: str, read: Callable[[Any], Any] = _same) -> dict[s
 
 def _constant(value: object) -> Codec:
     """For an attribute that XLA does not store."""
-    return Codec(lambda _: value, lambda _: {})
+    return Codec(lambda _: value, lambda _: {}, ())
 
 
 _WINDOW = "size stride padding_low padding_high base_dilation window_dilation window_reversal"
@@ -222,13 +223,21 @@ _BY_NAME: dict[str, Codec] = {
     "async_execution_thread": _at("async_execution_thread", lambda name: name or "main"),
     "batch_group_count": _at("batch_group_count", lambda count: count or 1),
     "block_scaling_config": _at("block_scaling_config", _read_block_scaling, _block_scaling_fields),
-    "channel_id": Codec(lambda m: m.channel_id or m.all_reduce_id or None, lambda id: {"channel_id": id}),
+    "channel_id": Codec(
+        lambda m: m.channel_id or m.all_reduce_id or None,
+        lambda id: {"channel_id": id},
+        ("channel_id", "all_reduce_id"),
+    ),
     "convolution_kind": _word("conv_kind", "ConvolutionKind", prefix="CONVOLUTION_KIND_"),
-    "cross_program_prefetch_index": Codec(_read_prefetch, _at("cross_program_prefetch_index").fields),
+    "cross_program_prefetch_index": Codec(
+        _read_prefetch,
+        _at("cross_program_prefetch_index").fields,
+        ("cross_program_prefetch_index", "is_cross_program_prefetch"),
+    ),
     "dim_labels": _if_present("convolution_dimension_numbers", _checked_labels, _labels_fields),
     "direction": _at("comparison_direction", values.Direction, attrgetter("value")),
     "distribution": _keyword("distribution", values.Distribution, "RandomDistribution"),
-    "domain": Codec(_read_domain, _domain_fields),
+    "domain": Codec(_read_domain, _domain_fields, tuple(_DOMAIN_SIDES.values())),
     "feature_group_count": _at("feature_group_count", lambda count: count or 1),
     "fft_type": _keyword("fft_type", values.FftType, "FftType"),
     "index": _at("tuple_index"),
@@ -240,7 +249,9 @@ _BY_NAME: dict[str, Codec] = {
     "literal": _if_present("literal", read_literal, lambda literal: literal_message(literal, literal.shape)),
     "mode": _constant(None),
     "number": _at("parameter_number"),
-    "operand_layout_constraints": Codec(_read_constraints, _constraints_fields),
+    "operand_layout_constraints": Codec(
+        _read_constraints, _constraints_fields, ("constrain_layout", "operand_shapes_with_layout")
+    ),
     "operand_precision": _at("precision_config.operand_precision", _read_precisions, lambda ps: [p.name for p in ps]),
     "order": _at("comparison_order", lambda name: values.Order(name) if name else None, attrgetter("value")),
     "outfeed_config": _at("outfeed_config", decoded, encoded),
@@ -252,14 +263,18 @@ _BY_NAME: dict[str, Codec] = {
         "padding_config.dimensions", values.PadDim, "edge_padding_low edge_padding_high interior_padding"
     ),
     "padding_type": _word("padding_type", "PaddingType"),
-    "replica_groups": Codec(read_groups, groups_fields),
+    "replica_groups": Codec(read_groups, groups_fields, GROUP_FIELDS),
     "result_accuracy": _at("result_accuracy", _read_accuracy, _accuracy_fields),
     "schedule": _word("custom_call_schedule", "CustomCallSchedule"),
     "slice": _records("slice_dimensions", values.SliceDim, "start limit stride"),
-    "slice_sizes": Codec(_read_slice_sizes, lambda lists: {"dynamic_slice_sizes": sum(lists, ())}),
+    "slice_sizes": Codec(
+        _read_slice_sizes, lambda lists: {"dynamic_slice_sizes": sum(lists, ())}, ("dynamic_slice_sizes",)
+    ),
     "source_target_pairs": _records("source_target_pairs", lambda *pair: pair, "source target"),
     "sparsity_config": _at("sparsity_config", _read_sparsity, _sparsity_fields),
-    "type": Codec(lambda m: values.Ordering(m.comparison_type) if m.comparison_type else None, _type_fields),
+    "type": Codec(
+        lambda m: values.Ordering(m.comparison_type) if m.comparison_type else None, _type_fields, ("comparison_type",)
+    ),
     "window": _records("window.dimensions", values.WindowDim, _WINDOW),
 }
 
@@ -286,7 +301,7 @@ _BY_OPCODE: dict[str, dict[str, Codec]] = {
     },
     "shuffle": {"mode": _constant(values.ShuffleMode.ROTATE), "shifts": _at("shuffle_mode.rotate.shifts", tuple)},
     # Older XLA knows only the stable kind and leaves the field unset. A stable top-k is also a valid unstable one.
-    "topk": {"is_stable": Codec(lambda _: True, _at("is_stable").fields)},
+    "topk": {"is_stable": _at("is_stable", lambda _: True)},
     "triangular-solve": {
         **_inside("triangular_solve_options", "left_side lower unit_diagonal"),
         "transpose_a": _keyword("triangular_solve_options.transpose_a", values.Transposition, "Transpose"),

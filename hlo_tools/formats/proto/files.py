@@ -120,7 +120,7 @@ def read_literals(data: bytes, name: str) -> list[Iteration]:
 def module_bytes(module: Module, *, wrapped: bool = False, text: bool = False) -> bytes:
     """An HloModuleProto, or if `wrapped` an HloProto."""
     with faults_in("cannot write a proto"):
-        message = module_message(module)
+        message = module_message(module, as_text=text)
         return _encoded(message_class("HloProto")(hlo_module=message) if wrapped else message, text)
 
 
@@ -136,7 +136,7 @@ def snapshot_bytes(
     parameters, result = module.entry_layout or module.entry.signature
     with faults_in("cannot write a snapshot"):
         message = message_class("HloSnapshot")(
-            hlo={"hlo_module": module_message(module)},
+            hlo={"hlo_module": module_message(module, as_text=text)},
             arguments=[] if arguments is None else arrays_messages(parameters, arguments),
             result=_result_message(result, results),
             execution_platform=platform,
@@ -149,7 +149,7 @@ def unoptimized_snapshot_bytes(module: Module, arguments: Sequence[Array], *, te
     shapes = [parameter.shape.without_layout() for parameter in module.entry.parameters]
     with faults_in("cannot write a snapshot"):
         literals = arrays_messages(shapes, arguments)  # this also checks them
-        message = message_class("HloUnoptimizedSnapshot")(hlo_module=module_message(module))
+        message = message_class("HloUnoptimizedSnapshot")(hlo_module=module_message(module, as_text=text))
         if text:
             message.partitions.add(arguments=literals)
             return _encoded(message, text)

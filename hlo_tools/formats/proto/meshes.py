@@ -13,6 +13,13 @@ from hlo_tools.ir.mesh import Axis
 from hlo_tools.ir.shapes import commas
 from hlo_tools.ir.sharding_syntax import WrittenMesh, leading_mesh, read_axes
 
+GROUP_FIELDS = (
+    "iota_collective_device_list",
+    "mesh_axes_replica_group_list",
+    "collective_device_list",
+    "replica_groups",
+)
+
 
 def mesh_text(mesh: Message) -> str:
     text = "mesh[" + commas(f"'{axis.name}'={axis.size}" for axis in mesh.axes) + "]"
@@ -73,7 +80,8 @@ def read_groups(instr: Message) -> ReplicaGroups:
 def groups_fields(groups: ReplicaGroups) -> Fields:
     """Fields of the instruction."""
     if not groups.compact:
-        return {"collective_device_list": {"replica_groups": [{"replica_ids": ids} for ids in groups.groups]}}
+        listed = {"replica_groups": [{"replica_ids": ids} for ids in groups.groups]}
+        return {"collective_device_list": listed, **listed}  # an older XLA would skip the first without a word
     mesh, rest = leading_mesh(groups.compact)
     if mesh:
         return {"mesh_axes_replica_group_list": {"mesh": mesh_fields(mesh), "axes": axes_fields(read_axes(rest), mesh)}}

@@ -12,13 +12,16 @@ from hlo_tools.formats.proto.faults import FAULTS, fault_in
 from hlo_tools.formats.proto.schema import ENUMS, Message
 from hlo_tools.formats.proto.shapes import read_shape
 from hlo_tools.formats.proto.shardings import read_sharding
-from hlo_tools.formats.text.spellings import OLD_OPCODES
+from hlo_tools.formats.proto.unknown_fields import has_unknown_fields, kept_fields
+from hlo_tools.formats.text.spellings import COMPRESSION, OLD_OPCODES, OPCODE, class_with
 from hlo_tools.ir import ops
+from hlo_tools.ir.attribute_text import spaced
 from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import FileLocation, Module, ParameterAlias, StackFrame, StackFrames
 from hlo_tools.ir.op import OPCODES, Op
 from hlo_tools.ir.shapes import ArrayShape, Signature
+from hlo_tools.ir.unknowns import remarks_on_unknowns
 
 _Value = TypeVar("_Value")
 _LOCAL_ID = 2**32 - 1  # newer XLA puts the computation's id above these bits, but not in every reference
@@ -39,6 +42,8 @@ def read_module(message: Message) -> Module:
         for sequence in message.schedule.sequences:
             _schedule(reader, sequence.key, sequence.value.instruction_ids)
     module.name_uniquely()
+    if reader.has_unknowns:
+        module.remarks += remarks_on_unknowns(module)
     return module
 
 
@@ -61,13 +66,16 @@ class _Reader:
         self.computations: dict[int, Computation] = {}
         self.instructions: dict[Computation, dict[int, Instruction]] = {}
         self.seen: dict[tuple[object, bytes], Any] = {}
+        self.has_unknowns = False
 
     def add(self, message: Message) -> None:
         computation = Computation(_name(message.name), message.execution_thread or "main")
+        computation.extras = notes.read_config(message.backend_config)
         defined = self.instructions[computation] = {}
+        search = has_unknown_fields(message)
         for listed in message.instructions:
             try:
-                instr = computation.add(self._instruction(listed, defined))
+                instr = computation.add(self._instruction(listed, defined, search))
                 for id in listed.control_predecessor_ids:
                     computation.add_control_edge(_find(defined, id & _LOCAL_ID, "control predecessor"), instr)
                 if defined.setdefault(listed.id & _LOCAL_ID, instr) is not instr:
@@ -79,11 +87,14 @@ class _Reader:
         if self.computations.setdefault(message.id, computation) is not computation:
             raise ValueError(f"two computations have the id {message.id}")
 
-    def _instruction(self, message: Message, defined: Mapping[int, Instruction]) -> Instruction:
+    def _instruction(self, message: Message, defined: Mapping[int, Instruction], search: bool) -> Instruction:
         operands = tuple([_find(defined, id & _LOCAL_ID, "operand") for id in message.operand_ids])
-        instr = Instruction(self._op(message, operands), operands, read_shape(message.shape), _name(message.name))
-        if isinstance(instr.op, ops.Constant) and instr.op.literal.shape is not instr.shape.without_layout():
-            raise ValueError(f"it is {instr.shape}, but its literal is {instr.op.literal.shape}")
+        op = self._op(message, operands, search)
+        instr = Instruction(op, operands, read_shape(message.shape), _name(message.name))
+        if isinstance(known := ops.known_part(op), ops.Parameter) and isinstance(op, ops.Unknown):
+            instr.op, instr.extras = known, tuple(attribute[:2] for attribute in op.kept)
+        if isinstance(known, ops.Constant) and known.literal.shape is not instr.shape.without_layout():
+            raise ValueError(f"it is {instr.shape}, but its literal is {known.literal.shape}")
         instr.metadata = self._once(self._metadata, message.metadata)
         instr.frontend_attributes = self._once(notes.read_frontend_attributes, message.frontend_attributes)
         if message.HasField("sharding"):
@@ -107,28 +118,51 @@ class _Reader:
             self.seen[key] = read(message)
         return self.seen[key]
 
-    def _op(self, message: Message, operands: tuple[Instruction, ...]) -> Op:
+    def _op(self, message: Message, operands: tuple[Instruction, ...], search: bool) -> Op:
         opcode, implied = OLD_OPCODES.get(message.opcode, (message.opcode, {}))
-        if opcode not in OPCODES:
-            raise ValueError(f"{opcode[:40]!r} is not an opcode")
         if implied:
             message.comparison_direction = implied["direction"]
-        op_class: Any = OPCODES[opcode]
+        if opcode not in OPCODES:
+            return self._unknown(opcode, None, message, search)
+        op_class = OPCODES[opcode]
+        if op_class is ops.Dot:
+            op_class = class_with(op_class, [x for x in COMPRESSION if getattr(message, x).ListFields()])
+        if not kept_fields(message, op_class, search):
+            return self._known_op(op_class, message, operands)
+        try:
+            return self._unknown(opcode, self._known_op(op_class, message, operands), message, search)
+        except ValueError:  # a newer XLA may have moved or widened the other attributes too
+            if op_class in (ops.Parameter, ops.Constant):
+                raise
+            return self._unknown(opcode, None, message, search)
+
+    def _unknown(self, opcode: str, known: Op | None, message: Message, search: bool) -> Op:
+        if not OPCODE.fullmatch(opcode):
+            raise ValueError(f"{opcode[:40]!r} is not an opcode")
+        self.has_unknowns = True
+        kept = [ops.KeptAttribute(*pair) for pair in kept_fields(message, known and type(known), search)]
+        if message.called_computation_ids and not known:
+            callees = tuple(self._callees(message))
+            kept.append(ops.KeptAttribute("called_computations", spaced(callees), callees))
+        return ops.Unknown(opcode, known, tuple(kept))
+
+    def _callees(self, message: Message) -> list[Computation]:
+        return [_find(self.computations, id, "callee") for id in message.called_computation_ids]
+
+    def _known_op(self, op_class: Any, message: Message, operands: tuple[Instruction, ...]) -> Op:
         values = {name: codec.read(message) for name, codec in codecs(op_class).items()}
         for name, value in values.items():
             if value is None and fields_of(op_class)[name].required:
-                raise ValueError(f"{opcode} needs the attribute {name}")
+                raise ValueError(f"{op_class.opcode} needs the attribute {name}")
         if op_class.callee_fields:
-            values |= _callees(
-                op_class, [_find(self.computations, id, "callee") for id in message.called_computation_ids]
-            )
+            values |= _callee_fields(op_class, self._callees(message))
         op: Op = op_class(**values)
         if isinstance(op, ops.Compare) and operands and isinstance(x := operands[0].shape, ArrayShape):
             return op.for_type(x.type)
         return op
 
 
-def _callees(op_class: type[Op], callees: list[Computation]) -> dict[str, Any]:
+def _callee_fields(op_class: type[Op], callees: list[Computation]) -> dict[str, Any]:
     names = op_class.callee_fields[:: -1 if op_class is ops.While else 1]  # a loop's body comes first
     if fields_of(op_class)[names[0]].type != "Computation":
         return {names[0]: tuple(callees)}
@@ -165,6 +199,7 @@ def _read_header(module: Module, message: Message) -> None:
         module.extras += (("frontend_attributes", f"{{{text}}}"),)
     if entries := message.original_value_recovery_table.entries:
         module.extras += (("origin_recovery_table", "{\n" + "".join(map(_recovery, entries)) + "}"),)
+    module.extras += notes.read_config(message.backend_config)
 
 
 def _stack_frames(index: Message) -> StackFrames:

@@ -1,7 +1,7 @@
 """The parts of XLA's protobuf messages that we read and write, and the classes made from them at run time.
 
 A field is written `name=number:type`, and its type is int64 if left out. `*` after the type marks a repeated field,
-and `?` one whose presence shows even when it holds zero. Fields that are not listed are skipped when reading.
+and `?` one whose presence shows even when it holds zero. `unknown_fields` says what becomes of those not listed.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from functools import cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from hlo_tools.ir.unknowns import NEWER
 
 Message = Any  # the classes exist only at run time
 Fields = dict[str, Any]  # a message to be: constructors take these, nested, with enum values by name
@@ -29,11 +31,11 @@ _MESSAGES = {
         host_program_shape=4:ProgramShapeProto id=5 entry_computation_id=6 schedule=7:Schedule
         input_output_alias=8:Aliases device_assignment=15:DeviceAssignment stack_frame_index=17:StackFrameIndex
         buffer_donor=18:Donors frontend_attributes=19:FrontendAttributes original_value_recovery_table=20:RecoveryTable
-        payloads=22:bytes*
+        payloads=22:bytes* backend_config=25:bytes
         allow_spmd_sharding_propagation_to_parameters=100001:bool*
         allow_spmd_sharding_propagation_to_output=100002:bool*""",
     "HloComputationProto": """name=1:string instructions=2:HloInstructionProto* program_shape=4:ProgramShapeProto
-        id=5 root_id=6 is_fusion_computation=7:bool execution_thread=8:string""",
+        id=5 root_id=6 is_fusion_computation=7:bool execution_thread=8:string backend_config=9:bytes""",
     "ProgramShapeProto": "parameters=1:ShapeProto* result=2:ShapeProto parameter_names=3:string*",
     "Schedule": "sequences=1:ScheduleEntry*",  # a map is a list of entries, which keeps our output in a fixed order
     "ScheduleEntry": "key=1:int64? value=2:InstructionSequence",
@@ -69,7 +71,7 @@ _MESSAGES = {
         f8e8m0fnus=33:bytes dynamic_sizes=34:int32* f6e3m2fns=35:bytes f6e2m3fns=36:bytes""",
     # Not XLA's: the lists of a LiteralProto whose encoding is just their elements' bytes, seen as those bytes.
     "PackedLiteral": "preds=2:bytes f32s=8:bytes f64s=9:bytes c64s=12:bytes c128s=18:bytes",
-    # Instructions.
+    # Instructions. The last field is our own, and reaches no file: it carries unknown fields to and from text.
     "HloInstructionProto": """name=1:string opcode=2:string shape=3:ShapeProto metadata=7:OpMetadata
         literal=8:LiteralProto parameter_number=9 fusion_kind=11:string tuple_index=13 dimensions=14:int64*
         window=15:Window convolution_dimension_numbers=16:ConvolutionDimensions slice_dimensions=17:SliceDimension*
@@ -96,7 +98,7 @@ _MESSAGES = {
         iota_collective_device_list=92:IotaGroups mesh_axes_replica_group_list=93:MeshGroups is_reverse=94:bool
         num_carries=95 is_associative=96:TriState conv_kind=97:ConvolutionKind sparsity_config=98:SparsityConfig
         backend_config_payload=99:Payload has_dynamic_root=100:bool block_scaling_config=101:BlockScalingConfig
-        comparison_order=102:string shuffle_mode=103:ShuffleMode""",
+        comparison_order=102:string shuffle_mode=103:ShuffleMode unknown_text=100001:string*""",
     "Window": "dimensions=1:WindowDimension*",
     "WindowDimension": """size=1 stride=2 padding_low=3 padding_high=4 window_dilation=5 base_dilation=6
         window_reversal=7:bool""",
@@ -138,7 +140,7 @@ _MESSAGES = {
     "ParameterReplication": "replicated_at_leaf_buffers=1:bool*",
     "Statistics": "stat_index_to_visualize=1 statistics=2:Statistic*",
     "Statistic": "stat_name=1:string stat_val=2:double",
-    "OriginalValue": "elements=1:OriginalElement* is_synthetic_call=2:bool",
+    "OriginalValue": "elements=1:OriginalElement* is_synthetic_call=2:bool call_hierarchy=3:string?",
     "OriginalElement": "shape_index=1:int64* original_array=2:OriginalArray",
     "OriginalArray": "instruction_name=1:string shape_index=2:int64*",
     # Devices.
@@ -196,7 +198,7 @@ _FIELD = re.compile(r"(\w+)=(\d+)(?::(\w+)([*?]?))?")
 
 def enum_name(enum: str, number: int) -> str:
     if not 0 <= number < len(ENUMS[enum]):
-        raise ValueError(f"{number} is not a known {enum}")
+        raise ValueError(f"{number} is not a known {enum}; {NEWER}")
     return ENUMS[enum][number]
 
 

@@ -10,6 +10,7 @@ from google.protobuf import text_format
 
 from hlo_tools.errors import HloError, Place, Source
 from hlo_tools.formats.proto.schema import Message, message_class
+from hlo_tools.formats.proto.unknown_fields import with_unknown_text_kept, with_unknown_text_restored
 
 _FIRST_FIELD = re.compile(r"(?:\s|#[^\n]*)*+(\w*)")
 # XLA refuses text with a field that it lacks, so there the fields of our own pass for comments.
@@ -23,15 +24,17 @@ def first_field(text: str) -> str:
 
 
 def message_text(message: Message) -> str:
-    return re.sub(rf"(?m)^( *){_OWN_FIELD}", rf"\1{_MARK}", text_format.MessageToString(message))
+    text = re.sub(rf"(?m)^( *){_OWN_FIELD}", rf"\1{_MARK}", text_format.MessageToString(message))
+    return with_unknown_text_restored(text)
 
 
 def parse_message(holder: str, text: str, name: str, *, strict: bool = False) -> Message:
-    """Unless `strict`, fields that our schema lacks are skipped, as they are in binary."""
+    """Unless `strict`, fields that our schema lacks are skipped, but for those of instructions, which are kept."""
     with placed(text, name):
         text.encode()  # the runtime breaks on a name that holds a byte that is not UTF-8
         if _MARK in text:
             text = re.sub(re.escape(_MARK) + _OWN_FIELD, " " * len(_MARK), text, flags=re.MULTILINE)
+        text = text if strict else with_unknown_text_kept(text, holder)
         return text_format.Parse(text, message_class(holder)(), allow_unknown_field=not strict)
 
 

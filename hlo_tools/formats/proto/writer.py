@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from hlo_tools.formats.proto import annotations as notes
@@ -13,6 +14,7 @@ from hlo_tools.formats.proto.literals import literal_message
 from hlo_tools.formats.proto.schema import Fields, Message, message_class
 from hlo_tools.formats.proto.shapes import shape_message
 from hlo_tools.formats.proto.shardings import sharding_fields
+from hlo_tools.formats.proto.unknown_fields import no_place_for, restore_fields
 from hlo_tools.formats.text import parse_module
 from hlo_tools.ir import ops
 from hlo_tools.ir.device_order import MAX_DEVICES
@@ -22,13 +24,16 @@ from hlo_tools.ir.module import Module, StackFrames
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Signature
 from hlo_tools.ir.strings import unquote
+from hlo_tools.ir.unknowns import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES
 
 _RECOVERY = re.compile(
     rf'{notes.ORIGINAL_ARRAY}\s*:\s*{notes.ORIGINAL_ARRAY}(?:\s*,\s*("(?:[^"\\]|\\.)*+"))?', re.DOTALL
 )
 
 
-def module_message(module: Module) -> Message:
+def module_message(module: Module, *, as_text: bool = False) -> Message:
+    """`as_text` says how it will be encoded, which matters to unknown fields."""
+    _refuse_unknown(module.extras, HEADER_ATTRIBUTES)
     module.name_uniquely()
     computations = module.computations()
     # XLA lists computations and instructions by id, so the ids keep our order.
@@ -38,7 +43,7 @@ def module_message(module: Module) -> Message:
     for name, text in module.extras:
         if name in notes.PROPAGATION_FLAGS:
             getattr(message, name).extend(flag == "true" for flag in re.findall(r"\w+", text))
-    writer = _Writer(ids)
+    writer = _Writer(ids, as_text)
     for computation in computations:
         written = message.computations.add(is_fusion_computation=computation in fused)
         writer.write(computation, written)
@@ -49,13 +54,16 @@ def module_message(module: Module) -> Message:
 
 
 class _Writer:
-    def __init__(self, computation_ids: Mapping[Computation, int]) -> None:
-        self.computation_ids = computation_ids
+    def __init__(self, computation_ids: Mapping[Computation, int], as_text: bool) -> None:
+        self.computation_ids, self.as_text = computation_ids, as_text
+        self.instruction_ids = itertools.count()  # XLA before 2025 refuses ids that do not fit in 32 bits
         self.seen: dict[tuple[object, object], bytes] = {}
 
     def write(self, computation: Computation, message: Message) -> None:
         message.name, message.id = computation.name, self.computation_ids[computation]
-        ids = {instr: message.id << 32 | number for number, instr in enumerate(computation)}
+        _refuse_unknown(computation.extras, COMPUTATION_ATTRIBUTES)
+        message.backend_config = notes.config_bytes(computation.extras)
+        ids = dict(zip(computation, self.instruction_ids, strict=False))
         for instr in computation.post_order():
             try:
                 self._instruction(instr, ids, message.instructions)
@@ -68,7 +76,7 @@ class _Writer:
         message.program_shape.CopyFrom(_program_shape(computation.signature, computation))
 
     def _instruction(self, instr: Instruction, ids: Mapping[Instruction, int], instructions: Message) -> None:
-        op = instr.op
+        op = ops.known_part(instr.op)
         message = instructions.add(
             name=instr.name,
             opcode=op.opcode,
@@ -76,13 +84,13 @@ class _Writer:
             id=ids[instr],
             operand_ids=[ids[operand] for operand in instr.operands],
             control_predecessor_ids=[ids[before] for before in instr.control_predecessors],
-            called_computation_ids=[self.computation_ids[callee] for callee in op.stored_callees],
+            called_computation_ids=[self.computation_ids[callee] for callee in instr.op.stored_callees],
             backend_config=notes.encoded(instr.backend_config),
         )
         if isinstance(op, ops.Constant):
             message.literal.CopyFrom(literal_message(op.literal, instr.shape))
-        else:
-            self._merge(message, _op_fields, _spelled_out(instr))
+        elif not isinstance(op, ops.Unknown):
+            self._merge(message, _op_fields, _spelled_out(op, instr))
         if instr.metadata:
             self._merge(message.metadata, notes.metadata_fields, instr.metadata)
         if instr.frontend_attributes:
@@ -90,7 +98,12 @@ class _Writer:
         if instr.sharding:
             self._merge(message.sharding, sharding_fields, instr.sharding)
         for name, text in instr.extras:
-            self._merge(getattr(message, notes.EXTRAS[name].field), notes.EXTRAS[name].fields, text)
+            if extra := notes.EXTRAS.get(name):
+                self._merge(getattr(message, extra.field), extra.fields, text)
+            else:
+                restore_fields(message, [(name, text)], self.as_text)
+        if isinstance(instr.op, ops.Unknown):
+            restore_fields(message, (x[:2] for x in instr.op.kept if x.name != "called_computations"), self.as_text)
 
     def _merge(self, message: Message, fields: Callable[[Any], Fields], value: object) -> None:
         """Add the fields that stand for a value. Each distinct value is encoded once."""
@@ -100,9 +113,14 @@ class _Writer:
         message.MergeFromString(self.seen[fields, value])
 
 
-def _spelled_out(instr: Instruction) -> Op:
+def _refuse_unknown(extras: Iterable[tuple[str, str]], known: Collection[str]) -> None:
+    for name, _ in extras:
+        if name not in known:
+            raise no_place_for(name)
+
+
+def _spelled_out(op: Op, instr: Instruction) -> Op:
     """The op with the attributes that text may leave out, but that XLA's reader of protos needs."""
-    op: Op = instr.op
     first = instr.operands[0].shape if instr.operands else None
     if isinstance(op, ops.Outfeed) and op.outfeed_shape is None:
         return op.replace(outfeed_shape=first)
@@ -161,6 +179,7 @@ def _header(module: Module) -> Fields:
         "name": module.name,
         "entry_computation_name": module.entry.name,
         "host_program_shape": _program_shape(module.entry_layout or module.entry.signature, module.entry),
+        "backend_config": notes.config_bytes(module.extras),
         "input_output_alias": {"entries": aliases},
         "buffer_donor": {"entries": donors},
         "device_assignment": _device_assignment(module.replica_count, module.num_partitions),

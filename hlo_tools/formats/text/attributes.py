@@ -18,6 +18,7 @@ from hlo_tools.formats.text.literals import read_literal
 from hlo_tools.ir.attributes import DimLabels, OperandAlias, PadDim, Precision, WindowDim
 from hlo_tools.ir.op import Keyword
 from hlo_tools.ir.strings import unquote
+from hlo_tools.ir.unknowns import NEWER
 
 _Keyword = TypeVar("_Keyword", bound=Keyword)
 _STRING = lexer.pattern(lexer.STRING)
@@ -77,7 +78,7 @@ def _keyword(keywords: type[_Keyword], text: str) -> _Keyword:
     for keyword in keywords:
         if keyword.value.lower() == text.lower():
             return keyword
-    hint = "use one of " + ", ".join(keyword.value for keyword in keywords)
+    hint = f"use one of {', '.join(keyword.value for keyword in keywords)}; or {NEWER}"
     raise TextError(f"{text[:40]!r} is not a valid choice", 0, len(text), hint=hint)
 
 

@@ -25,6 +25,7 @@ class Context:
         self.values: dict[tuple[object, str], Any] = {}
         self.ops: dict[tuple[object, ...], Op] = {}
         self.depth = 0
+        self.has_unknowns = False
         self.extents: dict[Shape, tuple[int, int]] = {}
 
     @contextmanager

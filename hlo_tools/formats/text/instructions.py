@@ -19,10 +19,11 @@ from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import OPCODES, Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
+from hlo_tools.ir.unknowns import INSTRUCTION_ATTRIBUTES
 
 _COMMENT = lexer.pattern(lexer.COMMENT)
 _NAME = lexer.pattern(rf"%?({lexer.NAME})((?:#\d{{1,9}})*+){lexer.SPACE}")
-_GENERAL = {*ANNOTATIONS, *EXTRAS, "control-predecessors"}
+_GENERAL = frozenset(INSTRUCTION_ATTRIBUTES)
 _read_shape = partial(parse_piece, "shape")
 
 
@@ -33,6 +34,7 @@ class BodyReader:
         self.context, self.text, self.open_ended = context, context.source.text, open_ended
         self.computation = Computation(name)
         self.defined: dict[str, Instruction] = {}
+        self.laid_out_constants: list[Instruction] = []
 
     def read(self, body: list[InstructionSyntax]) -> Computation:
         root = None
@@ -46,6 +48,8 @@ class BodyReader:
                     raise target.error(f"the computation already has a ROOT, %{root.name}")
                 root = instr
         self.computation.root = root or instr
+        for constant in self.laid_out_constants:
+            spellings.unpack_constant(constant)
         self.context.computations.append(self.computation)
         return self.computation
 
@@ -60,7 +64,9 @@ class BodyReader:
         place = Place(self.context.source, start, call.end)
         operands: tuple[Instruction, ...] = ()
         if call.name in ("parameter", "constant"):
-            op = self._leaf(shape, call, own)
+            op = self._leaf(shape, call)
+            if own and call.name == "constant":
+                op = self._unknown(call, op, own)
         else:
             operands = self._operands(call.value, call.value_start)
             op = self._op(call, own) if call.name in OPCODES else self._respelled(call, own, shape, operands, place)
@@ -76,12 +82,17 @@ class BodyReader:
         self.computation.add(instr)
         if len(own) < len(attributes):
             self._annotate(instr, attributes)
+            if call.name != op.opcode and isinstance(op, ops.AsyncStart):
+                spellings.annotate_wrapped(instr)
+        if own and call.name == "parameter":
+            instr.extras += tuple((attribute.name, attribute.value) for attribute in own)
+            self.context.has_unknowns = True
+        elif call.name == "constant" and shape is not shape.without_layout():
+            self.laid_out_constants.append(instr)
         return instr
 
-    def _leaf(self, shape: Shape | None, call: Token, attributes: list[Token]) -> Op:
+    def _leaf(self, shape: Shape | None, call: Token) -> Op:
         """A parameter or a constant, whose parentheses hold a value instead of operands."""
-        if attributes:
-            raise _unknown_attribute(call.name, attributes[0], [])
         if shape is None:
             raise call.error(f"a {call.name} needs its shape written before the opcode")
         if call.name == "parameter":
@@ -103,15 +114,32 @@ class BodyReader:
         return op
 
     def _new_op(self, op_class: type[Op], call: Token, attributes: list[Token]) -> Op:
+        op_class = spellings.class_with(op_class, [attribute.name for attribute in attributes])
+        names = {*fields_of(op_class), *spellings.ALTERNATIVE_ATTRIBUTES.get(op_class, ())}
+        if not (unknown := [attribute for attribute in attributes if attribute.name not in names]):
+            return self._known_op(op_class, call, attributes)
+        try:
+            known = self._known_op(op_class, call, [x for x in attributes if x.name in names])
+        except TextError:  # a newer XLA may have renamed or widened the other attributes too
+            return self._unknown(call, None, attributes, op_class.opcode)
+        return self._unknown(call, known, unknown)
+
+    def _unknown(self, call: Token, known: Op | None, attributes: list[Token], opcode: str | None = None) -> Op:
+        self.context.has_unknowns = True
+        kept = tuple(ops.KeptAttribute(x.name, x.value, self._named_callees(x.value)) for x in attributes)
+        return ops.Unknown(known.opcode if known else opcode or call.name, known, kept)
+
+    def _named_callees(self, text: str) -> tuple[Computation, ...]:
+        """The computations that a value lists, if it is nothing else."""
+        names = re.findall(r"[^%\s,{}]+", text)
+        return tuple(map(self.context.named.__getitem__, names)) if self.context.named.keys() >= set(names) else ()
+
+    def _known_op(self, op_class: type[Op], call: Token, attributes: list[Token]) -> Op:
         fields, values = fields_of(op_class), dict[str, Any]()
         alternatives = spellings.ALTERNATIVE_ATTRIBUTES.get(op_class, {})
         for attribute in attributes:
-            if field := fields.get(attribute.name):
-                values[field.name] = self._value(field.type, attribute)
-            elif type := alternatives.get(attribute.name):
-                values[attribute.name] = self._value(type, attribute)
-            else:
-                raise _unknown_attribute(call.name, attribute, [*fields, *alternatives])
+            field = fields.get(attribute.name)
+            values[attribute.name] = self._value(field.type if field else alternatives[attribute.name], attribute)
         if alternatives:
             spellings.merge_alternatives(op_class, values, call)
         for field in fields.values():
@@ -122,14 +150,16 @@ class BodyReader:
     def _respelled(
         self, call: Token, own: list[Token], shape: Shape | None, operands: tuple[Instruction, ...], place: Place
     ) -> Op:
-        """An opcode that is not in the table: an old one, or a step of any op run asynchronously."""
+        """An opcode that is not in the table: an old one, a step of any op run asynchronously, or an unknown one."""
         if old := spellings.OLD_OPCODES.get(call.name):
             implied = [Token("ATTRIBUTE", call.start, call.end, *pair, call.start) for pair in old[1].items()]
             return self._new_op(OPCODES[old[0]], call, implied + own)
         stem, _, step = call.name.rpartition("-")
         if stem not in OPCODES or step not in ("start", "update", "done") or stem in ("parameter", "constant"):
-            end = call.start + len(call.name)
-            raise TextError(f"{call.name!r} is not an opcode", call.start, end, hint=nearest_hint(call.name, OPCODES))
+            if shape is None or not spellings.OPCODE.fullmatch(call.name):
+                end, hint = call.start + len(call.name), nearest_hint(call.name, OPCODES)
+                raise TextError(f"{call.name!r} is not an opcode", call.start, end, hint=hint)
+            return self._unknown(call, None, own)
         if step != "start":
             return self._new_op(OPCODES[f"async-{step}"], call, own)
         outer = [a for a in own if a.name in ("async_execution_thread", "output_to_operand_aliasing")]
@@ -251,8 +281,3 @@ def _items(attribute: Token) -> list[tuple[str, int]]:
     if text[0] != "{" or position != len(text) - 1:
         raise attribute.error(f"{attribute.name} must be a list of names", "write it like {a, b}")
     return items
-
-
-def _unknown_attribute(opcode: str, attribute: Token, known: list[str]) -> TextError:
-    hint = nearest_hint(attribute.name, [*known, *sorted(_GENERAL)])
-    return attribute.error(f"{opcode} has no attribute {attribute.name!r}", hint)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from hlo_tools.errors import HloError, Place, Source, nearest_hint
+from hlo_tools.errors import HloError, Place, Source
 from hlo_tools.formats.limits import MAX_NESTING
 from hlo_tools.formats.text import bounds, lexer
 from hlo_tools.formats.text.annotations import read_frontend_attributes
@@ -21,6 +21,7 @@ from hlo_tools.formats.text.instructions import BodyReader
 from hlo_tools.formats.text.lexer import TextError, Token
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import FileLocation, Module, ParameterAlias, StackFrame, StackFrames
+from hlo_tools.ir.unknowns import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES, remarks_on_unknowns
 
 _FRAMES = 20 * MAX_NESTING
 _NUMBERED = re.compile(r"(.+)\.([0-9]{1,18})")
@@ -49,11 +50,13 @@ def parse_modules(text: str, name: str) -> Iterator[Module]:
 def _built(source: Source, build: Callable[[Context], Module]) -> Module:
     try:
         with _room_to_parse():
-            module = build(Context(source))
+            module = build(context := Context(source))
             _rename_repeats(module.listed)
             _rename_repeats([instr for computation in module.listed for instr in computation])
     except TextError as error:
         raise HloError(error.message, place=Place(source, error.start, error.end), hint=error.hint) from None
+    if context.has_unknowns:
+        module.remarks += remarks_on_unknowns(module)
     return module
 
 
@@ -123,9 +126,11 @@ def _computation(context: Context, syntax: ComputationSyntax) -> Computation:
         raise syntax.opening.error(f"the computation %{name} is already defined")
     computation = context.named[name] = BodyReader(context, name).read(syntax.body)
     for attribute in syntax.attributes:
-        if attribute.name != "execution_thread":
-            raise attribute.error(f"a computation has no attribute {attribute.name!r}", "it has only execution_thread")
-        computation.execution_thread = context.read(read_string, attribute.value, attribute.value_start)
+        if attribute.name == "execution_thread":
+            computation.execution_thread = context.read(read_string, attribute.value, attribute.value_start)
+        else:
+            computation.extras += ((attribute.name, attribute.value),)
+            context.has_unknowns |= attribute.name not in COMPUTATION_ATTRIBUTES
     return computation
 
 
@@ -144,7 +149,7 @@ def _flags(text: str) -> str:
     return "{" + ",".join(str(read_bool(word)).lower() for word in words) + "}"
 
 
-# The field of Module that each attribute fills, or None for one that stays text, and its reader.
+# The field of Module that an attribute fills, or None for one that stays text, and its reader. Others stay as written.
 _HEADER: dict[str, tuple[str | None, Callable[[str], Any]]] = {
     "is_scheduled": ("is_scheduled", read_bool),
     "entry_computation_layout": ("entry_layout", partial(parse_piece, "signature")),
@@ -152,26 +157,20 @@ _HEADER: dict[str, tuple[str | None, Callable[[str], Any]]] = {
     "num_partitions": ("num_partitions", integer),
     "input_output_alias": ("aliases", _aliases),
     "buffer_donor": ("donors", partial(parse_piece, "donors")),
-    "alias_passthrough_params": (None, str),
     "allow_spmd_sharding_propagation_to_parameters": (None, _flags),
     "allow_spmd_sharding_propagation_to_output": (None, _flags),
     "frontend_attributes": (None, lambda text: "{" + read_frontend_attributes(text) + "}"),
-    "origin_recovery_table": (None, str),
-    "debug_attributes": (None, str),
 }
 
 
 def _read_header(context: Context, module: Module, attributes: list[Token]) -> None:
     seen = set()
     for attribute in attributes:
-        if attribute.name not in _HEADER:
-            raise attribute.error(
-                f"a module has no attribute {attribute.name!r}", nearest_hint(attribute.name, _HEADER)
-            )
+        context.has_unknowns |= attribute.name not in HEADER_ATTRIBUTES
         if attribute.name in seen:
             raise attribute.error(f"{attribute.name} is given twice")
         seen.add(attribute.name)
-        field, reader = _HEADER[attribute.name]
+        field, reader = _HEADER.get(attribute.name, (None, str))
         value = context.read(reader, attribute.value, attribute.value_start)
         if field:
             setattr(module, field, value)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from typing import Any
 
 from hlo_tools.errors import Place, ShapeError
@@ -11,6 +13,8 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.mixed_precision import infer_allowing_mixed
 from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.shapes import TOKEN, ArrayShape, Layout, Shape, TupleShape
+
+OPCODE = re.compile(r"[A-Za-z_][\w.\-]*", re.ASCII)  # what an unknown one must look like to be kept
 
 # Opcodes of TensorFlow 1.x: today's opcode, and the attributes that the old one implies.
 OLD_OPCODES: dict[str, tuple[str, dict[str, str]]] = {
@@ -23,6 +27,8 @@ OLD_OPCODES: dict[str, tuple[str, dict[str, str]]] = {
     "cross-replica-sum": ("all-reduce", {}),
 }
 
+COMPRESSION = frozenset({"sparsity_config", "block_scaling_config"})  # with either, a `dot` is a CompressedDot
+
 _REPEATED_FROM_START = {"calls": "Computation", "async_execution_thread": "str"}
 
 # Attributes that are not fields of the op, with their types.
@@ -32,6 +38,11 @@ ALTERNATIVE_ATTRIBUTES: dict[type[Op], dict[str, str]] = {
     ops.AsyncUpdate: _REPEATED_FROM_START,
     ops.AsyncDone: _REPEATED_FROM_START,
 }
+
+
+def class_with(op_class: type[Op], attributes: Collection[str]) -> type[Op]:
+    """The class of an instruction of this opcode that has these attributes."""
+    return ops.CompressedDot if op_class is ops.Dot and not COMPRESSION.isdisjoint(attributes) else op_class
 
 
 def merge_alternatives(op_class: type[Op], values: dict[str, Any], call: Token) -> None:
@@ -48,6 +59,9 @@ def merge_alternatives(op_class: type[Op], values: dict[str, Any], call: Token) 
 def shapeless(op: Op, operands: tuple[Instruction, ...], call: Token) -> tuple[Op, Shape]:
     """The op and shape of an instruction written without one. Some ops hand on layouts, as in XLA."""
     shapes = [operand.shape for operand in operands]
+    if isinstance(op, ops.Unknown) and op.known:
+        known, shape = shapeless(op.known, operands, call)
+        return op.replace(known=known), shape
     if isinstance(op, ops.Broadcast) and len(shapes) == 1 and isinstance(x := shapes[0], ArrayShape):
         added = len(op.dimensions)  # here they are the sizes of new leading dimensions
         return ops.Broadcast(tuple(range(added, added + x.rank))), x.with_dims(op.dimensions + x.dims)
@@ -88,3 +102,24 @@ def async_callee(
         callee.add(instr).place = place
     callee.root = root
     return callee
+
+
+def annotate_wrapped(start: Instruction[ops.AsyncStart]) -> None:
+    """As in XLA, what is written on `OP-start` also belongs to the op that it wraps."""
+    op = start.op.calls.root
+    op.frontend_attributes, op.metadata, op.backend_config = (
+        start.frontend_attributes,
+        start.metadata,
+        start.backend_config,
+    )
+
+
+def unpack_constant(constant: Instruction) -> None:
+    """As in XLA, a constant's layout loses its element size, `E(4)`, unless a bitcast reads the packed bytes."""
+
+    def unpacked(array: ArrayShape) -> ArrayShape:
+        layout = array.layout and array.layout._replace(details=re.sub(r"E\(\d+\)", "", array.layout.details))
+        return ArrayShape(array.type, array.dims, layout, array.dynamic)
+
+    if not any(isinstance(user.op, ops.Bitcast) for user in constant.users):
+        constant.shape = constant.shape.map_arrays(unpacked)

@@ -13,4 +13,5 @@ from hlo_tools.ir.ops.numerical import *
 from hlo_tools.ir.ops.random import *
 from hlo_tools.ir.ops.reductions import *
 from hlo_tools.ir.ops.transfers import *
+from hlo_tools.ir.ops.unknown import *
 from hlo_tools.ir.ops.values import *

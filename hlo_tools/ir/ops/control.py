@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, field
 
 from hlo_tools.errors import ShapeError
 from hlo_tools.ir.attributes import DimLabels, FusionKind, OperandAlias, Precision, Verbatim, WindowDim
@@ -101,14 +101,14 @@ MARKER_TARGETS = frozenset(
 class CustomCall(Op):
     """A function outside the module. Only its target knows which shapes it accepts."""
 
+    window: tuple[WindowDim, ...] = field(default=(), kw_only=True)
+    dim_labels: DimLabels | None = field(default=None, kw_only=True)
+    feature_group_count: int = field(default=1, kw_only=True)
+    batch_group_count: int = field(default=1, kw_only=True)
+    operand_precision: tuple[Precision, ...] = field(default=(), kw_only=True)
+    padding_type: Verbatim | None = field(default=None, kw_only=True)
     custom_call_target: str
     _: KW_ONLY
-    window: tuple[WindowDim, ...] = ()
-    dim_labels: DimLabels | None = None
-    feature_group_count: int = 1
-    batch_group_count: int = 1
-    operand_precision: tuple[Precision, ...] = ()
-    padding_type: Verbatim | None = None
     operand_layout_constraints: tuple[Shape, ...] | None = None
     custom_call_has_side_effect: bool = False
     literal: Literal | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.op import Op
+from hlo_tools.ir.unknowns import NEWER
 
 _UNFINISHED = "its start and its done are not in one computation"
 
@@ -26,4 +27,6 @@ REFUSALS: dict[type[Op], str] = {
 
 
 def refusal(op: Op) -> str:
+    if isinstance(op, ops.Unknown):
+        return f"its opcode or an attribute is unknown; {NEWER}"
     return next((REFUSALS[cls] for cls in type(op).__mro__ if cls in REFUSALS), "no kernel takes this form of it")
