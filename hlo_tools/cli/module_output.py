@@ -15,10 +15,15 @@ if TYPE_CHECKING:
 
 FORMATS = ("long_txt", "short_txt", "stablehlo", "pb", "pbtxt", "module.pbtxt", "snapshot", "dot", "html")
 _FOR_ONE_MODULE = ("pb", "snapshot", "html")
+_MLIR_SEPARATOR = "\n// -----\n\n"  # where MLIR's tools split a file; each module numbers its locations anew
 
 
 def write_modules(modules: Sequence[Module], format: str, options: Options, path: str) -> None:
-    if format not in _FOR_ONE_MODULE:
+    if format == "stablehlo":
+        from hlo_tools.passes.stablehlo.export import stablehlo_text
+
+        streams.write(_MLIR_SEPARATOR.join(stablehlo_text(x, options, streams.warn) for x in modules), path)
+    elif format not in _FOR_ONE_MODULE:
         streams.write_texts([_text(module, format, options) for module in modules], path)
     elif len(modules) == 1:
         streams.write(_whole_file(modules[0], format), path)
@@ -41,10 +46,6 @@ def _text(module: Module, format: str, options: Options) -> str:
         from hlo_tools.formats.dot import Drawing
 
         return Drawing(module, open_fusions=True).text
-    if format == "stablehlo":
-        from hlo_tools.passes.stablehlo.export import stablehlo_text
-
-        return stablehlo_text(module, options, streams.warn)
     if format.endswith("pbtxt"):  # XLA writes an HloProto under both names
         from hlo_tools.formats import proto
 

@@ -296,6 +296,7 @@ def test_an_elided_constant_stays_unknown():
         ("f32[2] frobnicate(x)", "the opcode is unknown"),
         ("f32[2] negate(x), saturating=true", "the attribute 'saturating' is unknown"),
         ("f32[2] parameter(2), pinned=true", "the attribute 'pinned' is unknown"),
+        ("f32[2] sine(x), result_accuracy={mode=lowest}", "lowest"),
         ("s1[2] convert(x)", "no type like s1"),
         ('opaque[] custom-call(x), custom_call_target="f"', "no type like opaque"),
         ('f32[2] custom-call(x), custom_call_target="f", window={size=2}', "no window"),
@@ -354,6 +355,13 @@ def test_the_commands_write_it(tmp_path):
         ["hlo-opt", "--output_format=stablehlo", "-o", str(tmp_path / "x")], "ROOT x = u1[] parameter(0)", 2
     )
     assert "parameter %x" in refused.stderr and not list(tmp_path.iterdir())
+
+
+def test_several_modules_are_written_apart():
+    source = "\n// -----\n".join(f'ROOT c = s32[] constant(1), metadata={{op_name="{name}"}}' for name in "ab")
+    text = invoke(["hlo-opt", "--split-input-file", "--output_format=stablehlo", "-"], source).stdout
+    assert [metadata_of(hlo_tools.parse(part).entry.root)["op_name"] for part in text.split("// -----")] == ["a", "b"]
+    assert invoke(["hlo-opt", "-"], text).stdout.count("HloModule") == 2
 
 
 def test_a_reproducer_is_stablehlo_if_it_can_be(tmp_path):

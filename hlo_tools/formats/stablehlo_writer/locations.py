@@ -42,7 +42,7 @@ class Locations:
         return self._named(kind and f"{kind}:", self._named(metadata.get("op_name", ""), inner))
 
     def _range(self, file: str, *numbers: int) -> str:
-        line, end_line, column, end_column = (max(number, 0) for number in numbers)
+        line, end_line, column, end_column = (number if 0 < number < 2**31 else 0 for number in numbers)
         end = f" to {end_line if end_line > line else ''}:{end_column}" if end_column else ""
         return self._alias(f"{string(file)}:{line}:{column}{end}")
 

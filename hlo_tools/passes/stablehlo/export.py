@@ -107,12 +107,9 @@ def stablehlo_text(module: Module, options: Options, warn: Callable[[str], None]
     losses = _strip(module, options)
     rewritten = _rewrite(module)
     text, lost = write_module(module)
-    if rewritten:
-        warn(
-            f"{module.name}: StableHLO lacks these, so they are rewritten with the same values: {'; '.join(rewritten)}"
-        )
-    if losses := losses + lost:
-        warn(f"{module.name}: StableHLO has no place for these, so they are left out: {'; '.join(losses)}")
+    for fate, things in (("rewritten with the same values", rewritten), ("left out", losses + lost)):
+        if things:
+            warn(f"{module.name}: StableHLO lacks these, so they are {fate}: {'; '.join(things)}")
     return text
 
 
@@ -151,12 +148,13 @@ def _rewrite(module: Module) -> list[str]:
 
 
 def _take(step: _Step, module: Module) -> bool:
-    found = list(filter(step.applies, module.instructions()))
+    """Whether it rewrote anything. What a pass leaves as it is, the writer refuses or takes for a custom call."""
+    if not (found := list(filter(step.applies, module.instructions()))):
+        return False
     if isinstance(step.remedy, str):
-        if found:
-            run_pipeline(module, [step.remedy], Options(), [_Only(step.applies)])
+        run_pipeline(module, [step.remedy], Options(), [_Only(step.applies)])
     else:
         for instr in found:
             assert instr.parent is not None
             instr.parent.replace(instr, step.remedy(instr, Builder(instr.parent, instr)))
-    return bool(found)
+    return set(filter(step.applies, module.instructions())) != set(found)

@@ -26,7 +26,7 @@ def _precision_config(dialect: str, precisions: Sequence[Precision]) -> str | No
 
 def _algorithm(name: str) -> str:
     if not (found := _ALGORITHM.fullmatch(name)):
-        raise UnsupportedError(f"algorithm={name} is not known")
+        raise UnsupportedError(f"algorithm={name} is unknown")
     lhs, rhs, sums = (type.replace("any_f8", "f8E5M2") for type in found.groups()[:3])  # the one that XLA picks
     inside = fields(
         lhs_precision_type=lhs,

@@ -83,7 +83,7 @@ def _unpacked(site: Site, value: Value) -> Iterator[Value]:
 def _config(op: ops.CustomCall, config: str) -> dict[str, str | None]:
     """A typed FFI call has a dictionary of attributes. Any other has an opaque string."""
     if (version := _API_VERSIONS.get(op.api_version or "API_VERSION_ORIGINAL")) is None:
-        raise UnsupportedError(f"api_version={op.api_version} is not known")
+        raise UnsupportedError(f"api_version={op.api_version} is unknown")
     if version == _TYPED_FFI and config:
         text = checked_dictionary("its backend_config", _ffi_attributes(config))
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from hlo_tools.errors import UnsupportedError
 from hlo_tools.formats.stablehlo_writer.constants import float_text
 from hlo_tools.formats.stablehlo_writer.site import Site, Value, names, types, writes
 from hlo_tools.formats.stablehlo_writer.syntax import Attributes, fields, function_type, type_text
@@ -19,6 +20,8 @@ _NAMESAKES = """
     shift-right-logical sign sine sqrt subtract tan tanh xor
 """
 _IN_CHLO = "acos acosh asin asinh atanh cosh erf mulhi sinh"
+_TOLERANCE = r"[0-9]+\.?[0-9]*([eE][-+]?[0-9]+)?"
+_LIMITS = {"atol": _TOLERANCE, "rtol": _TOLERANCE, "ulps": r"[0-9]{1,18}"}
 
 
 def _type(site: Site) -> str:
@@ -28,17 +31,18 @@ def _type(site: Site) -> str:
 
 
 def _accuracy(op: Op) -> Attributes:
+    """From {mode=highest} or {tolerance={atol=1e-5,rtol=0,ulps=2}}."""
     written = getattr(op, "result_accuracy", None) or ""
     given = dict(re.findall(r"(\w+)\s*=\s*([\w.+-]+)", written))
-    mode = "TOLERANCE" if "tolerance" in written else given.get("mode", "default").upper()
-    if mode not in ("TOLERANCE", "HIGHEST"):
+    mode = "TOLERANCE" if "tolerance" in written else given.pop("mode", "default").upper()
+    if mode not in ("DEFAULT", "HIGHEST", "TOLERANCE") or not all(
+        re.fullmatch(_LIMITS.get(name, ""), number) for name, number in given.items()
+    ):
+        raise UnsupportedError(f"result_accuracy={written} is unknown")
+    if mode == "DEFAULT":
         return {}
-    limits: dict[str, object] = {
-        name: float_text(F64, float(given[name])) for name in ("atol", "rtol") if name in given
-    }
-    if "ulps" in given:
-        limits["ulps"] = int(given["ulps"])
-    inside = fields(**limits, mode=f"#stablehlo.result_accuracy_mode<{mode}>")
+    limits = {name: number if name == "ulps" else float_text(F64, float(number)) for name, number in given.items()}
+    inside = fields(**dict(sorted(limits.items())), mode=f"#stablehlo.result_accuracy_mode<{mode}>")
     return {"result_accuracy": f"#stablehlo.result_accuracy<{inside}>"}
 
 
