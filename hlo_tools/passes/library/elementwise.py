@@ -37,8 +37,13 @@ def _gamma_function(function: Callable[[Term], Term], instr: Call, b: Builder) -
     return results(instr, b, [b.convert(function(Term(b, wide)).instr, type)])
 
 
+def _digamma_with_limits(x: Term) -> Term:
+    """JAX's kernel gives the limit from each side of 0, where CHLO's digamma gives NaN."""
+    return digamma(x).unless(x.equals(0), -1 / x)
+
+
 library_call("cpu_lgamma_ffi", *gpu_targets("_lgamma_ffi"))(partial(_gamma_function, lgamma))
-library_call("cpu_digamma_ffi", *gpu_targets("_digamma_ffi"))(partial(_gamma_function, digamma))
+library_call("cpu_digamma_ffi", *gpu_targets("_digamma_ffi"))(partial(_gamma_function, _digamma_with_limits))
 
 
 @library_call("cuda_threefry2x32", *gpu_targets("_threefry2x32", "_threefry2x32_ffi"))

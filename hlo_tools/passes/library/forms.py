@@ -15,6 +15,8 @@ from hlo_tools.ir.types import Array
 Call = Instruction[ops.CustomCall]
 
 _ENTRY = re.compile(r'(\w+)"?\s*[=:]\s*"?(\[[^\[\]]*\]|[-+.\w]+)')
+_OPAQUE = re.compile(rb'\{\s*opaque\s*=\s*"(.*)"\s*\}', re.DOTALL)
+_MLIR_ESCAPE = re.compile(rb"\\(?:([0-9a-fA-F]{2})|(.))", re.DOTALL)
 
 
 def gpu_targets(*names: str) -> list[str]:
@@ -49,6 +51,14 @@ def results(instr: Call, b: Builder, values: Sequence[Instruction | None]) -> In
     padded = [*values, *[None] * (len(shapes) - len(values))]
     parts = [b.zeros(shape) if x is None else x for x, shape in zip(padded, shapes, strict=True)]
     return b.tuple_of(parts) if isinstance(instr.shape, TupleShape) else b.one_or_tuple(parts)
+
+
+def descriptor_fields(instr: Call) -> list[int]:
+    """The 32-bit fields of the C struct that configures an older kernel: all of `backend_config`, or its `opaque`."""
+    data = instr.backend_config.encode("utf-8", "surrogateescape")
+    if found := _OPAQUE.fullmatch(data):
+        data = _MLIR_ESCAPE.sub(lambda escape: escape[2] or bytes.fromhex(escape[1].decode()), found[1])
+    return [int.from_bytes(data[start : start + 4], "little") for start in range(0, len(data) - 3, 4)]
 
 
 def constant_of(x: Instruction, what: str) -> Array:

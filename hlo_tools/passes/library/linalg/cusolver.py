@@ -11,7 +11,15 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction, Precision
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.passes.library.forms import Call, Settings, gpu_targets, operands, result_shape, results
+from hlo_tools.passes.library.forms import (
+    Call,
+    Settings,
+    descriptor_fields,
+    gpu_targets,
+    operands,
+    result_shape,
+    results,
+)
 from hlo_tools.passes.library.linalg import lapack
 from hlo_tools.passes.library.linalg.matrices import adjoint, order, per_column, sizes, where_row
 from hlo_tools.passes.library.table import library_call
@@ -32,10 +40,9 @@ def _is_lower(instr: Call) -> bool:
     """In each struct, the triangle is the second 32-bit field."""
     if _is_ffi(instr):
         return Settings(instr).flag("lower")
-    field = instr.backend_config.encode("utf-8", "surrogateescape")[4:8]
-    if len(field) < 4 or (mode := int.from_bytes(field, "little")) not in _IS_LOWER:
+    if len(fields := descriptor_fields(instr)) < 2 or fields[1] not in _IS_LOWER:
         raise UnsupportedError("backend_config is not a descriptor that names a triangle")
-    return _IS_LOWER[mode]
+    return _IS_LOWER[fields[1]]
 
 
 @library_call(*_solver("potrf"))

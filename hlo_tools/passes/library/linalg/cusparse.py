@@ -14,12 +14,22 @@ from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import S32, S64
-from hlo_tools.passes.library.forms import Call, Settings, gpu_targets, operands, result_shape, results
+from hlo_tools.passes.library.forms import (
+    Call,
+    Settings,
+    descriptor_fields,
+    gpu_targets,
+    operands,
+    result_shape,
+    results,
+)
 from hlo_tools.passes.library.linalg import lapack
 from hlo_tools.passes.library.linalg.decompositions import permutation
 from hlo_tools.passes.library.linalg.matrices import sizes
 from hlo_tools.passes.library.table import library_call
 from hlo_tools.passes.shorthands import apply, compare, picked, stack
+
+_IS_TRANSPOSED = {0: False, 1: True, 111: False, 112: True}  # the operations of cuSPARSE, then those of hipSPARSE
 
 
 class _Entries(NamedTuple):
@@ -30,7 +40,17 @@ class _Entries(NamedTuple):
 
 def _targets(*routines: str) -> list[str]:
     names = [f"sparse_{format}_{routine}" for format in ("coo", "csr") for routine in routines]
-    return gpu_targets(*(f"{name}_ffi_v2" for name in names))
+    return gpu_targets(*(name + version for name in names for version in ("", "_ffi", "_ffi_v2")))
+
+
+def _is_transposed(instr: Call) -> bool:
+    """An older call's struct has the matrix's number of batches as its sixth field, and the operation as its last."""
+    if instr.op.custom_call_target.endswith("_v2"):
+        return Settings(instr).flag("transpose")
+    fields = descriptor_fields(instr)
+    if len(fields) not in (12, 18) or fields[5] != 1 or fields[-1] not in _IS_TRANSPOSED:
+        raise UnsupportedError("backend_config is not the descriptor of a product with one matrix")
+    return _IS_TRANSPOSED[fields[-1]]
 
 
 @library_call(*_targets("todense"))
@@ -44,7 +64,7 @@ def product(instr: Call, b: Builder) -> Instruction:
     """result[row] += value * x[column]"""
     *matrix, x = operands(instr, 4)
     values, rows, columns = _entries(b, *matrix, is_csr="_csr_" in instr.op.custom_call_target)
-    if Settings(instr).flag("transpose"):
+    if _is_transposed(instr):
         rows, columns = columns, rows
     if x.array.rank not in (1, 2):
         raise UnsupportedError(f"the dense operand must be a vector or a matrix, not {x.shape}")
