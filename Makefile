@@ -2,6 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL = -m pip install --quiet --disable-pip-version-check
+TEST = -m pytest -q -n auto --dist worksteal
+
+# VENV has the oldest jax that we accept, on any Python: the corpora's tools need that one.
+OLDEST_JAX = jax==0.10.2 jaxlib==0.10.2
+# The newest needs a newer Python. Without NEWEST_PYTHON=PATH, one is found or installed.
+NEWEST_VENV ?= $(VENV)-newest-jax
+NEWEST_PYTHON ?= $$(.ci/find-python 3.13 $(abspath $(NEWEST_VENV))-python)
 
 # For `conformance`: where the corpora are, and which share of each to take (every Nth module).
 SHARED ?= ../shared
@@ -14,7 +22,7 @@ CORPUS = $(SHARED)/corpus
 
 DEMO = testdata/transformer_block.hlo
 
-.PHONY: demo test lint conformance bench
+.PHONY: demo test test-newest-jax newest-jax lint conformance bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/hlo-dump $(DEMO)
@@ -25,7 +33,13 @@ demo: $(VENV)/.has-base
 	$(BIN)/run-hlo-module --platform=cpu testdata/sharded/tensor_parallel_step_shardy.hlo
 
 test: $(VENV)/.has-dev
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python $(TEST)
+
+test-newest-jax: newest-jax
+	OPENBLAS_NUM_THREADS=1 $(NEWEST_VENV)/bin/python $(TEST) -m jax
+
+newest-jax: $(NEWEST_VENV)/.installed
+	$(NEWEST_VENV)/bin/python $(INSTALL) --upgrade jax jaxlib
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -34,11 +48,16 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 conformance: $(VENV)/.has-xla
+	$(BIN)/python $(SHARED)/tools/released.py
 	$(CHECK) text $(CORPUS)/programs
 	$(CHECK) run $(CORPUS)/programs $(CORPUS)/reports --platform interpreter
 	$(CHECK) run $(CORPUS)/programs $(CORPUS)/reports --platform cpu
 	$(CHECK) run $(CORPUS)/ops $(CORPUS)/xla --min 99.5 --platform interpreter
 	$(CHECK) run $(CORPUS)/ops $(CORPUS)/xla --min 99.5 --platform cpu
+	$(CHECK) command $(CORPUS)/producers --platform interpreter
+	$(CHECK) command $(CORPUS)/producers --platform cpu
+	$(CHECK) run $(CORPUS)/gpu --platform interpreter
+	$(CHECK) run $(CORPUS)/gpu --platform cpu
 	$(CHECK_SIM) run $(CORPUS)/programs $(CORPUS)/reports $(CORPUS)/sharded
 	HLO_TOOLS_SIM_ORDER=reverse HLO_TOOLS_SIM_RACES=on $(CHECK_SIM) run $(CORPUS)/programs $(CORPUS)/reports
 	$(CHECK_SIM) run $(CORPUS)/ops $(CORPUS)/xla --min 99.5
@@ -57,9 +76,16 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	$(BIN)/python $(INSTALL) --editable '.[$*]' $(OLDEST_JAX)
+	touch $@
+
+$(NEWEST_VENV)/bin/python:
+	python="$(NEWEST_PYTHON)" && "$$python" -m venv $(NEWEST_VENV)
+
+$(NEWEST_VENV)/.installed: pyproject.toml | $(NEWEST_VENV)/bin/python
+	$(NEWEST_VENV)/bin/python $(INSTALL) --editable '.[test]'
 	touch $@

@@ -9,4 +9,6 @@ ROOT = Path(__file__).parents[1]
 TESTDATA = ROOT / "testdata"
 
 HAS_XLA = importlib.util.find_spec("jax") is not None
-needs_xla = pytest.mark.skipif(not HAS_XLA, reason="needs the xla extra")
+# `make test-newest-jax` runs the tests that have either mark. Those with the first are skipped without jax.
+needs_xla = pytest.mark.jax
+uses_xla_if_there = pytest.mark.jax(optional=True)

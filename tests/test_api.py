@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hlo_tools
-from tests.support import HAS_XLA, ROOT
+from tests.support import ROOT, needs_xla
 
 TEXT = """HloModule m
 ENTRY main {
@@ -64,11 +64,11 @@ def test_the_docs_name_the_whole_api():
     assert [name for name in hlo_tools.__all__ if f"`{name}" not in PAGE or not getattr(hlo_tools, name)] == []
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
+@pytest.mark.parametrize(
+    "example", [pytest.param(x, marks=[needs_xla] * ("jax" in x), id=str(n)) for n, x in enumerate(EXAMPLES)]
+)
 def test_the_examples_in_the_docs_run(example, request, monkeypatch):
     monkeypatch.chdir(request.config.rootpath)
-    if "jax" in example and not HAS_XLA:
-        pytest.skip("jax is not installed")
     if re.search("plugin|register|install_passes", example):  # what it registers must not reach other tests
         subprocess.run([sys.executable, "-c", example], check=True, timeout=120)
     else:

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from tests.commands import SCRIPTS, invoke
-from tests.support import ROOT
+from tests.support import HAS_XLA, ROOT, uses_xla_if_there
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -37,8 +37,9 @@ FILES = dict.fromkeys(["model.hlo", "a.hlo", "b.hlo", "before.hlo", "modules/a.h
     "kernel.ll": "define ptx_kernel void @clear(ptr %p) {\n  store i32 0, ptr %p\n  ret void\n}",
 }
 # Lines that cannot run without a package or a program.
+NEEDS_XLA = r"platform=xla|train\.py|hlo-dump dump"
 NEEDS = {
-    r"platform=xla|train\.py|hlo-dump dump": importlib.util.find_spec("jax"),
+    NEEDS_XLA: HAS_XLA,
     r"\.svg|\.png": importlib.util.find_spec("pygraphviz"),
     r"--platform=example (?!--stage)": shutil.which(os.environ.get("CC", "cc")),
 }
@@ -98,7 +99,16 @@ def readers_folder(tmp_path, monkeypatch):
     np.savez("batch.npz", x=np.eye(4, dtype=np.float32))
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if blocks(page, "sh")])
+def pages_with_commands():
+    scripts = {name: "".join(blocks(page, "sh")) for name, page in PAGES.items()}
+    return [
+        pytest.param(name, marks=uses_xla_if_there if re.search(NEEDS_XLA, x) else ())
+        for name, x in scripts.items()
+        if x
+    ]
+
+
+@pytest.mark.parametrize("name", pages_with_commands())
 def test_the_commands_run(name, readers_folder):
     script = "".join(blocks(PAGES[name], "sh")).replace("|\n", "|")
     if ".snapshot." in script:
@@ -147,8 +157,8 @@ def test_the_files_and_targets_that_are_named_exist():
     }  # the corpora's
     paths |= {name.replace(".", "/") + ".py" for name in re.findall(r"python -m ((?:tests|tools)[\w.]+)", text)}
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "hlo_tools" / path).exists()] == []
-    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert set(re.findall(r"(?:`|^)make (\w+)", text, re.MULTILINE)) == set(targets)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) == set(targets)
 
 
 def flags(text):

@@ -16,7 +16,7 @@ def require_jax(user: str, alternative: str = "") -> None:
     """Raise an error that says what `user` needs, unless jax and jaxlib are installed and new enough."""
     otherwise = f", or {alternative}" if alternative else ""
     if not all(map(importlib.util.find_spec, _PACKAGES)):
-        raise HloError(f"{user} needs jax, from the xla extra", hint=f"pip install 'hlo_tools[xla]'{otherwise}")
+        raise HloError(f"{user} needs the xla extra", hint=f"pip install 'hlo_tools[xla]'{otherwise}")
     for package in _PACKAGES:
         if (version := _installed_version(package)) and _release(version) < _release(OLDEST_JAX):
             raise HloError(

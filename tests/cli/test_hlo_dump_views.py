@@ -10,7 +10,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools.cli import xla_flags
-from tests.support import HAS_XLA
+from tests.support import HAS_XLA, uses_xla_if_there
 
 ADD = "add { a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] add(a, b) }"
 LOOP = """HloModule looping
@@ -180,6 +180,7 @@ def test_markup_and_escapes_stay_text(shell, view):
     assert r"[bold]\x1b[2J.py:1" in shell(f"hlo-dump --view={view}", text).stdout
 
 
+@uses_xla_if_there
 @pytest.mark.parametrize("code", [0, 1])
 def test_capture_sets_the_flags_and_lists_the_dump(shell, monkeypatch, code):
     monkeypatch.setenv("XLA_FLAGS", "--xla_own='a \"b'")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import HAS_XLA
+from tests.support import needs_xla
 
 RUN = "run-hlo-module --platform=cpu --benchmark_seconds=0"
 
@@ -72,10 +72,8 @@ def test_ablation_leaves_out_only_optional_passes_that_did_something(shell):
     assert not {"fusion", "call-inliner", "copy-insertion"} & {*omissions, *ablation["idle"]}
 
 
-@pytest.mark.parametrize("reference", ["interpreter", "xla"])
+@pytest.mark.parametrize("reference", ["interpreter", pytest.param("xla", marks=needs_xla)])
 def test_a_benchmark_gives_both_sides_and_their_ratios(shell, reference):
-    if reference == "xla" and not HAS_XLA:
-        pytest.skip("jax is not installed")
     run = report(shell, f"--benchmark --reference_platform={reference}", REPEATED)
     ours, theirs, ratios = (run["benchmark"][key] for key in ("test", "reference", "ratios"))
     assert (run["verdict"], ours["platform"], theirs["platform"], ours["runs"]) == ("matched", "cpu", reference, 3)

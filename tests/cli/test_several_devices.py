@@ -236,6 +236,7 @@ SHARDY_RESULT = r"""custom-call(x), custom_call_target="xla.sdy.FuncResultShardi
 SHARDY_CONSTRAINT = SHARDY_RESULT.replace("xla.sdy.FuncResultSharding", "Sharding")
 
 
+@needs_xla
 @pytest.mark.parametrize(
     ("header", "body"),
     [
@@ -247,7 +248,6 @@ SHARDY_CONSTRAINT = SHARDY_RESULT.replace("xla.sdy.FuncResultSharding", "Shardin
     ids=["gspmd", "shardy argument", "shardy result", "shardy constraint"],
 )
 def test_xla_refuses_split_arguments_of_several_replicas(header, body):
-    pytest.importorskip("jax")
     module = hlo_tools.parse(f"HloModule m, replica_count=2, num_partitions=2{header}\nENTRY main {{ {body} }}")
     with pytest.raises(hlo_tools.HloError, match="2 replicas with split arguments"):
         hlo_tools.compile(module, platform="xla")

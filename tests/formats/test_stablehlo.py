@@ -8,6 +8,7 @@ from scipy import special
 
 import hlo_tools
 from hlo_tools.ir.sources import SourceLine, call_stack, metadata_of
+from tests.support import needs_xla
 
 
 def read(text):
@@ -266,8 +267,10 @@ def test_next_after():
     np.testing.assert_array_equal(found, np.nextafter(x, y))
 
 
+@needs_xla
 def test_what_jax_writes_as_text_and_as_bytecode(tmp_path):
-    jax = pytest.importorskip("jax")
+    import jax
+
     function = jax.jit(lambda x: jax.lax.top_k(jax.lax.fori_loop(0, 2, lambda _, y: y * x, x), 2)[0])
     lowered = function.lower(X)
     generic = lowered.compiler_ir().operation.get_asm(print_generic_op_form=True, enable_debug_info=True)

@@ -12,6 +12,7 @@ from hlo_tools.ir import ops
 from hlo_tools.options import Options
 from hlo_tools.passes import registry
 from hlo_tools.passes.driver import run_pipeline
+from tests.support import needs_xla
 
 CALLEES = """
 sum { p = f32[] parameter(0)  q = f32[] parameter(1)  ROOT r = f32[] add(p, q) }
@@ -86,10 +87,8 @@ def check(results):
         np.testing.assert_allclose(found.astype(np.float64), expected.astype(np.float64), rtol=2e-7, err_msg=case)
 
 
-@pytest.mark.parametrize("platform", ["interpreter", "cpu", "cuda-sim", "xla"])
+@pytest.mark.parametrize("platform", ["interpreter", "cpu", "cuda-sim", pytest.param("xla", marks=needs_xla)])
 def test_it_runs_as_its_explicit_converts(platform):
-    if platform == "xla":
-        pytest.importorskip("jax")
     check(list(hlo_tools.compile(module_of(*CASES), platform).run([B, F, H])))
 
 

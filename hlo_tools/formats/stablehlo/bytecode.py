@@ -5,12 +5,12 @@ That runs in a process of its own, because damaged bytecode can crash it.
 
 from __future__ import annotations
 
-import importlib.util
 import re
 import subprocess
 import sys
 
 from hlo_tools.errors import HloError
+from hlo_tools.formats.jax_version import require_jax
 
 _SECONDS = 600
 _VERSION = re.compile(rb"StableHLO_v(\d{1,9})\.(\d{1,9})\.(\d{1,9})")
@@ -28,9 +28,7 @@ with mlir.make_ir_context() as context:
 
 def bytecode_text(data: bytes, name: str) -> str:
     """Portable artifacts, which are in the versioned dialect, come out as StableHLO too."""
-    if importlib.util.find_spec("jax") is None:
-        hint = "pip install 'hlo_tools[xla]', or save the program as text"
-        raise HloError(f"{name} is MLIR bytecode, and reading that needs the xla extra", hint=hint)
+    require_jax(f"{name} is MLIR bytecode, and reading that", alternative="save the program as text")
     try:
         done = subprocess.run([sys.executable, "-P", "-c", _PRINTER], input=data, capture_output=True, timeout=_SECONDS)
     except subprocess.TimeoutExpired:

@@ -43,7 +43,7 @@ _Parts = tuple[Instruction, Instruction]
 
 @computation_pass("math-function-expander", value_preserving=False)
 def expand_math_functions(computation: Computation, *, permit: Permit) -> None:
-    """Rewrite `sinh`, `cosh`, `asin`, `acos`, `asinh`, `acosh`, `atanh`, `exp2` and `log2` as formulas, to a few ULP."""
+    """Rewrite `sinh`, `cosh`, `asin`, `acos`, `asinh`, `acosh`, `atanh`, `exp2` and `log2` to within a few ULP."""
     RULES.apply(computation, permit)
 
 
