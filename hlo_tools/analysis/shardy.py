@@ -1,4 +1,4 @@
-"""Reading Shardy's annotations from HLO, which holds their MLIR text in frontend attributes."""
+"""Reading Shardy's annotations from HLO: MLIR text in frontend attributes or, from newer JAX, named shardings."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hlo_tools.analysis.annotations import SHARDY_ENTER, check_cut, target
+from hlo_tools.analysis.leaves import leaves_of
 from hlo_tools.errors import HloError, Source, nearest_hint
 from hlo_tools.ir import ops
 from hlo_tools.ir.entries import frontend_values
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Shape, TupleShape
+from hlo_tools.ir.sharding_syntax import NamedSharding, named_sharding
 from hlo_tools.ir.strings import unquote
 from hlo_tools.ir.tiling import Tiling
 
@@ -54,6 +56,28 @@ def neighbouring_calls(instr: Instruction) -> list[Instruction]:
     return [x for x in dict.fromkeys(near) if isinstance(x.op, ops.Call)]
 
 
+def states_manual_axes(call: Instruction) -> bool:
+    """Whether the end of a manual computation may need this call's sharding, so that it must not be inlined."""
+    return call.sharding is not None and any(x and "manual" in x.sets for x in named_parts(call))
+
+
+def named_parts(instr: Instruction) -> list[NamedSharding | None]:
+    """One for each leaf of its shape: None where that has no sharding over a mesh with axes."""
+    count = len(leaves_of(instr.shape))
+    texts = [part.text for part in instr.sharding.parts()] if instr.sharding else [""]
+    parts = [x if x and x.mesh.sizes else None for x in map(named_sharding, texts)]
+    return parts if len(parts) == count else parts[:1] * count
+
+
+def as_mesh_sharding(named: NamedSharding, shape: Shape) -> MeshSharding:
+    """Like Shardy's, it does not say which axes are manual."""
+    from hlo_tools.formats.stablehlo.meshes import MeshSharding
+
+    dimensions = list(map(list, named.dimensions)) or [[] for _ in range(shape.rank if shape.is_array else 0)]
+    unreduced = named.sets.get("unreduced", [])
+    return MeshSharding(named.mesh.expanded(), dimensions, named.open_dimensions, unreduced, [], named.reduction)
+
+
 class Annotations:
     """Those of one module. Each distinct text is parsed once."""
 
@@ -77,6 +101,8 @@ class Annotations:
     def manual_axes(self, boundary: Instruction) -> Names:
         from hlo_tools.formats.stablehlo.meshes import manual_axes
 
+        if inside := _named_inside(boundary):
+            return frozenset(axis.name for axis in inside.sets["manual"])
         return manual_axes(_attribute(_boundary_entry(boundary, "manual_axes")))
 
     def passages(self, boundary: Instruction) -> list[Passage]:
@@ -95,7 +121,12 @@ class Annotations:
         if not before:
             return []
         way, outside, inside = ("in", before, after) if target(boundary) == SHARDY_ENTER else ("out", after, before)
-        shardings = self.shardings(_boundary_entry(boundary, f"{way}_shardings"), len(before))
+        if named := _named_inside(boundary):
+            whole = named._replace(dimensions=(), open_dimensions=[], sets={})
+            parts = (part for x in (boundary.operands if way == "in" else [boundary]) for part in named_parts(x))
+            shardings = [as_mesh_sharding(part or whole, x) for part, x in zip(parts, outside, strict=False)]
+        else:
+            shardings = self.shardings(_boundary_entry(boundary, f"{way}_shardings"), len(before))
         axes = self.manual_axes(boundary)
         return [Passage(x, x.cut(axes, a), a, b) for x, a, b in zip(shardings, outside, inside, strict=True)]
 
@@ -105,6 +136,14 @@ class Annotations:
             known = list(meshes) if isinstance(meshes, dict) else []
             raise HloError(f"the module's xla.sdy.meshes has no mesh named @{name}", hint=nearest_hint(name, known))
         return _attribute(mesh) if isinstance(mesh := meshes[name], str) else mesh
+
+
+def _named_inside(boundary: Instruction) -> NamedSharding | None:
+    """The sharding of a value just inside the region, if named shardings stand in for the frontend attributes."""
+    if "manual_axes" in entries(boundary.frontend_attributes):
+        return None
+    carriers = [boundary] if target(boundary) == SHARDY_ENTER else neighbouring_calls(boundary)
+    return next((x for carrier in carriers for x in named_parts(carrier) if x and "manual" in x.sets), None)
 
 
 def _boundary_entry(boundary: Instruction, key: str) -> str:

@@ -13,6 +13,7 @@ from hlo_tools.cli import streams, xla_flags
 from hlo_tools.cli.command import Status
 from hlo_tools.errors import HloError
 from hlo_tools.formats.dump_folder import DumpedModule, list_dump
+from hlo_tools.formats.jax_version import OLDEST_JAX, has_jaxlib
 
 _STDERR = 2
 _LARGE_CONSTANTS, _PROTOS = "xla_dump_large_constants", "xla_dump_hlo_as_proto"
@@ -66,14 +67,7 @@ def _is_on(flags: Mapping[str, str], name: str) -> bool:
 
 def _has_recent_xla(command: str) -> bool:
     """It is known only of our own interpreter. Any other command may bring any version, and must run only once."""
-    from importlib import metadata
-
-    if os.path.abspath(shutil.which(command) or command) != sys.executable:
-        return False
-    try:
-        return tuple(map(int, metadata.version("jaxlib").split(".")[:2])) >= (0, 10)
-    except (metadata.PackageNotFoundError, ValueError):
-        return False
+    return os.path.abspath(shutil.which(command) or command) == sys.executable and has_jaxlib(OLDEST_JAX)
 
 
 def _restore_constants(modules: Sequence[DumpedModule], keeps_protos: bool) -> None:

@@ -14,17 +14,20 @@ from hlo_tools.ir.device_order import DeviceOrder, IotaOrder, ids_of
 from hlo_tools.ir.mesh import Axis, Mesh
 from hlo_tools.ir.shapes import commas
 
-_MAXIMAL = re.compile(r"\{\s*maximal(?: device|_mesh\[\s*device_id)\s*=\s*(-?\d+)")
+_MAXIMAL = re.compile(r"\{\s*(?:maximal device|(?:maximal_mesh|single_device)\[\s*device_id)\s*=\s*(-?\d+)")
 _ORDER = r"(?:\[(?P<dims>[^\]]*)\](?:T\((?P<transposition>[^)]*)\))?|(?P<ids>[-\d,\s]*))"
 _GRID = re.compile(
     rf"\{{devices=\[(?P<sizes>[\d,]+)\](?:<=)?{_ORDER}"
     r" ?(?:(?P<replicate>last_tile_dim_replicate)|last_tile_dims=\{(?P<kinds>[^}]*)\})?"
 )
-_MESH = re.compile(rf"\{{?\s*mesh\[(?P<axes>(?:'[^']*'|[^\]])*+)\](?:\s*,\s*device_ids=\({_ORDER}\))?")
-_AXES = r"\{(?:'[^']*'|[^}])*+\}"
-_DIMENSIONS = re.compile(rf"\s*,\s*\[((?:[\s,]|{_AXES})*+)\]")
-_AXIS = re.compile(r"'([^']*)'(?:\s*:\s*\((\d+)\)(\d+))?")
-_AXIS_SET = re.compile(rf"\s*,\s*(replicated|unreduced|manual)\b(?:\s*=\s*(\w*)\s*({_AXES}))?")
+_NAME = r"""(?:'[^']*'|"[^"]*")"""
+_MESH = re.compile(rf"\{{?\s*mesh\[(?P<axes>(?:{_NAME}|[^\]])*+)\](?:\s*,\s*device_ids=\({_ORDER}\))?")
+_AXES = rf"\{{(?:{_NAME}|[^}}])*+\}}"
+_DIMENSIONS = re.compile(rf"\s*,?\s*\[((?:[\s,]|{_AXES})*+)\]")
+_AXIS = re.compile(rf"({_NAME})(?:\s*:\s*\((\d+)\)(\d+))?")
+_AXIS_SET = re.compile(rf"\s*,\s*(replicated|unreduced|manual)\b(?:\s*=\s*(sum|max|min|(?=\{{))\s*({_AXES})?)?")
+_DIMENSION = re.compile(rf"\{{\s*(?:{_AXIS.pattern}\s*(?:,\s*|(?=\}})))*\??\s*\}}")
+_REDUCTION = re.compile(r'^\{unreduced=(\w+)|op_type="sdy::reduction_op" op_name="(\w+)"')
 _GROUP = re.compile(r'[^"]*? shard_(as|like) (-?\d+)')
 
 
@@ -76,6 +79,13 @@ def maximal_device(text: str) -> int | None:
     return int(found[1]) if (found := _MAXIMAL.match(text)) else None
 
 
+def unreduced_reduction(text: str) -> str:
+    """What is left to do over the unreduced axes: "sum", "max" or "min". Forms with no mesh have it in metadata."""
+    if named := named_sharding(text):
+        return named.reduction or "sum"
+    return (found[1] or found[2]).lower() if (found := _REDUCTION.search(text)) else "sum"
+
+
 def shard_group(text: str) -> tuple[str, int] | None:
     """From `shard_as 3` or `shard_like 3`: "as" or "like", and the number of the group."""
     return (found[1], int(found[2])) if (found := _GROUP.match(text)) else None
@@ -94,25 +104,34 @@ def named_sharding(text: str) -> NamedSharding | None:
         return None
     listed = _DIMENSIONS.match(rest)
     dimensions = re.findall(_AXES, listed[1]) if listed else []
+    if not all(map(_DIMENSION.fullmatch, dimensions)):
+        return None
     sets, reduction, position = dict[str, list[Axis]](), "", listed.end() if listed else 0
     while entry := _AXIS_SET.match(rest, position):
         every = [] if entry[1] == "replicated" else [Axis(name) for name in mesh.sizes]
-        sets[entry[1]] = read_axes(entry[3]) if entry[3] else every
+        sets[entry[1]] = _axes_of(mesh, entry[3]) if entry[3] else every
         reduction, position = entry[2] or reduction, entry.end()
     open_dimensions = [d for d, axes in enumerate(dimensions) if "?" in _AXIS.sub("", axes)]
-    return NamedSharding(mesh, list(map(read_axes, dimensions)), open_dimensions, sets, reduction, rest[position:])
+    splits = [_axes_of(mesh, axes) for axes in dimensions]
+    return NamedSharding(mesh, splits, open_dimensions, sets, reduction, rest[position:])
+
+
+def _axes_of(mesh: WrittenMesh, text: str) -> list[Axis]:
+    """An axis may go by its number."""
+    names = {str(number): name for number, name in enumerate(mesh.sizes) if str(number) not in mesh.sizes}
+    return [axis._replace(name=names.get(axis.name, axis.name)) for axis in read_axes(text)]
 
 
 def leading_mesh(text: str) -> tuple[WrittenMesh | None, str]:
     """The mesh that a sharding or some replica groups start with, and the text after it."""
     if not (found := _MESH.match(text)):
         return None, text
-    sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'\s*=\s*(\d+)", found["axes"])}
+    sizes = {name[1:-1]: int(size) for name, size in re.findall(rf"({_NAME})\s*=\s*(\d+)", found["axes"])}
     return WrittenMesh(sizes, _order(found)), text[found.end() :]
 
 
 def read_axes(text: str) -> list[Axis]:
-    return [Axis(name, int(before or 1), int(size) if size else None) for name, before, size in _AXIS.findall(text)]
+    return [Axis(name[1:-1], int(before or 1), int(n) if n else None) for name, before, n in _AXIS.findall(text)]
 
 
 def _order(found: re.Match[str]) -> DeviceOrder:

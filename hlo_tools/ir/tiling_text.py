@@ -11,7 +11,7 @@ import numpy as np
 from hlo_tools.errors import ShapeError
 from hlo_tools.ir.device_order import ids_of, order_of
 from hlo_tools.ir.mesh import Axis, Mesh
-from hlo_tools.ir.sharding_syntax import Grid, grid_of, maximal_device, named_sharding
+from hlo_tools.ir.sharding_syntax import Grid, grid_of, maximal_device, named_sharding, unreduced_reduction
 from hlo_tools.ir.splits import Split
 from hlo_tools.ir.tiling import Tiling
 
@@ -21,7 +21,7 @@ def extent(text: str) -> tuple[int | None, int | None]:
     """The rank and the number of devices that a sharding is for, where it says so."""
     if grid := grid_of(text):
         return grid.rank, math.prod(grid.sizes)
-    if (named := named_sharding(text)) and named.dimensions:
+    if (named := named_sharding(text)) and named.dimensions and named.mesh.sizes:
         return len(named.dimensions), math.prod(named.mesh.sizes.values())
     return None, None
 
@@ -46,12 +46,12 @@ def read_tiling(text: str, rank: int, devices: int) -> Tiling | None:
         return Tiling.maximal(rank, devices, device)
     if text.startswith("{unknown"):
         return None
+    if "unreduced" in text and (reduction := unreduced_reduction(text)) != "sum":
+        raise sharding_error(text, f"leaves a {reduction} unreduced, but only sums are supported")
     whole, each = Split.whole(devices), Split.each(devices)
     if grid := grid_of(text):
         tiling = _from_grid(grid)
     elif (named := named_sharding(text)) and (named.dimensions or any(named.sets.values())):
-        if named.reduction not in ("", "sum"):
-            raise sharding_error(text, f"leaves a {named.reduction} unreduced, but only sums are supported")
         manual, unreduced = (named.sets.get(kind, ()) for kind in ("manual", "unreduced"))
         tiling = named.mesh.expanded().tiling(named.dimensions or [()] * rank, manual, unreduced)
     else:

@@ -11,7 +11,15 @@ from hlo_tools.formats.text import lexer, shardings
 from hlo_tools.ir.attribute_text import spaced
 from hlo_tools.ir.shapes import commas
 from hlo_tools.ir.sharding import Sharding
-from hlo_tools.ir.sharding_syntax import Grid, NamedSharding, grid_of, maximal_device, named_sharding, shard_group
+from hlo_tools.ir.sharding_syntax import (
+    Grid,
+    NamedSharding,
+    grid_of,
+    maximal_device,
+    named_sharding,
+    shard_group,
+    unreduced_reduction,
+)
 from hlo_tools.ir.strings import inner_groups
 
 _METADATA = re.compile(r",?\s*\bmetadata=\s*(?=\{)")
@@ -70,8 +78,8 @@ def _placement(named: Message) -> list[str]:
     if not dims and not sets:
         return ["replicated"]
     whole = sorted(f"'{axis.name}'" for axis in mesh.axes)
-    if not dims and not reduction and "replicated" not in sets and list(map(sorted, sets.values())) == [whole]:
-        return list(sets)
+    if not dims and "replicated" not in sets and list(map(sorted, sets.values())) == [whole]:
+        return [f"{kind}={reduction}" if reduction and kind == "unreduced" else kind for kind in sets]
     listed = [f"{kind}={reduction * (kind == 'unreduced')}{spaced(axes)}" for kind, axes in sets.items()]
     return [f"[{', '.join(dims)}]", *listed]
 
@@ -82,8 +90,10 @@ def sharding_fields(sharding: Sharding) -> Fields:
     text, metadata = _without_metadata(sharding.text)
     if named := named_sharding(text):
         return {"named_sharding": _named_fields(named) | {"metadata": metadata}}
-    if "maximal_mesh[" in text:
+    if "maximal_mesh[" in text or "single_device[" in text:
         return {"named_sharding": {"mesh": {"device_ids": [maximal_device(text)]}, "metadata": metadata}}
+    if text.startswith("{unreduced="):
+        metadata.append({"op_type": "sdy::reduction_op", "op_name": unreduced_reduction(text).upper()})
     fields = _placement_fields(text) | {"metadata": metadata}
     if group := shard_group(text):
         fields |= {"is_shard_group": True, "shard_group_type": group[0].upper(), "shard_group_id": group[1]}
@@ -105,7 +115,7 @@ def _placement_fields(text: str) -> Fields:
         return {"type": "MAXIMAL", "tile_assignment_devices": [device]}
     if grid := grid_of(text):
         return _grid_fields(grid)
-    return {"type": text[1:-1].split()[0].upper()}
+    return {"type": re.split("[ =]", text[1:-1])[0].upper()}
 
 
 def _grid_fields(grid: Grid) -> Fields:

@@ -14,9 +14,11 @@ from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.sharding_syntax import Grid, maximal_device, named_sharding
 
 _COMMENT = lexer.pattern(rf"({lexer.STRING})|{lexer.COMMENT}")
-_NAMED = re.compile(r"\{\s*(maximal_)?mesh\[")
+_NAMED = re.compile(r"\{\s*(mesh|maximal_mesh|single_device)\[")
+# XLA has printed a named sharding that is replicated or unreduced all over without its mesh.
+_MESHLESS = re.compile(r"\{(unreduced=(?:max|min)|(?:replicated|unreduced)(?=,))")
 _METADATA = re.compile(r"\bmetadata=\s*(?=\{)")
-_MAXIMAL_MESH = re.compile(r"^\{\s*maximal_mesh\[\s*device_id\s*=\s*-?\d+\s*\]")
+_MAXIMAL_MESH = re.compile(r"^\{\s*(?:maximal_mesh|single_device)\[\s*device_id\s*=\s*-?\d+\s*\]")
 _LAST_METADATA = re.compile(r"\s*,?\s*metadata=\s*(?=\{)")
 _WHOLE = ("replicated", "manual", "unknown", "unreduced")
 
@@ -46,6 +48,9 @@ def _leaf(text: str) -> str:
     if _NAMED.match(text):
         _check_named(text)
         return text
+    if found := _MESHLESS.match(text):
+        _check_end(text[found.end() :], len(text))
+        return text
     metadata = ""
     if found := _METADATA.search(text):
         end = lexer.group_end(text, found.end())
@@ -66,7 +71,8 @@ def _check_named(text: str) -> None:
     except ValueError:  # an integer of thousands of digits
         named = device = None
     if named is None and device is None:
-        raise TextError("cannot read this mesh", 0, len(text), hint="write it like {mesh['a'=2,'b'=2], [{'a'}, {}]}")
+        hint = "write it like {mesh['a'=2,'b'=2], [{'a', ?}, {}]}"
+        raise TextError("cannot read this mesh or its axes", 0, len(text), hint=hint)
     _check_end(named.rest if named else _MAXIMAL_MESH.sub("", text, count=1), len(text))
     if named is not None:
         for axes in (*named.dimensions, *named.sets.values()):

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from hlo_tools.analysis.call_graph import owns_callees
 from hlo_tools.analysis.fingerprint import fingerprint
+from hlo_tools.analysis.shardy import states_manual_axes
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.module import Module
@@ -16,7 +17,7 @@ from hlo_tools.passes.registry import Permit, module_pass
 @module_pass("call-inliner", required=True)
 def inline_calls(module: Module, *, permit: Permit) -> None:
     """Replace each `call` by the body of its callee."""
-    inline_all(module, ops.Call, permit)
+    inline_all(module, ops.Call, lambda rule, call: not states_manual_axes(call) and permit(rule, call))
 
 
 @module_pass("flatten-call-graph", required=True)

@@ -14,10 +14,19 @@ from hlo_tools.analysis.annotations import (
     SHARDY_LEAVE,
     SHARDY_RESULT,
     SHARDY_TARGETS,
+    marker,
     target,
 )
 from hlo_tools.analysis.leaves import leaves_of
-from hlo_tools.analysis.shardy import Annotations, blaming, entries, neighbouring_calls
+from hlo_tools.analysis.shardy import (
+    Annotations,
+    Passage,
+    as_mesh_sharding,
+    blaming,
+    entries,
+    named_parts,
+    neighbouring_calls,
+)
 from hlo_tools.errors import HloError
 from hlo_tools.ir import ops
 from hlo_tools.ir.attribute_text import counted
@@ -46,9 +55,18 @@ def import_shardy(module: Module) -> None:
     _import_signature(module, notes)
     if not any(map(_is_annotated, module.instructions())):
         return
-    for instr, manual in _manual_axes(module, notes).items():
-        if instr.parent and _is_annotated(instr):
+    around = _manual_axes(module, notes)
+    # A boundary may be described by its neighbours, so all are read before any of those is rewritten.
+    boundaries = {x: _read_boundary(x, notes) for x in around if target(x) in (SHARDY_ENTER, SHARDY_LEAVE)}
+    for instr, manual in around.items():
+        if not instr.parent:
+            continue
+        if instr in boundaries:
+            _import_boundary(instr, *boundaries[instr], manual)
+        elif _is_annotated(instr):
             _import(instr, notes, manual)
+        elif "mesh[" in str(instr.sharding) and (manual or not boundaries.keys().isdisjoint(instr.users)):
+            _import_named(instr, manual)
 
 
 def _has_markers(module: Module) -> bool:
@@ -104,8 +122,6 @@ def _manual_axes_within(computation: Computation, around: Names, notes: Annotati
 def _import(instr: Instruction, notes: Annotations, manual: Names) -> None:
     assert instr.parent
     b, kind = Builder(instr.parent, instr), target(instr)
-    if kind in (SHARDY_ENTER, SHARDY_LEAVE):
-        return _import_boundary(b, instr, notes, manual)
     attributes = entries(instr.frontend_attributes)
     with blaming(instr):
         if kind in (SHARDY_RESULT, SHARDY_GROUP, SHARDY_BARRIER) and len(instr.operands) != 1:
@@ -131,11 +147,31 @@ def _import(instr: Instruction, notes: Annotations, manual: Names) -> None:
                 b.computation.update(instr, op=ops.CustomCall(CONSTRAINT))
 
 
-def _import_boundary(b: Builder, instr: Instruction, notes: Annotations, outer: Names) -> None:
-    parts = []
-    for x, (sharding, _, outside, inside) in zip(instr.operands, notes.passages(instr), strict=True):
+def _import_named(instr: Instruction, manual: Names) -> None:
+    """A named sharding in or before a manual computation. It leaves out the manual axes of the regions around it."""
+    assert instr.parent
+    parts, leaves = named_parts(instr), leaves_of(instr.shape)
+    with blaming(instr):
+        shardings = [as_mesh_sharding(part, leaf) for part, leaf in zip(parts, leaves, strict=True) if part]
+        if shardings and marker(instr) == CONSTRAINT and instr.shape.is_array:
+            _stand_in(instr, shardings[0].constrain(Builder(instr.parent, instr), instr.operands[0], manual))
+        elif manual and len(shardings) == len(leaves):
+            _annotate(instr, shardings, manual)
+        elif manual:
+            instr.sharding = None
+
+
+def _read_boundary(instr: Instruction, notes: Annotations) -> tuple[list[Passage], Names]:
+    passages = notes.passages(instr)
+    return passages, notes.manual_axes(instr) if passages else frozenset()
+
+
+def _import_boundary(instr: Instruction, passages: Sequence[Passage], own: Names, outer: Names) -> None:
+    assert instr.parent
+    b, parts = Builder(instr.parent, instr), []
+    for x, (sharding, _, outside, inside) in zip(instr.operands, passages, strict=True):
         cross, shape = (sharding.enter, inside) if target(instr) == SHARDY_ENTER else (sharding.leave, outside)
-        parts.append(cross(b, x, shape, outer, outer | notes.manual_axes(instr)))
+        parts.append(cross(b, x, shape, outer, outer | own))
     if not isinstance(instr.shape, TupleShape):
         return _stand_in(instr, parts[0])
     for user in [user for user in instr.users if isinstance(user.op, ops.GetTupleElement)]:
@@ -162,6 +198,7 @@ def _stand_in(old: Instruction, new: Instruction) -> None:
     """The sharding of a root says how the computation's result is laid out, so it stays."""
     assert old.parent
     computation, is_placeholder = old.parent, target(old) == CONSTRAINT
+    is_placeholder |= target(old) == SHARDY_LEAVE and any(named_parts(old))
     if old is computation.root and old.sharding and not is_placeholder and old.sharding != new.sharding:
         new = Builder(computation, old).emit(ops.Copy(), new, shape=old.shape)
         new.sharding = old.sharding

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from hlo_tools.analysis.annotations import SHARDY_TARGETS, target
+from hlo_tools.analysis.annotations import ENTER, LEAVE, target
 from hlo_tools.formats.jax_version import has_jaxlib
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import ReplicaGroups
@@ -66,15 +66,22 @@ def leave_to_shardy(module: Module) -> bool:
 
 
 def _leave_named_shardings(module: Module) -> bool:
-    """Newer JAX tells Shardy everything in named shardings. An older jaxlib crashes on such a manual computation."""
-    if not any(target(instr) in SHARDY_TARGETS for instr in module.instructions()):
+    """Newer JAX tells Shardy everything in named shardings. GSPMD and older jaxlibs crash on those, and get grids."""
+    if not any(map(_has_named_sharding, module.instructions())):
         return False
-    if not has_jaxlib("0.12"):
-        run_pipeline(module, ["shardy-import"], Options())
-        return False
-    if isinstance(module.entry.root.op, ops.Tuple):
-        module.entry.root.sharding = None
-    return True
+    if has_jaxlib("0.12") and not any(target(instr) in (ENTER, LEAVE) for instr in module.instructions()):
+        if isinstance(module.entry.root.op, ops.Tuple):
+            module.entry.root.sharding = None
+        return True
+    run_pipeline(module, ["shardy-import"], Options())
+    for instr in module.instructions():
+        if instr.sharding and _has_named_sharding(instr):
+            instr.sharding = Sharding.of_leaves(instr.sharding.tilings(instr.shape, module.num_partitions), instr.shape)
+    return False
+
+
+def _has_named_sharding(instr: Instruction) -> bool:
+    return instr.sharding is not None and any(form in instr.sharding.text for form in ("mesh[", "single_device["))
 
 
 def _is_for_shardy(module: Module) -> bool:
