@@ -12,6 +12,7 @@ from hlo_tools.debug.bisection import constants
 from hlo_tools.debug.bisection.divergence import diverging
 from hlo_tools.debug.bisection.findings import Blame, Finding, Skipped, Step
 from hlo_tools.debug.bisection.judge import Judge
+from hlo_tools.debug.bisection.mending import mend
 from hlo_tools.debug.bisection.search import Change
 from hlo_tools.debug.case import Case
 from hlo_tools.debug.compare import Bounds, Mismatch, blind_spot
@@ -86,6 +87,7 @@ class _Scan:
 
     def _examine(self, dump: DumpedStep) -> tuple[Module, list[Mismatch]]:
         module = formats.load(dump.path)
+        mend(module, self._right)
         guessed = bool(elided_constants(module)) and self._fill_constants(module, dump)
         constants.require_known(module)
         if self._judge is None:
