@@ -51,3 +51,18 @@ def test_eigenvectors_have_the_signs_of_the_expansion_of_xla():
     ours, theirs = (hlo_tools.compile(module, platform=name).run([A]) for name in ("interpreter", "xla"))
     for x, y in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(x, y, atol=1e-4)
+
+
+def test_xla_gets_our_lgamma_only_if_its_jaxlib_has_none():
+    from jaxlib import xla_client
+
+    module = hlo_tools.parse("""
+    HloModule m
+    ENTRY main {
+      x = f32[2] parameter(0)
+      ROOT y = f32[2] custom-call(x), custom_call_target="cpu_lgamma_ffi", api_version=API_VERSION_TYPED_FFI
+    }""")
+    executable = hlo_tools.compile(module, platform="xla")
+    np.testing.assert_allclose(executable.run([np.float32([3, 5])])[0], np.log([2, 24]), rtol=1e-6)
+    is_expanded = any("cpu_lgamma_ffi" in remark for remark in executable.remarks)
+    assert is_expanded != ("cpu_lgamma_ffi" in xla_client.custom_call_targets("cpu"))

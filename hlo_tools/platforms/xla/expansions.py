@@ -12,12 +12,14 @@ from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer, run_pipeline
 from hlo_tools.passes.expand import math_functions
 from hlo_tools.passes.inlining import drop_unused_computations
+from hlo_tools.passes.library.expander import expansion_of
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.stablehlo.padding import pad_inside
 from hlo_tools.platforms.xla import probes
 
 # Each expander, with the opcodes of which some jaxlib lacks some form. It comes before those for what it builds.
 _EXPANDERS = {
+    "library-call-expander{strict=false}": ("custom-call",),
     "convert-async-to-sync": ("async-start", "copy-start"),
     "single-device-collective-remover": ("collective-broadcast", "collective-reduce", "ragged-all-to-all"),
     "rooted-collective-expander": ("collective-broadcast", "collective-reduce"),
@@ -73,6 +75,8 @@ class _Gaps(Observer):
 def _is_suspect(instr: Instruction) -> bool:
     """Only these cost a probe."""
     match instr.op:
+        case ops.CustomCall():
+            return instr.op.custom_call_target.startswith("cpu_") and expansion_of(instr) is not None
         case ops.Compare():
             return instr.op.type is Ordering.WEAKORDER
         case ops.BitcastConvert():
@@ -83,6 +87,8 @@ def _is_suspect(instr: Instruction) -> bool:
 
 def _form(instr: Instruction) -> str:
     match instr.op:
+        case ops.CustomCall():
+            return instr.op.custom_call_target
         case ops.Compare():
             return "compare with order=WEAK"
         case ops.BitcastConvert() | ops.StochasticConvert():

@@ -21,7 +21,8 @@ from hlo_tools.runtime.devices import Grid
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.transport import Transport
 
-_OWN_CALLS = ("Eigh", "Qr", "ProductOfElementaryHouseholderReflectors")  # XLA has expanders of its own for these
+# XLA has expanders of its own for the first three. Some jaxlibs have kernels for the others, which a probe finds out.
+_OWN_CALLS = ("Eigh", "Qr", "ProductOfElementaryHouseholderReflectors", "cpu_digamma_ffi", "cpu_lgamma_ffi")
 _SERVED_HERE = ("xla_dump_hlo_snapshots", "xla_dump_hlo_unoptimized_snapshots")  # alike for every platform
 
 

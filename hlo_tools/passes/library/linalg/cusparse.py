@@ -29,8 +29,6 @@ from hlo_tools.passes.library.linalg.matrices import sizes
 from hlo_tools.passes.library.table import library_call
 from hlo_tools.passes.shorthands import apply, compare, picked, stack
 
-_IS_TRANSPOSED = {0: False, 1: True, 111: False, 112: True}  # the operations of cuSPARSE, then those of hipSPARSE
-
 
 class _Entries(NamedTuple):
     values: Instruction
@@ -48,9 +46,9 @@ def _is_transposed(instr: Call) -> bool:
     if instr.op.custom_call_target.endswith("_v2"):
         return Settings(instr).flag("transpose")
     fields = descriptor_fields(instr)
-    if len(fields) not in (12, 18) or fields[5] != 1 or fields[-1] not in _IS_TRANSPOSED:
+    if len(fields) not in (12, 18) or fields[5] != 1 or fields[-1] > 1:
         raise UnsupportedError("backend_config is not the descriptor of a product with one matrix")
-    return _IS_TRANSPOSED[fields[-1]]
+    return fields[-1] == 1
 
 
 @library_call(*_targets("todense"))
