@@ -145,6 +145,9 @@ def _shown(path: str, view: str, output: str, options: Options, flags: dict[str,
 
         streams.say(f"{error.signature.name} has symbolic sizes; for more than its signature, {error.signature.advice}")
         return [signature_view(error.signature)]
+    for request in asked:
+        for remark in getattr(request.origin, "remarks", ()):  # a dumped module is not read yet
+            streams.warn(remark)
     return [_VIEWS[view](request) for request in asked]
 
 

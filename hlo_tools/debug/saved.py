@@ -13,7 +13,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,7 +27,8 @@ from hlo_tools.platforms.memory import require_memory
 _DAMAGE = (ValueError, TypeError, EOFError, OSError, RuntimeError, OverflowError, SyntaxError, tokenize.TokenError)
 
 
-class SavedSizes(NamedTuple):
+@dataclass(frozen=True)
+class SavedSizes:
     """Tells a reader the sizes of the real arguments, for a program with symbolic ones."""
 
     paths: tuple[str, ...]

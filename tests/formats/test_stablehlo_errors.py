@@ -21,7 +21,7 @@ def main(body):
     [
         (f"%0 = stablehlo.add %x, %y : {T}", 24, "%y is not defined"),
         (f"%x = stablehlo.abs %x : {T}", 6, "%x is defined twice"),
-        (f"%0 = stablehlo.addd %x, %x : {T}", 6, "did you mean 'stablehlo.add'"),
+        (f"%0 = linalg.add %x, %x : {T}", 6, "a dialect that is not read"),
         (f"%0:2 = stablehlo.abs %x : {T}", 1, "1 result types"),
         ("%0 = stablehlo.abs %x : tensor<2xf33>", 25, "no element type like 'f33'"),
         ("%0 = stablehlo.abs %x : tensor<*xf32>", 25, "known rank"),

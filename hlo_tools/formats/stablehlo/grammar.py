@@ -98,6 +98,7 @@ class _Actions(lark.Transformer[Any, Any]):
         name, operands, properties, regions, attributes, type = parts
         merged = {**(properties or {}), **(attributes or {})}
         operation = Operation(pretty.canonical_name(name.text[1:-1]), name, operands, merged, regions or [], type)
+        operation.dictionaries = list(filter(None, [properties, attributes]))
         if operation.name == "func.func" and "type" in merged:  # until 2022
             merged.setdefault("function_type", merged["type"])
         return operation

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from hlo_tools.errors import nearest_hint
 from hlo_tools.formats.stablehlo.attributes import struct
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.syntax import Operation
@@ -83,8 +84,8 @@ _READ = {
     "triangular_solve": "left_side lower transpose_a unit_diagonal",
     "xla.rng_get_and_update_state": "delta",
     # Shardy's have their dialect, as some share a name with others.
-    "sdy.all_gather sdy.all_slice sdy.all_to_all sdy.collective_permute": "out_sharding",
-    "sdy.all_reduce sdy.reduce_scatter": "out_sharding reduction_op",
+    "sdy.all_gather sdy.all_reduce sdy.all_slice sdy.all_to_all sdy.collective_permute": "out_sharding",
+    "sdy.reduce_scatter": "out_sharding",
     "sdy.constant": "value",
     "sdy.manual_computation": "in_shardings manual_axes out_shardings",
     "sdy.named_computation": "name",
@@ -108,6 +109,7 @@ HARMLESS = {
     ("trace", "tag"): "a label for a log",
     ("sdy.all_gather", "gathering_axes"): "the shardings tell",
     ("sdy.all_reduce", "reduction_axes"): "the shardings tell",
+    ("sdy.all_reduce sdy.reduce_scatter", "reduction_op"): "the operand's sharding tells",
     ("sdy.all_slice", "slicing_axes"): "the shardings tell",
     ("sdy.all_to_all", "params"): "the shardings tell",
     ("sdy.reduce_scatter", "reduce_scatter_axes"): "the shardings tell",
@@ -151,6 +153,11 @@ for _operations, _attributes in (*_READ.items(), *HARMLESS):
 def known_attributes(rule_name: str) -> set[str]:
     dialect, _, short = rule_name.partition(".")
     return _KNOWN.get(rule_name if dialect == "sdy" else short, set())
+
+
+def nearest_attribute(name: str, rule_name: str) -> str | None:
+    attribute, _, field = name.partition(".")
+    return nearest_hint(field, FIELDS[attribute]) if field else nearest_hint(name, known_attributes(rule_name))
 
 
 def is_inherent(attribute: str) -> bool:

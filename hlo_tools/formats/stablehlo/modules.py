@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlo_tools.errors import HloError, Source, UnsupportedError, nearest_hint
+from hlo_tools.errors import HloError, Source
 from hlo_tools.formats.selection import DEFAULT, Selection
 from hlo_tools.formats.stablehlo import bounds, rules
 from hlo_tools.formats.stablehlo.annotations import annotate, frontend_attributes_of
@@ -13,17 +13,19 @@ from hlo_tools.formats.stablehlo.entries import Entry, entry_name
 from hlo_tools.formats.stablehlo.exported import Export
 from hlo_tools.formats.stablehlo.functions import Function
 from hlo_tools.formats.stablehlo.grammar import parse_file
-from hlo_tools.formats.stablehlo.inherent import unknown_attributes
+from hlo_tools.formats.stablehlo.inherent import nearest_attribute, unknown_attributes
 from hlo_tools.formats.stablehlo.lexer import File, Token
 from hlo_tools.formats.stablehlo.refinement import needs_refinement
 from hlo_tools.formats.stablehlo.site import RULES, Body, Program, Site, Value, blaming, identifier, rule_name
 from hlo_tools.formats.stablehlo.size_arithmetic import size_constant
 from hlo_tools.formats.stablehlo.syntax import Operation, value_name
 from hlo_tools.formats.stablehlo.types import read_type
+from hlo_tools.formats.stablehlo.unknowns import keep_attributes, unknown_operation
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import TupleShape, compatible
+from hlo_tools.ir.unknowns import remarks_on_unknowns
 
 
 def parse_modules(
@@ -68,6 +70,8 @@ def _module(operation: Operation, program: Program, selection: Selection, export
         module.remarks += (f"{name} has symbolic sizes: {program.sizes_needed.signature.advice}",)
     module.stack_frames = program.frames.finish()
     module.name_uniquely()
+    if program.has_unknowns:
+        module.remarks += remarks_on_unknowns(module)
     return module
 
 
@@ -101,12 +105,10 @@ def _read_body(program: Program, body: Body) -> list[Instruction]:
 
 def _read_operation(site: Site) -> None:
     operation, name = site.operation, rule_name(site.operation.name)
-    if name not in RULES:
-        raise UnsupportedError("this operation is not known", hint=nearest_hint(name, RULES))
-    for key, _ in unknown_attributes(operation, name):
-        raise UnsupportedError(f"the attribute {key} is not known")
     _check_operands(site)
-    given = rules.apply(RULES[name], site)
+    given = rules.apply(RULES[name], site) if name in RULES else unknown_operation(site)
+    if name in RULES and (unknown := list(unknown_attributes(operation, name))):
+        keep_attributes(site, unknown, nearest_attribute(unknown[0][0], name))
     if isinstance(given, Instruction):
         if given not in site.operands:
             annotate(site.program, given, site.attributes, site.body.manual_axes)

@@ -118,6 +118,7 @@ def generic_form(name: Token, clauses: list[Any], type: FunctionType) -> Operati
             operation.attributes[renamed.get(clause.name, clause.name)] = clause.value
         elif isinstance(clause, Dictionary) and not _is_axis_list(name, clause):
             operation.attributes.update(clause)
+            operation.dictionaries.append(clause)
         elif isinstance(clause, Region):
             operation.regions.append(clause)
         elif isinstance(clause, Word) and clause in _CONNECTIVES:

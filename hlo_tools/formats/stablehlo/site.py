@@ -76,6 +76,7 @@ class Program:
     symbols: dict[str, Operation]
     read: Callable[[Program, Body], list[Instruction]]
     refines: bool = False
+    has_unknowns: bool = False
     sizes_needed: SizesNeeded | None = None  # the error for whatever needs a size, if the entry's have no values
     functions: dict[Hashable, Body] = field(default_factory=dict)
     bodies: deque[Body] = field(default_factory=deque)
@@ -136,6 +137,7 @@ class Site(Builder):
         self.metadata = program.frames.metadata(read_location(operation.location))
         self.place = operation.token.place
         self.opened: list[Body] = []  # its regions and callees
+        self.emitted: list[Instruction] = []
 
     def emit(self, op: Op, *operands: Instruction, shape: Shape | None = None, name: str | None = None) -> Instruction:
         shape = shape or op.infer(*(x.shape for x in operands))
@@ -143,6 +145,7 @@ class Site(Builder):
             op, operands = ops.Constant(literal), ()
         instr = super().emit(op, *operands, shape=shape, name=name)
         instr.metadata, instr.place = self.metadata, self.place
+        self.emitted.append(instr)
         return instr
 
     @property

@@ -82,6 +82,7 @@ class Operation:
     type: FunctionType = FunctionType(None, [])  # noqa: RUF009
     results: list[str] = field(default_factory=list)
     location: Token | None = None
+    dictionaries: list[Dictionary] = field(default_factory=list)  # in which attributes are written
 
     def uses(self) -> dict[str, Token]:
         found = {value_name(operand): operand for operand in self.operands}

@@ -66,11 +66,13 @@ def async_start(site: Site) -> Instruction:
     return called(site, "async_body", site.operands if site.regions(1)[0].arguments else [])
 
 
-@reads("async_done")
 def forward(site: Site) -> Instruction:
     if len(site.operands) != 1:
         raise HloError(f"it takes 1 operand, but has {len(site.operands)}")
     return site.operands[0]
+
+
+reads("async_done")(forward)
 
 
 def _on_tuple(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.meshes import MeshSharding, manual_axes, mesh_shardings
 from hlo_tools.formats.stablehlo.refinement import refined
@@ -35,8 +35,6 @@ def sharding_constraint(site: Site) -> Instruction:
 @reads("sdy.all_reduce", "sdy.reduce_scatter", "sdy.sharded_to_unreduced", "sdy.replicated_to_unreduced")
 def explicit_collective(site: Site) -> Instruction:
     """These work on global arrays, whose values they keep. The partitioner finds the collective from the shardings."""
-    if site.attributes.raw("reduction_op", 0) not in (0, "sum"):
-        raise UnsupportedError("HLO's unreduced values are partial sums, so reduction_op must be sum")
     return _constrained(site, "out_sharding")
 
 
