@@ -12,6 +12,7 @@ _PURPOSES = {
     "simplify": "Simplifiers",
     "loops": "Loops and conditionals",
     "expand": "Expanders",
+    "library": "Library calls",
     "fuse": "Fusion",
     "memory": "Memory",
     "spmd": "Sharding",
