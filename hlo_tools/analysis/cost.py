@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from hlo_tools.analysis.call_graph import reached
 from hlo_tools.analysis.fusions import outputs_of
+from hlo_tools.analysis.lapack_cost import lapack_flops
 from hlo_tools.analysis.tiles import dense_bytes
 from hlo_tools.analysis.trip_counts import expected_trips
 from hlo_tools.ir import ops
@@ -41,7 +42,7 @@ class Cost:
 class Costs:
     """Each computation is counted once and remembered, so it must not change while this is in use.
 
-    `expansion` gives the plain HLO that a custom call stands for, or None. Without that, its arithmetic counts as none.
+    `expansion` gives the plain HLO that a custom call stands for, or None. Without that, only LAPACK's are counted.
     """
 
     def __init__(self, expansion: Callable[[Instruction], Computation | None] = lambda _: None) -> None:
@@ -155,6 +156,8 @@ def _flops(instr: Instruction) -> int:
             return abs(operands[0].array.dims[-1]) * _size(operands[1])
         case ops.Cholesky():
             return abs(instr.array.dims[-1]) * _size(instr) // 3
+        case ops.CustomCall():
+            return lapack_flops(instr) or 0
         case ops.AllReduce() | ops.AllReduceStart():
             return _elements(instr)
     return _size(instr) if op.traits & Trait.ELEMENTWISE and not op.traits & Trait.MOVES_DATA else 0

@@ -36,7 +36,7 @@ def cost_data(module: Module) -> dict[str, Any]:
                 if isinstance(instr.op, ops.While) and total.is_lower_bound and expected_trips(instr) is None:
                     unknown_loops.append({"name": instr.name, "source": origins.text(instr)})
             elif times and (cost := costs.of(instr)).flops + cost.transcendentals + cost.bytes:
-                unknown_calls += isinstance(instr.op, ops.CustomCall) and expansions(instr) is None
+                unknown_calls += isinstance(instr.op, ops.CustomCall) and not (cost.flops or expansions(instr))
                 rows.append(
                     {
                         "name": instr.name,

@@ -8,9 +8,12 @@ import scipy.linalg
 import scipy.special
 
 import hlo_tools
+from hlo_tools.analysis.lapack_cost import lapack_flops
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.strings import quote
 from hlo_tools.ir.types import type_of
+from hlo_tools.report.cost import cost_data
+from hlo_tools.runtime import lapack
 
 COMPARATOR = """
 greater {
@@ -295,3 +298,18 @@ A = normal(3, 3)
 def test_a_malformed_call_is_refused_with_its_target(target, operands, result, config, message):
     with pytest.raises(hlo_tools.HloError, match=f"{target}.*{message}"):
         run(target, operands, result, config)
+
+
+def test_a_module_without_its_metadata_still_runs():
+    module = hlo_tools.run_passes(module_of("Eigh", [A], "(f32[3,3], f32[3])", "1,1,9,1e-6"), ["strip-metadata"])
+    close(hlo_tools.compile(module, platform="interpreter").run([A])[1], np.linalg.eigvalsh(A))
+
+
+@pytest.mark.parametrize("target", ["cusolver_getrf_ffi", "lapack_sgetrf_ffi"])
+def test_the_cost_view_counts_a_factorisation(target):
+    data = cost_data(module_of(target, [normal(2, 30, 30)], "(f32[2,30,30], s32[2,30], s32[2])"))
+    assert (data["flops"], data["unknown_calls"]) == (2 * (2 * 30**3 // 3), 0)
+
+
+def test_each_lapack_routine_has_a_cost():
+    assert all(lapack_flops(module_of(target, [A], "()").entry.root) for target in lapack.TARGETS)

@@ -24,6 +24,8 @@ _PUBLIC_TARGET = re.compile(
     r"|Sharding|SPMD(FullToShard|ShardToFull)Shape|CustomSPMDPartitioning|(Approx)?TopK|PartialReduce|MoveTo(Host|Device)"
     r"|annotate_device_placement|LayoutConstraint|PadToStatic|SliceToDynamic|(Allocate|Create)Buffer|Pin|Unpin"
     r"|SetBound|Qr|Eigh|ProductOfElementaryHouseholderReflectors|LuDecomposition|tpu_custom_call|triton_kernel_call"
+    r"|(cu|hip)hybrid_\w+|oneapi(solver|sparse)?_\w+|chlo\.\w+|cpu_(l|di)gamma_ffi|(dynamic_)?ducc_fft|dce_sink"
+    r"|tridiagonal_solve_perturbed_ffi"
 )
 _PUBLIC_ATTRIBUTE = re.compile(r"_xla_\w+|xla\.sdy\.\w+|_scheduling_group_id|inlineable|num_batch_dims|composite\.\w+")
 _PUBLIC_VALUE = re.compile(
@@ -34,7 +36,7 @@ _PUBLIC_SETTING = re.compile(
     r"|(wait_on_)?operation_queue(s|_id)|force_earliest_schedule|reification_cost|device_type|\w+_backend_config"
     r'|(fusion|onednn_\w+|window|barrier|megacore)_config|(flag|scoped_memory|used_scoped_memory)_configs)"?\s*[:=]'
 )
-_PUBLIC_OPAQUE = re.compile(r"unspecified_dims=\[[\d,]*\]|\d+")
+_PUBLIC_OPAQUE = re.compile(r"unspecified_dims=\[[\d,]*\]|\d+|[01],[01],\d+,[-+.\de]+")  # the last is Eigh's
 _PUBLIC_THREADS = ("main", "host", "parallel", "sparsecore")
 _PUBLIC_HEADER = re.compile(r"alias_passthrough_params|allow_spmd_sharding_propagation_to_\w+")
 # Their strings name enumerators.
