@@ -59,7 +59,7 @@ class FileTokens(Iterable[Token]):
         assert gap
         if alias := _NEXT_ALIAS.match(text, gap.end()):  # each printed module counts its locations from the start
             return alias[1] in self.file.aliases and next_start(text, position) is not None
-        if self.file.aliases and "// -----" in gap[0]:  # where MLIR's tools split a file, and forget its aliases
+        if text[position - 1] == ")" and "// -----" in gap[0]:  # MLIR's tools split here, and forget the locations
             return True
         if text.startswith(_STRING_END, gap.end()):
             return True
