@@ -24,6 +24,7 @@ from hlo_tools.ir.types import F32, F64, ElementType
 _NEVER_MIXED = (
     *(ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.OptBarrier, ops.Bitcast, ops.Complex),
     *(ops.Call, ops.Fusion, ops.While, ops.Conditional, ops.CustomCall),
+    *(ops.AsyncStart, ops.AsyncUpdate, ops.AsyncDone, ops.CopyStart, ops.CopyDone),
     *(ops.Convert, ops.BitcastConvert, ops.StochasticConvert, ops.DotLike, ops.Convolution, ops.RngBitGenerator),
 )
 
