@@ -294,6 +294,20 @@ def test_what_is_unknown_is_kept_and_stops_a_run(line, named, nearest):
     assert nearest is None or f"did you mean {nearest!r}" in caught.value.hint
 
 
+@pytest.mark.parametrize(
+    ("line", "written"),
+    [
+        (f'"chlo.erfcx"(%x) <{{terms = [3 : i32, "a,}}"]}}> : ({T}) -> {T}', '<{terms = [3 : i32, "a,}"]}>'),
+        (f"stablehlo.add %x, %x {{rounding = #stablehlo<mode UP>}} : {T}", "%x, %x {rounding = #stablehlo<mode UP>}"),
+    ],
+)
+def test_what_is_unknown_is_written_back(line, written):
+    command, text = ["hlo-opt", "--output_format=stablehlo"], NEGATE.replace(f"stablehlo.negate %x : {T}", line)
+    assert written in invoke([*command, "--passes=simplification"], stdin=text).stdout
+    edited = hlo_tools.parse(text).to_text().replace("UP>", "UP>}").replace("[3", "3")
+    assert "unknown" in invoke(command, stdin=edited, status=2).stderr
+
+
 def test_an_unknown_operation_with_a_region_is_refused():
     with pytest.raises(HloError, match=r"(?s)stablehlo.mapp: this operation is not known.*newer.*'stablehlo.map'"):
         hlo_tools.parse(NEGATE.replace(f"stablehlo.negate %x : {T}", f'"stablehlo.mapp"(%x) {SUM} : ({T}) -> {T}'))

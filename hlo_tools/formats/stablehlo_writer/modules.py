@@ -14,6 +14,7 @@ from hlo_tools.formats.stablehlo_writer.annotations import leaf_shardings, leave
 from hlo_tools.formats.stablehlo_writer.locations import Locations
 from hlo_tools.formats.stablehlo_writer.site import RULES, Block, Site, Value, names, types
 from hlo_tools.formats.stablehlo_writer.syntax import Names, dictionary, spaced, symbol, type_text
+from hlo_tools.formats.stablehlo_writer.unknowns import came_from_mlir, write_unknown
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
@@ -169,6 +170,8 @@ def _refuse_unknown(attributes: Iterable[str], known: Sequence[str]) -> None:
 
 def _write(site: Site) -> list[Value]:
     instr = site.instr
+    if isinstance(instr.op, ops.Unknown) and came_from_mlir(instr.op):
+        return write_unknown(instr.op, site)
     if isinstance(instr.op, ops.Unknown) and instr.op.name in OPCODES:
         _refuse_unknown((attribute.name for attribute in instr.op.kept), ())
     if (rule := RULES.get(type(instr.op))) is None:

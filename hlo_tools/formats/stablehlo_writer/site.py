@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -85,6 +86,7 @@ class Site:
         self.writer, self.block, self.instr, self.location = writer, block, instr, loc
         self.inputs = inputs  # the leaves of each operand
         self.shapes = leaves(instr.shape.without_layout())
+        self.kept: dict[str, str] = {}  # unknown attributes still to write, named as in stablehlo.add.rounding
 
     @property
     def operands(self) -> list[Value]:
@@ -131,7 +133,14 @@ class Site:
 
     def typed(self, head: str, type: str, attributes: Attributes | None = None) -> list[Value]:
         """HEAD {ATTRIBUTES} : TYPE"""
-        return self.define(head, dictionary({**self.annotations(), **(attributes or {})}), ":", type)
+        return self.define(
+            head, dictionary({**self.annotations(), **(attributes or {}), **self._kept(head)}), ":", type
+        )
+
+    def _kept(self, head: str) -> dict[str, str]:
+        """Take the unknown attributes that were read on the operation that `head` starts with."""
+        own = [key for key in self.kept if re.match(rf'"?{re.escape(key.rpartition(".")[0])}\b(?![.\-])', head)]
+        return {key.rpartition(".")[2]: self.kept.pop(key) for key in own}
 
     def generic(
         self,

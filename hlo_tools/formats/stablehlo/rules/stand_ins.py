@@ -39,6 +39,12 @@ def _only_callee(site: Site) -> Computation:
     return found[0]
 
 
+def _config(site: Site) -> Attributes:
+    return site.attributes.struct(
+        "mhlo.backend_config" if "mhlo.backend_config" in site.attributes else "backend_config"
+    )
+
+
 def _scalar_size(site: Site, x: Instruction, what: str) -> int:
     if x.array.size != 1:
         raise HloError(f"{what} must be a scalar, but is {x.shape}")
@@ -58,7 +64,7 @@ def _shape_assertion(site: Site) -> list[Instruction]:
 def _approximate_top_k(site: Site) -> list[Instruction]:
     """The exact answer is a fine approximation, and the one that XLA gives off the TPU."""
     inputs = site.arrays()[: len(site.operands) // 2]
-    config = site.attributes.struct("mhlo.backend_config")
+    config = _config(site)
     along, kept = config.integer("reduction_dim"), TupleShape(site.shapes).arrays()
     ranks = [shape.rank for shape in kept] + [x.array.rank for x in inputs]
     if not inputs or len(kept) != len(inputs) or not 0 <= along < min(ranks):
@@ -95,9 +101,7 @@ def _dynamic_rng_bit_generator(site: Site) -> Instruction:
 
 
 def _ragged_all_to_all(site: Site) -> Instruction:
-    config = site.attributes.struct(
-        "mhlo.backend_config" if "mhlo.backend_config" in site.attributes else "backend_config"
-    )
+    config = _config(site)
     groups = ReplicaGroups(tuple(config.rows("replica_groups")))
     return site.become(ops.RaggedAllToAll(channel_id=config.integer("channel_id", 0) or None, replica_groups=groups))
 
