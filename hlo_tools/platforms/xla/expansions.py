@@ -87,8 +87,8 @@ def _is_suspect(instr: Instruction) -> bool:
 
 def _form(instr: Instruction) -> str:
     match instr.op:
-        case ops.CustomCall():
-            return instr.op.custom_call_target
+        case ops.CustomCall(custom_call_target=target):
+            return target
         case ops.Compare():
             return "compare with order=WEAK"
         case ops.BitcastConvert() | ops.StochasticConvert():
