@@ -13,7 +13,7 @@ from hlo_tools.formats.characters import plain
 # How a text of MLIR starts: after any comments comes an alias, a module or a function, pretty or generic.
 MLIR_START = (
     r'(?:\s++|//[^\n]*+)*+(?:[#!][\w.]++\s*+=|"?(?:builtin\.(?:module|func)|func\.func|sdy\.mesh)\b'
-    r'|module\s*+(?:[@{]|attributes\b)|"(?:module|func)"\(\)|(?:func|[a-z_]++\.[a-z_.]++)\s++(?:[a-z]++\s++)*+@)'
+    r'|module\s*+(?:[@{]|attributes\b)|"(?:module|func)"\(\)|(?:func|[a-z_]++\.(?:func|global))\s++(?:[a-z]++\s++)*+@)'
 )
 # The same amid prose, which must not fit, so this asks for more.
 MLIR_OPENING = (

@@ -101,6 +101,10 @@ OPERATIONS = {
         %r = "mhlo.case"(%one, %s, %s) ({branch("abs")}, {branch("sqrt")}) : ({I}, tuple<{T}>, tuple<{T}>) -> {T}""",
         np.sqrt(X),
     ),
+    "ellipsis": (
+        f'%r = "mhlo.einsum"(%x, %x) {{einsum_config = "...k,...k->..."}} : ({T}, {T}) -> tensor<2xf32>',
+        (X * X).sum(1),
+    ),
     "mhlo's own": (f"%r = mhlo.sinh %x : {T}", np.sinh(X)),
     "topk": (f"%r, %i = mhlo.topk(%x, k = 1, largest = false) : {T} -> (tensor<2x1xf32>, tensor<2x1xi32>)", X[:, :1]),
     "fusion": (
@@ -193,6 +197,8 @@ WEIGHTS = f"""module {{
     [
         f"module {{{FOREIGN}{NEGATE}{FOREIGN}}}",
         f"util.global private mutable @step : i32\n{NEGATE}llvm.func @f()\nfunc.func private @g({T} {{a.b}}) -> {T}",
+        NEGATE + "func.func private @kernel(%p: !llvm.ptr) attributes {a.b = @m::@f} {\n"
+        "affine.parallel (%i) = (0) to (64) {\n}\n%0:2 = foo.load %p[%i * 2 + 1] : memref<64xi64, 1>\nreturn\n}",
         f"module @outer {{ module @inner {{ {NEGATE} }} }}",
         f"module {{ module @kernels {{ gpu.module @k {{ }} }}\n{NEGATE} }}",
         NEGATE.replace("func.func", "func"),
@@ -202,7 +208,7 @@ WEIGHTS = f"""module {{
         '"module_terminator"() : () -> ()\n}) : () -> ()',
         WEIGHTS,
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_forms_of_modules(text):
     assert run(text, X)[0].tolist() == (-X).tolist()

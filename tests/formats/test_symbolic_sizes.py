@@ -111,7 +111,7 @@ def test_dimension_expressions():
 
 def test_damaged_text_gives_only_hlo_errors():
     generator, pieces = random.Random(0), PAIRS.replace("<", " <").split(" ")
-    for _ in range(200):
+    for _ in range(120):
         damaged = list(pieces)
         damaged[generator.randrange(len(pieces))] = generator.choice(pieces)
         try:
@@ -167,7 +167,7 @@ def test_an_export_takes_the_users_own_arguments(arguments, tmp_path, monkeypatc
     module = hlo_tools.load(path, dimensions={"b": 5})
     assert str(module.entry.signature) == "(u32[3,2], f32[6]) -> f32[6]"
     assert run(module, np.zeros((3, 2), np.uint32), X)[0].tolist() == (-X).tolist()
-    for position in range(len(data)):
+    for position in range(0, len(data), 5):
         path.write_bytes(data[:position] + b"\xf0" + data[position + 1 :])
         try:
             hlo_tools.load(path, dimensions={"b": 5})

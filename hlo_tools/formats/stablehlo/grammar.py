@@ -85,7 +85,10 @@ class _Actions(lark.Transformer[Any, Any]):
     def statement(self, parts: list[Any]) -> Operation:
         names, operation, operation.location = parts
         assert isinstance(operation, Operation)
-        operation.results = _result_names(names, len(operation.type.results)) if names else []
+        if names and not (
+            operation.token.type == "NAME" and pretty.has_foreign_syntax(operation.name)
+        ):  # it has no types
+            operation.results = _result_names(names, len(operation.type.results))
         return operation
 
     def region(self, parts: list[Any]) -> Region:

@@ -37,7 +37,7 @@ _KINDS = {  # the first that matches wins
     "STRING": _STRING,
     "ALIAS": rf"[#!]{_WORD}\s*+=",
     "REFERENCE": rf"#{_WORD}",
-    "SYMBOL": rf"@(?:[\w$.\-]++|{_STRING})",
+    "SYMBOL": rf"@(?:[\w$.\-]++|{_STRING})(?:::@(?:[\w$.\-]++|{_STRING}))*+",
     "LABEL": r"\^[\w$.\-]++",
     "END": r"\Z",
     "STRAY": r".",

@@ -44,6 +44,8 @@ _SYNONYMS = {
     "foreign.terminator": "module_terminator",
 }
 _CANONICAL = {synonym: name for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
+OWN_DIALECTS = ("builtin", "func", "sdy", "stablehlo", "chlo", "mhlo", "vhlo")
+_HOST_DIALECTS = ("arith", "tensor", "shape", "util", "ml_program")  # see rules/host_dialects.py
 _CONNECTIVES = {"across", "attributes", "cond", "do", "immutable", "inits", "nested", "private", "public", "reducer"}
 
 # The generic names of the attributes that a pretty form writes with no name, in order.
@@ -104,6 +106,10 @@ _WINDOW = {
 
 def canonical_name(name: str) -> str:
     return _CANONICAL.get(name, name)
+
+
+def has_foreign_syntax(name: str) -> bool:
+    return name.partition(".")[0] not in OWN_DIALECTS + _HOST_DIALECTS and name != "cf.assert"
 
 
 def generic_form(name: Token, clauses: list[Any], type: FunctionType) -> Operation:
@@ -201,7 +207,7 @@ def _gives(type: str, operation: Operation, others: list[Any]) -> None:
     """For the operations whose pretty form leaves out the type of their result."""
     if operation.type.operands is None and operation.type.result_attributes is None:
         token = Token("TYPE", operation.token.file, operation.token.start, operation.token.end)
-        token.text = type
+        token.text, token.inside = type, token.start + type.index("<") + 1 if type.startswith("tensor<") else 0
         operation.type = FunctionType(None, [token])
 
 
@@ -276,4 +282,5 @@ _FINISHERS: dict[str, Callable[[Operation, list[Any]], None]] = {
     "reduce_precision": _reduce_precision,
     "slice": _slice,
     "while": _while,
+    "xla.rng_get_and_update_state": partial(_gives, "tensor<2xui64>"),
 }

@@ -9,6 +9,7 @@ from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.inherent import BROADCASTING
 from hlo_tools.formats.stablehlo.rules.plain import stretched
 from hlo_tools.formats.stablehlo.site import RULES, Site, reads
+from hlo_tools.formats.stablehlo.syntax import Elements
 from hlo_tools.formats.stablehlo.terms import Term
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
@@ -59,7 +60,14 @@ def is_infinite(site: Site) -> Instruction:
 @reads("chlo.constant_like")
 def constant_like(site: Site) -> Instruction:
     site.take_sizes(site.arrays(1)[0].shape)
-    return site.full(site.array, site.attributes.number("value"))
+    value = site.attributes.raw("value")
+    if not isinstance(value, Elements):
+        return site.full(site.array, site.attributes.number("value"))
+    try:  # #complex.number<:f32 1.0, 2.0>
+        real, imaginary = map(float, value.values.content.replace(",", " ").split()[1:])
+    except ValueError:
+        raise HloError("value must be a number") from None
+    return site.full(site.array, complex(real, imaginary) if site.array.type.is_complex else real)
 
 
 @reads("chlo.next_after")

@@ -68,7 +68,7 @@ def ragged_dot(site: Site) -> Instruction:
 
 @reads("einsum", "unary_einsum")
 def einsum(site: Site) -> Instruction:
-    config = site.attributes.string("einsum_config").replace(" ", "")
+    config = _without_ellipses(site.attributes.string("einsum_config").replace(" ", ""), site.arrays())
     terms = re.split(",|->", config)
     if not re.fullmatch(r"\w*(,\w*)?->\w*", config) or any(len(set(term)) != len(term) for term in terms):
         raise UnsupportedError(f"only equations like ab,bc->ac are read, not {config!r}")
@@ -90,6 +90,18 @@ def einsum(site: Site) -> Instruction:
         )
         x, letters = site.emit(op, lhs, rhs), batch + [c for c in left + right if c not in batch + contracted]
     return site.transpose(x, map(letters.index, output))
+
+
+def _without_ellipses(config: str, operands: Sequence[Instruction]) -> str:
+    """Give letters to the dimensions that `...` stands for, aligned to the right."""
+    left, arrow, output = config.partition("->")
+    terms = left.split(",")
+    if "..." not in config or len(terms) != len(operands):
+        return config
+    counts = [max(x.array.rank - len(term) + 3, 0) * ("..." in term) for term, x in zip(terms, operands, strict=True)]
+    letters = "".join(chr(ord("\N{CYRILLIC SMALL LETTER A}") + n) for n in range(max(counts)))  # no equation has these
+    terms = [term.replace("...", letters[len(letters) - n :]) for term, n in zip(terms, counts, strict=True)]
+    return ",".join(terms) + arrow + output.replace("...", letters)
 
 
 def _summed(site: Site, x: Instruction, letters: str, needed: str) -> tuple[Instruction, list[str]]:
