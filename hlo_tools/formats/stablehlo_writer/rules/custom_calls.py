@@ -134,7 +134,7 @@ def _layout(shape: Shape) -> str:
 def _literal(op: ops.CustomCall) -> str | None:
     if op.literal is not None and not isinstance(op.literal.shape, ArrayShape):
         raise UnsupportedError("the literal of a custom call must be an array there")
-    return op.literal and elements_text(op.literal)
+    return None if op.literal is None else elements_text(op.literal)
 
 
 def _aliases(op: ops.CustomCall, site: Site) -> str | None:
