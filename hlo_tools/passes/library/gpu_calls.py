@@ -69,8 +69,8 @@ def narrowed(b: Builder, x: Instruction, type: ElementType) -> Instruction:
     """Unlike `convert`, the libraries saturate at the range of an 8-bit float, and round to the nearest integer."""
     if x.array.type is not type and x.array.type.is_float:
         if type.is_float and type.bits <= 8:
-            largest = float(ml_dtypes.finfo(type.dtype).max)
-            x = apply(b, ops.Clamp(), -largest, x, largest)
+            limit = float(ml_dtypes.finfo(type.dtype).max)  # type: ignore[no-untyped-call]
+            x = apply(b, ops.Clamp(), -limit, x, limit)
         elif not type.is_inexact:
             x = b.emit(ops.RoundNearestEven(), x)
     return b.convert(x, type)
