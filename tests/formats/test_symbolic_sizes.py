@@ -102,6 +102,27 @@ def test_a_size_with_no_name_is_named_after_its_place():
     assert "--dimensions=x.0=8" in invoke(["hlo-dump"], stdin=text).stderr
 
 
+def test_sizes_reach_into_a_manual_computation():
+    sizes, groups = "tensor<1xi32>", "replica_groups = dense<[[0, 1]]> : tensor<1x2xi64>, use_global_device_ids"
+    text = f"""module attributes {{mhlo.num_partitions = 2 : i32}} {{
+      sdy.mesh @mesh = <["a"=2]>
+      func.func @main(%x: {V}) -> {V} {{
+        %n = stablehlo.get_dimension_size %x, dim = 0 : ({V}) -> {I}
+        %s = stablehlo.reshape %n : ({I}) -> {sizes}
+        %r = sdy.manual_computation(%s, %x) in_shardings=[<@mesh, [{{}}]>, <@mesh, [{{"a"}}]>]
+            out_shardings=[<@mesh, [{{"a"}}]>] manual_axes={{"a"}} (%t: {sizes}, %y: {V}) {{
+          %all = "stablehlo.all_gather"(%y) <{{all_gather_dim = 0 : i64, {groups},
+            channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>}}> : ({V}) -> {V}
+          %i = stablehlo.dynamic_iota %t, dim = 0 : ({sizes}) -> {V}
+          %sum = stablehlo.add %all, %i : {V}
+          sdy.return %sum : {V}
+        }} : ({sizes}, {V}) -> {V}
+        return %r : {V}
+      }}
+    }}"""
+    assert run(hlo_tools.parse(text, dimensions={"x.0": 6}), X)[0].tolist() == (2 * X).tolist() * 2
+
+
 def test_dimension_expressions():
     assert size_of("2*b^2+floordiv(n-1,2)-max(mod(n,b),0)", {"b": 3, "n": 8}) == 19
     for expression in ("b-4", "floordiv(b,0)", "b^99", "open(b,b)", "b+"):

@@ -20,6 +20,7 @@ from hlo_tools.formats.stablehlo.types import Quantization, read_type
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction, post_order
+from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 
@@ -54,6 +55,12 @@ class Body:
     def define(self, name: str, value: Value, where: Token) -> None:
         if self.scope.setdefault(name, value) is not value:
             raise where.error(f"{name} is defined twice")
+
+    def fix(self, position: int, constant: Literal) -> None:
+        """Have an argument read as the constant that it always is."""
+        self.scope[value_name(self.region.arguments[position].name)] = Value(
+            Builder(self.computation).literal(constant)
+        )
 
     def bind(self, parameters: Sequence[Instruction]) -> None:
         arguments = self.region.arguments

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.attributes import Attributes
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.mesh_groups import mesh_groups
+from hlo_tools.formats.stablehlo.refinement import refined
 from hlo_tools.formats.stablehlo.rules.reductions import promoted
 from hlo_tools.formats.stablehlo.site import Site, reads
 from hlo_tools.ir import ops
@@ -37,10 +40,23 @@ def _global_group(site: Site) -> dict[str, Any]:
     return _group(site) | {"use_global_device_ids": site.attributes.flag("use_global_device_ids")}
 
 
+def _take_sizes(
+    site: Site, op: ops.AllGather | ops.ReduceScatter, along: int, scale: Callable[[int, int], int]
+) -> None:
+    """Refine symbolic results, where the listed groups are all the members: the size along one dimension scales."""
+    members = len(op.replica_groups.groups[0]) if op.replica_groups.groups else 0
+    if members and (op.use_global_device_ids or not op.channel_id):
+        for n, x in enumerate(site.arrays()[: len(site.shapes)]):
+            dims = (scale(size, members) if d == along else size for d, size in enumerate(x.array.dims))
+            site.shapes[n] = site.shapes[n] if x.array.dynamic else refined(site.shapes[n], x.array.with_dims(dims))
+
+
 @reads("all_gather")
 def all_gather(site: Site) -> Instruction:
     along = site.attributes.integer("all_gather_dim")
-    return site.become(ops.AllGather(dimensions=(along,), **_global_group(site)))
+    op = ops.AllGather(dimensions=(along,), **_global_group(site))
+    _take_sizes(site, op, along, operator.mul)
+    return site.become(op)
 
 
 @reads("all_reduce")
@@ -58,6 +74,7 @@ def cross_replica_sum(site: Site) -> Instruction:
 def reduce_scatter(site: Site) -> Instruction:
     along, reducer = site.attributes.integer("scatter_dimension"), site.applied(site.regions(1)[0])
     op = ops.ReduceScatter(dimensions=(along,), to_apply=reducer, **_global_group(site))
+    _take_sizes(site, op, along, operator.floordiv)
     return site.become(op, promoted(site, site.arrays(), reducer))
 
 

@@ -55,8 +55,16 @@ def region_body(site: Site, name: str, operands: Sequence[Instruction]) -> tuple
     return site.open(region, b, [b.parameter(x.shape.without_layout()) for x in passed], captured), passed
 
 
+def pass_sizes(site: Site, body: Body, operands: Sequence[Instruction]) -> None:
+    """Let a region see the constants that it gets whole."""
+    for n, (x, parameter) in enumerate(zip(operands, body.computation.parameters, strict=False)):
+        if site.program.refines and x.shape is parameter.shape and (constant := size_constant(x)):
+            body.fix(n, constant)
+
+
 def called(site: Site, name: str, operands: Sequence[Instruction]) -> Instruction:
     body, passed = region_body(site, name, operands)
+    pass_sizes(site, body, operands)
     return site.become(ops.Call(body.computation), passed)
 
 
@@ -95,7 +103,7 @@ def while_loop(site: Site) -> list[Instruction]:
     invariants = _invariant_sizes(site, regions[1])
     for part in (condition, body):
         for n, literal in invariants.items():
-            part.scope[value_name(part.region.arguments[n].name)] = Value(Builder(part.computation).literal(literal))
+            part.fix(n, literal)
     body.finish = lambda b, results: b.tuple_of([*results, *inputs[count:]])
     loop = site.emit(ops.While(condition.computation, body.computation), state, shape=state.shape)
     loop.frontend_attributes = frontend_attributes_of(site.attributes.struct("mhlo.frontend_attributes").values)

@@ -6,7 +6,7 @@ from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.meshes import MeshSharding, manual_axes, mesh_shardings
 from hlo_tools.formats.stablehlo.refinement import refined
-from hlo_tools.formats.stablehlo.rules.control import called, region_body
+from hlo_tools.formats.stablehlo.rules.control import called, pass_sizes, region_body
 from hlo_tools.formats.stablehlo.rules.plain import zipped
 from hlo_tools.formats.stablehlo.site import Site, identifier, reads
 from hlo_tools.formats.stablehlo.types import read_type
@@ -98,6 +98,7 @@ def manual_computation(site: Site) -> list[Instruction]:
     local = [_shard(sharding, own, shape) for shape, sharding in results]
     body, passed = region_body(site, "shmap_body", shards)
     body.manual_axes = inner
+    pass_sizes(site, body, site.operands)
     call = site.become(ops.Call(body.computation), passed, local[0] if len(local) == 1 else TupleShape(local))
     return [
         sharding.leave(site, x, refined(shape, _whole(sharding, own, x.shape)), outer, inner)
