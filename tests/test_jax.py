@@ -10,8 +10,10 @@ import pytest
 import hlo_tools
 from hlo_tools.jax import install_passes, jit, lower
 from hlo_tools.passes import registry
+from tests.support import needs_xla
 
 jax = pytest.importorskip("jax", reason="needs the xla extra")
+pytestmark = needs_xla
 jnp, lax = jax.numpy, jax.lax
 
 X = np.random.default_rng(0).normal(size=(6, 6)).astype(np.float32)
@@ -116,8 +118,10 @@ def test_an_installed_pass_changes_what_jax_compiles_until_it_is_undone():
     f = jax.jit(lambda x: jnp.sin(x) * 2)
 
     def is_fused():
+        """A newer XLA wraps each lone instruction in a fusion of its own afterwards."""
         assert_same(f(X), np.sin(X) * 2)
-        return " fusion(" in f.lower(X).compile().as_text()
+        computations = f.lower(X).compile().as_text().split("\n}")
+        return any(" sine(" in text and " multiply(" in text and "ENTRY" not in text for text in computations)
 
     assert is_fused()
     with install_passes(["defuser"]):
@@ -188,6 +192,20 @@ def test_a_changed_loop_condition_counts(replacing):
     with replacing("compare", lambda b, x, y: x <= y):  # XLA ignores its own count if the loop is small
         counts = jax.jit(lambda x: lax.fori_loop(0, 3, lambda _, y: y + 1, x))(np.zeros(100_000, np.float32))
     assert set(counts.tolist()) == {4}
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda b, x: b.op("sinh", x), np.sinh(X)),
+        (lambda b, x: b.op("exp2", x), np.exp2(X)),
+        (lambda b, x: b.op("fma", x, x, x), X * X + X),
+        (lambda b, x: b.op("shuffle", x, dimensions=[0], mode="rotate", shifts=[1]), np.roll(X, -1, 0)),
+    ],
+)
+def test_a_new_opcode_that_a_jaxlib_may_lack_is_expanded(replacing, build, expected):
+    with replacing("negate", build):
+        assert_same(jax.jit(lambda x: -x * 2)(X), expected * 2)
 
 
 def square_through(type):

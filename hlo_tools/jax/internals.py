@@ -1,4 +1,4 @@
-"""All the private names of jax that the bridge needs. The `xla` extra pins the version that has them."""
+"""All the private names of jax that the bridge needs. They are tested with the oldest and the newest jax."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.extend.xla  # older versions lack it, and are refused by this import
-from jax._src import config, core, source_info_util
+from jax._src import config, core, sharding_impls, source_info_util
 from jax._src.random import prng
 from jaxlib import xla_client
 
@@ -18,6 +17,8 @@ source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)  # our f
 
 _put: Any = xla_client.batched_device_put  # type: ignore[attr-defined, unused-ignore]
 
+# The class of such shardings, whose public name is deprecated.
+SINGLE_DEVICE: type = sharding_impls.SingleDeviceSharding
 # All the settings that tracing depends on, such as x64 and the mesh.
 trace_context: Callable[[], Hashable] = config.trace_context
 # Whether no transformation is being applied.
@@ -54,6 +55,6 @@ def key_maker(aval: Any) -> Callable[[Array], Any]:
 def array_maker(aval: Any) -> Callable[[Array], Any]:
     """A way to wrap results as uncommitted CPU arrays. Unlike `device_put` it keeps weak types, and is far quicker."""
     device = jax.local_devices(backend="cpu")[0]
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     unsharded = core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)  # type: ignore[no-untyped-call, unused-ignore]
     return lambda array: _put(unsharded, sharding, [array], [device], False, enable_x64=True)

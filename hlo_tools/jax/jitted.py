@@ -95,6 +95,6 @@ def _jax_jit(function: Callable[..., Any], jax_options: Mapping[str, Any]) -> An
 def _leaf_signature(leaf: Any) -> Hashable:
     """Where a whole array lives does not change the program, but how it is spread over devices does."""
     sharding = getattr(leaf, "sharding", None)
-    if sharding is None or type(sharding) is jax.sharding.SingleDeviceSharding:
+    if sharding is None or type(sharding) is internals.SINGLE_DEVICE:
         return jax.typeof(leaf)  # type: ignore[no-any-return, unused-ignore]
     return jax.typeof(leaf), sharding

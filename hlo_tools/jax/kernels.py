@@ -9,18 +9,23 @@ from __future__ import annotations
 from hlo_tools.analysis.call_graph import instructions_under, owns_callees
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import FusionKind
+from hlo_tools.ir.attributes import FusionKind, Ordering
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
-from hlo_tools.ir.types import BF16
+from hlo_tools.ir.types import BF16, ElementType
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer, run_pipeline
+from hlo_tools.passes.expand import math_functions
 
 # Each comes before those that remove what it builds.
 _LOWERING = (
     "defuser",
     "convert-async-to-sync",
+    "domain-remover",
+    "single-device-collective-remover",
+    "rooted-collective-expander",
+    "shuffle-expander",
     "batchnorm_expander",
     "ragged_dot_rewriter",
     "scaled-dot-rewriter",
@@ -35,8 +40,12 @@ _LOWERING = (
     "scatter_expander",
     "map-inline",
     "element-loop-expander",
+    "math-function-expander",
+    "fma-expander",
+    "mulhi-expander",
     "bitcast_dtypes_expander",
     "comparison-expander",
+    "gather_simplifier",
     "logistic-expander",
     "contraction-type-expander",
     "operand_upcaster",
@@ -59,6 +68,8 @@ _FUSIBLE = (
     ops.Slice,
     ops.Transpose,
 )
+# Each jaxlib emits some of these, for some types. One that a pass builds is kept only if XLA has used that form itself.
+_DOUBTFUL = frozenset({*math_functions.OPCODES, ops.Fma.opcode, ops.Mulhi.opcode})
 _UNFUSIBLE = (ops.BitcastConvert, ops.Logistic, ops.Map, ops.StochasticConvert)  # elementwise, but yet to be lowered
 
 
@@ -68,6 +79,7 @@ class Kernels(Observer):
     def __init__(self, module: Module) -> None:
         self._module = module
         self._ops = {instr: instr.op for instr in module.instructions()}
+        self._forms = {_form(instr) for instr in self._ops if instr.opcode in _DOUBTFUL}
         self._versions = {computation: computation.version for computation in module.computations()}
         self._changed: set[Computation] = set()
         self._fused: set[Computation] = set()
@@ -91,8 +103,14 @@ class Kernels(Observer):
 
     def before_rewrite(self, rule: str, instr: Instruction) -> bool:
         if isinstance(instr.op, ops.Fusion):
-            return instr.op.calls in self._changed and not _is_plain_loop(instr.op)
-        return self._is_new(instr)
+            return instr.op.calls in self._changed and not self._is_plain_loop(instr.op)
+        return self._is_new(instr) and (instr.opcode not in _DOUBTFUL or self._is_doubtful(instr))
+
+    def _is_doubtful(self, instr: Instruction) -> bool:
+        return instr.opcode in _DOUBTFUL and _form(instr) not in self._forms
+
+    def _is_plain_loop(self, fusion: ops.Fusion) -> bool:
+        return fusion.kind is FusionKind.LOOP and all(_is_fusible(x) and not self._is_doubtful(x) for x in fusion.calls)
 
     def _is_new(self, instr: Instruction) -> bool:
         return instr.parent not in self._fused and self._ops.get(instr) is not instr.op
@@ -111,12 +129,14 @@ def _lack(instr: Instruction) -> str | None:
     return None
 
 
-def _is_plain_loop(fusion: ops.Fusion) -> bool:
-    return fusion.kind is FusionKind.LOOP and all(map(_is_fusible, fusion.calls))
+def _form(instr: Instruction) -> tuple[str, ElementType]:
+    return instr.opcode, instr.array.type
 
 
 def _is_fusible(instr: Instruction) -> bool:
     if isinstance(instr.op, _FUSIBLE):
         return True
+    if isinstance(instr.op, ops.Compare) and instr.op.type in (Ordering.TOTALORDER, Ordering.WEAKORDER):
+        return False
     is_elementwise = bool(instr.op.traits & Trait.ELEMENTWISE) and not isinstance(instr.op, _UNFUSIBLE)
     return is_elementwise and all(x.array.type is not BF16 for x in instr.operands)
