@@ -1,6 +1,7 @@
 """hlo-bisect on planted faults, on dump folders, and on faults of real XLA."""
 
 import dataclasses
+import importlib.metadata
 import json
 import os
 import re
@@ -17,6 +18,7 @@ import pytest
 import hlo_tools
 from hlo_tools.formats import proto
 from hlo_tools.formats.dump_folder import list_dump
+from hlo_tools.formats.jax_version import OLDEST_JAX
 from hlo_tools.ir import ops
 from hlo_tools.passes import registry as passes
 from hlo_tools.passes.rewriting import Rules
@@ -355,13 +357,30 @@ def test_excess_precision_in_a_folder_is_not_a_fault():
     assert "rounding explains" in bisect("dump", 0)["warnings"][0]
 
 
+def is_jaxlib_newer():
+    return importlib.metadata.version("jaxlib") != OLDEST_JAX
+
+
 @needs_xla
 @pytest.mark.parametrize(
-    ("name", "guilty", "instruction"),
-    [("crop_then_padded_window", "algsimp", "sums"), ("atan2_of_derived_zeros", None, "angle")],
+    ("name", "guilty", "instruction", "mended"),
+    [
+        ("mask_times_nonfinite", "algsimp", "out", False),
+        ("update_shifted_then_reshape", None, "out", False),
+        ("crop_then_padded_window", "algsimp", "sums", True),
+        ("atan2_of_derived_zeros", None, "angle", True),
+    ],
 )
-def test_faults_of_xla(name, guilty, instruction):
+def test_faults_of_xla(name, guilty, instruction, mended):
+    """jaxlib 0.10.2 has them all. One that 0.12.1 has mended must come out clean, and only then."""
     stem = shlex.quote(str(ROOT / "testdata/faults" / name))
+    if (
+        mended
+        and is_jaxlib_newer()
+        and run(f"run-hlo-module --platform=xla {stem}.hlo --inputs={stem}.npz", None).exit_code == 0
+    ):
+        assert bisect(f"{stem}.hlo --platform=xla --inputs={stem}.npz", 0)["verdict"] == "clean"
+        return
     found = bisect(f"{stem}.hlo --platform=xla --inputs={stem}.npz")
     assert (found["pass"], found["instruction"], found["source"]) == (guilty, instruction, None)
     run(found["command"], 1)
@@ -373,6 +392,8 @@ def test_the_worked_example_in_the_docs(tmp_path):
     page = (ROOT / "docs/debugging.md").read_text()
     assert (ROOT / "testdata/faults/doubling.py").read_text() in page
     shutil.copy(ROOT / "testdata/faults/doubling.py", ".")
+    if is_jaxlib_newer() and subprocess.check_output([sys.executable, "doubling.py"], text=True) == "[3 5 7]\n":
+        pytest.skip("this jaxlib has mended the fault of 0.10.2 that the page follows")
     sessions = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", page, re.MULTILINE)
     assert len(sessions) >= 4
     for line, shown in sessions:
