@@ -71,8 +71,8 @@ def _check_named(text: str) -> None:
     except ValueError:  # an integer of thousands of digits
         named = device = None
     if named is None and device is None:
-        hint = "write it like {mesh['a'=2,'b'=2], [{'a', ?}, {}]}"
-        raise TextError("cannot read this mesh or its axes", 0, len(text), hint=hint)
+        example = "write it like {mesh['a'=2,'b'=2], [{'a', ?}, {}]}"
+        raise TextError("cannot read this mesh or its axes", 0, len(text), hint=example)
     _check_end(named.rest if named else _MAXIMAL_MESH.sub("", text, count=1), len(text))
     if named is not None:
         for axes in (*named.dimensions, *named.sets.values()):
