@@ -140,7 +140,7 @@ class _Reader:
         if not OPCODE.fullmatch(opcode):
             raise ValueError(f"{opcode[:40]!r} is not an opcode")
         self.has_unknowns = True
-        kept = [ops.KeptAttribute(*pair) for pair in kept_fields(message, known and type(known), search)]
+        kept = [ops.KeptAttribute(*pair) for pair in kept_fields(message, type(known) if known else None, search)]
         if message.called_computation_ids and not known:
             callees = tuple(self._callees(message))
             kept.append(ops.KeptAttribute("called_computations", spaced(callees), callees))

@@ -18,7 +18,6 @@ from hlo_tools.errors import HloError
 from hlo_tools.formats.proto.annotations import EXTRAS, decoded, encoded
 from hlo_tools.formats.proto.attributes import codecs
 from hlo_tools.formats.proto.schema import Message, message_class
-from hlo_tools.ir.op import Op
 from hlo_tools.ir.strings import quote, unquote
 from hlo_tools.ir.unknowns import BINARY_FIELDS, TEXT_FIELD
 
@@ -50,7 +49,7 @@ def has_unknown_fields(message: Message) -> bool:
     return bool(known.ByteSize() != message.ByteSize())
 
 
-def kept_fields(instr: Message, op_class: type[Op] | None, search: bool) -> list[tuple[str, str]]:
+def kept_fields(instr: Message, op_class: type | None, search: bool) -> list[tuple[str, str]]:
     """The attributes that stand for the unknown fields. Without `search`, our schema is known to lack none."""
     read, written = _fields_read_by(op_class), [(re.split(r"\W", text)[0], text) for text in instr.unknown_text]
     unread = [
@@ -91,7 +90,7 @@ def no_place_for(name: str) -> HloError:
 
 
 @cache
-def _fields_read_by(op_class: type[Op] | None) -> frozenset[str]:
+def _fields_read_by(op_class: type | None) -> frozenset[str]:
     return _GENERAL.union(*(codec.names for codec in codecs(op_class).values())) if op_class else _GENERAL
 
 

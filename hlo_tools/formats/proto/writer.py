@@ -124,7 +124,7 @@ def _spelled_out(op: Op, instr: Instruction) -> Op:
     first = instr.operands[0].shape if instr.operands else None
     if isinstance(op, ops.Outfeed) and op.outfeed_shape is None:
         return op.replace(outfeed_shape=first)
-    if isinstance(op, ops.Compare) and op.type is op.order is None and isinstance(first, ArrayShape):
+    if isinstance(op, ops.Compare) and op.type is None and op.order is None and isinstance(first, ArrayShape):
         return op.replace(type=ops.Compare.usual_ordering(first.type))
     if isinstance(op, ops.CustomCall) and op.api_version is None:
         return op.replace(api_version="API_VERSION_ORIGINAL")

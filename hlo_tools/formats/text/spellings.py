@@ -104,7 +104,7 @@ def async_callee(
     return callee
 
 
-def annotate_wrapped(start: Instruction[ops.AsyncStart]) -> None:
+def annotate_wrapped(start: Instruction) -> None:
     """As in XLA, what is written on `OP-start` also belongs to the op that it wraps."""
     op = start.op.calls.root
     op.frontend_attributes, op.metadata, op.backend_config = (

@@ -85,9 +85,11 @@ class DotGeneral(DotLike):
     sparsity_config: Verbatim | None = None
     block_scaling_config: Verbatim | None = None
 
-    def check(self, result: ArrayShape, lhs: ArrayShape, rhs: ArrayShape, *others: Shape) -> None:
+    def check(self, result: ArrayShape, *operands: ArrayShape) -> None:
+        if len(operands) < 2:
+            raise ShapeError(f"it takes 2 or more operands, but has {len(operands)}")
         if self.sparsity_config is None:  # a sparse operand's sizes are not those of the matrix that it stands for
-            _check_product(result, shape_from(result.type, self._result_sizes(lhs, rhs)))
+            _check_product(result, shape_from(result.type, self._result_sizes(operands[0], operands[1])))
 
 
 class CompressedDot(DotGeneral):
