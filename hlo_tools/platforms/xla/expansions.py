@@ -88,7 +88,7 @@ def _is_suspect(instr: Instruction) -> bool:
 def _form(instr: Instruction) -> str:
     match instr.op:
         case ops.CustomCall(custom_call_target=target):
-            return target
+            return str(target)
         case ops.Compare():
             return "compare with order=WEAK"
         case ops.BitcastConvert() | ops.StochasticConvert():
