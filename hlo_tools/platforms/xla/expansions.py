@@ -88,11 +88,11 @@ def _is_suspect(instr: Instruction) -> bool:
 def _form(instr: Instruction) -> str:
     match instr.op:
         case ops.CustomCall(custom_call_target=target):
-            return str(target)
+            return target
         case ops.Compare():
             return "compare with order=WEAK"
         case ops.BitcastConvert() | ops.StochasticConvert():
             return f"{instr.op.opcode} from {instr.operands[0].array.type} to {instr.array.type}"
         case ops.MathFunction() | ops.Fma() | ops.Mulhi():
             return f"{instr.op.opcode} of {instr.array.type}"
-    return instr.op.opcode
+    return str(instr.op.opcode)
