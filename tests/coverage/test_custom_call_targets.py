@@ -7,8 +7,10 @@ from hlo_tools.interpreter.calls import BUILT_IN_TARGETS
 from hlo_tools.passes.library.table import expansions
 from hlo_tools.runtime.callbacks import is_callback
 from hlo_tools.runtime.host import TARGETS
+from tests.support import needs_xla
 
 jax = pytest.importorskip("jax", reason="needs the xla extra")
+pytestmark = needs_xla
 
 # Targets that do not run, each with the reason why that is no fault.
 _CALLBACK = "it calls a Python function that no dump holds; a run skips it, or stops with an error that says so"

@@ -12,6 +12,7 @@ from hlo_tools.formats.proto.attributes import codecs
 from hlo_tools.formats.proto.schema import message_class
 from hlo_tools.formats.proto.writer import module_message
 from hlo_tools.ir.op import OPCODES
+from tests.support import needs_xla
 
 CALLEES = """
 add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT sum = f32[] add(a, b) }
@@ -133,9 +134,11 @@ def test_round_trip(text):
     assert proto.read_binary(module.to_proto_bytes(), "m").module.to_text() == module.to_text()
 
 
+@needs_xla
 @pytest.mark.parametrize("text", [*TEXTS, RECOVERY], ids=[*IDS, "recovery"])
 def test_xla_agrees(text):
-    xla = pytest.importorskip("jaxlib._hlo")
+    from jaxlib import _hlo as xla
+
     theirs = xla.hlo_module_from_text(text).as_serialized_hlo_module_proto()
     expected = xla.HloModule.from_serialized_hlo_module_proto(theirs).to_string()
     read = proto.read_binary(theirs, "m").module

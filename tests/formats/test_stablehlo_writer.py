@@ -27,7 +27,9 @@ from tests.commands import invoke
 from tests.generators.annotated import annotated_module
 from tests.generators.instructions import random_instruction
 from tests.generators.programs import assert_same, random_arguments, random_module
-from tests.support import HAS_XLA, TESTDATA, needs_xla
+from tests.support import HAS_XLA, TESTDATA, needs_xla, uses_xla_if_there
+
+pytestmark = uses_xla_if_there
 
 TYPES = [type for type in ELEMENT_TYPES.values() if type.bits > 1]
 SUM = "sum { a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] add(a, b) }\n"

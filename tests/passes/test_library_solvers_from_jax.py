@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import hlo_tools
+from tests.support import needs_xla
 
 jax = pytest.importorskip("jax", reason="needs the xla extra")
+pytestmark = needs_xla
 jnp, linalg = jax.numpy, jax.lax.linalg
 
 A = np.random.default_rng(0).normal(size=(2, 4, 4)).astype(np.float32)
