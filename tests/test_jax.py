@@ -198,6 +198,7 @@ def test_a_changed_loop_condition_counts(replacing):
     ("build", "expected"),
     [
         (lambda b, x: b.op("sinh", x), np.sinh(X)),
+        (lambda b, x: b.op("real", x) - b.op("imag", x), X),
         (lambda b, x: b.op("exp2", x), np.exp2(X)),
         (lambda b, x: b.op("fma", x, x, x), X * X + X),
         (lambda b, x: b.op("shuffle", x, dimensions=[0], mode="rotate", shifts=[1]), np.roll(X, -1, 0)),

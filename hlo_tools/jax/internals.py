@@ -55,6 +55,6 @@ def key_maker(aval: Any) -> Callable[[Array], Any]:
 def array_maker(aval: Any) -> Callable[[Array], Any]:
     """A way to wrap results as uncommitted CPU arrays. Unlike `device_put` it keeps weak types, and is far quicker."""
     device = jax.local_devices(backend="cpu")[0]
-    sharding = jax.sharding.make_single_device_sharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)  # type: ignore[no-untyped-call, unused-ignore]
     unsharded = core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)  # type: ignore[no-untyped-call, unused-ignore]
     return lambda array: _put(unsharded, sharding, [array], [device], False, enable_x64=True)

@@ -10,6 +10,7 @@ from hlo_tools.analysis.call_graph import instructions_under, owns_callees
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import FusionKind, Ordering
+from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
@@ -17,6 +18,7 @@ from hlo_tools.ir.types import BF16, ElementType
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer, run_pipeline
 from hlo_tools.passes.expand import math_functions
+from hlo_tools.passes.rewriting import Rules
 
 # Each comes before those that remove what it builds.
 _LOWERING = (
@@ -71,6 +73,15 @@ _FUSIBLE = (
 # Each jaxlib emits some of these, for some types. One that a pass builds is kept only if XLA has used that form itself.
 _DOUBTFUL = frozenset({*math_functions.OPCODES, ops.Fma.opcode, ops.Mulhi.opcode})
 _UNFUSIBLE = (ops.BitcastConvert, ops.Logistic, ops.Map, ops.StochasticConvert)  # elementwise, but yet to be lowered
+_PART_RULES = Rules(forced=True)
+
+
+@_PART_RULES.rule(ops.Real, ops.Imag)
+def part_of_real(instr: Instruction, b: Builder) -> Instruction | None:
+    """real(x) -> x and imag(x) -> 0, unless x is complex"""
+    if (x := instr.operands[0]).array.type.is_complex:
+        return None
+    return x if isinstance(instr.op, ops.Real) else b.zeros(instr.array)
 
 
 class Kernels(Observer):
@@ -96,6 +107,8 @@ class Kernels(Observer):
         self._changed = self.changed()
         self._fused = {x.op.calls for x in self._module.instructions() if isinstance(x.op, ops.Fusion)}
         run_pipeline(self._module, _LOWERING, options, [self])
+        for computation in self._module.computations():
+            _PART_RULES.apply(computation, self.before_rewrite)
         changed = self.changed()
         for instr in self._module.instructions():
             if (self._is_new(instr) or not changed.isdisjoint(instr.op.callees)) and (lack := _lack(instr)):
@@ -123,7 +136,9 @@ def _lack(instr: Instruction) -> str | None:
         return f"a {op.opcode} that narrows its operands"
     if (isinstance(op, ops.Reduce) and not op.dimensions) or (isinstance(op, ops.ReduceWindow) and not op.window):
         return f"a {op.opcode} over no dimensions"
-    inner = () if owns_callees(op) else instructions_under(op.callees)
+    inner = [] if owns_callees(op) else list(instructions_under(op.callees))
+    if isinstance(op, ops.Sort) and any(isinstance(x.op, ops.Reduce | ops.ReduceWindow) for x in inner):
+        return "a reduction inside a sort's comparator"
     if any(isinstance(x.op, ops.While | ops.Conditional) for x in inner):
         return f"control flow inside a {op.opcode}"
     return None
