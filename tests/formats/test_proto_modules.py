@@ -139,6 +139,8 @@ def test_round_trip(text):
 def test_xla_agrees(text):
     from jaxlib import _hlo as xla
 
+    if " domain(" in text and not hasattr(xla.HloOpcode, "kDomain"):
+        pytest.skip("this XLA has dropped the opcode domain")
     theirs = xla.hlo_module_from_text(text).as_serialized_hlo_module_proto()
     expected = xla.HloModule.from_serialized_hlo_module_proto(theirs).to_string()
     read = proto.read_binary(theirs, "m").module

@@ -122,8 +122,8 @@ def original_array_fields(name: str, index: str | None) -> Fields:
 
 def _read_origin(message: Message) -> str:
     calls = f",[{quote(message.call_hierarchy)}]" if message.HasField("call_hierarchy") else ""
-    if message.is_synthetic_call:
-        return f"{{[synthetic_call]{calls}}}"
+    if message.is_synthetic_call:  # a newer XLA sets an empty hierarchy too, which its parser would refuse
+        return f"{{[synthetic_call]{calls if message.call_hierarchy else ''}}}"
     leaves = {tuple(element.shape_index): read_original_array(element.original_array) for element in message.elements}
     if any(len(index) > 64 or not all(0 <= i < len(leaves) + 256 for i in index) for index in leaves):
         raise ValueError("the indices of an origin do not make a tuple")
