@@ -143,7 +143,7 @@ def _origin_fields(text: str) -> Fields:
     if found := _CALL_HIERARCHY.search(text):
         return _origin_fields(text[: found.start()] + "}") | {"call_hierarchy": unquote(found[1])}
     if re.fullmatch(r"\{\s*\[synthetic_call\]\s*\}", text):
-        return {"is_synthetic_call": True}
+        return {"is_synthetic_call": True, "call_hierarchy": ""}  # a newer XLA reads only the second
     elements, index = [], list[int]()
     for found in _ORIGIN_PART.finditer(text[1:-1]):
         if found[0] == "(":
