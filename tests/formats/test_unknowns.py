@@ -1,5 +1,7 @@
 """What a newer XLA wrote is kept, is written back in its own format, survives every pass, and stops a run."""
 
+import re
+
 import pytest
 
 import hlo_tools
@@ -101,6 +103,48 @@ def test_views_and_diffs_show_it(kind, tmp_path):
     assert run("hlo-diff", tmp_path / "m.hlo", tmp_path / "plain.hlo").exit_code == 1
     done = run("run-hlo-module", "--platform=cpu", tmp_path / "m.hlo")
     assert done.exit_code == 2 and "newer than this hlo_tools" in done.stderr
+
+
+def test_a_computation_that_is_named_deep_in_an_unknown_attribute_is_kept():
+    attribute = ', plan={step=%sum, sum=3, note="sum", more=[sum]}'
+    text = TEMPLATE.format(**{**PLACES, "opcode": "fold", "attribute": attribute})
+    module = hlo_tools.run_passes(hlo_tools.parse(text[: text.index("  b = ")] + "}"), ["simplification"])
+    (callee,) = set(module.computations()) - {module.entry}
+    callee.name = "renamed"
+    assert 'plan={step=%renamed, sum=3, note="sum", more=[renamed]}' in module.to_text()
+
+
+CONTROL_FLOW = """HloModule m
+test {
+  in_test = (s32[], f32[]) parameter(0)
+  i = get-tuple-element(in_test), index=0
+  ROOT more = pred[] compare(i, s32[] constant(3)), direction=LT
+}
+step {
+  in_step = (s32[], f32[]) parameter(0)
+  j = get-tuple-element(in_step), index=0
+  ROOT next = tuple(add(j, s32[] constant(1)), f32[] constant(2))
+}
+yes {
+  ROOT in_yes = s32[] parameter(0)
+}
+no {
+  ROOT in_no = s32[] parameter(0)
+}
+ENTRY main {
+  loop = while(tuple(s32[] constant(0), f32[] constant(1))), condition=test, body=step
+  count = get-tuple-element(loop), index=0
+  ROOT chosen = s32[] conditional(pred[] constant(true), count, count), true_computation=yes, false_computation=no
+}
+"""
+
+
+@pytest.mark.parametrize("name", ["in_test", "in_step", "in_yes", "in_no"])
+def test_a_loop_or_branch_keeps_the_parameter_that_holds_it(name):
+    passes = ["while_loop_unroller", "simplification"]
+    assert "parameter" not in hlo_tools.run_passes(hlo_tools.parse(CONTROL_FLOW), passes).to_text()
+    module = hlo_tools.parse(re.sub(rf"{name} = .*", r"\g<0>, scale=2", CONTROL_FLOW))
+    assert_stops_a_run(hlo_tools.run_passes(module, passes), "'scale'")
 
 
 def test_text_has_no_place_in_a_proto():

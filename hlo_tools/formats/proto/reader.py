@@ -15,7 +15,6 @@ from hlo_tools.formats.proto.shardings import read_sharding
 from hlo_tools.formats.proto.unknown_fields import has_unknown_fields, kept_fields
 from hlo_tools.formats.text.spellings import COMPRESSION, OLD_OPCODES, OPCODE, class_with
 from hlo_tools.ir import ops
-from hlo_tools.ir.attribute_text import spaced
 from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import FileLocation, Module, ParameterAlias, StackFrame, StackFrames
@@ -142,8 +141,7 @@ class _Reader:
         self.has_unknowns = True
         kept = [ops.KeptAttribute(*pair) for pair in kept_fields(message, type(known) if known else None, search)]
         if message.called_computation_ids and not known:
-            callees = tuple(self._callees(message))
-            kept.append(ops.KeptAttribute("called_computations", spaced(callees), callees))
+            kept.append(ops.KeptAttribute.listing("called_computations", self._callees(message)))
         return ops.Unknown(opcode, known, tuple(kept))
 
     def _callees(self, message: Message) -> list[Computation]:

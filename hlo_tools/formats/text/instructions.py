@@ -126,13 +126,8 @@ class BodyReader:
 
     def _unknown(self, call: Token, known: Op | None, attributes: list[Token], opcode: str | None = None) -> Op:
         self.context.has_unknowns = True
-        kept = tuple(ops.KeptAttribute(x.name, x.value, self._named_callees(x.value)) for x in attributes)
+        kept = tuple(ops.KeptAttribute.read(x.name, x.value, self.context.named) for x in attributes)
         return ops.Unknown(known.opcode if known else opcode or call.name, known, kept)
-
-    def _named_callees(self, text: str) -> tuple[Computation, ...]:
-        """The computations that a value lists, if it is nothing else."""
-        names = re.findall(r"[^%\s,{}]+", text)
-        return tuple(map(self.context.named.__getitem__, names)) if self.context.named.keys() >= set(names) else ()
 
     def _known_op(self, op_class: type[Op], call: Token, attributes: list[Token]) -> Op:
         fields, values = fields_of(op_class), dict[str, Any]()

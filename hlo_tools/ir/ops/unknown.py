@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.op import Op, Trait, attributes
 from hlo_tools.ir.shapes import Shape
+
+_WORD = r'"(?:[^"\\]|\\.)*+"|[^%\s,{}()\[\]=:"]++(?!\s*=)'  # a whole string, or a word that is no key
 
 
 class KeptAttribute(NamedTuple):
@@ -18,12 +20,26 @@ class KeptAttribute(NamedTuple):
     name: str
     text: str
     callees: tuple[Computation, ...] = ()
+    callee_spans: tuple[tuple[int, int], ...] = ()  # where `text` has their names
+
+    @staticmethod
+    def read(name: str, text: str, computations: Mapping[str, Computation]) -> KeptAttribute:
+        """Any word of the value, at any depth, may name one of the computations."""
+        found = [word for word in re.finditer(_WORD, text) if word[0] in computations]
+        return KeptAttribute(name, text, tuple(computations[x[0]] for x in found), tuple(x.span() for x in found))
+
+    @staticmethod
+    def listing(name: str, callees: Sequence[Computation]) -> KeptAttribute:
+        places = {str(position): callee for position, callee in enumerate(callees)}
+        return KeptAttribute.read(name, "{" + ", ".join(f"%{place}" for place in places) + "}", places)
 
     @property
     def current_text(self) -> str:
         """With the names that the callees have now."""
-        names = (callee.name for callee in self.callees)
-        return re.sub(r"[^%\s,{}]+", lambda found: next(names, found[0]), self.text) if self.callees else self.text
+        text = self.text
+        for callee, (start, end) in reversed(list(zip(self.callees, self.callee_spans, strict=True))):
+            text = text[:start] + callee.name + text[end:]
+        return text
 
 
 @attributes

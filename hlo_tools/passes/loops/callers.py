@@ -12,6 +12,7 @@ from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import TupleShape
+from hlo_tools.ir.unknowns import has_unknown_interface
 from hlo_tools.passes.inlining import drop_unused_computations, inline
 from hlo_tools.passes.patterns import is_all_static
 from hlo_tools.passes.registry import Permit
@@ -23,7 +24,7 @@ Claim = Callable[[str], bool]
 def visit(
     module: Module, op_class: type[Op], permit: Permit, *rewrites: Callable[[Instruction, Claim], object]
 ) -> None:
-    """Try each rewrite in turn on each instruction of an op, inner ones first. Those with control edges stay."""
+    """Try each rewrite in turn on each instruction of an op, inner ones first."""
     callers = [instr for instr in module.instructions() if instr.op.callee_fields]
     uses = Counter(callee for instr in callers for callee in instr.op.callees)
     claimed = False
@@ -43,7 +44,7 @@ def visit(
         return True
 
     for instr in callers:
-        if isinstance(instr.op, op_class) and not instr.has_control_edges and _is_static(instr):
+        if isinstance(instr.op, op_class) and _may_change(instr):
             for rewrite in rewrites:
                 if instr.parent is not None:
                     rewrite(instr, claim)
@@ -51,7 +52,10 @@ def visit(
         drop_unused_computations(module)
 
 
-def _is_static(instr: Instruction) -> bool:
+def _may_change(instr: Instruction) -> bool:
+    """Not with control edges or dynamic sizes, nor if what a callee or its parameter says is unknown."""
+    if instr.has_control_edges or any(map(has_unknown_interface, instr.op.callees)):
+        return False
     ends = [x for callee in instr.op.callees for x in (*callee.parameters, callee.root)]
     return is_all_static([instr, *instr.operands, *ends])
 
