@@ -7,7 +7,8 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
-from hlo_tools.passes.library.gpu_calls import Operands, compute_type, outputs, reshaped, result, scaled
+from hlo_tools.passes.library.arithmetic import compute_type, reshaped, scaled
+from hlo_tools.passes.library.forms import Operands, outputs, rounded_results
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
 
@@ -34,7 +35,7 @@ def dequantize(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction:
     operands = Operands(instr)
     x = _dequantized(b, operands.take("the input"), operands.take("the scales"))
     operands.finish()
-    return result(instr, b, x)
+    return rounded_results(instr, b, x)
 
 
 def _unswizzled(b: Builder, scales: Instruction) -> Instruction:
@@ -62,4 +63,4 @@ def block_scaled_dot(instr: Instruction[ops.CustomCall], b: Builder) -> Instruct
     batch, last = tuple(range(sides[0].array.rank - 2)), (sides[0].array.rank - 1,)
     dot = ops.Dot(lhs_batch_dims=batch, lhs_contracting_dims=last, rhs_batch_dims=batch, rhs_contracting_dims=last)
     product = b.emit(dot, *(b.convert(x, compute_type(outputs(instr)[0].type)) for x in sides))
-    return result(instr, b, scaled(b, product, *overall))
+    return rounded_results(instr, b, scaled(b, product, *overall))

@@ -13,7 +13,8 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import S32
-from hlo_tools.passes.library.gpu_calls import Operands, amax, compute_type, outputs, plus, relu, result, scaled
+from hlo_tools.passes.library.arithmetic import amax, compute_type, plus, relu, scaled
+from hlo_tools.passes.library.forms import Operands, outputs, rounded_results
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
 from hlo_tools.passes.shorthands import apply
@@ -113,7 +114,7 @@ def matmul(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction:
     gemm = _Gemm(instr, b, Config.of(instr, "gemm_backend_config"))
     values = gemm.finish(gemm.dot(is_last=True), gemm.matrix_bias())
     gemm.operands.finish()
-    return result(instr, b, *values)
+    return rounded_results(instr, b, *values)
 
 
 @library_call("__cublas$lt$matmul$f8")
@@ -134,7 +135,7 @@ def scaled_matmul(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction
         d_scale = [operands.take("D's scale")]
     operands.finish()
     extra = [amax(b, d)] if gemm.config.flag("damax_output") or len(outputs(instr)) > 1 + len(aux) else []
-    return result(instr, b, scaled(b, d, *d_scale) if gemm.output.type.bits <= 8 else d, *aux, *extra)
+    return rounded_results(instr, b, scaled(b, d, *d_scale) if gemm.output.type.bits <= 8 else d, *aux, *extra)
 
 
 @library_call("__cublas$lt$matmul$mx")
@@ -145,7 +146,7 @@ def block_scaled_matmul(instr: Instruction[ops.CustomCall], b: Builder) -> Instr
     scales = gemm.operands.take("A's scales"), gemm.operands.take("B's scales")
     values = gemm.finish(gemm.product(op, gemm.lhs, gemm.rhs, *scales), gemm.matrix_bias())
     gemm.operands.finish()
-    return result(instr, b, *values)
+    return rounded_results(instr, b, *values)
 
 
 @library_call("__cublas$lt$groupedMatmul")
@@ -161,7 +162,7 @@ def grouped_matmul(instr: Instruction[ops.CustomCall], b: Builder) -> Instructio
     product = gemm.product(op, gemm.lhs, gemm.rhs, gemm.operands.take("the group sizes"), is_last=True)
     values = gemm.finish(product, gemm.matrix_bias())
     gemm.operands.finish()
-    return result(instr, b, *values)
+    return rounded_results(instr, b, *values)
 
 
 @library_call("__cublas$triangularSolve")
@@ -172,4 +173,4 @@ def triangular_solve(instr: Instruction[ops.CustomCall], b: Builder) -> Instruct
     flags = config.flag("left_side"), config.flag("lower"), config.flag("unit_diagonal")
     x = b.emit(ops.TriangularSolve(*flags, Transposition(transposition)), operands.take("A"), operands.take("B"))
     operands.finish()
-    return result(instr, b, x)
+    return rounded_results(instr, b, x)

@@ -16,8 +16,9 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import F32, S32, ElementType
+from hlo_tools.passes.library.arithmetic import amax, largest, narrowed, reshaped, scaled
 from hlo_tools.passes.library.cudnn_sequences import Sequences, from_pages
-from hlo_tools.passes.library.gpu_calls import Operands, amax, largest, narrowed, outputs, reshaped, result, scaled
+from hlo_tools.passes.library.forms import Operands, outputs, rounded_results
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
 from hlo_tools.passes.shorthands import apply, compare, total
@@ -176,7 +177,7 @@ def attention(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction:
     a.take_bias()
     a.take_sequences()
     weights, statistics = a.softmax(a.scores())
-    return result(instr, b, a.packed(a.product(weights, _KEY, a.v, _POSITION), _QUERY), statistics)
+    return rounded_results(instr, b, a.packed(a.product(weights, _KEY, a.v, _POSITION), _QUERY), statistics)
 
 
 @library_call(*(f"{form}Backward" for form in _FORMS))
@@ -193,7 +194,9 @@ def attention_gradient(instr: Instruction[ops.CustomCall], b: Builder) -> Instru
     dq = scaled(b, a.product(d_scores, _KEY, a.k, _POSITION), a.scale)
     dk = scaled(b, a.shared_gradient(a.product(d_scores, _QUERY, a.q, _POSITION)), a.scale)
     dv = a.shared_gradient(a.product(weights, _QUERY, d_output, _POSITION))
-    return result(instr, b, a.packed(dq, _QUERY), a.packed(dk, _KEY), a.packed(dv, _KEY), *a.bias_gradient(d_scores))
+    return rounded_results(
+        instr, b, a.packed(dq, _QUERY), a.packed(dk, _KEY), a.packed(dv, _KEY), *a.bias_gradient(d_scores)
+    )
 
 
 def _factors(operands: Operands, names: str) -> dict[str, Instruction]:
@@ -219,7 +222,7 @@ def fp8_attention(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction
     weights, statistics = a.softmax(a.scores(f["descale_q"], f["descale_k"]))
     rounded = _quantized(b, weights, f["scale_s"], outputs(instr)[0].type)
     output = scaled(b, a.product(rounded, _KEY, a.v, _POSITION), f["descale_s"], f["descale_v"])
-    return result(instr, b, scaled(b, output, f["scale_o"]), *_maxima(b, weights, output), statistics)
+    return rounded_results(instr, b, scaled(b, output, f["scale_o"]), *_maxima(b, weights, output), statistics)
 
 
 @library_call("__cudnn$fmhaSoftmaxBackwardF8")
@@ -238,4 +241,4 @@ def fp8_attention_gradient(instr: Instruction[ops.CustomCall], b: Builder) -> In
     dk = scaled(b, a.shared_gradient(a.product(dp, _QUERY, a.q, _POSITION)), f["descale_dp"], f["descale_q"])
     dv = scaled(b, a.shared_gradient(a.product(s, _QUERY, d_output, _POSITION)), f["descale_s"], f["descale_do"])
     gradients = scaled(b, dq, f["scale_dq"]), scaled(b, dk, f["scale_dk"]), scaled(b, dv, f["scale_dv"])
-    return result(instr, b, *gradients, *_maxima(b, dq, dk, dv, d_scores))
+    return rounded_results(instr, b, *gradients, *_maxima(b, dq, dk, dv, d_scores))

@@ -14,19 +14,8 @@ from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES, F32, S32, ElementType
 from hlo_tools.passes.library import cudnn_int8
-from hlo_tools.passes.library.gpu_calls import (
-    Operands,
-    amax,
-    compute_type,
-    elu,
-    narrowed,
-    outputs,
-    plus,
-    relu,
-    reshaped,
-    result,
-    scaled,
-)
+from hlo_tools.passes.library.arithmetic import amax, compute_type, elu, narrowed, plus, relu, reshaped, scaled
+from hlo_tools.passes.library.forms import Operands, outputs, rounded_results
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
 from hlo_tools.passes.shorthands import apply, compare
@@ -86,7 +75,7 @@ def forward(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction:
     """(input, filter) -> output"""
     conv = _Forward(instr, b, is_last=True)
     conv.operands.finish()
-    return result(instr, b, conv.vectors.split(conv.value))
+    return rounded_results(instr, b, conv.vectors.split(conv.value))
 
 
 @library_call("__cudnn$convBiasActivationForward")
@@ -103,7 +92,7 @@ def fused_forward(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction
     if conv.is_reordered:
         bias = cudnn_int8.restored_bias(b, bias)
     y = plus(b, y, b.broadcast(bias, y.array.dims, [feature]))
-    return result(instr, b, conv.vectors.split(_activated(b, y, conv.config)))
+    return rounded_results(instr, b, conv.vectors.split(_activated(b, y, conv.config)))
 
 
 def _activated(b: Builder, x: Instruction, config: Config) -> Instruction:
@@ -154,7 +143,7 @@ def graph_forward(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction
             last = _graph_node(b, node[3], inputs, conv.operands) if inputs else conv.value
             last = values[node[1]] = b.convert(narrowed(b, last, ELEMENT_TYPES[node[2]]), F32)
     conv.operands.finish()
-    return result(instr, b, last, *maxima)
+    return rounded_results(instr, b, last, *maxima)
 
 
 def _graph_node(b: Builder, name: str, inputs: list[Instruction], operands: Operands) -> Instruction:
@@ -233,4 +222,4 @@ def filter_gradient(instr: Instruction[ops.CustomCall], b: Builder) -> Instructi
 
 
 def _scaled_result(instr: Instruction, b: Builder, y: Instruction) -> Instruction:
-    return result(instr, b, scaled(b, y, Config.of(instr, _CONFIG).number("conv_result_scale", 1)))
+    return rounded_results(instr, b, scaled(b, y, Config.of(instr, _CONFIG).number("conv_result_scale", 1)))

@@ -10,7 +10,8 @@ from hlo_tools.ir.attributes import DimLabels
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.passes.library.gpu_calls import Operands, reshaped, result
+from hlo_tools.passes.library.arithmetic import reshaped
+from hlo_tools.passes.library.forms import Operands, rounded_results
 from hlo_tools.passes.library.table import library_call
 from hlo_tools.passes.shorthands import joined
 
@@ -98,4 +99,4 @@ def reorder(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction:
         bias = operands.take("the bias")
         values.append(_reordered(b, bias, _bias_tiles(bias.array), _BIAS_ORDER))
     operands.finish()
-    return result(instr, b, *values)
+    return rounded_results(instr, b, *values)

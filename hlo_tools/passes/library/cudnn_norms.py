@@ -9,7 +9,8 @@ from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.passes.library.gpu_calls import Operands, compute_type, outputs, reshaped, result
+from hlo_tools.passes.library.arithmetic import compute_type, reshaped
+from hlo_tools.passes.library.forms import Operands, outputs, rounded_results
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
 from hlo_tools.passes.shorthands import apply, total
@@ -75,7 +76,9 @@ class _Norm:
 
 def _result(instr: Instruction, b: Builder, *values: Instruction) -> Instruction:
     """cuDNN pads the statistics and the sums to rank 4."""
-    return result(instr, b, *(reshaped(b, x, shape.dims) for x, shape in zip(values, outputs(instr), strict=False)))
+    return rounded_results(
+        instr, b, *(reshaped(b, x, shape.dims) for x, shape in zip(values, outputs(instr), strict=False))
+    )
 
 
 @library_call("__cudnn$norm")

@@ -10,7 +10,7 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import S32
-from hlo_tools.passes.library.gpu_calls import reshaped
+from hlo_tools.passes.library.arithmetic import reshaped
 from hlo_tools.passes.shorthands import apply, joined, picked, total, within
 
 

@@ -10,7 +10,8 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, TupleShape
-from hlo_tools.ir.types import Array
+from hlo_tools.ir.types import S8, U8, Array
+from hlo_tools.passes.library.arithmetic import narrowed
 
 Call = Instruction[ops.CustomCall]
 
@@ -35,6 +36,24 @@ def operands(instr: Call, *counts: int) -> Sequence[Instruction]:
     return instr.operands
 
 
+class Operands:
+    """Hands out a call's operands in order. Which ones it has depends on its configuration."""
+
+    def __init__(self, instr: Call) -> None:
+        self.rest = list(operands(instr))
+
+    def take(self, role: str, rank: int | None = None) -> Instruction:
+        if not self.rest:
+            raise UnsupportedError(f"it has no operand for {role}")
+        if rank not in (None, self.rest[0].array.rank):
+            raise UnsupportedError(f"{role} must have rank {rank}, but is {self.rest[0].shape}")
+        return self.rest.pop(0)
+
+    def finish(self) -> None:
+        if self.rest:
+            raise UnsupportedError(f"it has {len(self.rest)} more operand(s) than its configuration accounts for")
+
+
 def result_shape(instr: Call, position: int, least_rank: int = 0) -> ArrayShape:
     shapes = instr.shape.arrays()
     if position >= len(shapes) or shapes[position].rank < least_rank or shapes[position].dynamic:
@@ -51,6 +70,25 @@ def results(instr: Call, b: Builder, values: Sequence[Instruction | None]) -> In
     padded = [*values, *[None] * (len(shapes) - len(values))]
     parts = [b.zeros(shape) if x is None else x for x, shape in zip(padded, shapes, strict=True)]
     return b.tuple_of(parts) if isinstance(instr.shape, TupleShape) else b.one_or_tuple(parts)
+
+
+def outputs(instr: Call) -> list[ArrayShape]:
+    """The arrays of the result, with their layouts, but not the scratch memory of cuBLAS and cuDNN."""
+    if not (arrays := instr.shape.arrays()) or any(x.dynamic for x in arrays):
+        raise UnsupportedError(f"its result must hold arrays of static sizes, but is {instr.shape}")
+    return [x for position, x in enumerate(arrays) if not _is_scratch(position, x)]
+
+
+def _is_scratch(position: int, array: ArrayShape) -> bool:
+    return position > 0 and array.rank == 1 and array.type in (S8, U8)
+
+
+def rounded_results(instr: Call, b: Builder, *values: Instruction) -> Instruction:
+    """The call's value, from as many of the values as it has `outputs`, each rounded to its type."""
+    if len(outputs(instr)) > len(values):
+        raise UnsupportedError(f"it gives {len(values)} array(s) and scratch memory, not {instr.shape}")
+    left, arrays = iter(values), enumerate(instr.shape.arrays())
+    return results(instr, b, [None if _is_scratch(*x) else narrowed(b, next(left), x[1].type) for x in arrays])
 
 
 def descriptor_fields(instr: Call) -> list[int]:

@@ -1,4 +1,4 @@
-"""What the calls to cuBLAS and cuDNN share: optional operands, scratch results, wide arithmetic and activations."""
+"""Computing as cuBLAS and cuDNN do: in wide types, with scales and activations, and rounding once."""
 
 from __future__ import annotations
 
@@ -12,52 +12,8 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.shapes import ArrayShape, TupleShape
-from hlo_tools.ir.types import F32, S8, U8, ElementType
+from hlo_tools.ir.types import F32, ElementType
 from hlo_tools.passes.shorthands import apply, compare
-
-
-class Operands:
-    """Hands out a call's operands in order. Which ones it has depends on its configuration."""
-
-    def __init__(self, instr: Instruction) -> None:
-        self.rest = list(instr.operands)
-        if any(x.array.dynamic for x in self.rest):
-            raise UnsupportedError("its operands must have static sizes")
-
-    def take(self, role: str, rank: int | None = None) -> Instruction:
-        if not self.rest:
-            raise UnsupportedError(f"it has no operand for {role}")
-        if rank not in (None, self.rest[0].array.rank):
-            raise UnsupportedError(f"{role} must have rank {rank}, but is {self.rest[0].shape}")
-        return self.rest.pop(0)
-
-    def finish(self) -> None:
-        if self.rest:
-            raise UnsupportedError(f"it has {len(self.rest)} more operand(s) than its configuration accounts for")
-
-
-def outputs(instr: Instruction) -> list[ArrayShape]:
-    """The arrays of a call's result, without scratch memory."""
-    if not (arrays := instr.shape.arrays()) or any(x.dynamic for x in arrays):
-        raise UnsupportedError(f"its result must hold arrays of static sizes, but is {instr.shape}")
-    return [x for position, x in enumerate(arrays) if not _is_scratch(position, x)]
-
-
-def _is_scratch(position: int, array: ArrayShape) -> bool:
-    return position > 0 and array.rank == 1 and array.type in (S8, U8)
-
-
-def result(instr: Instruction, b: Builder, *values: Instruction) -> Instruction:
-    """The call's result: as many of the values as it asks for, each in its type, and zeros for scratch memory."""
-    if len(outputs(instr)) > len(values):
-        raise UnsupportedError(f"it gives {len(values)} array(s) and scratch memory, not {instr.shape}")
-    left = iter(values)
-    parts = [
-        b.zeros(array) if _is_scratch(position, array) else narrowed(b, next(left), array.type)
-        for position, array in enumerate(instr.shape.arrays())
-    ]
-    return b.tuple_of(parts) if isinstance(instr.shape, TupleShape) else parts[0]
 
 
 def compute_type(type: ElementType) -> ElementType:
