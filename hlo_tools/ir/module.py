@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hlo_tools.errors import HloError
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.shapes import ShapeIndex, Signature
 from hlo_tools.ir.sharding import Sharding
@@ -78,6 +79,7 @@ class Module:
     stack_frames: StackFrames = field(default_factory=StackFrames)
     partitioning: Partitioning | None = None  # set by `spmd-partitioning`
     remarks: tuple[str, ...] = ()  # what passes want a user to know
+    sizes_needed: HloError | None = None  # the error that asks for sizes, if symbolic ones were read as unbounded
 
     def to_text(self, *, large_constants: bool = True) -> str:
         """The module in XLA's default printed form. With `large_constants=False` they are elided, as XLA does."""

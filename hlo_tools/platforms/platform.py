@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hlo_tools.analysis.devices import communicates, grid_of, is_partitioned
-from hlo_tools.errors import HloError, nearest_hint
+from hlo_tools.errors import HloError, UnsupportedError, nearest_hint
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
@@ -93,7 +93,9 @@ class Platform:
         """A library call that could not be expanded is refused as unknown. Its expansion can say more."""
         try:
             return self._compile(module, options, observers, dump)
-        except HloError:
+        except HloError as error:
+            if module.sizes_needed and isinstance(error, UnsupportedError):
+                raise module.sizes_needed from error
             from hlo_tools.passes.library.expander import expanded, library_calls
 
             for call in library_calls(module, options.identity_custom_calls, self.own_calls):

@@ -317,3 +317,43 @@ def test_what_is_unknown_is_written_back(line, written):
 def test_an_unknown_operation_with_a_region_is_refused():
     with pytest.raises(HloError, match=r"(?s)stablehlo.mapp: this operation is not known.*newer.*'stablehlo.map'"):
         hlo_tools.parse(NEGATE.replace(f"stablehlo.negate %x : {T}", f'"stablehlo.mapp"(%x) {SUM} : ({T}) -> {T}'))
+
+
+def call_with(attributes, properties=""):
+    call = f'"stablehlo.custom_call"(%x) <{{call_target_name = "Sharding"{properties}}}> {{{attributes}}}'
+    return hlo_tools.parse(f"func.func @main(%x: {T}) -> {T} {{\n%r = {call} : ({T}) -> {T}\nreturn %r : {T}\n}}")
+
+
+def test_notes_on_a_custom_call_do_not_stop_a_run():
+    hlo_tools.compile(call_with('kernel_regeneration_metadata = "", _note, xla_shape = "f32[2]"'), "interpreter")
+    with pytest.raises(HloError, match="rounding"):
+        hlo_tools.compile(call_with("", ", rounding = 1"), "interpreter")
+
+
+@pytest.mark.parametrize(("values", "printed"), [("[1, 2]", "{1, 2}"), ("7", "{7, 7}")])
+def test_the_literal_of_a_custom_call(values, printed):
+    assert f"literal=s32[2]{{0}} {printed}" in call_with(f"mhlo.literal = dense<{values}> : tensor<2xi32>").to_text()
+
+
+def test_a_carried_operation_keeps_the_calls_annotations():
+    call = 'stablehlo.custom_call @mhlo.erf(%x) {mhlo.attributes = {}, mhlo.sharding = "{replicated}"}'
+    module = hlo_tools.parse(f"func.func @main(%x: {T}) -> {T} {{\n%r = {call} : ({T}) -> {T}\nreturn %r : {T}\n}}")
+    assert "erf(%x), sharding={replicated}" in module.to_text()
+
+
+def test_transfers_keep_their_frontend_attributes():
+    token = "!stablehlo.token"
+    attributes = """{channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>,
+      mhlo.frontend_attributes = {_xla_send_recv_source_target_pairs = "{{0,1}}"}}"""
+    module = hlo_tools.parse(f"""module attributes {{mhlo.num_partitions = 2 : i32}} {{
+      func.func @main(%x: tensor<f32>) -> tensor<f32> {{
+        %t = stablehlo.after_all : {token}
+        %s = "stablehlo.send"(%x, %t) {attributes} : (tensor<f32>, {token}) -> {token}
+        %r:2 = "stablehlo.recv"(%s) {attributes} : ({token}) -> (tensor<f32>, {token})
+        return %r#0 : tensor<f32>
+      }}
+    }}""")
+    marked = [x.op.opcode for x in module.instructions() if x.frontend_attributes.count("{{0,1}}") == 1]
+    assert marked == ["send", "send-done", "recv", "recv-done"]
+    results = hlo_tools.compile(module, "interpreter").run_devices([[np.float32(3)], [np.float32(4)]])
+    assert [float(x) for (x,) in results] == [0, 3]

@@ -102,6 +102,60 @@ def test_a_size_with_no_name_is_named_after_its_place():
     assert "--dimensions=x.0=8" in invoke(["hlo-dump"], stdin=text).stderr
 
 
+def main(body, argument=V):
+    return f"func.func @main(%x: {argument}) -> {V} {{\n{body}\nreturn %r : {V}\n}}"
+
+
+SIZE = f"%n = stablehlo.get_dimension_size %x, dim = 0 : ({V}) -> {I}\n"
+SHAPE = f"{SIZE}%s = stablehlo.reshape %n : ({I}) -> tensor<1xi32>\n"
+UNBOUNDED_BODIES = {
+    "shape_assertion": f"""{SIZE}%ok = stablehlo.compare GE, %n, %n : ({I}, {I}) -> tensor<i1>
+        stablehlo.custom_call @shape_assertion(%ok) {{has_side_effect = true}} : (tensor<i1>) -> ()
+        %r = stablehlo.negate %x : {V}""",
+    "dynamic_top_k": f"""{SIZE}%r, %i = stablehlo.custom_call @stablehlo.dynamic_top_k(%x, %n)
+        : ({V}, {I}) -> ({V}, tensor<?xi32>)""",
+    "kernel": f"""{SHAPE}%r = stablehlo.custom_call @kernel(%x, %s)
+        {{indices_of_shape_operands = dense<1> : tensor<1xi64>}} : ({V}, tensor<1xi32>) -> {V}""",
+    "rng": f"""{SHAPE}%a = stablehlo.constant dense<1.0> : tensor<f32>
+        %r = stablehlo.rng %a, %a, %s, distribution = NORMAL : (tensor<f32>, tensor<f32>, tensor<1xi32>) -> {V}""",
+}
+
+
+@pytest.mark.parametrize("kept", UNBOUNDED_BODIES)
+def test_what_hlo_can_hold_is_read_without_sizes(kept):
+    text, advice = main(UNBOUNDED_BODIES[kept]), "--dimensions=x.0=8"
+    printed = invoke(["hlo-opt"], stdin=text)
+    assert "f32[?]" in printed.stdout and kept in printed.stdout and advice in printed.stderr
+    shown = invoke(["hlo-dump", "--json"], stdin=text)
+    static = invoke(["hlo-dump", "--json", advice], stdin=text)
+    assert json.loads(shown.stdout).keys() == json.loads(static.stdout).keys() and advice in shown.stderr
+    for platform in ("interpreter", "cpu")[kept == "rng" :]:
+        with pytest.raises(HloError, match=advice):
+            hlo_tools.compile(hlo_tools.parse(text), platform)
+
+
+def test_unbounded_sizes_stay_where_refinement_fails():
+    growing = f"""%yes = stablehlo.constant dense<true> : tensor<i1>
+      %start = stablehlo.convert %x : (tensor<6xf32>) -> {V}
+      %done, %r = stablehlo.while(%go = %yes, %v = %start) : tensor<i1>, {V} cond {{
+        stablehlo.return %go : tensor<i1>
+      }} do {{
+        %no = stablehlo.not %go : tensor<i1>
+        %u = stablehlo.concatenate %v, %v, dim = 0 : ({V}, {V}) -> {V}
+        stablehlo.return %no, %u : tensor<i1>, {V}
+      }}"""
+    assert run(hlo_tools.parse(main(growing, "tensor<6xf32>")), X)[0].tolist() == X.tolist() * 2
+    chain = [main(f"%r = call @f{n + 1}(%x) : ({V}) -> {V}").replace("@main", f"@f{n}") for n in range(120)]
+    chain.append(main(f"%r = stablehlo.negate %x : {V}").replace("@main", "@f120"))
+    assert len(hlo_tools.parse("\n".join(chain), entry="f0").computations()) == 121
+
+
+def test_sizes_of_a_narrow_type():
+    body = f"""%s = stablehlo.constant dense<3> : tensor<1xi8>
+      %r = stablehlo.dynamic_iota %s, dim = 0 : (tensor<1xi8>) -> {V}"""
+    assert run(hlo_tools.parse(main(body)), X)[0].tolist() == [0, 1, 2]
+
+
 def test_sizes_reach_into_a_manual_computation():
     sizes, groups = "tensor<1xi32>", "replica_groups = dense<[[0, 1]]> : tensor<1x2xi64>, use_global_device_ids"
     text = f"""module attributes {{mhlo.num_partitions = 2 : i32}} {{

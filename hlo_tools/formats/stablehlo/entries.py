@@ -65,6 +65,7 @@ class Entry:
     def open(self, module_name: str) -> Computation:
         """The computation, whose body waits to be read."""
         function, b = self._function, Builder(Computation(identifier(self._function.name)))
+        function.program.has_sizes = self._dims is not None
         if self._variables and self._dims is None:
             function.program.sizes_needed = SizesNeeded(self._signature(module_name))
         values, dims = dict[int, Instruction](), iter(self._dims or ())

@@ -102,6 +102,7 @@ class _Actions(lark.Transformer[Any, Any]):
         merged = {**(properties or {}), **(attributes or {})}
         operation = Operation(pretty.canonical_name(name.text[1:-1]), name, operands, merged, regions or [], type)
         operation.dictionaries = list(filter(None, [properties, attributes]))
+        operation.properties = tuple(properties or ())
         if operation.name == "func.func" and "type" in merged:  # until 2022
             merged.setdefault("function_type", merged["type"])
         return operation

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 from hlo_tools.errors import HloError, Source
 from hlo_tools.formats.selection import DEFAULT, Selection
@@ -21,11 +23,13 @@ from hlo_tools.formats.stablehlo.size_arithmetic import size_constant
 from hlo_tools.formats.stablehlo.syntax import Operation, value_name
 from hlo_tools.formats.stablehlo.types import read_type
 from hlo_tools.formats.stablehlo.unknowns import keep_attributes, unknown_operation
+from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import TupleShape, compatible
 from hlo_tools.ir.unknowns import remarks_on_unknowns
+from hlo_tools.ir.verifier import verify
 
 
 def parse_modules(
@@ -38,7 +42,7 @@ def parse_modules(
         stream = bounds.FileTokens(File(source), start)
         whole = Operation("builtin.module", Token("", stream.file, start, start + 1))
         for module, contents in _modules(whole, parse_file(stream)):
-            yield _module(module, Program(_symbols(contents), _read_body, refines), selection, export)
+            yield _refined_or_as_written(module, _symbols(contents), refines, selection, export)
         start = bounds.next_start(text, stream.end)
 
 
@@ -50,6 +54,23 @@ def _modules(outer: Operation, contents: list[Operation]) -> Iterator[tuple[Oper
         return
     for module in inner:
         yield from _modules(module, [operation for region in module.regions for operation in region.body])
+
+
+def _refined_or_as_written(
+    operation: Operation, symbols: dict[str, Operation], refines: bool, selection: Selection, export: Export | None
+) -> Module:
+    """Refinement can fail where each `?` may stay, as in a loop whose state grows. Given sizes must hold, though."""
+    program = Program(symbols, _read_body, refines)
+    try:
+        module = _module(operation, program, selection, export)
+        if refines and not program.has_sizes:
+            verify(module)
+    except HloError:
+        if refines and not program.has_sizes:
+            with suppress(HloError):
+                return _module(operation, Program(symbols, _read_body), selection, export)
+        raise
+    return module
 
 
 def _module(operation: Operation, program: Program, selection: Selection, export: Export | None) -> Module:
@@ -67,6 +88,7 @@ def _module(operation: Operation, program: Program, selection: Selection, export
         if frontend := frontend_attributes_of(attributes.struct("mhlo.frontend_attributes").values):
             module.extras += (("frontend_attributes", f"{{{frontend}}}"),)  # Shardy's meshes are among them
     if program.sizes_needed:
+        module.sizes_needed = program.sizes_needed
         module.remarks += (f"{name} has symbolic sizes: {program.sizes_needed.signature.advice}",)
     module.stack_frames = program.frames.finish()
     module.name_uniquely()
@@ -107,7 +129,7 @@ def _read_operation(site: Site) -> None:
     operation, name = site.operation, rule_name(site.operation.name)
     _check_operands(site)
     given = rules.apply(RULES[name], site) if name in RULES else unknown_operation(site)
-    if name in RULES and (unknown := list(unknown_attributes(operation, name))):
+    if name in RULES and (unknown := _meaningful_unknowns(site, name, given)):
         keep_attributes(site, unknown, nearest_attribute(unknown[0][0], name))
     if isinstance(given, Instruction):
         if given not in site.operands:
@@ -119,6 +141,14 @@ def _read_operation(site: Site) -> None:
         raise HloError(f"it has {len(given)} results, but {len(operation.results)} are named")
     for result, instr, type in zip(operation.results, given, site.types, strict=False):
         site.body.define(result, Value(instr, type.quantization), operation.token)
+
+
+def _meaningful_unknowns(site: Site, name: str, given: object) -> list[tuple[str, Any]]:
+    """Producers hang notes of their own on custom calls. XLA drops them, so the target never sees one."""
+    unknown = list(unknown_attributes(site.operation, name))
+    if name == "stablehlo.custom_call" and isinstance(given, Instruction) and isinstance(given.op, ops.CustomCall):
+        return [(key, value) for key, value in unknown if key in site.operation.properties]
+    return unknown
 
 
 def _check_operands(site: Site) -> None:

@@ -84,6 +84,7 @@ class Program:
     read: Callable[[Program, Body], list[Instruction]]
     refines: bool = False
     has_unknowns: bool = False
+    has_sizes: bool = False  # whether the user gave values for the entry's symbolic sizes
     sizes_needed: SizesNeeded | None = None  # the error for whatever needs a size, if the entry's have no values
     functions: dict[Hashable, Body] = field(default_factory=dict)
     bodies: deque[Body] = field(default_factory=deque)

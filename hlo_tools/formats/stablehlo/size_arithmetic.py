@@ -53,11 +53,17 @@ def size_constant(x: Instruction) -> Literal | None:
     return x.op.literal if is_one else None
 
 
+def _small_constant(x: Instruction) -> Literal | None:
+    """Where an operation takes sizes, they may also be of a narrow type, which is otherwise taken for data."""
+    is_one = isinstance(x.op, ops.Constant) and x.op.literal.is_known and x.array.type.is_integer
+    return x.op.literal if is_one and x.array.size <= _MAX_SIZES else size_constant(x)
+
+
 def known_sizes(x: Instruction) -> list[int] | None:
     """The elements of a value that follows from constants and static shapes."""
     values: dict[Instruction, Literal | None] = {}
     for instr in post_order([x], lambda instr: instr.operands if may_hold_sizes(instr.shape) else ()):
-        values[instr] = size_constant(instr) or folded(instr.op, instr.operands, instr.shape, values.get)
+        values[instr] = _small_constant(instr) or folded(instr.op, instr.operands, instr.shape, values.get)
     return None if (found := values[x]) is None else list(map(int, found.values().ravel()))
 
 

@@ -83,6 +83,7 @@ class Operation:
     results: list[str] = field(default_factory=list)
     location: Token | None = None
     dictionaries: list[Dictionary] = field(default_factory=list)  # in which attributes are written
+    properties: tuple[str, ...] = ()  # the attributes that the generic form marks as the operation's own, with <{...}>
 
     def uses(self) -> dict[str, Token]:
         found = {value_name(operand): operand for operand in self.operands}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hlo_tools.errors import HloError
+from hlo_tools.formats.stablehlo.annotations import frontend_attributes_of
 from hlo_tools.formats.stablehlo.attributes import Attributes
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.mesh_groups import mesh_groups
@@ -130,8 +131,11 @@ def _transfer(attributes: Attributes) -> tuple[int | None, bool]:
 
 
 def _between_pairs(site: Site, start: Instruction) -> Instruction:
+    """The start of a transfer names its peers in a frontend attribute, which older producers write themselves."""
+    entries = dict(site.attributes.struct("mhlo.frontend_attributes").values)
     if pairs := site.attributes.rows("source_target_pairs"):
-        start.frontend_attributes = f"_xla_send_recv_source_target_pairs={braces(map(braces, pairs))}"
+        entries["_xla_send_recv_source_target_pairs"] = braces(map(braces, pairs))
+    start.frontend_attributes = frontend_attributes_of(entries)
     return start
 
 
@@ -153,6 +157,7 @@ def recv(site: Site) -> list[Instruction]:
     in_flight = TupleShape([shapes[0] if len(shapes) == 1 else TupleShape(shapes), ArrayShape(U32), TOKEN])
     start = site.emit(ops.Recv(*transfer), *site.operands, shape=in_flight)
     done = site.emit(ops.RecvDone(*transfer), _between_pairs(site, start))
+    done.frontend_attributes = frontend_attributes_of(site.attributes.struct("mhlo.frontend_attributes").values)
     if _is_packed(site):
         return [done]
     data, token = site.elements(done)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from hlo_tools.errors import HloError
+from hlo_tools.formats.selection import SizesNeeded
 from hlo_tools.formats.stablehlo.attributes import MAY_BE_NEWER, Attributes, integers, struct
-from hlo_tools.formats.stablehlo.rules.dynamic import sized
+from hlo_tools.formats.stablehlo.constants import read_elements
+from hlo_tools.formats.stablehlo.rules.dynamic import UnknownSizes, sized
 from hlo_tools.formats.stablehlo.rules.stand_ins import callees, stand_in
 from hlo_tools.formats.stablehlo.site import Site, reads
-from hlo_tools.formats.stablehlo.syntax import Dictionary
+from hlo_tools.formats.stablehlo.syntax import Dictionary, Elements
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import OperandAlias, Verbatim
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.shapes import ArrayShape, Layout, Shape, TupleShape
 
 _KEEP_SHAPE = ("Sharding", "LayoutConstraint", "annotate_device_placement")
 _SCHEDULES = {when: Verbatim(f"SCHEDULE_{when}") for when in ("EARLIEST", "LATEST")}
+_MAX_LITERAL_BYTES = 2**31  # one value may stand for any number of elements
 _TYPED_FFI = 4
 _API_VERSIONS = {
     0: "API_VERSION_UNSPECIFIED",
@@ -29,12 +34,17 @@ _API_VERSIONS = {
 @reads("custom_call")
 def custom_call(site: Site) -> Instruction | list[Instruction]:
     target = site.attributes.string("call_target_name")
-    if "indices_of_shape_operands" in site.attributes:
-        _take_result_sizes(site)
-    if rule := stand_in(site, target):
-        return rule(site)
+    with suppress(SizesNeeded, UnknownSizes):  # where a size is not known, HLO can still hold the call as it is
+        if "indices_of_shape_operands" in site.attributes:
+            _take_result_sizes(site)
+        if rule := stand_in(site, target):
+            return rule(site)
     if target in _KEEP_SHAPE:
         site.take_sizes(*(x.shape for x in site.operands))
+    return _plain_call(site, target)
+
+
+def _plain_call(site: Site, target: str) -> Instruction:
     attributes = site.attributes
     config = attributes.values.get("mhlo.backend_config", attributes.raw("backend_config", ""))
     typed = isinstance(config, Dictionary)
@@ -48,6 +58,7 @@ def custom_call(site: Site) -> Instruction | list[Instruction]:
         target,
         operand_layout_constraints=constraints,
         custom_call_has_side_effect=attributes.flag("has_side_effect"),
+        literal=_literal(attributes) if "mhlo.literal" in attributes else None,
         output_to_operand_aliasing=tuple(map(_alias, attributes.items("output_operand_aliases"))),
         api_version=Verbatim(version) if version else None,
         called_computations=callees(site),
@@ -61,6 +72,15 @@ def custom_call(site: Site) -> Instruction | list[Instruction]:
     instr = site.emit(op, *site.operands, shape=shape)
     instr.backend_config = config.text if typed else attributes.string("backend_config", "")
     return instr
+
+
+def _literal(attributes: Attributes) -> Literal:
+    literal, shape = read_elements(attributes.of_kind("mhlo.literal", Elements, "like dense<1.0> : tensor<f32>"))
+    if literal.shape is shape:
+        return literal
+    if shape.nbytes > _MAX_LITERAL_BYTES:
+        raise HloError(f"mhlo.literal is {shape}, which takes more than 2 GiB")
+    return Literal(shape, literal.tobytes() * shape.size)
 
 
 def _take_result_sizes(site: Site) -> None:

@@ -14,10 +14,14 @@ from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, commas
 from hlo_tools.ir.types import S32
 
 
+class UnknownSizes(UnsupportedError):
+    """An operand that gives sizes depends on data."""
+
+
 def constant_sizes(site: Site, x: Instruction, what: str) -> list[int]:
     if (values := known_sizes(x)) is None:
         hint = "they may follow from constants and from the sizes of arguments, but not from their values"
-        raise site.program.sizes_needed or UnsupportedError(f"HLO needs {what} to be constant", hint=hint)
+        raise site.program.sizes_needed or UnknownSizes(f"HLO needs {what} to be constant", hint=hint)
     return values
 
 
@@ -61,9 +65,8 @@ def rng(site: Site) -> Instruction:
     *parameters, sizes = site.arrays(3)
     in_name = site.operation.name.partition("rng_")[2].upper()  # until 2022
     op = ops.Rng(site.attributes.keyword("rng_distribution", Distribution, in_name or None))
-    return site.emit(
-        op, *parameters, shape=sized(site, site.array, sizes) if UNBOUNDED in site.array.dims else site.array
-    )
+    is_fixed = UNBOUNDED in site.array.dims and known_sizes(sizes) is not None
+    return site.emit(op, *parameters, shape=sized(site, site.array, sizes) if is_fixed else site.array)
 
 
 @reads("dynamic_pad")

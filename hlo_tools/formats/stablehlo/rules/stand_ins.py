@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.attributes import Attributes
@@ -24,9 +25,17 @@ def stand_in(site: Site, target: str) -> Rule | None:
         return _STAND_INS[target]
     is_operation = target.startswith(("mhlo.", "chlo.")) and not site.attributes.items("called_computations")
     if is_operation and (name := rule_name(target)) in RULES and name != "stablehlo.custom_call":
-        site.attributes = site.attributes.struct(f"{target[:4]}.attributes")  # how portable artifacts carry one
-        return RULES[name]
+        return partial(_carried_operation, RULES[name], f"{target[:4]}.attributes")
     return None
+
+
+def _carried_operation(rule: Rule, key: str, site: Site) -> Instruction | list[Instruction]:
+    """A portable artifact carries an operation that StableHLO lacks as a call, with its attributes under `key`."""
+    outer, site.attributes = site.attributes, site.attributes.struct(key)
+    try:
+        return rule(site)
+    finally:
+        site.attributes = outer  # the sharding and the frontend attributes are the call's
 
 
 def callees(site: Site) -> tuple[Computation, ...]:
