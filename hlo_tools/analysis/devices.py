@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlo_tools.analysis.annotations import CONSTRAINT, ENTER, LEAVE, target
+from hlo_tools.analysis.annotations import BOUNDARIES, CONSTRAINT, ENTER, LEAVE, target
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.ops.collectives import GroupCollective
+from hlo_tools.ir.tiling_text import extent
 from hlo_tools.options import Options
 from hlo_tools.runtime.devices import Grid
 
@@ -26,14 +27,24 @@ def communicates(module: Module) -> bool:
 
 
 def grid_of(module: Module) -> Grid:
-    """The counts in the header of a verified module. Where one is 1, the default, the collectives may need more."""
-    header = Grid(module.replica_count, module.num_partitions)
+    """The counts in the header of a verified module. Where one is 1, the default, the body may need more."""
+    header = Grid(module.replica_count, _partitions_of_regions(module))
     replicas, partitions = header
     for instr in _across_devices(module):
         if not isinstance(instr.op, ops.ReplicaId | ops.PartitionId):
             needed = _needed_grid(instr, header)
             replicas, partitions = max(replicas, needed.replicas), max(partitions, needed.partitions)
     return Grid(*(given if given > 1 else found for given, found in zip(header, (replicas, partitions), strict=True)))
+
+
+def _partitions_of_regions(module: Module) -> int:
+    """JAX's `compiler_ir("hlo")` leaves the count out, but the shapes in a manual region hold only for its mesh."""
+    if module.num_partitions > 1 or not any(target(x) in BOUNDARIES for x in module.instructions()):
+        return module.num_partitions
+    from hlo_tools.analysis.shardy import Annotations
+
+    parts = [part for x in module.instructions() if x.sharding for part in x.sharding.parts()]
+    return max(Annotations(module).devices_in_meshes(), *(extent(part.text)[1] or 1 for part in parts), 1)
 
 
 def _needed_grid(instr: Instruction, header: Grid) -> Grid:

@@ -98,6 +98,17 @@ class Annotations:
                 raise HloError(f"its mesh has {mesh.devices} devices, but num_partitions={self._devices}")
         return found
 
+    def devices_in_meshes(self) -> int:
+        """Those of the largest mesh in the header."""
+        if "meshes" not in self.header:
+            return 1
+        from hlo_tools.formats.stablehlo.lexer import Token
+        from hlo_tools.formats.stablehlo.meshes import read_mesh
+
+        meshes = _attribute(self.header["meshes"])
+        tokens = map(self._mesh, meshes) if isinstance(meshes, dict) else ()
+        return max((read_mesh(x).devices for x in tokens if isinstance(x, Token) and x.type == "ANGLED"), default=1)
+
     def manual_axes(self, boundary: Instruction) -> Names:
         from hlo_tools.formats.stablehlo.meshes import manual_axes
 

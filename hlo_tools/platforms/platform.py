@@ -73,7 +73,7 @@ class Platform:
         _check_runnable(module)
         dump = _dump_for(module, options)
         executable = self.with_signature(module, self._compile_or_explain(module, options, observers, dump))
-        if module.replica_count * module.num_partitions > 1 or communicates(module):
+        if grid_of(module).size > 1 or communicates(module):
             executable = self._distribute(module, options, executable)
         if dump and dump.takes_snapshots:
             from hlo_tools.platforms.snapshots import Snapshotting

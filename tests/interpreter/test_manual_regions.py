@@ -56,6 +56,14 @@ def test_a_collective_inside():
     check(shardy(summed("body", "f32[2,2]", ALONG_X) + text), X[:2] + X[2:])
 
 
+@pytest.mark.parametrize("platform", ["interpreter", "cpu"])
+def test_the_mesh_gives_the_count_of_devices_that_the_header_lacks(platform):
+    module = shardy(same("f32[2,2]") + region("same", "f32[2,2]", '[{"x"}, {"y"}]', '[{"y"}, {"x"}]'))
+    module.num_partitions = 1
+    swapped = X.reshape(2, 2, 2, 2).transpose(2, 1, 0, 3).reshape(4, 4)
+    np.testing.assert_array_equal(hlo_tools.compile(module, platform).run([X])[0], swapped)
+
+
 def test_free_axes_cut_nothing():
     text = region("body", "f32[2,4]", '[{"x", ?}, {"y"}]', "[{?}, {}]", '"x"', result="f32[2,4]")
     check(shardy(summed("body", "f32[2,4]", ALONG_X) + text), X[:2] + X[2:])
