@@ -7,7 +7,6 @@ from collections.abc import Hashable
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order, predecessors
 from hlo_tools.ir.op import Op
-from hlo_tools.ir.unknowns import has_unknown_interface
 
 
 class _Fingerprint:
@@ -51,7 +50,7 @@ def op_key(instr: Instruction, known: dict[Computation, Hashable]) -> Hashable:
 
 
 def _structure(computation: Computation, known: dict[Computation, Hashable]) -> Hashable:
-    if has_unknown_interface(computation):
+    if computation.has_unknown_interface:
         return computation
     order = post_order([*computation.parameters, computation.root, *computation], predecessors)
     position = {instr: index for index, instr in enumerate(order)}

@@ -3,7 +3,7 @@
 Values:     `types`, `shapes`, `literal`; `floats` encodes the narrow floats, and `arrays` pads NumPy's.
 Sizes:      `sizes` rounds them, and `reshapes` says which dimensions a reshape regroups.
 Opcodes:    `op` is their base and `ops` declares them; `attributes` and `fields` describe what they carry.
-Graphs:     `instruction`, `graph`, `module`; `sources` and `entries` read the notes that they keep as text.
+Graphs:     `instruction`, `graph`, `module`, with `general_attributes`; `sources` and `entries` read their notes.
 Building:   `builder` for passes; `drafts`, `operators`, `replacing` and `plain` for users and plug-ins.
 Checking:   `verifier`; `unknowns` finds what a newer XLA wrote and we only keep.
 Printing:   `printer`, with `attribute_text`, `literal_text` and `strings`.

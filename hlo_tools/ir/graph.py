@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from hlo_tools.errors import HloError
+from hlo_tools.ir.general_attributes import COMPUTATION_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
 from hlo_tools.ir.instruction import Instruction, OpT, serials
 from hlo_tools.ir.op import OPCODES, Op, Trait
 from hlo_tools.ir.shapes import Shape, Signature
@@ -101,7 +102,16 @@ class Computation:
 
     @property
     def has_side_effect(self) -> bool:
-        return any(instr.op.has_side_effect for body in post_order([self], Computation.callees) for instr in body)
+        """What is unknown counts as one, so that no caller is folded, merged or dropped."""
+        bodies = post_order([self], Computation.callees)
+        return any(body.has_unknown_interface or any(instr.op.has_side_effect for instr in body) for body in bodies)
+
+    @property
+    def has_unknown_interface(self) -> bool:
+        """Whether it or a parameter has an unknown attribute, which would be lost with them."""
+        return any(name not in COMPUTATION_ATTRIBUTES for name, _ in self.extras) or any(
+            name not in INSTRUCTION_ATTRIBUTES for parameter in self._parameters for name, _ in parameter.extras
+        )
 
     def callees(self) -> list[Computation]:
         return [callee for instr in self._instructions if instr.op.callee_fields for callee in instr.op.callees]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.attribute_text import attribute_texts, counted, shape_text, spaced
+from hlo_tools.ir.general_attributes import HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.literal_text import literal_text
 from hlo_tools.ir.module import Module, StackFrames
@@ -13,7 +14,6 @@ from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.shapes import ArrayShape, braces
 from hlo_tools.ir.strings import is_dictionary, quote
 from hlo_tools.ir.types import PRED
-from hlo_tools.ir.unknowns import HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
 
 _RANKS = {name: rank for rank, name in enumerate(INSTRUCTION_ATTRIBUTES)}
 _UNSET = ("false", "{false}", "{}")

@@ -12,37 +12,10 @@ from typing import NamedTuple
 from hlo_tools.errors import Place, UnsupportedError, nearest_hint
 from hlo_tools.ir import ops
 from hlo_tools.ir.fields import fields_of
+from hlo_tools.ir.general_attributes import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import OPCODES
-
-# The attributes that are known, in the order in which XLA prints them.
-HEADER_ATTRIBUTES = (
-    "is_scheduled",
-    "input_output_alias",
-    "buffer_donor",
-    "alias_passthrough_params",
-    "entry_computation_layout",
-    "allow_spmd_sharding_propagation_to_parameters",
-    "allow_spmd_sharding_propagation_to_output",
-    "replica_count",
-    "num_partitions",
-    "frontend_attributes",
-    "origin_recovery_table",
-    "debug_attributes",
-    "backend_config",
-)
-COMPUTATION_ATTRIBUTES = ("execution_thread", "backend_config")
-INSTRUCTION_ATTRIBUTES = (
-    "parameter_replication",
-    "sharding",
-    "frontend_attributes",
-    "control-predecessors",
-    "statistics",
-    "origin",
-    "metadata",
-    "backend_config",
-)
 
 # Fields of a proto are kept as attributes whose values are strings. The rest of the name lists numbers, or a name.
 BINARY_FIELDS, TEXT_FIELD = "proto_field_", "proto_text_"
@@ -77,11 +50,6 @@ def remarks_on_unknowns(module: Module) -> tuple[str, ...]:
         f"{x.owner}: {x.what} is unknown, and is kept as it is" + (f"; {x.nearest}" if x.nearest else "")
         for x in reversed(first.values())
     )
-
-
-def has_unknown_interface(computation: Computation) -> bool:
-    """Whether it or a parameter has an unknown attribute, which would be lost with them."""
-    return any(_in_interface(computation))
 
 
 def _findings(module: Module, computations: Iterable[Computation]) -> Iterator[_Finding]:

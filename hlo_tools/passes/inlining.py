@@ -11,7 +11,6 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.sources import with_source
-from hlo_tools.ir.unknowns import has_unknown_interface
 from hlo_tools.passes.registry import Permit
 
 
@@ -34,7 +33,7 @@ def _inline_within(computation: Computation, op_class: type[Op], permit: Permit)
     stack, order, inlined = computation.post_order()[::-1], [], False
     while stack:
         instr = stack.pop()
-        is_wanted = instr.parent and isinstance(instr.op, op_class) and not has_unknown_interface(instr.op.callees[0])
+        is_wanted = instr.parent and isinstance(instr.op, op_class) and not instr.op.callees[0].has_unknown_interface
         if is_wanted and permit(f"inline_{instr.op.opcode}", instr):
             stack += reversed(inline(instr, instr.op.callees[0], instr.operands))
             inlined = True

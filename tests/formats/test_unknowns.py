@@ -147,6 +147,12 @@ def test_a_loop_or_branch_keeps_the_parameter_that_holds_it(name):
     assert_stops_a_run(hlo_tools.run_passes(module, passes), "'scale'")
 
 
+@pytest.mark.parametrize("kind", ["parameter", "computation"])
+def test_a_reduction_is_not_folded_when_its_reducer_holds_it(kind):
+    text = planted(kind).replace("reduce(x,", "reduce(c,").replace("call(zero, total), to_apply=sum", "negate(total)")
+    assert_stops_a_run(hlo_tools.run_passes(hlo_tools.parse(text), ["simplification"]), PLANTED[kind][3])
+
+
 def test_text_has_no_place_in_a_proto():
     for kind in ("attribute", "parameter", "computation", "header"):
         with pytest.raises(HloError, match="has no place in this format"):

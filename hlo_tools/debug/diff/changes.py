@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 from hlo_tools.debug.diff.colours import Colours, Palette
 from hlo_tools.debug.diff.matching import match
 from hlo_tools.ir.attribute_text import shape_text
+from hlo_tools.ir.general_attributes import HEADER_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.literal_text import literal_text
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Signature, braces
-from hlo_tools.ir.unknowns import HEADER_ATTRIBUTES
 
 _Bodies = tuple[Computation, Computation]
 

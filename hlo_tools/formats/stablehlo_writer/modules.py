@@ -16,11 +16,12 @@ from hlo_tools.formats.stablehlo_writer.site import RULES, Block, Site, Value, n
 from hlo_tools.formats.stablehlo_writer.syntax import Names, dictionary, spaced, symbol, type_text
 from hlo_tools.formats.stablehlo_writer.unknowns import came_from_mlir, write_unknown
 from hlo_tools.ir import ops
+from hlo_tools.ir.general_attributes import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import OPCODES, Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
-from hlo_tools.ir.unknowns import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES, NEWER
+from hlo_tools.ir.unknowns import NEWER
 
 _ASYNCHRONOUS = (
     *(ops.AsyncStart, ops.AsyncUpdate, ops.AsyncDone, ops.CopyStart, ops.CopyDone),

@@ -16,10 +16,10 @@ from hlo_tools.formats.text.lexer import TextError, Token
 from hlo_tools.formats.text.literals import read_literal
 from hlo_tools.ir import ops
 from hlo_tools.ir.fields import fields_of
+from hlo_tools.ir.general_attributes import INSTRUCTION_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import OPCODES, Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
-from hlo_tools.ir.unknowns import INSTRUCTION_ATTRIBUTES
 
 _COMMENT = lexer.pattern(lexer.COMMENT)
 _NAME = lexer.pattern(rf"%?({lexer.NAME})((?:#\d{{1,9}})*+){lexer.SPACE}")

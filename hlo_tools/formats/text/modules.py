@@ -19,9 +19,10 @@ from hlo_tools.formats.text.context import Context
 from hlo_tools.formats.text.grammar import ComputationSyntax, ModuleSyntax, integer, parse_piece, parse_structure
 from hlo_tools.formats.text.instructions import BodyReader
 from hlo_tools.formats.text.lexer import TextError, Token
+from hlo_tools.ir.general_attributes import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import FileLocation, Module, ParameterAlias, StackFrame, StackFrames
-from hlo_tools.ir.unknowns import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES, remarks_on_unknowns
+from hlo_tools.ir.unknowns import remarks_on_unknowns
 
 _FRAMES = 20 * MAX_NESTING
 _NUMBERED = re.compile(r"(.+)\.([0-9]{1,18})")

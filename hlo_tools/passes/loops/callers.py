@@ -12,7 +12,6 @@ from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import TupleShape
-from hlo_tools.ir.unknowns import has_unknown_interface
 from hlo_tools.passes.inlining import drop_unused_computations, inline
 from hlo_tools.passes.patterns import is_all_static
 from hlo_tools.passes.registry import Permit
@@ -54,7 +53,7 @@ def visit(
 
 def _may_change(instr: Instruction) -> bool:
     """Not with control edges or dynamic sizes, nor if what a callee or its parameter says is unknown."""
-    if instr.has_control_edges or any(map(has_unknown_interface, instr.op.callees)):
+    if instr.has_control_edges or any(callee.has_unknown_interface for callee in instr.op.callees):
         return False
     ends = [x for callee in instr.op.callees for x in (*callee.parameters, callee.root)]
     return is_all_static([instr, *instr.operands, *ends])

@@ -72,7 +72,7 @@ def _is_worth_folding(instr: Instruction) -> bool:
 
 def _is_pure(callee: Computation) -> bool:
     """Whether it is plain arithmetic: no loop that may not end, and nothing that depends on where or when it runs."""
-    return all(
+    return not callee.has_unknown_interface and all(
         x.op.literal.is_known
         if isinstance(x.op, ops.Constant)
         else isinstance(x.op, ops.Parameter | ops.Tuple) or (x.op.traits & Trait.ELEMENTWISE and not x.op.callees)

@@ -10,12 +10,13 @@ from hlo_tools.analysis.mesh_axes import ShardyNames, plain_sharding
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import ReplicaGroups
 from hlo_tools.ir.entries import frontend_entries, split_entries
+from hlo_tools.ir.general_attributes import HEADER_ATTRIBUTES
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module, StackFrames
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.strings import is_dictionary
-from hlo_tools.ir.unknowns import HEADER_ATTRIBUTES, remarks_on_unknowns
+from hlo_tools.ir.unknowns import remarks_on_unknowns
 from hlo_tools.passes.registry import module_pass
 
 _PUBLIC_TARGET = re.compile(
