@@ -21,6 +21,7 @@ class Options:
     bisect_limit: int = -1  # optional passes and rewrites stop after this many steps
     identity_custom_calls: tuple[str, ...] = ()  # targets that only pass their operands on
     is_spmd_partitioned_module: bool | None = None  # None leaves it to what the module looks like
+    schedules: str = ""  # a file in the form of `--stage=schedules`, which overrides the choice for its fusions
     xla_cpu_enable_fast_math: bool = False
     xla_cpu_max_isa: str = ""
     xla_gpu_target_config_filename: str = ""

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from hlo_tools.codegen.grid.kernel import GridKernel
-from hlo_tools.codegen.grid.nvptx import nvptx_text
-from hlo_tools.codegen.grid.ptx import ptx
+from hlo_tools.backend.gpu.kernel import GridKernel
+from hlo_tools.backend.gpu.nvptx import nvptx_text
+from hlo_tools.backend.gpu.ptx import ptx
 from tools import check_ptx
 
 needs_ptxas = pytest.mark.skipif(shutil.which("ptxas") is None, reason="ptxas is not on the PATH")

@@ -1,7 +1,7 @@
-"""Fit the polynomials of the vector math functions, and print hlo_tools/codegen/math/coefficients.py.
+"""Fit the polynomials of the vector math functions, and print hlo_tools/backend/emit/math/coefficients.py.
 
 pip install mpmath
-python tools/fit_polynomials.py > hlo_tools/codegen/math/coefficients.py
+python tools/fit_polynomials.py > hlo_tools/backend/emit/math/coefficients.py
 """
 
 from __future__ import annotations

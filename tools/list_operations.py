@@ -12,8 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import hlo_tools
+from hlo_tools.analysis.fusions import runs_on_host
 from hlo_tools.analysis.index_maps import FOLDS, has_index_map
-from hlo_tools.codegen.kernels import HERO_KERNELS
+from hlo_tools.backend.cpu.kernels import HERO_KERNELS
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.interpreter.calls import BUILT_IN_TARGETS
 from hlo_tools.interpreter.evaluator import Program
@@ -23,10 +24,8 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.ops.collectives import Reducing
 from hlo_tools.passes.registry import Pipeline, find_pass
-from hlo_tools.platforms.compiled.host_calls import DEVICE_OPS, HOST_OPS
-from hlo_tools.platforms.compiled.program import runs_on_host
-from hlo_tools.platforms.compiled.refusals import REFUSALS
 from hlo_tools.runtime.host import TARGETS
+from hlo_tools.runtime.host_functions import DEVICE_OPS, HOST_OPS, REFUSALS
 from tests.generators.instructions import random_instruction
 from tools.pages import DOCS, filled, table
 

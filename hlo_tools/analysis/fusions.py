@@ -9,6 +9,7 @@ from hlo_tools.analysis.indices import flattened, fresh_point, reshaped
 from hlo_tools.analysis.scans import scan_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape
 
 SMALL_UPDATE = 64  # elements; rewriting a whole array this small is quicker than a kernel of its own
@@ -73,3 +74,12 @@ def may_overwrite(fusion: Instruction[ops.Fusion], output_number: int, operand_n
     trace = Trace([(x, reshaped(point, result.dims, x.array.dims)) for x in outputs], lambda instr, point: False)
     offset = flattened(point, result.dims)
     return all(access.offset == offset for access in trace.accesses if access.instr is parameter)
+
+
+def runs_on_host(instr: Instruction) -> bool:
+    """Whether an instruction of a fused module is neither a kernel, a copy, control flow nor free."""
+    if isinstance(instr.op, ops.Bitcast):  # only one that reshapes is free; the pipeline could not spell out any other
+        source, result = instr.operands[0].array, instr.array
+        return (source.type, source.size) != (result.type, result.size) or bool(source.layout or result.layout)
+    is_native = isinstance(instr.op, ops.Fusion | ops.Copy | ops.While | ops.Conditional)
+    return not (is_native or instr.op.traits & Trait.NO_WORK)

@@ -16,7 +16,7 @@ from hlo_tools import formats
 from hlo_tools.cli import streams
 from hlo_tools.cli.runs import Runner, Task, record_error
 from hlo_tools.platforms.child import Child, call_host
-from hlo_tools.platforms.registry import find
+from hlo_tools.platforms.registry import find, is_built_in
 from hlo_tools.report.progress import ProgressBar
 from hlo_tools.report.trials import Outcome
 
@@ -105,8 +105,7 @@ class _Batch:
 
     def _new_worker(self) -> Child:
         # A fresh process knows the built-in platforms alone. One that was registered here needs a fork.
-        compilers = [find(side.platform).compile for side in self._runner.settings.sides]
-        is_ours = all(getattr(x, "func", x).__module__.startswith("hlo_tools.") for x in compilers)
+        is_ours = all(is_built_in(find(side.platform)) for side in self._runner.settings.sides)
         self._workers.append(Child("the run", forked=not is_ours))
         return self._workers[-1]
 

@@ -185,6 +185,12 @@ def debug_options(function: _Function) -> _Function:
             **as_option,
         ),
         click.option(
+            "--schedules",
+            metavar="FILE",
+            help="Compile fusions with these schedules, as hlo-opt --stage=schedules prints them.",
+            **as_option,
+        ),
+        click.option(
             "--bisect_limit",
             type=click.IntRange(-1),
             metavar="N",

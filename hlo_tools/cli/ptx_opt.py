@@ -28,7 +28,7 @@ def main(file: str | None, arch: str, output: str, opt_level: int, timeout: floa
 
     Exit status: 0 fine; 2 bad usage or input; 3 LLVM crashed or timed out, or the bug is ours.
     """
-    from hlo_tools.codegen.grid.device import device_for
+    from hlo_tools.backend.gpu.device import device_for
     from hlo_tools.formats import read_bytes
     from hlo_tools.platforms.cuda.foreign_ir import foreign_ptx
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlo_tools.codegen.kernel import ALIGNMENT
 from hlo_tools.debug.devices import Devices
 from hlo_tools.debug.fake import FakeData
 from hlo_tools.debug.trial import Side
@@ -22,8 +21,9 @@ from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.platforms.child import Child
 from hlo_tools.platforms.executable import Executable
-from hlo_tools.platforms.registry import find
+from hlo_tools.platforms.registry import find, is_built_in
 from hlo_tools.platforms.xla.platform import XlaExecutable
+from hlo_tools.runtime.program import ALIGNMENT
 
 Timer = Callable[[], float]  # runs something once, and gives the seconds that it took
 
@@ -77,8 +77,7 @@ def samples(timer: Timer, seconds: float) -> list[float]:
 
 def benchmark(module: Module, arguments: Sequence[Array], side: Side, seconds: float) -> Benchmark:
     """In a new process, which has compiled nothing of the module yet and has no other platform's threads."""
-    compile = find(side.platform).compile
-    is_ours = getattr(compile, "func", compile).__module__.startswith("hlo_tools.")  # only a fork knows any other
+    is_ours = is_built_in(find(side.platform))  # only a fork knows any other
     with contextlib.closing(Child(side.platform, forked=not is_ours)) as child:
         return child.call(_benchmark_here, module.to_text(), arguments, side, seconds)
 

@@ -25,10 +25,10 @@ from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.platforms.executable import Executable
-from hlo_tools.platforms.memory import require_memory, total_bytes
 from hlo_tools.platforms.registry import find, transforms
 from hlo_tools.runtime.devices import Device, Grid, run_together
 from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.runtime.memory_limits import require_memory, total_bytes
 
 if TYPE_CHECKING:
     from hlo_tools.interpreter.evaluator import Program

@@ -20,8 +20,8 @@ from hlo_tools.ir.types import Array
 from hlo_tools.ir.verifier import verify
 from hlo_tools.options import Options
 from hlo_tools.platforms.distributed import MOST_DEVICES
-from hlo_tools.platforms.memory import require_memory, total_bytes
 from hlo_tools.platforms.registry import find
+from hlo_tools.runtime.memory_limits import require_memory, total_bytes
 from hlo_tools.runtime.mpi import Job
 
 

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from functools import partial
 from typing import NamedTuple
 
 from hlo_tools.analysis.cost import Cost, Costs
 from hlo_tools.analysis.origins import Origins
 from hlo_tools.debug.benchmark import Workload, samples
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.module import Module
 from hlo_tools.ir.sources import SourceLine
 from hlo_tools.options import Options
-from hlo_tools.platforms.cpu.executable import CpuExecutable
-from hlo_tools.platforms.cpu.stopwatch import Reading, Stopwatch
+from hlo_tools.platforms.cpu import HOST
+from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.registry import find
+from hlo_tools.runtime.cpu.executor import CpuExecutor
+from hlo_tools.runtime.cpu.stopwatch import Reading
 
 
 class KernelTime(NamedTuple):
@@ -40,18 +42,33 @@ class Profile(NamedTuple):
     kernels: list[KernelTime]  # the slowest first
 
 
+class _ProfilingCompiler:
+    """Compiles for cpu with a stopwatch, and keeps the optimised module and its executor for the readings."""
+
+    module: Module
+    executor: CpuExecutor
+
+    def __call__(self, module: Module, options: Options) -> Executable:
+        module.name_uniquely()
+        program = HOST.program(module, options, lambda optimized: optimized, profiled=True)
+        self.module, self.executor = module, CpuExecutor(program)
+        return dataclasses.replace(HOST, load=lambda _: self.executor).executable(module, program)
+
+
 def profile(workload: Workload, options: Options, seconds: float) -> Profile:
     """Each kernel's median over whole runs, so each finds the caches as the one before it left them."""
-    stopwatch = Stopwatch()
-    platform = dataclasses.replace(find("cpu"), compile=partial(CpuExecutable, stopwatch=stopwatch))
-    timer = workload.timer(platform.build(workload.module, options.without_dumps()))
+    compiler = _ProfilingCompiler()
+    timer = workload.timer(
+        dataclasses.replace(find("cpu"), compile=compiler).build(workload.module, options.without_dumps())
+    )
+    stopwatch, instructions = compiler.executor.stopwatch, {x.name: x for x in compiler.module.instructions()}
     stopwatch.take_readings()
     readings: dict[Instruction, list[Reading]] = {}
 
     def run_and_read() -> float:
         elapsed = timer()
-        for instr, reading in stopwatch.take_readings().items():
-            readings.setdefault(instr, []).append(reading)
+        for name, reading in stopwatch.take_readings().items():
+            readings.setdefault(instructions[name], []).append(reading)
         return elapsed
 
     times, costs = samples(run_and_read, seconds), Costs()

@@ -135,7 +135,7 @@ def has_foreign_passes() -> bool:
 
 def find_pass(name: str) -> Pass | Pipeline:
     # The commonest passes come first, so that a short run need not import those of the backends.
-    for package in ("hlo_tools.passes.simplify", "hlo_tools.passes"):
+    for package in ("hlo_tools.passes.pipelines", "hlo_tools.passes.simplify", "hlo_tools.passes"):
         if (entry := _TABLE.get(canonical(name))) is None or _plugin_of(entry):
             _import_passes(package)
     if (entry := _TABLE.get(canonical(name))) is None:

@@ -21,6 +21,7 @@ from hlo_tools.options import Options
 from hlo_tools.platforms.child import Child, call_host
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.platform import Platform
+from hlo_tools.platforms.registry import is_built_in
 from hlo_tools.runtime.devices import Grid
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.transport import Transport
@@ -47,11 +48,9 @@ def child_for(platform: Platform) -> Child:
 class _Home:
     """The process of one compiler."""
 
-    def __init__(self, name: str, compile: _Compile) -> None:
+    def __init__(self, platform: Platform) -> None:
         # Ours can be imported by a fresh process. Any other may be a closure, which only a fork inherits.
-        function = getattr(compile, "func", compile)
-        is_closure = "<locals>" in getattr(function, "__qualname__", "")
-        is_ours = function.__module__.startswith("hlo_tools.") and not is_closure
+        name, compile, is_ours = platform.name, platform.compile, is_built_in(platform)
         self.child = Child(name, forked=not is_ours)
         self.compile: _Compile | int = compile if is_ours else id(compile)
         self.dropped: deque[int] = deque()  # executables that the child may forget
@@ -67,7 +66,7 @@ def _home_of(platform: Platform) -> _Home:
     if isinstance(platform.compile, _Compiler):
         return platform.compile.home
     if id(platform.compile) not in _homes:
-        _homes[id(platform.compile)] = _Home(platform.name, platform.compile)
+        _homes[id(platform.compile)] = _Home(platform)
     return _homes[id(platform.compile)]
 
 

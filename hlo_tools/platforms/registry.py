@@ -23,7 +23,7 @@ def _imported(home: str, attribute: str = "PLATFORM") -> Callable[[], Platform]:
 
 # Each is made when it is first asked for, so that a command imports only the compiler that it uses.
 _PLATFORMS: dict[str, Callable[[], Platform]] = {
-    "cpu": _imported("cpu.platform"),
+    "cpu": _imported("cpu"),
     "cuda": _imported("cuda.platform"),
     "cuda-sim": _imported("cuda.platform", "SIMULATED"),
     "interpreter": _imported("interpreter"),
@@ -51,6 +51,12 @@ def find(name: str) -> Platform:
     platform = _as_registered(name)
     pipeline = extended(platform.name.lower(), platform.pipeline, _host_of_passes)
     return platform if pipeline == platform.pipeline else dataclasses.replace(platform, pipeline=pipeline)
+
+
+def is_built_in(platform: Platform) -> bool:
+    """Whether its compiler is one that a new process has too. That of a plug-in or a test is only in this one."""
+    name = _true_name(platform.name)
+    return (name in _BUILT_IN or name.startswith("xla:")) and platform.compile is _as_registered(name).compile
 
 
 def _true_name(name: str) -> str:

@@ -13,7 +13,7 @@ from rich.text import Text
 from hlo_tools.analysis.memory import MemoryUse, Span
 from hlo_tools.analysis.origins import Origins
 from hlo_tools.analysis.tiles import padding_bytes
-from hlo_tools.debug.arena import PLANS, ArenaUse, looks_compiled_here
+from hlo_tools.debug.arena import PLATFORMS, ArenaUse, looks_compiled_here
 from hlo_tools.errors import InternalError
 from hlo_tools.ir import ops
 from hlo_tools.ir.module import Module
@@ -58,7 +58,7 @@ def memory_data(module: Module, options: Options | None = None, *, compiled_for:
 
 
 def _use_of(module: Module, options: Options, compiled_for: str) -> MemoryUse | ArenaUse:
-    if compiled_for in PLANS:
+    if compiled_for in PLATFORMS:
         return ArenaUse(module, options, compiled_for)
     if looks_compiled_here(module):
         with contextlib.suppress(InternalError):  # it has been edited since, or is from before copy-insertion

@@ -19,7 +19,7 @@ from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime import c_status
-from hlo_tools.runtime.alignment import aligned_bytes
+from hlo_tools.runtime.device_memory import aligned_bytes
 
 if TYPE_CHECKING:
     from hlo_tools.runtime.host import Call, Routine

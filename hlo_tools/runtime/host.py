@@ -16,7 +16,7 @@ from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime import lapack, numerical, sparse
 
-HostFunction = Callable[[Sequence[Array]], list[Array]]
+ArrayFunction = Callable[[Sequence[Array]], list[Array]]
 Routine = Callable[..., Sequence[Array]]
 
 # Each target checks the shapes and the configuration, and gives the routine that runs on the operands.
@@ -38,7 +38,7 @@ class Call(NamedTuple):
 FOREIGN_TARGETS: dict[str, Callable[[Call], Routine]] = {}
 
 
-def host_function(op: Op, operand_shapes: Sequence[Shape], result_shape: Shape, config: str = "") -> HostFunction:
+def host_function(op: Op, operand_shapes: Sequence[Shape], result_shape: Shape, config: str = "") -> ArrayFunction:
     """A function from the array leaves of the operands to those of the result. `config` is the `backend_config`.
 
     It writes to no argument, and gives C-contiguous arrays of the declared types. Making it imports its library, so

@@ -19,6 +19,7 @@ STAGES = {
     "llvm-before-optimizations": "ptx_kernel",
     "loops": "threads for %exponential_fusion",
     "ptx": ".target sm_80",
+    "schedules": '"kind": ',
 }
 
 

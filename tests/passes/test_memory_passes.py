@@ -6,10 +6,10 @@ import random
 import pytest
 
 import hlo_tools
+from hlo_tools.backend.buffers import packing
+from hlo_tools.backend.buffers.assignment import Assignment
+from hlo_tools.backend.buffers.packing import Block, pack
 from hlo_tools.ir import ops
-from hlo_tools.passes.memory import packing
-from hlo_tools.passes.memory.assignment import Assignment
-from hlo_tools.passes.memory.packing import Block, pack
 
 V = "f32[1024]"
 CALLEES = f"""

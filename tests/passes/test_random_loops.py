@@ -10,7 +10,7 @@ import pytest
 import hlo_tools
 from hlo_tools.analysis.trip_counts import trip_count
 from hlo_tools.ir.module import Module
-from hlo_tools.platforms.compiled.pipeline import PIPELINE
+from hlo_tools.passes.pipelines import PIPELINE
 from tests.generators.loops import random_loops
 from tests.passes.judging import assert_same_results
 

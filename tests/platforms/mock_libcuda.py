@@ -12,8 +12,8 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_
 
 import numpy as np
 
-from hlo_tools.codegen.grid import nvptx
-from hlo_tools.codegen.grid.device import GpuModel
+from hlo_tools.backend.gpu import nvptx
+from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.errors import HloError
 from hlo_tools.platforms.cuda.simulator import Simulator
 

@@ -12,10 +12,13 @@ import pytest
 
 import hlo_tools
 from hlo_tools import _sources
+from hlo_tools.backend.llvm import assembler
 from hlo_tools.options import Options
 from hlo_tools.passes import driver, registry
-from hlo_tools.platforms.cpu import kernels, platform, program_cache
-from hlo_tools.platforms.cpu.platform import PLATFORM
+from hlo_tools.platforms import cpu as platform
+from hlo_tools.platforms import program_cache
+from hlo_tools.platforms.cpu import PLATFORM
+from hlo_tools.runtime.cpu import linker
 
 MIXED = """ENTRY main {
   x = f32[64,64] parameter(0)
@@ -46,8 +49,8 @@ def compiled(text=MIXED, **options):
 
 def test_a_hit_has_the_kernels_routines_constants_and_host_steps(builds, monkeypatch):
     first = compiled()
-    monkeypatch.setattr(kernels, "_routine_objects", {})
-    monkeypatch.setattr(kernels, "_routine_libraries", {})
+    monkeypatch.setattr(assembler, "_routine_objects", {})
+    monkeypatch.setattr(linker, "_routines", {})
     second = compiled()
     assert (len(builds), second.temp_bytes) == (1, first.temp_bytes)
     factor, square, same = second.run([X])

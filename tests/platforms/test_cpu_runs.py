@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import hlo_tools
+from hlo_tools.backend.llvm import cache, machines
+from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.options import Options
 from hlo_tools.platforms import registry
-from hlo_tools.platforms.cpu import cache, jit
-from hlo_tools.platforms.cpu.host import host_target
 
 SIZE = 300_007
 DOUBLE = f"ENTRY main {{\nx = s32[{SIZE}] parameter(0)\nROOT y = s32[{SIZE}] add(x, x)\n}}"
@@ -141,8 +141,8 @@ def test_a_module_too_large_for_the_machine_is_an_error():
 
 def test_the_cache_is_used_and_a_damaged_entry_is_a_miss(tmp_path, monkeypatch):
     monkeypatch.setenv("HLO_TOOLS_CACHE", str(tmp_path))
-    compilations, compile_text = [], jit.object_code
-    monkeypatch.setattr(jit, "object_code", lambda *args: compilations.append(args) or compile_text(*args))
+    compilations, compile_text = [], machines.object_code
+    monkeypatch.setattr(machines, "object_code", lambda *args: compilations.append(args) or compile_text(*args))
     text = "define i32 @one() { ret i32 1 }"
     code = cache.object_code(text, host_target())
     assert (cache.object_code(text, host_target()), len(compilations)) == (code, 1)
@@ -156,10 +156,10 @@ def test_the_cache_is_used_and_a_damaged_entry_is_a_miss(tmp_path, monkeypatch):
     [
         ("hlo-backend", "is_scheduled=true"),
         ("buffer-assignment", f"result 0, size {4 * SIZE}"),
-        ("loops", "function kernel0.phase0"),
-        ("llvm-before-optimizations", "define void @kernel0.phase0"),
+        ("loops", "function kernel0_phase0"),
+        ("llvm-before-optimizations", "define void @kernel0_phase0"),
         ("llvm", "target triple"),
-        ("asm", "kernel0.phase0:"),
+        ("asm", "kernel0_phase0:"),
     ],
 )
 def test_stages(stage, expected):

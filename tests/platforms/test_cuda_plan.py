@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 import hlo_tools
-from hlo_tools.codegen.grid import HERO_KERNELS
-from hlo_tools.codegen.grid.device import GpuModel
-from hlo_tools.codegen.kernels import HERO_KERNELS as CPU_HERO_KERNELS
+from hlo_tools.backend.cpu.kernels import HERO_KERNELS as CPU_HERO_KERNELS
+from hlo_tools.backend.gpu.device import GpuModel
+from hlo_tools.backend.gpu.kernels import HERO_KERNELS
 from hlo_tools.ir import ops
 from hlo_tools.options import Options
 from hlo_tools.platforms.cuda import gpu
-from hlo_tools.platforms.cuda.executable import CudaExecutable
 from hlo_tools.platforms.cuda.platform import PLATFORM, SIMULATED
 from hlo_tools.platforms.cuda.simulator import Simulator
+from tests.backend.backends import on_driver
 from tests.generators.loops import random_loops
 
 LOOP = """HloModule loop, input_output_alias={ {}: (1, {}, may-alias) }
@@ -100,7 +100,7 @@ def test_what_is_no_kernel(name):
 
 def test_arrays_stay_in_one_arena_that_is_reused_and_freed():
     driver = Counting()
-    executable = CudaExecutable(SIMULATED.optimize(hlo_tools.parse(LOOP), Options()), GpuModel(), driver)
+    executable = on_driver(SIMULATED.optimize(hlo_tools.parse(LOOP), Options()), GpuModel(), driver)
     executable.run([np.int32(1), X])
     assert driver.calls["allocate"] == 2  # and the constants
     before = driver.calls.copy()
@@ -110,7 +110,7 @@ def test_arrays_stay_in_one_arena_that_is_reused_and_freed():
     freed = []
     driver = Counting()
     driver.free = freed.append
-    CudaExecutable(SIMULATED.optimize(hlo_tools.parse(LOOP), Options()), GpuModel(), driver).run([np.int32(1), X])
+    on_driver(SIMULATED.optimize(hlo_tools.parse(LOOP), Options()), GpuModel(), driver).run([np.int32(1), X])
     gc.collect()
     assert len(freed) == 2
 
@@ -129,7 +129,7 @@ def test_every_hero_has_a_kernel():
 
 
 def test_what_no_launch_can_hold_is_named(monkeypatch):
-    monkeypatch.setattr("hlo_tools.codegen.grid.kernel.MAX_STACK_BYTES", -1)
+    monkeypatch.setattr("hlo_tools.backend.gpu.kernel.MAX_STACK_BYTES", -1)
     with pytest.raises(hlo_tools.HloError, match=r"topk %best.* bytes of stack"):
         simulated("HloModule m\nENTRY main { x = f32[99] parameter(0)  ROOT best = (f32[3], s32[3]) topk(x), k=3 }")
 

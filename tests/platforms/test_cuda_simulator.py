@@ -1,11 +1,13 @@
 """The simulator runs cooperating threads as a GPU would, and catches kernels that a GPU might not."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
-from hlo_tools.codegen.grid.device import GpuModel
-from hlo_tools.codegen.grid.kernel import GridBuilder, GridKernel
-from hlo_tools.codegen.loops.nodes import FLOAT, I32, I64
+from hlo_tools.backend.gpu.device import GpuModel
+from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
+from hlo_tools.backend.loop_ir.nodes import FLOAT, I32, I64
 from hlo_tools.errors import HloError
 from hlo_tools.platforms.cuda.driver import KernelFault
 from hlo_tools.platforms.cuda.simulator import Simulator
@@ -184,10 +186,10 @@ def test_faults(message):
         run(FAULTS[message], races=True)
 
 
-@pytest.mark.parametrize("change", [{"blocks": 0}, {"threads": 33}, {"threads": 2048}, {"shared_bytes": 2**16}])
+@pytest.mark.parametrize("change", [{"tasks": 0}, {"threads": 33}, {"threads": 2048}, {"shared_bytes": 2**16}])
 def test_launches_beyond_the_device(change):
     with pytest.raises(KernelFault, match="it may have"):
-        Simulator(GpuModel()).load({"k": launch_of(own)._replace(**change)})
+        Simulator(GpuModel()).load({"k": dataclasses.replace(launch_of(own), **change)})
 
 
 def test_a_device_larger_than_the_host():

@@ -12,7 +12,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools import HloError, plugins
-from hlo_tools.codegen.target import Target
+from hlo_tools.backend.target import Target
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.types import F32, S32, U64
 from hlo_tools.options import Options

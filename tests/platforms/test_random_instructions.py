@@ -12,7 +12,7 @@ import sys
 import numpy as np
 import pytest
 
-from hlo_tools.codegen.kernels import HERO_KERNELS
+from hlo_tools.backend.cpu.kernels import HERO_KERNELS
 from hlo_tools.errors import HloError
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.passes.expand.dynamic.padder import HANDLERS

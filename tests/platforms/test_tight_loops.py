@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import hlo_tools
+from hlo_tools.backend import tight_loops
 from hlo_tools.options import Options
-from hlo_tools.platforms.cpu import stages, tight_loops
-from hlo_tools.platforms.cpu.platform import PLATFORM
+from hlo_tools.platforms.cpu import PLATFORM
 
 STATE = "(s32[], f32[3], f32[3], f32[500,3], s32[])"
 MODULE = f"""HloModule m
@@ -56,8 +56,8 @@ def test_state_survives_swaps_branches_and_pauses(turns, work_between_pauses, mo
 
 def test_no_call_and_no_stack_copy_is_left():
     module = PLATFORM.optimize(hlo_tools.parse(MODULE), Options())
-    assert "alwaysinline" in stages.llvm_before_optimizations(module, Options())
-    text = stages.llvm(module, Options())
+    assert "alwaysinline" in PLATFORM.stage("llvm-before-optimizations")(module, Options())
+    text = PLATFORM.stage("llvm")(module, Options())
     assert "@loop0" in text
     assert ".inlined(" not in text
     assert "alloca" not in text

@@ -73,7 +73,7 @@ def test_bisection_names_the_culprit(with_plugin, tmp_path, source, culprit):
 @pytest.mark.parametrize("source", [WRONG, WRONG_RULE], ids=["pass", "rule"])
 def test_the_disk_cache_serves_nothing_stale(with_plugin, tmp_path, monkeypatch, source):
     monkeypatch.setenv("HLO_TOOLS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("hlo_tools.platforms.cpu.platform.has_foreign_passes", lambda: False)  # other tests add some
+    monkeypatch.setattr("hlo_tools.platforms.cpu.has_foreign_passes", lambda: False)  # other tests add some
     hlo_tools.compile(hlo_tools.parse(TANH))
     assert list((tmp_path / "cache/programs").iterdir())
     with_plugin(source, "run-hlo-module --platform=cpu", TANH, status=1)

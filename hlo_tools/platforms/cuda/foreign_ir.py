@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from hlo_tools.codegen.grid.device import PTX_VERSIONS, GpuModel
+from hlo_tools.backend.gpu.device import PTX_VERSIONS, GpuModel
 from hlo_tools.errors import HloError, Place, PlatformCrash, Source
 from hlo_tools.formats.characters import decoded, is_text
 from hlo_tools.platforms.child import Child
@@ -33,7 +33,7 @@ def foreign_ptx(data: bytes, name: str, device: GpuModel, *, level: int = 3, tim
 
 
 def _compile(data: bytes, name: str, device: GpuModel, level: int) -> str:
-    from hlo_tools.codegen import machines
+    from hlo_tools.backend.llvm import machines
 
     _forbid_core_files()
     module = _parse(data, name)

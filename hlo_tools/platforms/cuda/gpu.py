@@ -17,8 +17,8 @@ from hlo_tools.errors import HloError, InternalError
 from hlo_tools.platforms.cuda.driver import Entry, KernelFault, host_address
 
 if TYPE_CHECKING:
-    from hlo_tools.codegen.grid.device import GpuModel
-    from hlo_tools.codegen.grid.kernel import Launch
+    from hlo_tools.backend.gpu.device import GpuModel
+    from hlo_tools.backend.gpu.kernel import Launch
     from hlo_tools.ir.types import Array
 
 _INSTEAD = "platform cuda-sim runs the same kernels without one"
@@ -100,8 +100,8 @@ class Gpu:
             raise HloError(f"code for {device.arch} cannot run on this GPU, which is sm_{present}")
 
     def load(self, launches: Mapping[str, Launch]) -> dict[str, Entry]:
-        from hlo_tools.codegen.grid.nvptx import nvptx_text
-        from hlo_tools.codegen.grid.ptx import ptx
+        from hlo_tools.backend.gpu.nvptx import nvptx_text
+        from hlo_tools.backend.gpu.ptx import ptx
 
         if not launches:
             return {}

@@ -3,36 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from hlo_tools.codegen.grid.device import PTX_VERSIONS, GpuModel
+from hlo_tools.backend.gpu.backend import GpuBackend, Launches
+from hlo_tools.backend.gpu.device import PTX_VERSIONS, GpuModel, device_for
+from hlo_tools.backend.gpu.fusion_costs import pipeline_for
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
-from hlo_tools.passes.driver import Observer
-from hlo_tools.platforms.compiled.haste import haste
-from hlo_tools.platforms.compiled.platform import CompiledPlatform
-from hlo_tools.platforms.cuda import stages
-from hlo_tools.platforms.cuda.code import device_of
-from hlo_tools.platforms.cuda.executable import CudaExecutable
-from hlo_tools.platforms.cuda.pipeline import pipeline_for
-from hlo_tools.platforms.executable import Executable
-from hlo_tools.platforms.platform import Platform, Stage
-from hlo_tools.platforms.texts import styled_text
+from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
+from hlo_tools.platforms.cuda.driver import Driver, Entry
+from hlo_tools.platforms.platform import Platform
+from hlo_tools.runtime.host_driven import HostDrivenExecutor, Launcher
+from hlo_tools.runtime.program import Program
 
-if TYPE_CHECKING:
-    from hlo_tools.platforms.dumps import Dump
+_STAGES = ("loops", "llvm-before-optimizations", "llvm", "llvm-after-optimizations", "ptx")
 
-_STAGES: dict[str, Stage] = {
-    "hlo-backend": styled_text,
-    "buffer-assignment": stages.buffer_assignment,
-    "loops": stages.loops,
-    "llvm-before-optimizations": stages.llvm_before_optimizations,
-    "llvm": stages.llvm,
-    "llvm-after-optimizations": stages.llvm,
-    "ptx": stages.ptx,
-}
+
+def device_of(options: Options) -> GpuModel:
+    return device_for(options.arch, options.xla_gpu_target_config_filename)
 
 
 class _CudaPlatform(CompiledPlatform):
@@ -41,12 +29,6 @@ class _CudaPlatform(CompiledPlatform):
         tuned = dict(zip(pipeline_for(GpuModel()), pipeline_for(device_of(options)), strict=True))
         platform = super()._for_devices(module, options)
         return dataclasses.replace(platform, pipeline=tuple(tuned.get(spec, spec) for spec in platform.pipeline))
-
-    def _compile(
-        self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
-    ) -> Executable:
-        with haste():
-            return super()._compile(module, self.for_running(options), observers, dump)
 
     def for_running(self, options: Options) -> Options:
         device_of(options)
@@ -72,20 +54,34 @@ def _arch_for(major: int, minor: int) -> str:
     return runnable[-1]
 
 
-def _compile_for_gpu(module: Module, options: Options) -> Executable:
+def _backend(options: Options) -> GpuBackend:
+    return GpuBackend(device_of(options))
+
+
+def load_on(driver: Driver, program: Program[Launches]) -> HostDrivenExecutor:
+    launches = program.code.launches
+    entries = driver.load(launches)
+    launchers = {name: _launcher(entries[name], len(x.function.parameters)) for name, x in launches.items()}
+    return HostDrivenExecutor(program, driver, launchers)
+
+
+def _launcher(entry: Entry, arity: int) -> Launcher:
+    return lambda table, slot: entry.launch(table[slot : slot + arity])
+
+
+def _load_on_gpu(program: Program[Launches]) -> HostDrivenExecutor:
     from hlo_tools.platforms.cuda.gpu import Gpu
 
-    device = device_of(options)
-    return CudaExecutable(module, device, Gpu(device))
+    return load_on(Gpu(program.code.device), program)
 
 
-def _compile_for_simulator(module: Module, options: Options) -> Executable:
+def _load_on_simulator(program: Program[Launches]) -> HostDrivenExecutor:
     from hlo_tools.platforms.cuda.simulator import Simulator
 
-    device = device_of(options)
-    return CudaExecutable(module, device, Simulator(device))
+    return load_on(Simulator(program.code.device), program)
 
 
 _PIPELINE = pipeline_for(GpuModel())
-PLATFORM = _RealPlatform("cuda", _compile_for_gpu, _PIPELINE, stages=_STAGES)
-SIMULATED = _CudaPlatform("cuda-sim", _compile_for_simulator, _PIPELINE, stages=_STAGES)
+_REAL, _SIMULATED = Compiler(_backend, _load_on_gpu), Compiler(_backend, _load_on_simulator)
+PLATFORM = _RealPlatform("cuda", _REAL, _PIPELINE, stages=_REAL.stages(_STAGES))
+SIMULATED = _CudaPlatform("cuda-sim", _SIMULATED, _PIPELINE, stages=_SIMULATED.stages(_STAGES))

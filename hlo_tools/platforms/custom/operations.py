@@ -16,7 +16,7 @@ from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer
 from hlo_tools.passes.expand import math_functions
 from hlo_tools.passes.registry import Pass
-from hlo_tools.platforms.compiled.platform import CompiledPlatform
+from hlo_tools.platforms.compiled import CompiledPlatform
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.platform import Platform, Stage
 from hlo_tools.runtime.feeds import Feeds

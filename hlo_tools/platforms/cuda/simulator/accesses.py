@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlo_tools.codegen.loops.builder import LoopBuilder
-from hlo_tools.codegen.loops.nodes import I64, PTR, Function, Value
-from hlo_tools.codegen.target import Target
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import I64, PTR, Function, Value
+from hlo_tools.backend.target import Target
 from hlo_tools.platforms.cuda.simulator.state import Fault, Grid, Record, Region, Thread, report
 
 HISTORY_BYTES = 16  # for each byte of memory

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from hlo_tools.codegen.arithmetic.narrow_floats import narrow, widen
-from hlo_tools.codegen.loops.builder import LoopBuilder
-from hlo_tools.codegen.loops.nodes import FLOAT, I16, I32, Function
-from hlo_tools.codegen.math.primitives import from_bits, is_nan, to_bits
-from hlo_tools.codegen.target import Target
+from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow, widen
+from hlo_tools.backend.emit.math.primitives import from_bits, is_nan, to_bits
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import FLOAT, I16, I32, Function
+from hlo_tools.backend.target import Target
 from hlo_tools.ir.types import F16
 
 

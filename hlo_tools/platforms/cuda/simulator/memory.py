@@ -7,13 +7,12 @@ import bisect
 import numpy as np
 
 from hlo_tools.errors import HloError
-from hlo_tools.platforms.compiled.memory import ALLOCATION_ALIGNMENT
-from hlo_tools.platforms.cpu.native import address_of
 from hlo_tools.platforms.cuda.driver import KernelFault
 from hlo_tools.platforms.cuda.simulator.accesses import HISTORY_BYTES
 from hlo_tools.platforms.cuda.simulator.state import POISON, Region
-from hlo_tools.platforms.memory import require_memory
-from hlo_tools.runtime.alignment import aligned_bytes
+from hlo_tools.runtime.cpu.native import address_of
+from hlo_tools.runtime.device_memory import ALLOCATION_ALIGNMENT, aligned_bytes
+from hlo_tools.runtime.memory_limits import require_memory
 
 
 class Allocation:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlo_tools.codegen.grid.device import WARP
-from hlo_tools.codegen.loops.builder import LoopBuilder
-from hlo_tools.codegen.loops.nodes import BOOL, I32, I64, PTR, Function, Value
-from hlo_tools.codegen.target import Target
+from hlo_tools.backend.gpu.device import WARP
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import BOOL, I32, I64, PTR, Function, Value
+from hlo_tools.backend.target import Target
 from hlo_tools.platforms.cuda.simulator.state import ENDED, POISON, Fault, Grid, Record, Region, Thread, report
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 from enum import IntEnum
 
-from hlo_tools.codegen.loops.builder import LoopBuilder
-from hlo_tools.codegen.loops.nodes import I64, PTR, Value
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import I64, PTR, Value
 
 POISON = 0xFF  # NaN as a float, and -1 as an integer
 ENDED = 0  # a thread's site otherwise numbers the barrier (above 0) or the shuffle (below 0) at which it waits

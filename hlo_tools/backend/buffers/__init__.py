@@ -1,0 +1,1 @@
+"""Buffer assignment: a place in memory for every value."""

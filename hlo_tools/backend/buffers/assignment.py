@@ -1,0 +1,150 @@
+"""Buffer assignment: a place in memory for every value of a scheduled module that has its copies."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hlo_tools.analysis.dataflow import Value
+from hlo_tools.analysis.liveness import Chain, Liveness, Role, donations, roles
+from hlo_tools.backend.buffers.packing import Block, pack
+from hlo_tools.errors import InternalError
+from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.module import Module
+
+
+class Kind(enum.Enum):
+    ARGUMENT = "argument"
+    RESULT = "result"
+    CONSTANT = "constant"
+    TEMPORARY = "temporary"
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Memory that holds its values one after another. A temporary with no values is a kernel's workspace."""
+
+    kind: Kind
+    nbytes: int
+    position: int = 0  # the number of an argument or result, or the offset of a temporary in the arena
+    values: list[Value] = field(default_factory=list)
+
+    @property
+    def constant_bytes(self) -> bytes:
+        value = self.values[0]
+        literal = value.instr.op.literal
+        for position in [index for index, x in literal.shape.leaves() if x.is_array][value.leaf]:
+            literal = literal.data[position]
+        assert isinstance(literal.data, bytes)
+        return literal.data
+
+
+class Assignment:
+    """`workspace_bytes` says which instructions need memory of their own while they run."""
+
+    def __init__(self, module: Module, workspace_bytes: Mapping[Instruction, int], alignment: int) -> None:
+        self.buffers: dict[Value, Buffer] = {}
+        self.liveness: dict[Computation, Liveness] = {}
+        role_of = roles(module)
+        for computation in role_of:
+            self.liveness[computation] = Liveness(computation, self.liveness)
+        entry = self.liveness[module.entry]
+        self.arguments = [Buffer(Kind.ARGUMENT, value.nbytes, i) for i, value in enumerate(entry.parameters)]
+        self.results = [Buffer(Kind.RESULT, value.nbytes, i) for i, value in enumerate(entry.results)]
+        # The results that are still right if they are given the memory of an argument, and that argument.
+        self.donations = {
+            result: argument
+            for result, argument in donations(module, entry).items()
+            if entry.may_follow(entry.chain[entry.parameters[argument]], entry.chain[entry.results[result]])
+        }
+        self._interfaces = {module.entry: (self.arguments, self.results)}
+        for computation in reversed(role_of):
+            self._assign(self.liveness[computation], role_of[computation])
+        self.workspaces = {instr: Buffer(Kind.TEMPORARY, n) for instr, n in workspace_bytes.items() if n}
+        self.spans = _spans(self.liveness)
+        self.lifetimes = self._lifetimes()
+        blocks = [Block(buffer.nbytes, first, last) for buffer, (first, last) in self.lifetimes.items()]
+        offsets, self.arena_bytes = pack(blocks, alignment)
+        for buffer, offset in zip(self.lifetimes, offsets, strict=True):
+            buffer.position = offset
+
+    def of(self, values: Sequence[Value]) -> list[Buffer]:
+        return [self.buffers[value] for value in values]
+
+    def _assign(self, live: Liveness, role: Role) -> None:
+        parameters, results = self._interfaces[live.computation]
+        for value, buffer in zip(live.parameters, parameters, strict=True):
+            self._place(live.chain[value], buffer)
+        if role is not Role.CONDITION:
+            for value, buffer in zip(live.results, results, strict=True):
+                self._place(live.chain[value], buffer)
+        # What the memory of a result may hold when the computation starts.
+        occupants = {buffer: live.chain[value] for value, buffer in zip(live.parameters, parameters, strict=True)}
+        if role is Role.ENTRY:
+            occupants = {results[result]: occupants[parameters[i]] for result, i in self.donations.items()}
+        # The caller of a branch has already relied on the time at which each result is first written.
+        closed = set(results) if role is Role.BRANCH else set()
+        for instr in reversed(live.defined):
+            for value in live.defined[instr]:
+                chain = live.chain[value]
+                if value not in self.buffers:
+                    kind = Kind.TEMPORARY if chain.head.is_computed else Kind.CONSTANT
+                    self._place(chain, Buffer(kind, value.nbytes))
+                if value is chain.head and (buffer := self.buffers[value]) not in closed:
+                    self._share_with_an_input(live, chain, occupants.get(buffer))
+        for instr in live.defined:
+            self._bind_callees(live, instr)
+
+    def _share_with_an_input(self, live: Liveness, chain: Chain, occupant: Chain | None) -> None:
+        """Let an input that dies here live where the output will. It saves memory, and the lines are in the cache."""
+        for value in live.inputs(chain.head.instr):
+            earlier = live.chain[value]
+            is_free = value not in self.buffers and earlier.head.is_computed
+            if is_free and live.may_follow(earlier, chain) and (not occupant or live.may_follow(occupant, earlier)):
+                self._place(earlier, self.buffers[chain.head])
+                return
+
+    def _place(self, chain: Chain, buffer: Buffer) -> None:
+        if chain.head not in self.buffers:
+            self.buffers.update(dict.fromkeys(chain.values, buffer))
+            buffer.values += chain.values
+        elif self.buffers[chain.head] is not buffer:
+            raise InternalError(f"{chain.head} is needed in two places: copy-insertion has not run")
+
+    def _bind_callees(self, live: Liveness, instr: Instruction) -> None:
+        if isinstance(instr.op, ops.While):
+            state = self.of(live.held[instr])
+            self._interfaces |= dict.fromkeys(instr.op.callees, (state, state))
+        elif isinstance(instr.op, ops.Conditional):
+            for branch, operand in zip(instr.op.branch_computations, instr.operands[1:], strict=True):
+                self._interfaces[branch] = self.of(live.held[operand]), self.of(live.held[instr])
+
+    def _lifetimes(self) -> dict[Buffer, tuple[int, int]]:
+        """The first and last time at which each temporary is in use, on one clock for the whole module."""
+        spans = self.spans
+        found = {buffer: spans[instr] for instr, buffer in self.workspaces.items()}
+        for live in self.liveness.values():
+            for value in live.values():
+                if (buffer := self.buffers[value]).kind is Kind.TEMPORARY and value.is_computed:
+                    first, last = spans[value.instr][0], spans[live.order[min(live.last_use[value], live.end - 1)]][1]
+                    known = found.get(buffer, (first, last))
+                    found[buffer] = min(known[0], first), max(known[1], last)
+        return found
+
+
+def _spans(liveness: Mapping[Computation, Liveness]) -> dict[Instruction, tuple[int, int]]:
+    """When each instruction starts and ends. A loop or a conditional spans the instructions of its callees."""
+    spans: dict[Instruction, tuple[int, int]] = {}
+    stack = [(instr, -1) for instr in reversed([*liveness.values()][-1].order)]
+    time = 0
+    while stack:
+        instr, start = stack.pop()
+        if start < 0 and isinstance(instr.op, ops.While | ops.Conditional):
+            stack.append((instr, time))
+            stack += reversed([(x, -1) for callee in instr.op.callees for x in liveness[callee].order])
+        else:
+            spans[instr] = (time if start < 0 else start), time
+        time += 1
+    return spans

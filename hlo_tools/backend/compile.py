@@ -1,0 +1,121 @@
+"""A compilation, from top to bottom. It is the same for every compiled platform."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+from hlo_tools.analysis.fingerprint import op_key
+from hlo_tools.analysis.fusions import runs_on_host
+from hlo_tools.analysis.liveness import roles
+from hlo_tools.backend.buffers.assignment import Assignment
+from hlo_tools.backend.emit.kernel import NamedKernel
+from hlo_tools.backend.interface import Backend, Unit
+from hlo_tools.backend.schedules import Schedule, ScheduleError, check_names
+from hlo_tools.backend.steps import StepTable
+from hlo_tools.backend.tight_loops import emit_tight_loops, find_tight_loops, inner_instructions
+from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.sizes import round_up
+from hlo_tools.runtime.host_functions import HostFunction
+from hlo_tools.runtime.program import ALIGNMENT, Code, Program
+
+Kernels = Mapping[Instruction, NamedKernel]
+
+
+def compile_module(
+    module: Module,
+    backend: Backend[Code],
+    run_passes: Callable[[Module], Module],
+    schedules: Mapping[str, Schedule],
+    *,
+    profiled: bool = False,
+) -> Program[Code]:
+    """`run_passes` applies the table in `passes/pipelines.py`. `schedules` overrides choices, by the fusion's name."""
+    # 1. Optimise. What is left is a scheduled module of fusions, copies, control flow and host calls.
+    module = run_passes(module)
+    _check_host_calls(module)
+    tight = find_tight_loops(module) if backend.has_tight_loops else {}
+    # The assembler compiles each function on other threads as soon as it has been emitted.
+    with backend.assembler() as assembler:
+        # 2. Choose a schedule for each distinct fusion, and 3. apply it, which gives loop IR.
+        kernels = emit_kernels(module, backend, schedules, tight, assembler.add)
+        # 4. Assign buffers. This comes after the kernels, since each says how much workspace it needs.
+        buffers = assign_buffers(module, backend, kernels)
+        # 5. Wrap each loop of tiny kernels in one function, which needs to know their buffers.
+        loops = emit_tight_loops(tight, kernels, buffers, backend.target, assembler.add)
+        # 6. Flatten the control flow into a list of steps.
+        table = StepTable(module.entry, buffers, kernels, loops, profiled=profiled)
+        # 7. Wait for the machine code.
+        code = assembler.finish()
+    results, split = module.entry.root.shape.arrays(), module.partitioning
+    return Program(
+        name=module.name,
+        code=code,
+        steps=table.steps,
+        table=table.slots,
+        host_calls=table.host_calls,
+        constants=table.constants,
+        argument_bytes=[buffer.nbytes for buffer in buffers.arguments],
+        results=results,
+        donations=[buffers.donations.get(number) for number in range(len(results))],
+        arena_bytes=buffers.arena_bytes,
+        scratch_bytes=scratch_bytes(kernels),
+        timed=table.timed,
+        shardings=[str(x) for x in (*split.parameters, split.result)] if split else [],
+        remarks=module.remarks,
+    )
+
+
+def emit_kernels(
+    module: Module,
+    backend: Backend[Any],
+    schedules: Mapping[str, Schedule],
+    tight: Iterable[Instruction],
+    submit: Callable[[Unit], None],
+) -> Kernels:
+    """The kernel of each fusion. Equal fusions share one. Those inside the `tight` loops are submitted with them."""
+    inlined = {instr for loop in tight for instr in inner_instructions(loop)}
+    kernels: dict[Instruction, NamedKernel] = {}
+    for number, fusions in enumerate(_equal_fusions(module, schedules)):
+        fusion = fusions[0]
+        schedule = schedules.get(fusion.name) or backend.choose_schedule(fusion)
+        try:
+            kernel = backend.emit_kernel(fusion, schedule)
+        except ScheduleError as error:
+            raise ScheduleError(f"the schedule of %{fusion.name} does not suit it: {error.message}") from None
+        named = NamedKernel(f"kernel{number}", kernel, schedule)
+        kernels |= dict.fromkeys(fusions, named)
+        if users := [x for x in fusions if x not in inlined]:
+            for name, phase in named.phases:
+                submit(Unit(name, phase, users, kernel.workspace_bytes, kernel.scratch_bytes, kernel.routines))
+    return kernels
+
+
+def assign_buffers(module: Module, backend: Backend[Any], kernels: Kernels) -> Assignment:
+    return Assignment(module, {fusion: x.kernel.workspace_bytes for fusion, x in kernels.items()}, backend.alignment)
+
+
+def scratch_bytes(kernels: Kernels) -> int:
+    """For each thread."""
+    return round_up(max((x.kernel.scratch_bytes for x in kernels.values()), default=0), ALIGNMENT)
+
+
+def _check_host_calls(module: Module) -> None:
+    """Report an operation that cannot run, before any time is spent on kernels."""
+    for computation in roles(module):
+        for instr in filter(runs_on_host, computation):
+            HostFunction(instr)
+
+
+def _equal_fusions(module: Module, schedules: Mapping[str, Schedule]) -> list[list[Instruction[ops.Fusion]]]:
+    known: dict[Computation, Hashable] = {}
+    groups: dict[Hashable, list[Instruction[ops.Fusion]]] = {}
+    for computation in roles(module):
+        for instr in computation:
+            if isinstance(instr.op, ops.Fusion):
+                key = op_key(instr, known), instr.backend_config, schedules.get(instr.name)
+                groups.setdefault(key, []).append(instr)
+    check_names(schedules, [fusion.name for fusions in groups.values() for fusion in fusions])
+    return list(groups.values())

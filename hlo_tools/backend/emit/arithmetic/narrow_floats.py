@@ -1,0 +1,134 @@
+"""Floats of 16 bits or fewer. They are held as their bits, widened to f32 for each operation, and rounded after it."""
+
+from __future__ import annotations
+
+import struct
+
+from hlo_tools.backend.emit.math.primitives import (
+    exponent_bias,
+    from_bits,
+    is_nan,
+    less,
+    like,
+    magnitude,
+    mantissa_bits,
+    shift_right,
+    to_bits,
+)
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import FLOAT, HALF, I16, I32, Type, Value
+from hlo_tools.ir.types import BF16, F16, ElementType, FloatFormat, Specials
+
+_F32_INFINITY, _F32_QUIET_BIT = 0x7F800000, 0x00400000
+_F16_SIGNED_NAN = 0xFE00
+
+
+def widen(b: LoopBuilder, type: ElementType, x: Value) -> Value:
+    """The f32 that has the same value. f32 and f64 stay as they are."""
+    if type.bits >= 32:
+        return x
+    if type is BF16 and isinstance(x.constant, int) and x.constant & 0x7FFF <= 0x7F80:
+        return b.constant(FLOAT.vector(x.lanes), struct.unpack("<f", struct.pack("<i", x.constant << 16))[0])
+    if type is BF16:
+        return from_bits(b.cast("zext", x, I32) << 16)
+    if type is F16 and b.target.has_f16_conversions:
+        return _widen_half(b, x)
+    assert type.format is not None
+    return _decode(b, type.format, b.cast("zext", x, I32))
+
+
+def narrow(b: LoopBuilder, type: ElementType, x: Value) -> Value:
+    """The nearest value to an f32 or f64, ties to even. Overflow gives infinity, else NaN, else the largest value."""
+    if type.bits >= 32:
+        return b.cast("fpext" if type.bits > x.type.bits else "fptrunc", x, Type("f", type.bits))
+    if type is BF16 and x.type.bits == 32:
+        return top_half(b, b.select(is_nan(x), to_bits(x) | _F32_QUIET_BIT, add_rounding(to_bits(x), 16)))
+    if type is F16 and x.type.bits == 32 and b.target.has_f16_conversions:
+        return _narrow_half(b, x)
+    assert type.format is not None
+    return b.cast("trunc", _encode(b, type.format, x), Type("i", 8 * type.itemsize))
+
+
+def _widen_half(b: LoopBuilder, x: Value) -> Value:
+    """A GPU's conversions lose the sign of a NaN, which the total order shows. So NaNs go round them."""
+    wide = b.cast("fpext", b.cast("bitcast", x, HALF), FLOAT)
+    if b.target.keeps_nan_payloads:
+        return wide
+    return b.select(is_nan(wide), from_bits(b.cast("sext", x, I32) << 13 | _F32_INFINITY), wide)
+
+
+def _narrow_half(b: LoopBuilder, x: Value) -> Value:
+    bits = b.cast("bitcast", b.cast("fptrunc", x, HALF), I16)
+    if b.target.keeps_nan_payloads:
+        return bits
+    return b.select(is_nan(x), top_half(b, to_bits(x)) & _F16_SIGNED_NAN, bits)
+
+
+def top_half(b: LoopBuilder, bits: Value) -> Value:
+    """The bf16 that the bits of an f32 start with."""
+    return b.cast("trunc", shift_right(bits, 16), I16)
+
+
+def add_rounding(bits: Value, dropped: int) -> Value:
+    """Adds so much that cutting off the low bits then rounds to nearest, ties to even."""
+    below_half, is_odd = (1 << (dropped - 1)) - 1, shift_right(bits, dropped) & 1
+    if dropped > 1 and bits.lanes > 1 and bits.block.builder.target.has_ternary_logic:
+        return (bits | is_odd) + below_half  # setting the lowest bit lifts a tie over the half, and nothing else
+    return bits + below_half + is_odd
+
+
+def _sign_bit(format: FloatFormat) -> int:
+    return 1 << (format.exponent_bits + format.mantissa_bits)
+
+
+def _finite_count(format: FloatFormat) -> int:
+    """The patterns without a sign that are finite come first. This is the one after them."""
+    reserved = {Specials.IEEE: 1 << format.mantissa_bits, Specials.NAN_ALL_ONES: 1}.get(format.specials, 0)
+    return _sign_bit(format) - reserved
+
+
+def _decode(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:
+    sign_bit, precision = _sign_bit(format), format.mantissa_bits
+    size = x & (sign_bit - 1)
+    shifted = size << (23 - precision)
+    if format.signed:
+        small = b.cast("sitofp", size, FLOAT) * 2.0 ** (1 - format.bias - precision)
+    else:
+        small = b.constant(FLOAT, 2.0**-format.bias)
+    bits = b.select(b.compare("slt", size, 1 << precision), to_bits(small), shifted + ((127 - format.bias) << 23))
+    nan = _F32_INFINITY | _F32_QUIET_BIT
+    if format.specials is Specials.NAN_NEGATIVE_ZERO:
+        bits = b.select(b.compare("eq", x, sign_bit), nan, bits)
+    elif format.specials is not Specials.NONE:
+        special = shifted | _F32_INFINITY if format.specials is Specials.IEEE else nan
+        bits = b.select(b.compare("sge", size, _finite_count(format)), special, bits)
+    return from_bits(bits | ((x & sign_bit) << (32 - sign_bit.bit_length())))
+
+
+def _encode(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:
+    sign_bit, finite = _sign_bit(format), _finite_count(format)
+    size = b.op("smin", _encode_size(b, format, magnitude(x)), finite - (format.specials is Specials.NONE))
+    if not format.signed:
+        return b.select(less(0, x), size, finite)
+    sign = shift_right(to_bits(x), x.type.bits - sign_bit.bit_length()) & sign_bit
+    match format.specials:
+        case Specials.IEEE:
+            return b.select(is_nan(x), finite | (1 << (format.mantissa_bits - 1)), size) | sign
+        case Specials.NAN_NEGATIVE_ZERO:
+            return b.select(b.compare("eq", size, 0), 0, size | sign)
+        case Specials.NONE:
+            return b.select(is_nan(x), sign ^ sign_bit, size | sign)
+    return size | sign
+
+
+def _encode_size(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:
+    """The pattern nearest to x >= 0, as if the format's exponent had no upper limit."""
+    dropped = mantissa_bits(x.type) - format.mantissa_bits
+    rebias = (exponent_bias(x.type) - format.bias) << format.mantissa_bits
+    if not format.signed:  # powers of two only: a tie goes up, and there is no 0
+        nearest = b.op("smax", shift_right(to_bits(x) + (1 << (dropped - 1)), dropped) - rebias, 0)
+        return b.select(less(x, 1.5 * 2.0**-format.bias), 0, nearest)
+    normal = shift_right(add_rounding(to_bits(x), dropped), dropped) - rebias
+    # The last bit of `large` is worth one subnormal step, so the addition does the rounding.
+    large = like(x, 2.0 ** (1 - format.bias + dropped))
+    return b.select(less(x, 2.0 ** (1 - format.bias)), to_bits(x + large) - to_bits(large), normal)

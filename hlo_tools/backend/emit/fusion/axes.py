@@ -1,0 +1,156 @@
+"""Choosing the loops for an index space: which dimensions to split or merge, and which runs along the lanes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from hlo_tools.analysis.accesses import Node, Trace
+from hlo_tools.analysis.indices import Index, Point, Quotient, Var, fresh_point, inner_point, reshaped
+from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE
+from hlo_tools.backend.target import Target
+from hlo_tools.ir.graph import Instruction
+
+_GATHER_COST = 1.5  # for each element, in simple operations
+_SCATTER_COST = 2.5
+CHEAP_WORK = 12  # up to this many operations at a point, a loop waits for its accumulator rather than for them
+_HORIZONTAL_COST = 8  # of folding the lanes of a vector into one
+
+
+class Body(NamedTuple):
+    """What the loops do at one point: the values that they need, and the offsets that they write to."""
+
+    roots: list[Node]
+    stores: Sequence[Index] = ()
+
+
+class Axis(NamedTuple):
+    """One loop. It covers adjacent dimensions that every access treats as one."""
+
+    variables: tuple[Var, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(var.size for var in self.variables)
+
+    @property
+    def step(self) -> Var:
+        return self.variables[-1]
+
+
+class Plan:
+    """The axes of an index space, the outermost first. They visit its points in row-major order."""
+
+    def __init__(
+        self,
+        target: Target,
+        dims: Sequence[int],
+        body: Callable[[Point], Body],
+        is_known: Callable[[Instruction, Point], bool],
+        *,
+        is_fold: bool = False,
+    ) -> None:
+        self.dims = dims
+        sizes = [size for size in dims if size != 1]
+        while True:
+            point, variables = inner_point(sizes, ()) if is_fold else fresh_point(sizes)
+            roots, self.stores = body(reshaped(point, sizes, dims))
+            self.trace = trace = Trace(roots, is_known)
+            self.offsets = [access.offset for access in trace.accesses]
+            indices = [*self.offsets, *self.stores, *trace.positions, *trace.seams]
+            if (finer := _split(variables, indices)) == sizes:
+                break
+            sizes = finer
+        if is_fold:
+            trace.work[frozenset(variables)] = trace.work.get(frozenset(variables), 0) + 1
+        self.axes = _merged(variables, list(dict.fromkeys(indices)))
+        self.lanes = target.lanes(_typical_itemsize(trace))
+        self._size_along = {var: axis.size for axis in self.axes for var in axis.variables}
+
+    @property
+    def is_cheap(self) -> bool:
+        return sum(self.trace.work.values()) <= CHEAP_WORK
+
+    def point(self, indices: Sequence[Index]) -> Point:
+        return reshaped(tuple(indices), [axis.size for axis in self.axes], self.dims)
+
+    def depth(self, variables: frozenset[Var]) -> int:
+        """How many loops must be open for these to have values."""
+        return max((n + 1 for n, axis in enumerate(self.axes) if variables & set(axis.variables)), default=0)
+
+    def cost(self, vector: Axis | None, *, interleaved: bool = False) -> float:
+        """An estimate of the simple operations in all, with that axis along the lanes.
+
+        `interleaved` says that the stores of a short inner axis are shuffled together.
+        """
+        total = sum(self._cost(variables, None, vector) * work for variables, work in self.trace.work.items())
+        total += sum(self._cost(offset.vars, offset, vector) for offset in self.offsets)
+        for offset in self.stores:
+            if vector is None or interleaved or offset.stride(vector.step) == 1:
+                total += self._cost(offset.vars, None, vector) * (1 + interleaved)
+            else:
+                total += most_runs(offset.vars) * _SCATTER_COST
+        for var, outer in self.trace.outer.items():
+            if vector is None or vector.step not in outer:
+                total += _HORIZONTAL_COST * most_runs(outer) * (var.size > 1)
+        return total
+
+    def _cost(self, variables: frozenset[Var], offset: Index | None, vector: Axis | None) -> float:
+        """An inner loop that is the same in all lanes uses the lanes for itself."""
+        inner = [var for var in variables if var in self.trace.outer]
+        choices = inner
+        if vector and (vector.step in variables or any(vector.step in self.trace.outer[var] for var in inner)):
+            choices = [vector.step]
+        return most_runs(variables) * min((self._element_cost(offset, var) for var in choices), default=1)
+
+    def _element_cost(self, offset: Index | None, var: Var) -> float:
+        size = self._size_along.get(var, var.size)
+        share = math.ceil(size / self.lanes) / size
+        stride = offset.stride(var) if offset else 0
+        if stride is None or abs(stride) > MAX_SHUFFLED_STRIDE:
+            return _GATHER_COST
+        return share if stride in (0, 1) else share * (1 + abs(stride))
+
+
+def most_runs(variables: Iterable[Var]) -> int:
+    """How often a value is computed that needs these variables."""
+    return max((var.runs for var in variables), default=1)
+
+
+def _split(variables: Sequence[Var], indices: Iterable[Index]) -> list[int]:
+    """The sizes, with a dimension in two where that spares a division: a reshape has merged it."""
+    factors: dict[Var, int] = {}
+    for index in indices:
+        for atom in index.terms:
+            if isinstance(atom, Quotient):
+                for var, factor in atom.dividend.terms.items():
+                    if isinstance(var, Var) and atom.divisor % factor == 0:
+                        period = atom.divisor // abs(factor)
+                        if 1 < period < var.size and var.size % period == 0:
+                            factors[var] = period
+    return [
+        n for var in variables for n in ((var.size // factors[var], factors[var]) if var in factors else (var.size,))
+    ]
+
+
+def _merged(variables: Sequence[Var], indices: Sequence[Index]) -> list[Axis]:
+    axes: list[Axis] = []
+    for var in variables:
+        if axes and all(_continues(index, axes[-1].step, var) for index in indices):
+            axes[-1] = Axis((*axes[-1].variables, var))
+        else:
+            axes.append(Axis((var,)))
+    return axes
+
+
+def _continues(index: Index, outer: Var, inner: Var) -> bool:
+    stride = index.stride(inner)
+    return stride is not None and index.stride(outer) == stride * inner.size
+
+
+def _typical_itemsize(trace: Trace) -> int:
+    """Of the values that vary. Narrow floats are computed in f32, and narrow integers follow wider values."""
+    types = {leaf.type.real for instr, point in trace.nodes if point for leaf in instr.shape.arrays()}
+    sizes = {max(type.itemsize, 4 * type.is_float) for type in types}
+    return min((size for size in sizes if size >= 4), default=max(sizes, default=4))

@@ -1,0 +1,185 @@
+"""The value of any instruction of a fusion, at any point: what every kernel shape is built on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from hlo_tools.analysis.accesses import Node, live_reads, staged_row_dims
+from hlo_tools.analysis.index_maps import FOLDS, Read, has_index_map
+from hlo_tools.analysis.indices import Point
+from hlo_tools.backend.emit import arithmetic
+from hlo_tools.backend.emit.elements import Element, flatten, literal_element, part_count, select_element
+from hlo_tools.backend.emit.fusion.folds import emit_fold
+from hlo_tools.backend.emit.fusion.indexing import Array, Indexer
+from hlo_tools.backend.emit.kernel import PhaseBuilder
+from hlo_tools.backend.loop_ir.nodes import Block, Value
+from hlo_tools.errors import UnsupportedError
+from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Computation, Instruction, post_order
+from hlo_tools.ir.op import Trait
+from hlo_tools.ir.shapes import Shape
+from hlo_tools.ir.types import S32, S64
+
+_FEW_OPERANDS = 4  # of a concatenate: computing them all is quicker than branching
+
+
+class Emitter(Indexer):
+    """Emits into one phase. A value is computed once for as long as the loop or branch that holds it is open.
+
+    The value of a tuple is the parts of its leaves, one after another.
+    """
+
+    def __init__(self, b: PhaseBuilder, least_lanes: int = 1) -> None:
+        super().__init__(b)
+        self._least_lanes = least_lanes
+        self._known: dict[Node, Element] = {}
+        self._rows: dict[Node, tuple[Array, Block]] = {}
+        self._sources: dict[Instruction, Callable[[Point], Element]] = {}
+
+    def operand(self, parameter: Instruction[ops.Parameter]) -> Array:
+        return Array(self.b.operand(parameter.op.number), parameter.array.type, parameter.array.dims, fixed=True)
+
+    def results(self, body: Computation) -> list[Array]:
+        return [Array(self.b.result(n), leaf.type, leaf.dims) for n, leaf in enumerate(body.root.shape.arrays())]
+
+    def bind(self, instr: Instruction, source: Callable[[Point], Element]) -> None:
+        """Take the elements of `instr` from `source`, as an epilogue takes those of its hero."""
+        self._sources[instr] = source
+
+    def remember(self, instr: Instruction, point: Point, element: Element) -> None:
+        self._known[instr, point] = element
+
+    def remember_row(self, instr: Instruction, row: Point, array: Array) -> None:
+        """`array` now holds the elements of a staged instruction whose points begin with `row`."""
+        self._rows[instr, row] = array, self.b.current_block
+
+    def is_known(self, instr: Instruction, point: Point) -> bool:
+        """Whether reading it needs none of its operands."""
+        return self._is_held((instr, point)) or instr in self._sources or self._row(instr, point) is not None
+
+    def lanes_at(self, point: Point) -> int:
+        return max(self._least_lanes, super().lanes_at(point))
+
+    def read(self, instr: Instruction, point: Point) -> Element:
+        plans: dict[Node, list[Read]] = {}
+
+        def needed(node: Node) -> list[Node]:
+            if self.is_known(*node) or isinstance(node[0].op, (*FOLDS, ops.Parameter, ops.Constant)):
+                return []
+            reads = live_reads(*node)
+            if self._should_search(node[0], reads):
+                self._known[node] = self._search(node[0].op.dimensions[0], reads)
+                return []
+            plans[node] = reads
+            return [read[:2] for read in reads]
+
+        for node in post_order([(instr, point)], needed):
+            if not self._is_held(node):
+                self._known[node] = self._compute(*node, plans.get(node))
+        return self._known[instr, point]
+
+    def call(self, computation: Computation, arguments: Sequence[Element]) -> list[Element]:
+        """Run a scalar computation, such as a reducer, in each lane."""
+        callee = Emitter(self.b, max([part.lanes for part in flatten(arguments)], default=1))
+        for parameter, argument in zip(computation.parameters, arguments, strict=True):
+            callee.remember(parameter, (), argument)
+        return _split_leaves(computation.root.shape, callee.read(computation.root, ()))
+
+    def _is_held(self, node: Node) -> bool:
+        element = self._known.get(node)
+        return element is not None and all(part.block.is_open for part in element)
+
+    def _row(self, instr: Instruction, point: Point) -> Array | None:
+        found = self._rows.get((instr, point[: staged_row_dims(instr)])) if self._rows else None
+        return found[0] if found and found[1].is_open else None
+
+    def _compute(self, instr: Instruction, point: Point, reads: list[Read] | None) -> Element:
+        if reads is not None:
+            return self._combine(instr, point, reads, [self._known[read[:2]] for read in reads])
+        if source := self._sources.get(instr):
+            return source(point)
+        if row := self._row(instr, point):
+            return self.load(row, point[len(point) - len(row.dims) :])
+        if isinstance(instr.op, ops.Parameter):
+            return self.load(self.operand(instr), point)
+        if isinstance(instr.op, ops.Constant):
+            if instr.array.size == 1:
+                return literal_element(self.b, instr.op.literal)
+            data = instr.op.literal.data
+            assert isinstance(data, bytes)
+            return self.load(Array(self.b.table(data), instr.array.type, instr.array.dims, fixed=True), point)
+        return tuple(flatten(emit_fold(self, instr, point)))
+
+    def _combine(self, instr: Instruction, point: Point, reads: list[Read], values: list[Element]) -> Element:
+        match op := instr.op:
+            case ops.Iota():
+                position = self.value(point[op.iota_dimension])
+                source = S64 if position.type.bits == 64 else S32
+                return arithmetic.convert(self.b, (position,), source, instr.array.type)
+            case ops.Tuple() | ops.OptBarrier():
+                return tuple(flatten(values))
+            case ops.GetTupleElement():
+                start = sum(_part_count(instr.operands[0].shape.at((n,))) for n in range(op.index))
+                return values[0][start : start + _part_count(instr.shape)]
+            case ops.While() if not any(leaf.rank for leaf in instr.shape.arrays()):
+                return self._loop(op, values[0])
+            case ops.DynamicUpdateSlice():
+                reached = len(reads) == len(instr.operands)
+                return self._first_that_counts(reads[1::-1], values[1::-1]) if reached else values[0]
+        if not has_index_map(instr):
+            problem = f"{op.opcode} %{instr.name} cannot be compiled inside a function on elements, such as a reducer"
+            raise UnsupportedError(problem, place=instr.place)
+        if op.traits & Trait.MOVES_DATA:
+            return self._first_that_counts(reads, values)
+        return arithmetic.apply(self.b, op, instr.array.type, [x.array.type for x in instr.operands], values)
+
+    def _loop(self, op: ops.While, initial: Element) -> Element:
+        """A loop on scalars. It runs until every lane has finished, and those that finish early keep their state."""
+        b, lanes = self.b, max([self._least_lanes, *(part.lanes for part in initial)])
+
+        def goes_on(state: Sequence[Value]) -> Value:
+            return self.call(op.condition, [tuple(state)])[0][0]
+
+        def turn(state: Sequence[Value]) -> Element:
+            return select_element(b, goes_on(state), tuple(flatten(self.call(op.body, [tuple(state)]))), tuple(state))
+
+        return tuple(b.repeat([b.splat(part, lanes) for part in initial], lambda s: b.any_lane(goes_on(s)), turn))
+
+    def _should_search(self, instr: Instruction, reads: list[Read]) -> bool:
+        """Lanes cannot branch apart, and work that operands share would be repeated in each branch."""
+        if self.b.target.has_vectors or not isinstance(instr.op, ops.Concatenate) or len(reads) <= _FEW_OPERANDS:
+            return False
+        producers = post_order([read.operand for read in reads], lambda x: x.operands)
+        return all(len(x.users) == 1 for x in producers if x.operands)
+
+    def _search(self, dimension: int, reads: list[Read]) -> Element:
+        """Find by bisection the operand of a concatenate that holds the element, and compute only that one."""
+        if len(reads) == 1:
+            return self.read(*reads[0][:2])
+        middle = len(reads) // 2
+        later, earlier = (partial(self._search, dimension, half) for half in (reads[middle:], reads[:middle]))
+        return tuple(self.b.choose(self.holds([reads[middle].point[dimension]]), later, earlier))
+
+    def _first_that_counts(self, reads: list[Read], values: list[Element]) -> Element:
+        last = next((n for n, read in enumerate(reads) if not read.guards), len(reads) - 1)
+        result = values[last]
+        for n in reversed(range(last)):
+            result = select_element(self.b, self.holds(reads[n].guards), values[n], result)
+        return result
+
+
+def unstaged(instr: Instruction) -> Instruction:
+    """A copy without the mark of a staged row, so that it is computed where it is read."""
+    plain = instr.copy(instr.operands)
+    plain.backend_config = ""
+    return plain
+
+
+def _part_count(shape: Shape) -> int:
+    return sum(part_count(leaf.type) for leaf in shape.arrays())
+
+
+def _split_leaves(shape: Shape, value: Element) -> list[Element]:
+    parts = iter(value)
+    return [tuple(next(parts) for _ in range(part_count(leaf.type))) for leaf in shape.arrays()]

@@ -1,0 +1,264 @@
+"""One element of a reduction, a window, a dot or a convolution, as loops that carry an accumulator.
+
+Where the lanes hold several results, each lane folds its own terms. Where they all want the same result, they share
+its terms, and are folded into one at the end.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from hlo_tools.analysis.accesses import Trace, live_reads
+from hlo_tools.analysis.index_maps import Read, folded_dims, operand_reads
+from hlo_tools.analysis.indices import Index, Point, fixed
+from hlo_tools.analysis.reducers import Monoid, accumulator_type, monoid_of
+from hlo_tools.backend.emit import arithmetic
+from hlo_tools.backend.emit.elements import Element, flatten, number_element, regroup, select_element
+from hlo_tools.backend.emit.fusion.axes import Axis, Body, Plan
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.types import ElementType
+
+if TYPE_CHECKING:
+    from hlo_tools.backend.emit.fusion.emitter import Emitter
+
+State = list[Element]  # an element for each array that is folded
+_UNROLLED_NODES = 40  # up to this many values in all its steps, a fold has no loop
+_ORDERED_REGISTERS = 2  # four run a little faster, but take longer to compile
+
+
+class Fold:
+    """The arithmetic of a fold at one point."""
+
+    def __init__(self, e: Emitter, instr: Instruction, point: Point, monoid: Monoid | None) -> None:
+        self.e, self.b, self.instr, self.point, self.monoid = e, e.b, instr, point, monoid
+
+    def initial(self) -> State:
+        return self._widened([self.e.read(x, ()) for x in self.instr.operands[len(self.instr.operands) // 2 :]])
+
+    def term(self, inner: Point) -> State:
+        reads = operand_reads(self.instr, self.point, inner)
+        count = len(reads) // 2
+        pairs = zip(reads[:count], reads[count:], strict=True)
+        return self._widened([self._read_or(read, self.e.read(initial.operand, ())) for read, initial in pairs])
+
+    def combine(self, earlier: State, later: State) -> State:
+        if self.monoid is None:
+            return self.e.call(self.instr.op.to_apply, [*earlier, *later])
+        op, type, _ = self.monoid
+        return [arithmetic.apply(self.b, op, type, [type, type], [*earlier, *later])]
+
+    def step(self, state: State, inner: Point) -> State:
+        return self.combine(state, self.term(inner))
+
+    def result(self, state: State) -> State:
+        if self.monoid is None:
+            return state
+        return [arithmetic.convert(self.b, state[0], self.monoid.type, self.instr.shape.arrays()[0].type)]
+
+    def _read_or(self, read: Read, outside: Element, type: ElementType | None = None) -> Element:
+        if any(guard.high < 0 for guard in read.guards):
+            return outside
+        own = read.operand.array.type
+        inside = arithmetic.convert(self.b, self.e.read(read.operand, read.point), own, type or own)
+        return select_element(self.b, self.e.holds(read.guards), inside, outside) if read.guards else inside
+
+    def _widened(self, state: State) -> State:
+        if self.monoid is None:
+            return state
+        return [arithmetic.convert(self.b, state[0], self.instr.operands[0].array.type, self.monoid.type)]
+
+
+class SumOfProducts(Fold):
+    """A dot or a convolution too small or too thin for the register tile."""
+
+    def __init__(self, e: Emitter, instr: Instruction, point: Point) -> None:
+        self.type = accumulator_type(instr.array.type)
+        super().__init__(e, instr, point, Monoid(ops.Add(), self.type, 0))
+
+    def initial(self) -> State:
+        return [number_element(self.b, self.type, 0)]
+
+    def term(self, inner: Point) -> State:
+        return [arithmetic.apply(self.b, ops.Multiply(), self.type, [self.type] * 2, self._factors(inner))]
+
+    def step(self, state: State, inner: Point) -> State:
+        if not self.type.is_float:
+            return super().step(state, inner)
+        (x,), (y,) = self._factors(inner)
+        return [(self.b.fma(x, y, state[0][0]),)]
+
+    def _factors(self, inner: Point) -> list[Element]:
+        zero = number_element(self.b, self.type, 0)  # of the sum's type, since f8e8m0fnu has none
+        return [self._read_or(read, zero, self.type) for read in operand_reads(self.instr, self.point, inner)]
+
+
+def fold_at(e: Emitter, instr: Instruction, point: Point) -> Fold:
+    if isinstance(instr.op, ops.Dot | ops.Convolution):
+        return SumOfProducts(e, instr, point)
+    return Fold(e, instr, point, monoid_of(instr.op.to_apply))
+
+
+def emit_fold(e: Emitter, instr: Instruction, point: Point) -> State:
+    fold = fold_at(e, instr, point)
+    dims, state = folded_dims(instr), fold.initial()
+    if 0 in dims:
+        return fold.result(state)
+
+    def body(inner: Point) -> Body:
+        return Body([read[:2] for read in live_reads(instr, point, inner)])
+
+    plan = Plan(e.b.target, dims, body, e.is_known, is_fold=True)
+    _hoist_folds(e, plan.trace)
+    lanes = e.lanes_at(point)
+    if lanes == 1 and (vector := _vector_axis(plan, any_order=fold.monoid is not None)):
+        return fold.result(_across_lanes(fold, plan, vector, state))
+    if math.prod(dims) * len(plan.trace.nodes) <= _UNROLLED_NODES:
+        for inner in itertools.product(*map(range, dims)):
+            state = fold.step(state, tuple(map(fixed, inner)))
+        return fold.result(state)
+    state = splat_state(e.b, state, lanes)
+    return fold.result(_loops(fold, plan.axes, state, lambda before, at: fold.step(before, plan.point(at))))
+
+
+def _hoist_folds(e: Emitter, trace: Trace) -> None:
+    """Compute now the folds that need none of the loops about to be opened."""
+    for instr, point in trace.loops():
+        whole = len(point) == instr.shape.arrays()[0].rank
+        if whole and all(e.is_bound(var) for index in point for var in index.vars):
+            e.read(instr, point)
+
+
+def _vector_axis(plan: Plan, *, any_order: bool) -> Axis | None:
+    choices = [axis for axis in (plan.axes if any_order else plan.axes[-1:]) if axis.size >= 4 and plan.lanes > 1]
+    return min([None, *reversed(choices)], key=plan.cost)
+
+
+def _across_lanes(fold: Fold, plan: Plan, vector: Axis, state: State) -> State:
+    """Several registers of accumulators hide the latency of each, where the terms are cheap."""
+    b, width = fold.b, plan.lanes
+    while width < plan.lanes * (4 if plan.is_cheap else 1) and 4 * width <= vector.size:
+        width *= 2
+    width = min(width, vector.size)
+    if fold.monoid is None:
+        return _in_order(fold, plan, vector, min(width, _ORDERED_REGISTERS * plan.lanes), state)
+    identity = [number_element(b, fold.monoid.type, fold.monoid.identity)]
+
+    def step(sums: State, indices: list[Index]) -> State:
+        inner = plan.point(indices)
+        lanes = fold.e.lanes_at(inner)
+        if lanes == width:
+            return fold.step(sums, inner)
+        term, unused = splat_state(b, fold.term(inner), lanes), splat_state(b, identity, lanes)
+        return fold.combine(sums, [tuple(_extended(b, x, y, width) for x, y in zip(term[0], unused[0], strict=True))])
+
+    sums = _loops(fold, plan.axes, splat_state(b, identity, width), step, vector, width)
+    return fold.combine(state, _tree(fold, sums, width))
+
+
+def _in_order(fold: Fold, plan: Plan, vector: Axis, width: int, state: State) -> State:
+    """The lanes of a few registers hold the results of consecutive runs of terms, so no term passes another.
+
+    Each step lays as many new terms after them and combines neighbours, which halves them again.
+    """
+    e, b, lanes = fold.e, fold.b, min(width, plan.lanes)
+    count, rest = divmod(vector.size, width)
+    like = splat_state(b, state, lanes) * (width // lanes)
+
+    def registers(parts: Sequence[Value]) -> list[State]:
+        elements = regroup(parts, like)
+        return [elements[n : n + len(state)] for n in range(0, len(like), len(state))]
+
+    def row(before: State, outer: list[Index]) -> State:
+        def terms(first: Index, size: int) -> State:
+            return splat_state(b, fold.term(plan.point([*outer, first + e.lanes(size)])), size)
+
+        def step(counter: Value, carried: Sequence[Value]) -> Sequence[Value]:
+            wide = flatten(terms(e.variable(counter, count) * width, width))
+            new = [b.shuffle(x, x, range(n, n + lanes)) for n in range(0, width, lanes) for x in wide]
+
+            def merged() -> list[Value]:
+                return [x for run in _halved(fold, registers(carried) + registers(new), lanes) for x in flatten(run)]
+
+            return b.choose(b.compare("eq", counter, 0), lambda: new, merged)
+
+        runs = registers(b.fold(0, count, 1, flatten(like), step))
+        while len(runs) > 1:
+            runs = _halved(fold, runs, lanes)
+        after = fold.combine(before, _tree(fold, runs[0], lanes))
+        return fold.combine(after, _tree(fold, terms(fixed(count * width), rest), rest)) if rest else after
+
+    return _loops(fold, plan.axes[:-1], state, row)
+
+
+def _halved(fold: Fold, runs: Sequence[State], lanes: int) -> list[State]:
+    """Combine each lane with its neighbour, which makes one register of every two."""
+    b, halves = fold.b, []
+    for first, second in zip(runs[::2], runs[1::2], strict=True):
+        pairs = list(zip(flatten(first), flatten(second), strict=True))
+        evens, odds = (regroup([b.shuffle(x, y, range(n, 2 * lanes, 2)) for x, y in pairs], first) for n in (0, 1))
+        halves.append(splat_state(b, fold.combine(evens, odds), lanes))
+    return halves
+
+
+def _extended(b: LoopBuilder, x: Value, filler: Value, lanes: int) -> Value:
+    if x.lanes == 1:
+        return b.insert(b.splat(filler, lanes), 0, x)
+    return b.shuffle(x, filler, (min(n, x.lanes) for n in range(lanes)))
+
+
+def _tree(fold: Fold, state: State, lanes: int) -> State:
+    """Fold the lanes into one. Halves are cheaper to combine than neighbours, but change the order."""
+    b, left_over = fold.b, []
+    state = splat_state(b, state, lanes)
+
+    def picked(pattern: Sequence[int]) -> State:
+        return [tuple(b.shuffle(part, part, pattern) for part in element) for element in state]
+
+    while lanes > 1:
+        half = lanes // 2
+        if lanes % 2:
+            left_over.append(picked([lanes - 1]))
+        first, second = range(0, 2 * half, 2), range(1, 2 * half, 2)
+        if fold.monoid is not None:
+            first, second = range(half), range(half, 2 * half)
+        state, lanes = splat_state(b, fold.combine(picked(first), picked(second)), half), half
+    for later in reversed(left_over):
+        state = fold.combine(state, later)
+    return state
+
+
+def _loops(
+    fold: Fold,
+    axes: Sequence[Axis],
+    state: State,
+    step: Callable[[State, list[Index]], State],
+    vector: Axis | None = None,
+    width: int = 1,
+) -> State:
+    e, b = fold.e, fold.b
+
+    def level(state: State, indices: list[Index]) -> State:
+        if len(indices) == len(axes):
+            return step(state, indices)
+        axis = axes[len(indices)]
+        lanes = width if axis is vector else 1
+        count, rest = divmod(axis.size, lanes)
+
+        def body(counter: Value, carried: Sequence[Value]) -> list[Value]:
+            index = e.variable(counter, count) * lanes + e.lanes(lanes)
+            return flatten(level(regroup(carried, state), [*indices, index]))
+
+        state = regroup(b.fold(0, count, 1, flatten(state), body), state)
+        return level(state, [*indices, e.lanes(rest) + count * lanes]) if rest else state
+
+    return level(state, [])
+
+
+def splat_state(b: LoopBuilder, state: State, lanes: int) -> State:
+    return [tuple(b.splat(part, lanes) for part in element) for element in state]

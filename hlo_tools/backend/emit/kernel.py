@@ -1,0 +1,93 @@
+"""A kernel: the code for one fusion, and what whoever launches it must provide."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import I64, PTR, Function, Value
+from hlo_tools.backend.schedules import Schedule
+from hlo_tools.backend.target import Target
+from hlo_tools.ir.sizes import round_up
+from hlo_tools.runtime.program import ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Phase:
+    """`function(buffers, task, scratch)` is called for each task below `tasks`, on any threads, in any order.
+
+    `buffers` points to the addresses of the fusion's operands, then of its results' leaves, then of the workspace.
+    `scratch` belongs to the calling thread.
+    """
+
+    function: Function
+    tasks: int
+
+    @property
+    def extent(self) -> str:
+        return f"{self.tasks} task{'s' * (self.tasks != 1)}"
+
+
+@dataclass
+class Kernel:
+    """Phases run one after another. Workspace and scratch are aligned to ALIGNMENT, and start with any content."""
+
+    target: Target
+    operand_count: int
+    result_count: int
+    phases: list[Phase] = field(default_factory=list)
+    workspace_bytes: int = 0  # shared by all tasks, and kept from one phase to the next
+    scratch_bytes: int = 0  # for each thread
+    # Shape-generic functions that phases call by name. Each is built and compiled once in a process.
+    routines: dict[str, Callable[[], Function]] = field(default_factory=dict)
+
+    def reserve_workspace(self, nbytes: int) -> int:
+        """The offset of that many new bytes."""
+        offset = self.workspace_bytes
+        self.workspace_bytes += round_up(nbytes, ALIGNMENT)
+        return offset
+
+
+class NamedKernel(NamedTuple):
+    """A kernel of a module, with the schedule that it was emitted by."""
+
+    name: str
+    kernel: Kernel
+    schedule: Schedule
+
+    @property
+    def phases(self) -> list[tuple[str, Phase]]:
+        """Each under the name of its function."""
+        return [(f"{self.name}_phase{number}", phase) for number, phase in enumerate(self.kernel.phases)]
+
+
+class PhaseBuilder(LoopBuilder):
+    """Builds the function of one phase."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel.target, (PTR, I64, PTR))
+        self.kernel = kernel
+        self._buffers, self.task, self._scratch = self.parameters
+        self._scratch_bytes = 0
+
+    def operand(self, number: int) -> Value:
+        return self.load(self.offset(self._buffers, number, PTR), PTR, fixed=True)
+
+    def result(self, number: int) -> Value:
+        return self.operand(self.kernel.operand_count + number)
+
+    def workspace(self, offset: int) -> Value:
+        return self.offset(self.result(self.kernel.result_count), offset)
+
+    def scratch(self, nbytes: int) -> Value:
+        """The address of that many new bytes of this thread's own."""
+        offset = self._scratch_bytes
+        self._scratch_bytes += round_up(nbytes, ALIGNMENT)
+        return self.offset(self._scratch, offset)
+
+    def add_phase(self, tasks: int) -> None:
+        """Finish the function and append it to the kernel."""
+        self.kernel.phases.append(Phase(self.finish(), tasks))
+        self.kernel.scratch_bytes = max(self.kernel.scratch_bytes, self._scratch_bytes)

@@ -1,0 +1,31 @@
+"""Tuning Python's garbage collector and thread switching for as long as a compilation is under way."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_YOUNG_OBJECTS = 200_000  # most of what a compiler allocates stays in use, so collecting often finds little
+_SWITCH_SECONDS = 5e-5  # a thread waits this long for the GIL after each of its many calls into LLVM
+
+_owner = threading.Lock()
+
+
+@contextmanager
+def tuned_for_compiling() -> Iterator[None]:
+    """Of compilations that overlap, the first changes the settings and restores them."""
+    if not _owner.acquire(blocking=False):
+        yield
+        return
+    thresholds, interval = gc.get_threshold(), sys.getswitchinterval()
+    try:
+        gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG_OBJECTS))
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        sys.setswitchinterval(interval + 5e-7)  # Python rounds it down to microseconds
+        _owner.release()

@@ -1,0 +1,92 @@
+"""The loop IR of launches to LLVM text for NVPTX. It adds to the common renderer only what a GPU does differently."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, Launch
+from hlo_tools.backend.llvm.render import Renderer
+from hlo_tools.backend.loop_ir.nodes import Simple, Type, Value
+from hlo_tools.errors import InternalError
+
+# The intrinsics that become exact instructions. Most others become calls to a C library, which end the process here.
+_INTRINSICS = frozenset(
+    {"abs", "smin", "smax", "umin", "umax", "popcount", "clz", "rotl"}
+    | {"sqrt", "fma", "floor", "ceil", "trunc", "roundeven", "copysign", "minimum", "maximum"}
+)
+_HOST_ONLY = ("call", "prefetch")
+_WHOLE_WARP, _LAST_LANE = "i32 -1", "i32 31"
+
+
+def nvptx_text(launches: Mapping[str, Launch]) -> str:
+    """An LLVM module with a kernel of each name."""
+    declarations: dict[str, str] = {}
+    definitions = [_KernelRenderer(declarations, name, launch).kernel() for name, launch in launches.items()]
+    return "\n".join([*definitions, *declarations.values(), ""])
+
+
+class _KernelRenderer(Renderer):
+    def __init__(self, declarations: dict[str, str], name: str, launch: Launch) -> None:
+        super().__init__(declarations)
+        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+            raise InternalError(f"{name!r} cannot name a kernel in PTX")
+        self._name, self._launch = name, launch
+
+    def kernel(self) -> str:
+        """Told the size of a block, `ptxas` uses no more registers than a block of that size can have."""
+        function = self._launch.function
+        attributes = f'convergent nounwind "nvvm.reqntid"="{self._launch.threads}"'
+        parameters = self._from_table() if self._launch.takes_table else self.typed(*function.parameters)
+        return self.definition(f"define ptx_kernel void @{self._name}({parameters}) {attributes} {{", function)
+
+    def _from_table(self) -> str:
+        """Load the addresses. As they never change, LLVM may put each load off until it is needed."""
+        for number, name in enumerate(map(self.name, self._launch.function.parameters)):
+            self.lines += [
+                f"{name}.at = getelementptr ptr, ptr %table, i64 {number}",
+                f"{name}.global = load ptr addrspace(1), ptr {name}.at, align 8, !invariant.load !{{}}",
+                f"{name} = addrspacecast ptr addrspace(1) {name}.global to ptr",
+            ]
+        return "ptr %table"
+
+    def simple(self, statement: Simple) -> None:
+        if statement.op in _HOST_ONLY:
+            raise InternalError(f"kernel {self._name} has a `{statement.op}`, which a GPU cannot do")
+        super().simple(statement)
+        if statement.op == "stack":  # it is of a fixed size only in the entry block, and no loop is open around it
+            self.lines.insert(0, self.lines.pop())
+
+    def expression(self, statement: Simple, type: Type, name: str) -> str:
+        match statement.op:
+            case "block":
+                return self._number("ctaid", self._launch.blocks, name)
+            case "thread":
+                return self._number("tid", self._launch.threads, name)
+            case "shared":
+                memory, size = f"{self._name}_shared", max(1, self._launch.shared_bytes)
+                self.declarations[memory] = (
+                    f"@{memory} = internal addrspace(3) global [{size} x i8] undef, align {SHARED_ALIGNMENT}"
+                )
+                return f"addrspacecast ptr addrspace(3) @{memory} to ptr"
+            case "warp_shuffle":
+                arguments = [_WHOLE_WARP, *map(self.typed, statement.operands), _LAST_LANE]
+                return self.call("i32", "llvm.nvvm.shfl.sync.idx.i32", arguments)
+        return super().expression(statement, type, name)
+
+    def effect(self, op: str, operands: tuple[Value, ...], detail: Any) -> str:
+        if op == "barrier":
+            return self.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", ["i32 0"])
+        return super().effect(op, operands, detail)
+
+    def intrinsic(self, op: str, type: Type, operands: tuple[Value, ...]) -> str:
+        if op not in _INTRINSICS:
+            raise InternalError(f"kernel {self._name} has a `{op}`, which PTX has no exact instruction for")
+        return super().intrinsic(op, type, operands)
+
+    def _number(self, register: str, count: int, name: str) -> str:
+        """Its range lets LLVM do index arithmetic in fewer bits."""
+        read = self.call("i32", f"llvm.nvvm.read.ptx.sreg.{register}.x", [])
+        self.lines.append(f"{name}.word = {read.replace('call', f'call range(i32 0, {count})', 1)}")
+        return f"zext i32 {name}.word to i64"

@@ -1,0 +1,195 @@
+"""Scatter, in place.
+
+Updates to one element must be applied in the order of their index vectors. So every update has a thread, and the
+thread of the first one that reaches an element applies them all. With few index vectors, it looks through them. With
+many, the updates are first sorted by where they land, which makes those of one element neighbours. Only where
+the order cannot show, as in a sum of integers, are they applied by atomics.
+
+`unique_indices` is not relied on: a wrong promise would become a race.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from hlo_tools.analysis.indices import ZERO, Index, Point, flattened, unflattened
+from hlo_tools.analysis.reducers import monoid_of
+from hlo_tools.backend.emit.elements import flatten, regroup
+from hlo_tools.backend.emit.fusion.emitter import Emitter
+from hlo_tools.backend.emit.fusion.scatter_windows import ScatterWindows
+from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
+from hlo_tools.backend.gpu.sort.merge_sort import sort_rows
+from hlo_tools.backend.gpu.sort.records import ByKeys, Record, WorkspaceRecords, position_in, type_below
+from hlo_tools.backend.loop_ir.nodes import I64, Value
+from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.op import Op
+
+_FEW_VECTORS = 16
+_ATOMICS: dict[type[Op], str] = {ops.Add: "add", ops.And: "and", ops.Or: "or", ops.Xor: "xor"}
+_SIGNED_ATOMICS: dict[type[Op], str] = {ops.Minimum: "min", ops.Maximum: "max"}
+
+_Apply = Callable[[Point, Sequence[Value]], Sequence[Value]]  # folds the updates at a point into an element's parts
+
+
+class _Scatter(ScatterWindows):
+    """Each dimension of the updates has one of four roles. Only updates that differ in the last two can meet."""
+
+    def __init__(self, body: Computation, hero: Instruction[ops.Scatter]) -> None:
+        super().__init__(hero)
+        self.body, self.indexed = body, sorted(self.op.scatter_dims_to_operand_dims)
+        self.rows = [self.follows[d] for d in self.op.input_batching_dims]
+        self.free = [u for d, u in self.follows.items() if d not in self.indexed and u not in self.rows]
+        self.vectors = [u for u in self.batch if u not in self.rows]
+        self.sliding = [u for d, u in self.follows.items() if d in self.indexed]
+        self.overwrites = not any(
+            old.users or old is self.op.to_apply.root for old in self.op.to_apply.parameters[: len(self.updates)]
+        )
+
+    def count(self, dimensions: list[int]) -> int:
+        return math.prod(self.sizes_of(dimensions))
+
+    def moved(self, source: Point, dimensions: list[int], indices: Point) -> Point:
+        changes = dict(zip(dimensions, indices, strict=True))
+        return tuple(changes.get(u, index) for u, index in enumerate(source))
+
+    def numbered(self, e: Emitter, source: Point, dimensions: list[int], number: Value) -> Point:
+        """`source`, moved to the point with this number among those that some dimensions span."""
+        indices = unflattened(e.variable(number, self.count(dimensions)), self.sizes_of(dimensions))
+        return self.moved(source, dimensions, indices)
+
+    def update(self, e: Emitter, first: Point, walk: Callable[[Sequence[Value], _Apply], Sequence[Value]]) -> None:
+        """Change the element that `first` lands on. `walk` takes its parts through all its updates."""
+        results, target = e.results(self.body), self.target(self.origin(e, first), first)
+        old = [e.load(result, target) for result in results]
+
+        def apply(source: Point, parts: Sequence[Value]) -> list[Value]:
+            return flatten(e.call(self.op.to_apply, [*regroup(parts, old), *(e.read(x, source) for x in self.updates)]))
+
+        for result, element in zip(results, regroup(walk(flatten(old), apply), old), strict=True):
+            e.store(result, target, element)
+
+
+def emit_scatter(kernel: GridKernel, body: Computation, hero: Instruction) -> None:
+    scatter = _Scatter(body, hero)
+    if 0 in scatter.dims + scatter.sizes:
+        return
+    if atomic := _atomic_for(hero.op.to_apply):
+        _scatter_atomically(kernel, scatter, atomic)
+    elif scatter.count(scatter.vectors) <= _FEW_VECTORS:
+        _scatter_by_search(kernel, scatter)
+    else:
+        _SortedScatter(kernel, scatter).launch()
+
+
+def _atomic_for(combiner: Computation) -> str | None:
+    monoid = monoid_of(combiner)
+    if monoid is None or monoid.type.is_inexact or monoid.type.bits < 32:
+        return None
+    if name := _SIGNED_ATOMICS.get(type(monoid.op)):
+        return name if monoid.type.is_signed else f"u{name}"
+    return _ATOMICS.get(type(monoid.op))
+
+
+def _scatter_atomically(kernel: GridKernel, scatter: _Scatter, atomic: str) -> None:
+    e, total = Emitter(b := GridBuilder(kernel)), math.prod(scatter.sizes)
+    with b.each_thread(total) as thread:
+        source = unflattened(e.variable(thread, total), scatter.sizes)
+        with b.when(scatter.fits(e, source)):
+            (result,), target = e.results(scatter.body), scatter.target(scatter.origin(e, source), source)
+            address, _ = e.address(result, flattened(target, result.dims))
+            b.atomic(atomic, address, *e.read(scatter.updates[0], source))
+
+
+def _scatter_by_search(kernel: GridKernel, scatter: _Scatter) -> None:
+    e, total = Emitter(b := GridBuilder(kernel)), math.prod(scatter.sizes)
+    with b.each_thread(total) as thread:
+        source = unflattened(e.variable(thread, total), scatter.sizes)
+        own = e.value(flattened(tuple(source[u] for u in scatter.vectors), scatter.sizes_of(scatter.vectors)))
+
+        def look_before(number: Value, is_first: Sequence[Value]) -> list[Value]:
+            return [is_first[0] & ~_rival(e, scatter, source, number)[0]]
+
+        def walk(old: Sequence[Value], apply: _Apply) -> Sequence[Value]:
+            def step(number: Value, parts: Sequence[Value]) -> Sequence[Value]:
+                meets, rival = _rival(e, scatter, source, number)
+                return b.choose(meets, lambda: apply(rival, parts), lambda: parts)
+
+            return b.fold(own, scatter.count(scatter.vectors), 1, old, step)
+
+        with b.when(b.fold(0, own, 1, [scatter.fits(e, source)], look_before)[0]):
+            scatter.update(e, source, walk)
+
+
+def _rival(e: Emitter, scatter: _Scatter, source: Point, number: Value) -> tuple[Value, Point]:
+    """Whether the index vector with this number has an update that lands where `source` does, and which."""
+    b, rival = e.b, scatter.numbered(e, source, scatter.vectors, number)
+    meets, ours, theirs = scatter.fits(e, rival), scatter.starts(e, source), scatter.starts(e, rival)
+    for d in scatter.indexed:
+        if (u := scatter.follows.get(d)) is None:
+            meets &= b.compare("eq", ours[d], theirs[d])
+            continue
+        offset, size = ours[d] - theirs[d] + e.value(source[u]), scatter.sizes[u]
+        meets &= b.compare("ult", offset, size)
+        rival = scatter.moved(rival, [u], (e.variable(b.op("umin", offset, size - 1), size),))
+    return meets, rival
+
+
+class _SortedScatter:
+    """Each batch is a row to sort. Its keys number the points of the result's indexed dimensions."""
+
+    def __init__(self, kernel: GridKernel, scatter: _Scatter) -> None:
+        self.kernel, self.scatter, self.items = kernel, scatter, scatter.vectors + scatter.sliding
+        self.key_dims = [scatter.dims[d] for d in scatter.indexed]
+        self.skipped = math.prod(self.key_dims)  # the key of a window that does not fit
+        self.key_type, self.length = type_below(self.skipped + 1), scatter.count(self.items)
+        self.order = ByKeys(scatter.sizes_of(scatter.rows), self.length, [(self._key, self.key_type)])
+        self.sorted = WorkspaceRecords(kernel, self.order.types, scatter.count(scatter.rows) * self.length)
+
+    def launch(self) -> None:
+        sort_rows(self.kernel, self.order, self._keep)
+        e, scatter = Emitter(b := GridBuilder(self.kernel)), self.scatter
+        total, records = math.prod(scatter.sizes), self.sorted.seen_by(b)
+        with b.each_thread(total) as thread:
+            # A thread's indices along the sorted dimensions only number its place in the sorted row.
+            own = unflattened(e.variable(thread, total), scatter.sizes)
+            start = self._row_start(e, tuple(own[u] for u in scatter.rows))
+            first = start + e.value(flattened(tuple(own[u] for u in self.items), scatter.sizes_of(self.items)))
+            key, _ = records[first]
+
+            def has_key(place: Value) -> Value:
+                is_inside = b.compare("ult", place - start, self.length)
+                return is_inside & b.compare("eq", records[b.select(is_inside, place, first)][0], key)
+
+            def source_at(place: Value) -> Point:
+                return scatter.numbered(e, own, self.items, position_in(b, records[place]))
+
+            def walk(old: Sequence[Value], apply: _Apply) -> Sequence[Value]:
+                return b.repeat(
+                    [first, *old],
+                    lambda now: has_key(now[0]),
+                    lambda now: [now[0] + 1, *apply(source_at(now[0]), now[1:])],
+                )[1:]
+
+            # Where only the last update counts, the walk starts from that one.
+            with b.when(b.compare("ne", key, self.skipped) & ~has_key(first + (1 if scatter.overwrites else -1))):
+                scatter.update(e, source_at(first), walk)
+
+    def _key(self, e: Emitter, row: Point, position: Index) -> Value:
+        scatter = self.scatter
+        item = unflattened(position, scatter.sizes_of(self.items))
+        source = scatter.moved((ZERO,) * len(scatter.sizes), scatter.rows + self.items, row + item)
+
+        def landing() -> list[Value]:
+            target = scatter.target(scatter.origin(e, source), source)
+            return [e.value(flattened(tuple(target[d] for d in scatter.indexed), self.key_dims))]
+
+        (key,) = e.b.choose(scatter.fits(e, source), landing, lambda: [e.b.constant(I64, self.skipped)])
+        return e.b.resize(key, self.key_type, signed=False)
+
+    def _keep(self, e: Emitter, row: Point, place: Value, record: Record) -> None:
+        self.sorted.seen_by(e.b)[self._row_start(e, row) + place] = record
+
+    def _row_start(self, e: Emitter, row: Point) -> Value:
+        return e.value(flattened(row, self.order.dims) * self.length)

@@ -1,0 +1,84 @@
+"""Merging two sorted runs, with each thread producing one chunk of the result.
+
+A thread bisects to learn how many records each run gives to the chunks before its own, and merges from there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hlo_tools.backend.emit.fusion.emitter import Emitter
+from hlo_tools.backend.gpu.sort.records import Order, Record, Records
+from hlo_tools.backend.loop_ir.nodes import I64, Value
+
+CHUNK = 5  # records; an odd number, so that the threads of a warp write to different banks of shared memory
+
+
+class Run(NamedTuple):
+    start: Value
+    size: Value
+
+
+class Merge:
+    """Of equal records, those of the left run come first. Only the right run may be empty.
+
+    A span is a stretch of each run: the start and end of the left one, then of the right one.
+    """
+
+    def __init__(self, e: Emitter, order: Order, records: Records, left: Run, right: Run) -> None:
+        self.e, self.b, self.order, self.records, self.left, self.right = e, e.b, order, records, left, right
+        self.size = left.size + right.size
+
+    def emit_chunk(self, chunk: Value, chunk_bits: Value, keep: int, put: Callable[[Value, Record], None]) -> None:
+        """Call `put` with each place of the chunk that lies below `keep`, and its record."""
+        b, first = self.b, chunk * CHUNK
+        stop = b.op("smin", b.op("smin", self.size, keep), first + CHUNK)
+        with b.when(b.compare("slt", first, stop)):
+            i, left_end, j, right_end = self._span(chunk, chunk_bits)
+
+            def step(place: Value, heads: Sequence[Value]) -> list[Value]:
+                i, j = heads
+                has_right = b.compare("slt", j, right_end)
+                at = self.left.start + b.op("smin", i, self.left.size - 1)
+                left, right = self.records[at], self.records[b.select(has_right, self.right.start + j, at)]
+                takes_right = has_right & (b.compare("sge", i, left_end) | self.order.precedes(self.e, right, left))
+                put(place, [b.select(takes_right, *pair) for pair in zip(right, left, strict=True)])
+                taken = b.cast("zext", takes_right, I64)
+                return [i + 1 - taken, j + taken]
+
+            b.fold(first, stop, 1, [i, j], step)
+
+    def _span(self, chunk: Value, chunk_bits: Value) -> Sequence[Value]:
+        """One that begins with the chunk's records.
+
+        If the comparator is no order, separate searches may contradict each other, which would lose records. So all
+        threads then cut the whole in the same place, and likewise the half that holds their chunk, and so on.
+        """
+        b = self.b
+        whole = [b.index(0), self.left.size, b.index(0), self.right.size]
+        if self.order.is_consistent:
+            return self._cut(whole, chunk * CHUNK)[1]
+
+        def halve(done: Value, span: Sequence[Value]) -> list[Value]:
+            bit = chunk_bits - 1 - done
+            leading = b.op("lshr", chunk, bit)
+            halves = self._cut(span, b.op("smin", ((leading | 1) << bit) * CHUNK, self.size))
+            return [b.select(b.compare("eq", leading & 1, 0), *ends) for ends in zip(*halves, strict=True)]
+
+        return b.fold(0, chunk_bits, 1, whole, halve)
+
+    def _cut(self, span: Sequence[Value], place: Value) -> tuple[list[Value], list[Value]]:
+        """The parts of a span that go before `place` in the result, and from there on."""
+        b, (left_start, left_end, right_start, right_end) = self.b, span
+
+        def bisect(bounds: Sequence[Value]) -> list[Value]:
+            low, high = bounds
+            middle = b.op("lshr", low + high, 1)
+            left, right = self.records[self.left.start + middle], self.records[self.right.start + place - 1 - middle]
+            is_late = self.order.precedes(self.e, right, left)
+            return [b.select(is_late, low, middle + 1), b.select(is_late, middle, high)]
+
+        bounds = [b.op("smax", left_start, place - right_end), b.op("smin", left_end, place - right_start)]
+        i, _ = b.repeat(bounds, lambda now: b.compare("slt", now[0], now[1]), bisect)
+        return [left_start, i, right_start, place - i], [i, left_end, place - i, right_end]

@@ -1,0 +1,123 @@
+"""What a sort moves in place of an element: the values that decide its place, and then its position in the row."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from hlo_tools.analysis.indices import Index, Point
+from hlo_tools.backend.emit.elements import Element, from_stored, part_count, stored_type, to_stored
+from hlo_tools.backend.emit.fusion.emitter import Emitter
+from hlo_tools.backend.emit.fusion.sort_keys import MAX_LENGTH, KeyReader
+from hlo_tools.backend.emit.fusion.sort_rows import Rows
+from hlo_tools.backend.emit.kernel import PhaseBuilder
+from hlo_tools.backend.gpu.kernel import GridKernel
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import I32, I64, Type, Value
+from hlo_tools.ir.graph import post_order
+
+Record = Sequence[Value]
+
+
+def type_below(count: int) -> Type:
+    """A signed integer type for the numbers below `count`."""
+    return I32 if count <= MAX_LENGTH else I64
+
+
+def position_in(b: LoopBuilder, record: Record) -> Value:
+    return b.resize(record[-1], I64, signed=False)
+
+
+class Order(ABC):
+    """How to sort rows of `length` elements, of which there is one at each point of `dims`."""
+
+    is_consistent: bool  # whether `precedes` is known to be a strict weak order
+
+    def __init__(self, dims: Sequence[int], length: int, types: Sequence[Type]) -> None:
+        self.dims, self.length, self.types = dims, length, [*types, type_below(length)]
+
+    def record(self, e: Emitter, row: Point, position: Value) -> Record:
+        deciding = self._deciding(e, row, e.variable(position, self.length))
+        return [*deciding, e.b.resize(position, self.types[-1], signed=False)]
+
+    @abstractmethod
+    def precedes(self, e: Emitter, x: Record, y: Record) -> Value: ...
+
+    @abstractmethod
+    def _deciding(self, e: Emitter, row: Point, position: Index) -> list[Value]: ...
+
+
+class ByKeys(Order):
+    """Signed integers, the most significant first."""
+
+    is_consistent = True
+
+    def __init__(self, dims: Sequence[int], length: int, keys: Sequence[tuple[KeyReader, Type]]) -> None:
+        super().__init__(dims, length, [type for _, type in keys])
+        self._readers = [reader for reader, _ in keys]
+
+    def precedes(self, e: Emitter, x: Record, y: Record) -> Value:
+        *others, last = zip(x[:-1], y[:-1], strict=True)
+        result = e.b.compare("slt", *last)
+        for pair in reversed(others):
+            result = e.b.compare("slt", *pair) | e.b.compare("eq", *pair) & result
+        return result
+
+    def _deciding(self, e: Emitter, row: Point, position: Index) -> list[Value]:
+        return [read(e, row, position) for read in self._readers]
+
+
+class ByComparator(Order):
+    """A record holds the elements of those operands that the comparator looks at."""
+
+    is_consistent = False
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._comparator = rows, rows.hero.op.to_apply
+        needed = set(post_order([self._comparator.root], lambda instr: instr.operands))
+        self._used = {n // 2: x.array.type for n, x in enumerate(self._comparator.parameters) if x in needed}
+        types = [stored_type(type) for type in self._used.values() for _ in range(part_count(type))]
+        super().__init__(rows.dims, rows.length, types)
+
+    def precedes(self, e: Emitter, x: Record, y: Record) -> Value:
+        sides = [self._elements(e.b, record) for record in (x, y)]
+        arguments = [side.get(number, ()) for number in range(len(self._rows.hero.operands)) for side in sides]
+        return e.call(self._comparator, arguments)[0][0]
+
+    def _deciding(self, e: Emitter, row: Point, position: Index) -> list[Value]:
+        return [
+            to_stored(e.b, type, part)
+            for number, type in self._used.items()
+            for part in self._rows.read(e, number, row, position)
+        ]
+
+    def _elements(self, b: LoopBuilder, record: Record) -> dict[int, Element]:
+        parts = iter(record)
+        return {
+            number: tuple(from_stored(b, type, next(parts)) for _ in range(part_count(type)))
+            for number, type in self._used.items()
+        }
+
+
+class Records:
+    """Records in memory. Each field has an array of its own, so that a warp's accesses are adjacent."""
+
+    def __init__(self, b: LoopBuilder, types: Sequence[Type], pointers: Sequence[Value]) -> None:
+        self._b, self._fields = b, list(zip(pointers, types, strict=True))
+
+    def __getitem__(self, number: Value) -> Record:
+        return [self._b.load(self._b.offset(pointer, number, type), type) for pointer, type in self._fields]
+
+    def __setitem__(self, number: Value, record: Record) -> None:
+        for (pointer, type), x in zip(self._fields, record, strict=True):
+            self._b.store(self._b.offset(pointer, number, type), x)
+
+
+class WorkspaceRecords:
+    """Room for `count` records that lasts from one launch to the next."""
+
+    def __init__(self, kernel: GridKernel, types: Sequence[Type], count: int) -> None:
+        self._types, self._offsets = types, [kernel.reserve_workspace(count * type.bits // 8) for type in types]
+
+    def seen_by(self, b: PhaseBuilder) -> Records:
+        return Records(b, self._types, [b.workspace(offset) for offset in self._offsets])

@@ -1,0 +1,34 @@
+"""The points of an index space, numbered in row-major order so that adjacent threads take adjacent points."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from hlo_tools.analysis.indices import Index
+from hlo_tools.backend.emit.fusion.axes import Axis
+from hlo_tools.backend.emit.fusion.indexing import Indexer
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import I32, I64, Value
+
+
+def size_of(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def digits(b: LoopBuilder, number: Value, sizes: Sequence[int]) -> list[Value]:
+    """Of a number below the product of `sizes`, the most significant first."""
+    if len(sizes) > 1 and math.prod(sizes) < 2**31:
+        number = b.resize(number, I32, signed=False)  # a GPU has no 64-bit multiplier to divide with
+    found = []
+    for size in reversed(sizes[1:]):
+        rest = b.op("udiv", number, size)
+        found.append(number - rest * size)
+        number = rest
+    return [b.resize(digit, I64, signed=False) for digit in (number, *reversed(found))] if sizes else []
+
+
+def indices_at(e: Indexer, number: Value, axes: Sequence[Axis]) -> list[Index]:
+    """Each axis gets a variable of its own, so that indices simplify just as they did when the axes were planned."""
+    sizes = [axis.size for axis in axes]
+    return list(map(e.variable, digits(e.b, number, sizes), sizes))

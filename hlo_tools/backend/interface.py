@@ -1,0 +1,79 @@
+"""What a compilation asks of the code generator for one target."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from hlo_tools.backend.emit.kernel import Kernel, Phase
+from hlo_tools.backend.loop_ir.nodes import Function
+from hlo_tools.backend.schedules import Schedule
+from hlo_tools.backend.target import Target
+from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Instruction
+from hlo_tools.runtime.program import ALIGNMENT, Code
+
+_Code = TypeVar("_Code", covariant=True)
+
+
+class Unit(NamedTuple):
+    """A function that a program's steps call: a phase of a kernel, or a tight loop."""
+
+    name: str
+    phase: Phase
+    users: Sequence[Instruction]
+    workspace_bytes: int
+    scratch_bytes: int
+    routines: Mapping[str, Callable[[], Function]]  # the shape-generic functions that it calls
+    inlined: Mapping[str, Function] = {}  # the kernels that LLVM is to inline into a tight loop
+
+    @property
+    def purpose(self) -> str:
+        """For a comment: one line of ASCII."""
+        users = ", ".join(f"%{ascii(instr.name)[1:-1]}" for instr in self.users)
+        return f"{self.phase.extent} for {users}"
+
+
+class Assembler(Protocol[_Code]):
+    """Turns loop IR into the code that an executor loads. It may work on other threads while more is emitted."""
+
+    def add(self, unit: Unit) -> None: ...
+
+    def finish(self) -> _Code: ...
+
+
+class Collector:
+    """The assembler of a target whose code is the loop IR itself."""
+
+    def __init__(self) -> None:
+        self._units: list[Unit] = []
+
+    def add(self, unit: Unit) -> None:
+        self._units.append(unit)
+
+    def finish(self) -> Sequence[Unit]:
+        return self._units
+
+
+class Backend(abc.ABC, Generic[Code]):
+    target: Target
+    schedule_kinds: Sequence[type[Schedule]]  # all that `choose_schedule` can give
+    alignment: int = ALIGNMENT  # of each buffer in the arena
+    has_tight_loops: bool = False  # whether a loop of tiny kernels becomes one function
+
+    @abc.abstractmethod
+    def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
+        """How to tile, vectorise and share out a fusion. It emits nothing."""
+
+    @abc.abstractmethod
+    def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
+        """Apply a schedule. It chooses nothing, and raises ScheduleError if the schedule does not suit the fusion."""
+
+    @abc.abstractmethod
+    def assembler(self) -> AbstractContextManager[Assembler[Code]]: ...
+
+    @abc.abstractmethod
+    def listing(self, stage: str, units: Sequence[Unit]) -> str:
+        """The text of one of its own stages, such as `loops` or `llvm`."""

@@ -1,0 +1,1 @@
+"""From loop IR to object code: `render` writes LLVM text, `machines` compiles it, and `assembler` drives both."""

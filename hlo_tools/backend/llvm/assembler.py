@@ -1,0 +1,86 @@
+"""From loop IR to a CPU's object code. LLVM compiles on other threads while Python emits the next kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+from hlo_tools.backend.interface import Unit
+from hlo_tools.backend.llvm.cache import object_code, toolchain
+from hlo_tools.backend.llvm.host import host_target
+from hlo_tools.backend.llvm.render import module_text
+from hlo_tools.backend.loop_ir.nodes import Block, For, Function, If, While
+from hlo_tools.backend.target import Target
+from hlo_tools.runtime.cpu import native
+from hlo_tools.runtime.cpu.linker import NativeCode
+
+_FIRST_BATCH_STATEMENTS = 30  # batches start small and grow, so that LLVM starts early and a small module has several
+_BATCH_STATEMENTS = 200  # enough to spread LLVM's cost for each module, and few enough to keep every core busy
+
+_routine_objects: dict[tuple[Target, str], bytes] = {}  # each routine is compiled once in a process
+
+
+@contextmanager
+def native_assembler(target: Target) -> Iterator[NativeAssembler]:
+    with ThreadPoolExecutor(native.core_count(), "llvm") as threads:
+        yield NativeAssembler(target, threads)
+
+
+class NativeAssembler:
+    """Takes functions as they are emitted, and hands them to other threads in batches."""
+
+    def __init__(self, target: Target, threads: ThreadPoolExecutor) -> None:
+        self._target, self._threads = target, threads
+        self._names: list[str] = []
+        self._objects: list[Future[bytes]] = []
+        self._routines: dict[str, Future[bytes] | None] = {}  # None for one that was compiled before
+        self._batch: dict[str, Function] = {}
+        self._batch_statements = 0
+
+    def add(self, unit: Unit) -> None:
+        for name, build in unit.routines.items():
+            if name not in self._routines:
+                is_new = (self._target, name) not in _routine_objects
+                self._routines[name] = self._submit({name: build()}) if is_new else None
+        self._names.append(unit.name)
+        function = unit.phase.function
+        if unit.inlined:  # on its own, since LLVM then runs IR passes on all of its module
+            self._objects.append(self._submit({unit.name: function}, unit.inlined))
+            return
+        self._batch[unit.name] = function
+        self._batch_statements += _statement_count(function.body)
+        if self._batch_statements >= min(_FIRST_BATCH_STATEMENTS * (len(self._objects) + 1), _BATCH_STATEMENTS):
+            self._flush()
+
+    def finish(self) -> NativeCode:
+        self._flush()
+        target, runtime = self._target, _runtime_object()
+        _routine_objects.update({(target, name): code.result() for name, code in self._routines.items() if code})
+        routines = {name: _routine_objects[target, name] for name in self._routines}
+        return NativeCode(toolchain(target), self._names, [code.result() for code in self._objects], routines, runtime)
+
+    def _flush(self) -> None:
+        if self._batch:
+            self._objects.append(self._submit(self._batch))
+            self._batch, self._batch_statements = {}, 0
+
+    def _submit(
+        self, functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None
+    ) -> Future[bytes]:
+        return self._threads.submit(object_code, module_text(functions, inlined), self._target)
+
+
+def _statement_count(block: Block) -> int:
+    count = len(block.statements)
+    for statement in block.statements:
+        if isinstance(statement, For | While | If):
+            count += sum(_statement_count(part) for part in statement if isinstance(part, Block))
+    return count
+
+
+@cache
+def _runtime_object() -> bytes:
+    target = host_target()
+    return object_code(native.source(target.triple), target)

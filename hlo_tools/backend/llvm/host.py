@@ -1,0 +1,49 @@
+"""The machine that we run on: its instruction set."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from hlo_tools.backend.target import Target
+from hlo_tools.errors import HloError, nearest_hint
+
+_SSE = frozenset({"64bit", "cmov", "cx8", "cx16", "sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
+_AVX = _SSE | {"avx", "xsave"}
+_AVX2 = _AVX | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# XLA's names for x86 levels: the features of each, and a processor that has no others.
+_X86_LEVELS = {
+    "SSE4_2": ("x86-64-v2", _SSE),
+    "AVX": ("x86-64-v2", _AVX),
+    "AVX2": ("x86-64-v3", _AVX2),
+    "AVX512": ("x86-64-v4", _AVX512),
+}
+_OTHER_LEVELS = ("AVX512_VNNI", "AVX512_BF16", "AMX", "AMX_FP16", "NEON", "SVE", "SVE2")  # these narrow nothing we use
+
+
+@cache
+def host_target(max_isa: str = "") -> Target:
+    """This processor, with no instructions beyond the level that `max_isa` names."""
+    import llvmlite.binding as llvm
+
+    from hlo_tools.backend.llvm.machines import host_features
+
+    level, known = max_isa.upper(), [*_X86_LEVELS, *_OTHER_LEVELS]
+    if level and level not in known:
+        hint = nearest_hint(level, known) or f"the levels are {', '.join(known)}"
+        raise HloError(f"option xla_cpu_max_isa: unknown instruction set {max_isa!r}", hint=hint)
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    features = frozenset(name for name, is_on in host_features().items() if is_on)
+    if level in _X86_LEVELS and features >= _X86_LEVELS[level][1]:
+        cpu, features = _X86_LEVELS[level]
+    return target_for(triple, cpu, features)
+
+
+def target_for(triple: str, cpu: str, features: frozenset[str]) -> Target:
+    """Any processor, with the vector registers that its features give it."""
+    if not triple.startswith("x86_64"):
+        return Target(triple, cpu, features, 128, 32)
+    if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= features:
+        return Target(triple, cpu, features, 512, 32)
+    return Target(triple, cpu, features, 256 if "avx" in features else 128, 16)

@@ -1,0 +1,138 @@
+"""LLVM's code generators, for any target. IR passes run only where the text asks for inlining or coroutines."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from hlo_tools.backend.llvm.render import ALWAYS_INLINE
+from hlo_tools.backend.target import Target
+from hlo_tools.errors import InternalError
+
+_idle_machines: dict[Target, list[Any]] = {}
+
+
+def object_code(text: str, target: Target) -> bytes:
+    """Several threads may call this at once, and then they do run at once."""
+    return emit(text, target, as_object=True)
+
+
+def assembly(text: str, target: Target) -> str:
+    return emit(text, target, as_object=False).decode()
+
+
+def normalized(text: str, target: Target) -> str:
+    """The module as LLVM reads it and hands it to its code generator."""
+    with machine_for(target) as machine, parsed(text, machine) as module:
+        return str(module)
+
+
+def emit(text: str, target: Target, *, as_object: bool) -> bytes:
+    with machine_for(target) as machine, parsed(text, machine) as module:
+        return generate(module, machine, as_object=as_object)
+
+
+def generate(module: Any, machine: Any, *, as_object: bool) -> bytes:
+    # llvmlite takes one lock around every call. This call has a context and a machine to itself, so it needs none.
+    locked = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    unlocked = getattr(locked, "_cfn", locked)
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := unlocked(machine, module, int(as_object), error)):
+            raise InternalError(f"LLVM cannot compile generated code: {error}")
+    lib = llvm.ffi.lib
+    code = ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
+    lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
+
+
+@contextmanager
+def parsed(text: str, machine: Any) -> Iterator[Any]:
+    header = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    with llvm.create_context() as context:
+        try:
+            with llvm.parse_assembly(header + text, context) as module:
+                module.verify()  # the code generator would end the process instead
+                if ALWAYS_INLINE in text:
+                    _inline(module, machine)
+                if "@llvm.coro." in text:  # llvmlite splits coroutines only in a pipeline, and this has little else
+                    run_pipeline(module, machine, 0)
+                yield module
+        except RuntimeError as error:
+            raise InternalError(f"LLVM rejects generated code: {error}") from None
+
+
+def _inline(module: Any, machine: Any) -> None:
+    """Once the calls are gone, SROA turns the tables of addresses into values, and then the buffers that they named."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    run_passes(passes, module, machine)
+
+
+def run_pipeline(module: Any, machine: Any, level: int) -> None:
+    """LLVM's usual passes for that level of optimisation."""
+    builder = _pass_builder(machine, level)
+    _run_once(builder.getModulePassManager(), module, builder)
+
+
+def run_passes(passes: Any, module: Any, machine: Any) -> None:
+    _run_once(passes, module, _pass_builder(machine, 1))
+
+
+def _run_once(passes: Any, module: Any, builder: Any) -> None:
+    """llvmlite never frees a pass manager: `ObjectRef._dispose`, which is empty, hides the real one."""
+    try:
+        passes.run(module, builder)
+    finally:
+        llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
+        passes.detach()
+
+
+def _pass_builder(machine: Any, level: int) -> Any:
+    return llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=level))
+
+
+@contextmanager
+def machine_for(target: Target) -> Iterator[Any]:
+    """A target machine that no other thread is using."""
+    idle = _idle_machines.setdefault(target, [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _new_machine(target)
+    try:
+        yield machine
+    finally:
+        idle.append(machine)
+
+
+def _new_machine(target: Target) -> Any:
+    initialize()
+    # A processor's name implies features that a virtual machine may have switched off.
+    hidden = [name for name, is_on in host_features().items() if not is_on and target.cpu == llvm.get_host_cpu_name()]
+    features = ",".join([*(f"-{name}" for name in hidden), *(f"+{name}" for name in sorted(target.features))])
+    backend = llvm.Target.from_triple(target.triple)
+    return backend.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+@cache
+def initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@cache
+def host_features() -> dict[str, bool]:
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot ask every system; the processor's name then implies them
+        return {}

@@ -1,0 +1,44 @@
+"""The text of each stage between the optimised module and machine code, for `hlo-opt --stage`. None needs a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hlo_tools.backend.buffers.assignment import Assignment
+from hlo_tools.backend.buffers.text import assignment_text
+from hlo_tools.backend.compile import Kernels, assign_buffers, emit_kernels, scratch_bytes
+from hlo_tools.backend.interface import Backend, Unit
+from hlo_tools.backend.schedules import Schedule, schedules_text
+from hlo_tools.backend.tight_loops import emit_tight_loops, find_tight_loops
+from hlo_tools.ir.module import Module
+
+
+class Lowered(NamedTuple):
+    """What `compile_module` has after its step 5."""
+
+    kernels: Kernels
+    buffers: Assignment
+    units: list[Unit]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return scratch_bytes(self.kernels)
+
+
+def lower(module: Module, backend: Backend[Any], schedules: Mapping[str, Schedule]) -> Lowered:
+    """Of a module that has been through the pipeline."""
+    units: list[Unit] = []
+    tight = find_tight_loops(module) if backend.has_tight_loops else {}
+    kernels = emit_kernels(module, backend, schedules, tight, units.append)
+    buffers = assign_buffers(module, backend, kernels)
+    emit_tight_loops(tight, kernels, buffers, backend.target, units.append)
+    return Lowered(kernels, buffers, units)
+
+
+def stage_text(stage: str, module: Module, backend: Backend[Any], lowered: Lowered) -> str:
+    if stage == "schedules":
+        return schedules_text({fusion.name: kernel.schedule for fusion, kernel in lowered.kernels.items()})
+    if stage == "buffer-assignment":
+        return f"{assignment_text(module, lowered.buffers)}scratch: {lowered.scratch_bytes} bytes for each thread\n"
+    return backend.listing(stage, lowered.units)

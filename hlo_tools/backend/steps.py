@@ -1,0 +1,162 @@
+"""Flattening a scheduled module's control flow into a list of steps, and the table of slots that the steps use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from hlo_tools.analysis.liveness import Liveness
+from hlo_tools.backend.buffers.assignment import Assignment, Buffer, Kind
+from hlo_tools.backend.emit.kernel import NamedKernel
+from hlo_tools.backend.tight_loops import TightLoop
+from hlo_tools.errors import UnsupportedError
+from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.op import Trait
+from hlo_tools.ir.sizes import ceil_div
+from hlo_tools.ir.types import PRED
+from hlo_tools.runtime.program import COPY, FINISHED, LAP, Action, HostCall, Slot, Space, Step
+
+_COPY_PIECE = 1 << 18
+_SPACES = {Kind.TEMPORARY: Space.ARENA, Kind.ARGUMENT: Space.ARGUMENT, Kind.RESULT: Space.RESULT}
+
+
+class StepTable:
+    """With `profiled`, each operation is followed by a step that reads the clock."""
+
+    def __init__(
+        self,
+        entry: Computation,
+        buffers: Assignment,
+        kernels: Mapping[Instruction, NamedKernel],
+        tight_loops: Mapping[Instruction, TightLoop],
+        *,
+        profiled: bool,
+    ) -> None:
+        self.steps: list[Step] = []
+        self.slots: list[Slot] = []
+        self.host_calls: list[HostCall] = []
+        self.timed: list[str] = []
+        self._buffers, self._kernels, self._tight_loops, self._profiled = buffers, kernels, tight_loops, profiled
+        self._constants: dict[Buffer, int] = {}
+        self._nanoseconds = 0  # a rough time for all the steps so far
+        self._lap(None)
+        # Each generator adds the steps of a computation, and yields a callee where its steps belong.
+        stack = [self._computation(entry)]
+        while stack:
+            if (callee := next(stack[-1], None)) is None:
+                stack.pop()
+            else:
+                stack.append(self._computation(callee))
+        self._add(Action.RETURN, target=FINISHED)
+        self.constants = [buffer.constant_bytes for buffer in self._constants]
+
+    def _computation(self, computation: Computation) -> Iterator[Computation]:
+        live = self._buffers.liveness[computation]
+        for instr in live.order:
+            if instr in self._tight_loops:
+                self._tight_loop(instr)
+                self._lap(instr)
+            elif isinstance(instr.op, ops.While):
+                yield from self._loop(instr.op)
+            elif isinstance(instr.op, ops.Conditional):
+                yield from self._conditional(instr, self._buffers.of(live.held[instr.operands[0]]))
+            elif isinstance(instr.op, ops.Bitcast):
+                _check_bitcast(instr)
+            elif not instr.op.traits & Trait.NO_WORK:
+                before = len(self.steps)
+                self._operation(live, instr)
+                if len(self.steps) > before:
+                    self._lap(instr)
+
+    def _operation(self, live: Liveness, instr: Instruction) -> None:
+        inputs, outputs = self._buffers.of(live.inputs(instr)), self._buffers.of(live.held[instr])
+        self._nanoseconds += 8 + sum(buffer.nbytes for buffer in (*inputs, *outputs)) // 16
+        if isinstance(instr.op, ops.Fusion):
+            slot = self._slots([*inputs, *outputs, self._buffers.workspaces.get(instr, 0)])
+            for name, phase in self._kernels[instr].phases:
+                self._launch(slot, name, phase.tasks)
+        elif isinstance(instr.op, ops.Copy):
+            for source, to in zip(inputs, outputs, strict=True):
+                if source is not to:
+                    self._launch(
+                        self._slots([source, to, to.nbytes, _COPY_PIECE]), COPY, ceil_div(to.nbytes, _COPY_PIECE)
+                    )
+        else:
+            self.host_calls.append(HostCall(instr, self._slots([*inputs, *outputs])))
+            self._add(Action.RETURN, target=len(self.host_calls))
+
+    def _lap(self, instr: Instruction | None) -> None:
+        """Charge the time since the last lap to the instruction, or to nothing."""
+        if self._profiled:
+            self.timed += [instr.name] if instr else []
+            self._add(Action.CALL, len(self.slots), LAP)
+            self.slots += [Slot(Space.STOPWATCH, 0), Slot(Space.NUMBER, len(self.timed))]
+
+    def _launch(self, slot: int, function: str, tasks: int) -> None:
+        if tasks:
+            self._add(Action.CALL if tasks == 1 else Action.LAUNCH, slot, function, tasks)
+
+    def _loop(self, op: ops.While) -> Iterator[Computation]:
+        top, before = len(self.steps), self._nanoseconds
+        yield op.condition
+        leave = self._test(op)
+        yield op.body
+        self._add(Action.JUMP, target=top, amount=min(8 + self._nanoseconds - before, 1 << 32))
+        self._land(leave)
+
+    def _tight_loop(self, instr: Instruction[ops.While]) -> None:
+        """Its function returns early only after so long that the caller should look for a signal."""
+        top, loop = len(self.steps), self._tight_loops[instr]
+        self._launch(self._slots(loop.buffers), loop.unit.name, 1)
+        leave = self._test(instr.op)
+        self._add(Action.JUMP, target=top, amount=1 << 32)
+        self._land(leave)
+        self._nanoseconds += 1 << 14  # a guess, for the sake of a loop around it
+
+    def _test(self, op: ops.While) -> int:
+        return self._add(Action.BRANCH, self._slots(self._buffers.of(self._buffers.liveness[op.condition].results)))
+
+    def _conditional(self, instr: Instruction[ops.Conditional], selector: list[Buffer]) -> Iterator[Computation]:
+        branches, slot = instr.op.branch_computations, self._slots(selector)
+        if instr.operands[0].array.type is PRED:
+            entrances = [None, self._add(Action.BRANCH, slot)]
+        else:
+            self._add(Action.SWITCH, slot, amount=len(branches) - 1)
+            entrances = [self._add(Action.JUMP) for _ in branches]
+        exits = []
+        for entrance, branch in zip(entrances, branches, strict=True):
+            if entrance is not None:
+                self._land(entrance)
+            yield branch
+            exits.append(self._add(Action.JUMP))
+        for jump in exits:
+            self._land(jump)
+
+    def _slots(self, entries: Iterable[Buffer | int]) -> int:
+        """Add a slot for each buffer or number, and give the first."""
+        first = len(self.slots)
+        self.slots += map(self._slot, entries)
+        return first
+
+    def _slot(self, entry: Buffer | int) -> Slot:
+        if isinstance(entry, int):
+            return Slot(Space.NUMBER, entry)
+        if entry.kind is Kind.CONSTANT:
+            return Slot(Space.CONSTANT, self._constants.setdefault(entry, len(self._constants)))
+        return Slot(_SPACES[entry.kind], entry.position)
+
+    def _add(self, action: Action, slot: int = 0, target: int | str = 0, amount: int = 0) -> int:
+        self.steps.append(Step(action, slot, target, amount))
+        return len(self.steps) - 1
+
+    def _land(self, jump: int) -> None:
+        """Point a forward jump or branch at the next step."""
+        self.steps[jump] = self.steps[jump]._replace(target=len(self.steps))
+
+
+def _check_bitcast(instr: Instruction) -> None:
+    """Its result is its operand's buffer. Arrays here are never tiled or packed, so their sizes may not agree."""
+    source, result = instr.operands[0].shape, instr.shape
+    if source.nbytes != result.nbytes:
+        problem = f"it reads the padding that {source} or {result} has on its device"
+        raise UnsupportedError(f"bitcast %{instr.name}: {problem}", place=instr.place)

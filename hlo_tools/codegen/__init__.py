@@ -1,1 +1,0 @@
-"""Internal: fusions to loop IR, and loop IR to LLVM text."""

@@ -1,0 +1,126 @@
+"""The table of passes: all that a compiling platform runs, in order, and the constraints on that order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from hlo_tools.errors import InternalError
+from hlo_tools.passes.registry import Pipeline, register
+
+# From any valid module to scheduled fusions, copies, control flow and host operations.
+PIPELINE = (
+    "prepare-for-codegen",
+    "while-loop-constant-sinking",
+    "while-loop-invariant-code-motion",
+    "while_loop_unroller{min_elements=4096}",  # on smaller arrays it costs more to compile than it saves
+    "simplification",
+    "contraction-type-expander",
+    "convolution-dilation-remover",
+    "while-loop-weight-packing",
+    "tree_reduction_rewriter",
+    "fusion",
+    "hlo-memory-scheduler",
+    "copy-insertion",
+)
+# Packed weights suit the caches and the microkernel of a CPU, and no other device.
+DEVICE_PIPELINE = tuple(spec for spec in PIPELINE if spec != "while-loop-weight-packing")
+PARTITIONER = ("sharding-propagation", "spmd-partitioning")  # these come first for a sharded module
+
+# No option switches these off.
+REQUIRED = frozenset(
+    {"prepare-for-codegen", "contraction-type-expander", "fusion", "hlo-memory-scheduler", "copy-insertion"}
+)
+
+PREPARE = Pipeline(
+    "prepare-for-codegen",
+    (
+        # Undo an earlier compilation.
+        "hlo-descheduler",
+        "control-dep-remover{keep_effects_ordered=true}",
+        "dce",
+        "layout-remover",
+        "defuser",
+        # A device does one thing at a time.
+        "convert-async-to-sync",
+        "sharding-remover",
+        "single-device-collective-remover",
+        "topk-custom-call-rewriter",
+        "conditional-to-select",
+        "call-inliner",
+        "dynamic-index-splitter",
+        "batchnorm_expander",
+        "dynamic_padder",
+        "call-inliner",
+        # These need static shapes, and some make calls.
+        "all-reduce-expander",
+        "shuffle-expander",
+        "weak-order-expander",
+        "ragged_dot_rewriter",
+        "scaled-dot-rewriter",
+        "scan_expander",
+        "map-inline",
+        "element-loop-expander",
+        "rng-expander",
+        "rng-bit-generator-expander",
+        "stochastic_convert_decomposer",
+        "bitcast_dtypes_expander",
+        "call-inliner",
+        "tuple-simplifier",
+        "zero_sized_hlo_elimination",
+        "dce",
+        "flatten-call-graph",
+    ),
+    "Undo an earlier compilation, and rewrite each composite op in terms of plain ones.",
+    repeats=False,
+)
+SIMPLIFICATION = Pipeline(
+    "simplification",
+    (
+        "dce",
+        "algsimp",
+        "constant_folding",
+        "cse",
+        "simplify-sorts",
+        "while-loop-constant-sinking",
+        "simplify-while-loops",
+        "simplify-conditional",
+    ),
+    "Repeat the exact simplifiers and clean-ups until none of them changes anything.",
+)
+register(PREPARE)
+register(SIMPLIFICATION)
+
+# Each row: a pass, one that must first run later, and why.
+ORDER = (
+    ("sharding-propagation", "spmd-partitioning", "each instruction is split by its own sharding"),
+    ("spmd-partitioning", "sharding-remover", "the shardings are dropped once they have been used"),
+    ("layout-remover", "defuser", "a bitcast in a fusion is read by the layouts written there"),
+    ("convert-async-to-sync", "all-reduce-expander", "only synchronous reductions are expanded"),
+    ("conditional-to-select", "call-inliner", "each branch becomes a call"),
+    ("dynamic_padder", "all-reduce-expander", "the expanders need static shapes"),
+    ("dynamic_padder", "shuffle-expander", "the expanders need static shapes"),
+    ("dynamic_padder", "scan_expander", "the expanders need static shapes"),
+    ("map-inline", "element-loop-expander", "only the maps that cannot be inlined become loops"),
+    ("flatten-call-graph", "while-loop-constant-sinking", "a loop's body is edited only if it has one caller"),
+    ("while-loop-constant-sinking", "while-loop-invariant-code-motion", "hoisting asks which state takes no memory"),
+    ("algsimp", "while-loop-weight-packing", "algsimp would fold the panels' transpose back into the dot"),
+    ("contraction-type-expander", "fusion", "the conversions that it adds are fused into packing"),
+    ("tree_reduction_rewriter", "fusion", "each level of a split reduction is a kernel"),
+    ("fusion", "hlo-memory-scheduler", "the schedule is an order of kernels"),
+    ("hlo-memory-scheduler", "copy-insertion", "the order decides which values are still needed at an update"),
+)
+
+
+def check_order(specs: Iterable[str]) -> None:
+    """Raise InternalError if the passes break a row of ORDER. A row binds only where both of its passes run."""
+    names = list(flattened(specs))
+    for earlier, later, reason in ORDER:
+        if earlier in names and later in names and names.index(earlier) > names.index(later):
+            raise InternalError(f"the pass {earlier} must run before {later}: {reason}")
+
+
+def flattened(specs: Iterable[str]) -> Iterator[str]:
+    """The names of the passes, with this file's pipelines opened up."""
+    nested = {pipeline.name: pipeline.specs for pipeline in (PREPARE, SIMPLIFICATION)}
+    for name in (spec.partition("{")[0] for spec in specs):
+        yield from flattened(nested[name]) if name in nested else [name]

@@ -1,0 +1,147 @@
+"""The adapter between a platform and the backend: compile to a `Program`, load it, and give an `Executable`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic
+
+from hlo_tools.analysis.devices import communicates, is_sharded
+from hlo_tools.backend.gc_tuning import tuned_for_compiling
+from hlo_tools.ir.module import Module, Partitioning
+from hlo_tools.ir.shapes import TupleShape
+from hlo_tools.ir.sharding import Sharding
+from hlo_tools.ir.types import Array
+from hlo_tools.options import Options
+from hlo_tools.passes.expand.dynamic.boundary import pad_arguments, trim_results
+from hlo_tools.passes.pipelines import PARTITIONER, REQUIRED, check_order
+from hlo_tools.platforms.executable import Executable
+from hlo_tools.platforms.platform import Platform, Stage
+from hlo_tools.platforms.texts import styled_text
+from hlo_tools.runtime.devices import Device, Grid
+from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.runtime.program import Code, Executor, Program
+from hlo_tools.runtime.transport import Transport
+
+if TYPE_CHECKING:
+    from hlo_tools.backend.interface import Backend
+    from hlo_tools.backend.schedules import Schedule
+    from hlo_tools.backend.stages import Lowered
+    from hlo_tools.passes.driver import Observer
+    from hlo_tools.platforms.dumps import Dump
+
+RunPasses = Callable[[Module], Module]
+
+
+def _already_optimized(module: Module) -> Module:
+    return module
+
+
+@dataclass(frozen=True, eq=False)
+class Compiler(Generic[Code]):
+    """A backend, and the executor for its programs. The backend is imported only when something is compiled."""
+
+    backend_for: Callable[[Options], Backend[Code]]
+    load: Callable[[Program[Code]], Executor]
+
+    def __call__(self, module: Module, options: Options, run_passes: RunPasses = _already_optimized) -> Executable:
+        return self.executable(module, self.program(module, options, run_passes))
+
+    def program(self, module: Module, options: Options, run_passes: RunPasses, profiled: bool = False) -> Program[Code]:
+        from hlo_tools.backend.compile import compile_module
+
+        backend = self.backend_for(options)
+        with tuned_for_compiling():
+            return compile_module(module, backend, run_passes, _given_schedules(options, backend), profiled=profiled)
+
+    def executable(self, module: Module, program: Program[Code]) -> Executable:
+        return _Loaded(module, program, self.load(program))
+
+    def stages(self, own: Iterable[str]) -> dict[str, Stage]:
+        """Those that every backend has, and its `own`."""
+        names = ("schedules", "buffer-assignment", *own)
+        return {"hlo-backend": styled_text, **{name: partial(self._stage_text, name) for name in names}}
+
+    def _stage_text(self, stage: str, module: Module, options: Options) -> str:
+        from hlo_tools.backend.stages import stage_text
+
+        return stage_text(stage, module, self.backend_for(options), self.lower(module, options))
+
+    def lower(self, module: Module, options: Options) -> Lowered:
+        """The kernels and buffers of an optimised module, without machine code."""
+        from hlo_tools.backend.stages import lower
+
+        backend = self.backend_for(options)
+        return lower(module, backend, _given_schedules(options, backend))
+
+
+def _given_schedules(options: Options, backend: Backend[Any]) -> Mapping[str, Schedule]:
+    from hlo_tools.backend.schedules import read_schedules
+    from hlo_tools.formats import read_source
+
+    if not options.schedules:
+        return {}
+    source = read_source(options.schedules)
+    return read_schedules(source.text, source.name, backend.schedule_kinds)
+
+
+def _divides(module: Module) -> bool:
+    return is_sharded(module) or communicates(module)
+
+
+@dataclass(frozen=True)
+class CompiledPlatform(Platform):
+    """It partitions sharded modules, and pads dynamic signatures."""
+
+    required: frozenset[str] = REQUIRED
+    divides: Callable[[Module], bool] = _divides
+    partitioner: tuple[str, ...] = PARTITIONER
+
+    def _compile(
+        self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
+    ) -> Executable:
+        if not isinstance(self.compile, Compiler):  # a child process or a plug-in gets the optimised module
+            return super()._compile(module, options, observers, dump)
+        check_order((*self.partitioner, *self.pipeline))
+        options = self.for_running(options)
+        return self.compile(module, options, lambda module: self._optimize(module, options, observers, dump))
+
+    def with_signature(self, module: Module, executable: Executable) -> Executable:
+        """The pipeline turns dynamic parameters and results into static ones, which the caller should never see."""
+        parameters, result = module.entry.signature
+        is_dynamic = any(leaf.dynamic for leaf in TupleShape((*parameters, result)).arrays())
+        return _Padded(module, executable) if is_dynamic else executable
+
+
+class _Loaded(Executable):
+    def __init__(self, module: Module, program: Program[Any], executor: Executor) -> None:
+        super().__init__(module)
+        self._executor, self.temp_bytes, self.remarks = executor, executor.temp_bytes, tuple(program.remarks)
+        if program.shardings:
+            *parameters, result = map(Sharding, program.shardings)
+            self.partitioning = Partitioning(module.entry.signature, tuple(parameters), result)
+
+    def _execute(self, args: list[Array], donate: bool, feeds: Feeds | None = None) -> list[Array]:
+        return self._executor.run(args, donate, feeds)
+
+    def _execute_on(self, device: Device, args: list[Array], feeds: Feeds) -> list[Array]:
+        return self._executor.run_on(device, args, feeds)
+
+
+class _Padded(Executable):
+    def __init__(self, module: Module, static: Executable) -> None:
+        super().__init__(module)
+        parameters, result = module.entry.signature
+        self._static, self._parameters, self._results = static, TupleShape(parameters).arrays(), result.arrays()
+        self.temp_bytes, self.remarks, self.partitioning = static.temp_bytes, static.remarks, static.partitioning
+
+    def _execute(self, args: list[Array], donate: bool, feeds: Feeds | None = None) -> list[Array]:
+        padded = pad_arguments(self._parameters, args)
+        return trim_results(self._results, self._static._execute(padded, donate, feeds))
+
+    def _execute_devices(
+        self, grid: Grid, args: Mapping[int, list[Array]], feeds: Mapping[int, Feeds], transport: Transport | None
+    ) -> list[list[Array]]:
+        padded = {id: pad_arguments(self._parameters, own) for id, own in args.items()}
+        return [trim_results(self._results, x) for x in self._static._execute_devices(grid, padded, feeds, transport)]

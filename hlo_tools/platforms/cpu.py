@@ -1,0 +1,60 @@
+"""The cpu platform."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from hlo_tools.backend.llvm.host import host_target
+from hlo_tools.ir.module import Module
+from hlo_tools.options import Options
+from hlo_tools.passes.driver import Observer
+from hlo_tools.passes.pipelines import PIPELINE
+from hlo_tools.passes.registry import has_foreign_passes
+from hlo_tools.passes.rewriting import Rules
+from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
+from hlo_tools.platforms.executable import Executable
+from hlo_tools.platforms.program_cache import cached_program
+from hlo_tools.runtime.cpu.executor import CpuExecutor
+
+if TYPE_CHECKING:
+    from hlo_tools.backend.cpu.backend import CpuBackend
+    from hlo_tools.backend.target import Target
+    from hlo_tools.platforms.dumps import Dump
+
+_STAGES = ("loops", "llvm-before-optimizations", "llvm", "asm")
+
+
+class _HostPlatform(CompiledPlatform):
+    """It keeps whole programs on disk, unless something watches the passes or has changed the compilation."""
+
+    def _compile(
+        self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
+    ) -> Executable:
+        is_changed = self is not PLATFORM or options.schedules or has_foreign_passes() or Rules.have_foreign
+        if observers or options.dumps or is_changed:
+            return super()._compile(module, options, observers, dump)
+        program = cached_program(
+            module, options, lambda: HOST.program(module, options, lambda x: self.optimize(x, options))
+        )
+        return HOST.executable(module, program)
+
+
+def _backend(target: Target) -> CpuBackend:
+    from hlo_tools.backend.cpu.backend import CpuBackend
+
+    return CpuBackend(target)
+
+
+def _host_backend(options: Options) -> CpuBackend:
+    return _backend(host_target(options.xla_cpu_max_isa))
+
+
+def platform_for(target: Target) -> CompiledPlatform:
+    """The platform for any processor. Its stages can always be shown; it runs only if the host has the instructions."""
+    compiler = Compiler(lambda options: _backend(target), CpuExecutor)
+    return CompiledPlatform("cpu", compiler, PIPELINE, stages=compiler.stages(_STAGES))
+
+
+HOST = Compiler(_host_backend, CpuExecutor)
+PLATFORM = _HostPlatform("cpu", HOST, PIPELINE, stages=HOST.stages(_STAGES))

@@ -1,0 +1,103 @@
+"""Whole programs for the CPU on disk, so that a second compilation skips the passes and code generation too."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from hlo_tools import _sources
+from hlo_tools.backend.llvm import cache as disk
+from hlo_tools.backend.llvm.host import host_target
+from hlo_tools.ir.attribute_text import shape_text
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.literal import Literal
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.printer import header_text
+from hlo_tools.ir.shapes import Shape
+from hlo_tools.options import Options
+from hlo_tools.platforms.callbacks import users_line
+from hlo_tools.runtime.callbacks import is_callback
+from hlo_tools.runtime.cpu.linker import NativeCode
+from hlo_tools.runtime.cpu.serialization import program_bytes, read_program
+from hlo_tools.runtime.host import FOREIGN_TARGETS
+from hlo_tools.runtime.program import Program
+
+_MAX_ENTRIES = 1000
+_MAX_BYTES = 1 << 29
+
+
+def cached_program(module: Module, options: Options, build: Callable[[], Program[NativeCode]]) -> Program[NativeCode]:
+    """The program of a module as it was read: from the cache, or else built and put there."""
+    folder = disk.folder()
+    if folder is None or not module.entry.has_root or not _sources.digest():
+        return build()
+    key = _key(module, options)
+    path = folder / "programs" / key.hex()
+    if (entry := disk.read(path, key)) is not None:
+        with contextlib.suppress(OSError):
+            os.utime(path)  # those used longest ago are the first to go
+        return read_program(entry)
+    program = build()
+    if sum(map(len, program.constants)) <= _MAX_BYTES // 4 and _sources.digest():  # building imports more code
+        with contextlib.suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        disk.write(path, key, program_bytes(program))
+        _trim(path.parent)
+    return program
+
+
+def _key(module: Module, options: Options) -> bytes:
+    compiler = _sources.digest(), sys.version, np.__version__, disk.toolchain(host_target(options.xla_cpu_max_isa))
+    # A plug-in's target is called, where a library call of the same name would have been expanded.
+    digest = hashlib.sha256(repr((compiler, options, sorted(FOREIGN_TARGETS))).encode())
+    for part in _content(module):
+        digest.update(len(part).to_bytes(8))
+        digest.update(part)
+    return digest.digest()
+
+
+def _content(module: Module) -> Iterator[bytes]:
+    """All of a module but its source places. Its text would be slower to make, and would lose the payloads of NaNs."""
+    computations = module.computations()
+    things: list[Computation | Instruction] = [*computations, *(instr for body in computations for instr in body)]
+    number = {thing: n for n, thing in enumerate(things)}.get
+    spelled = cache(shape_text)
+    yield ascii((header_text(module), number(module.entry), module.partitioning, module.remarks)).encode()
+    for body in computations:
+        rows: list[object] = [body.name, body.execution_thread, body.has_root and number(body.root)]
+        for x in body:
+            edges = [list(map(number, others)) for others in (x.operands, x.control_predecessors, x.op.callees)]
+            rows += x.name, x.op, spelled(x.shape), edges, x.sharding, x.frontend_attributes, x.backend_config, x.extras
+            if is_callback(x):  # its source line is part of a remark or an error
+                rows.append(users_line(module, x))
+            for value in vars(x.op).values():
+                yield from _hidden(value)
+        yield ascii(rows).encode()
+
+
+def _hidden(value: object) -> Iterator[bytes]:
+    """What an attribute's `repr` leaves out: the data of literals, and the layouts of shapes."""
+    if isinstance(value, Literal):
+        yield type(value.data).__name__.encode()
+        yield from [value.data] if isinstance(value.data, bytes) else _hidden(value.data)
+    elif isinstance(value, Shape):
+        yield shape_text(value).encode()
+    elif isinstance(value, tuple):
+        for part in value:
+            yield from _hidden(part)
+
+
+def _trim(folder: Path) -> None:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        total = 0
+        for count, entry in enumerate(sorted(entries, key=lambda entry: -entry.stat().st_mtime_ns)):
+            total += entry.stat().st_size
+            if count >= _MAX_ENTRIES or total > _MAX_BYTES:
+                os.unlink(entry)

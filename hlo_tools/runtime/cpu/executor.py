@@ -1,0 +1,118 @@
+"""A program for this processor, loaded. Python gives it memory, and serves the host calls that it returns for."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+
+from hlo_tools.errors import HloError
+from hlo_tools.ir.types import Array
+from hlo_tools.runtime.cpu.frames import Frame, Layout
+from hlo_tools.runtime.cpu.interrupts import run_aside
+from hlo_tools.runtime.cpu.linker import NativeCode, link
+from hlo_tools.runtime.cpu.native import PAUSED, address_of, runtime_from
+from hlo_tools.runtime.cpu.stopwatch import Stopwatch
+from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.runtime.host_functions import HostFunction
+from hlo_tools.runtime.memory_limits import memory_bytes
+from hlo_tools.runtime.program import FINISHED, Action, Program
+
+_BRIEF_SECONDS = 0.2  # Ctrl-C may wait for so long
+
+
+class CpuExecutor:
+    def __init__(self, program: Program[NativeCode]) -> None:
+        self._library, self._runtime = link(program.code), runtime_from(program.code.runtime)
+        addresses = {name: self._library.address(name) for name in program.code.names} if self._library else {}
+        self._host_functions = [(HostFunction(call.instr), call.slot) for call in program.host_calls]
+        self._is_parallel = any(step.action == Action.LAUNCH for step in program.steps)
+        self.stopwatch = Stopwatch(program.timed)
+        threads = self._runtime.threads if self._is_parallel else 1
+        self._layout = Layout.of(program, addresses | self._runtime.functions, self.stopwatch.address, threads)
+        self._name, self._results, self._donations = program.name, program.results, program.donations
+        self._idle_frames: list[Frame] = []
+        self._is_brief = False  # as far as the runs so far tell
+        self.temp_bytes = self._layout.temp_bytes
+
+    def run(self, args: list[Array], donate: bool, feeds: Feeds | None) -> list[Array]:
+        try:
+            frame = self._take_frame()
+            if donate:
+                sources = zip(self._donations, frame.new_results, strict=True)
+                results = [new() if argument is None else args[argument] for argument, new in sources]
+            else:
+                results = [new() for new in frame.new_results]
+        except MemoryError:
+            raise self._memory_error() from None
+        arrays = (*args, *results)
+        if not self._is_brief:
+            self._run_aside(frame, arrays, feeds or Feeds(), None, Device())
+        elif (request := self._runtime.start_on_arrays(frame.call, arrays)) != FINISHED:
+            feeds, device = feeds or Feeds(), Device()
+            if not self._serve(request, frame, feeds, time.monotonic() + _BRIEF_SECONDS, device):
+                self._run_aside(frame, arrays, feeds, PAUSED, device)
+        self._idle_frames.append(frame)  # not after an interrupt, when a task may still be using it
+        return results
+
+    def run_on(self, device: Device, args: list[Array], feeds: Feeds) -> list[Array]:
+        try:
+            frame = self._take_frame()
+            results = [new() for new in frame.new_results]
+        except MemoryError:
+            raise self._memory_error() from None
+        self._run_in(frame, list(map(address_of, (*args, *results))), feeds, device)
+        return results
+
+    def run_at(self, addresses: Sequence[int]) -> None:
+        """Run on memory that the caller owns: the address of each argument, and then of each result."""
+        self._run_in(self._take_frame(), addresses, Feeds(), Device())
+
+    def _run_in(self, frame: Frame, addresses: Sequence[int], feeds: Feeds, device: Device) -> None:
+        frame.buffers[:] = addresses
+        self._serve(self._runtime.start(frame.address, address_of(frame.buffers)), frame, feeds, math.inf, device)
+        self._idle_frames.append(frame)
+
+    def _run_aside(
+        self, frame: Frame, arrays: tuple[Array, ...], feeds: Feeds, request: int | None, device: Device
+    ) -> None:
+        """Start or resume a run that may be long. A thread costs too much for those that are known to be brief."""
+
+        def work() -> None:
+            first = self._runtime.start_on_arrays(frame.call, arrays) if request is None else request
+            self._serve(first, frame, feeds, math.inf, device)
+
+        self._is_brief, started = False, time.monotonic()
+        run_aside(work, frame.stop)
+        self._is_brief = request is None and time.monotonic() - started < _BRIEF_SECONDS
+
+    def _serve(self, request: int, frame: Frame, feeds: Feeds, deadline: float, device: Device) -> bool:
+        """Native code returns for each host call, and now and then in a long loop. False if time ran out first."""
+        while request != FINISHED:
+            if request != PAUSED:
+                function, slot = self._host_functions[request - 1]
+                function.run(frame.table[slot:], feeds, device)
+            device.checkpoint()
+            if time.monotonic() > deadline:
+                return False
+            request = self._runtime.resume(frame.address)
+        return True
+
+    def _take_frame(self) -> Frame:
+        pool = self._runtime.pool() if self._is_parallel else 0
+        try:
+            while (frame := self._idle_frames.pop()).pool != pool:  # it was made before a fork
+                pass
+        except IndexError:
+            if self._needed_bytes() > memory_bytes():
+                raise self._memory_error() from None
+            frame = Frame(self._layout, self._results, pool)
+        return frame
+
+    def _needed_bytes(self) -> int:
+        return self.temp_bytes + sum(shape.nbytes for shape in self._results)
+
+    def _memory_error(self) -> HloError:
+        needed = f"{self._needed_bytes() / 2**30:,.1f} GiB"
+        return HloError(f"{self._name} needs {needed} for its results and temporaries, which is more than is available")

@@ -1,0 +1,117 @@
+"""The memory of a run. A frame is kept for the next run, since touching fresh pages costs more than most kernels."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.types import Array
+from hlo_tools.runtime.cpu.native import address_of
+from hlo_tools.runtime.program import ALIGNMENT, Program, Space
+
+_POOLED_BYTES = 1 << 15  # smaller results come quickly enough from malloc, which keeps their pages
+_KEPT_BLOCKS = 3  # a caller that feeds each result to the next run needs two, and one more is slack
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What all the frames of one executable have in common."""
+
+    steps: Array
+    table: Array  # for a temporary, its offset in the arena
+    temporaries: Array  # the slots that hold those
+    bindings: Array  # pairs of a slot and a position among the arguments and then the results
+    buffer_count: int  # of those
+    constants: list[Array]  # kept alive here, for the table has only their addresses
+    arena_bytes: int
+    scratch_bytes: int  # for each thread
+    threads: int
+
+    @staticmethod
+    def of(program: Program[Any], addresses: Mapping[str, int], stopwatch: int, threads: int) -> Layout:
+        """`addresses` has those of the functions that the steps name."""
+        steps = [(act, slot, addresses[to] if isinstance(to, str) else to, n) for act, slot, to, n in program.steps]
+        constants = [np.frombuffer(data, np.uint8) for data in program.constants]
+        spaces, table = np.array(program.table, np.int64).reshape(-1, 2).T.copy()
+        is_constant, (bound,) = spaces == Space.CONSTANT, np.isin(spaces, (Space.ARGUMENT, Space.RESULT)).nonzero()
+        table[is_constant] = np.array(list(map(address_of, constants)), np.int64)[table[is_constant]]
+        table[spaces == Space.STOPWATCH] = stopwatch
+        table[spaces == Space.RESULT] += len(program.argument_bytes)
+        return Layout(
+            steps=np.array(steps, np.int64),
+            table=table,
+            temporaries=np.flatnonzero(spaces == Space.ARENA),
+            bindings=np.stack([bound, table[bound]], axis=1),
+            buffer_count=len(program.argument_bytes) + len(program.results),
+            constants=constants,
+            arena_bytes=program.arena_bytes,
+            scratch_bytes=program.scratch_bytes,
+            threads=threads,
+        )
+
+    @property
+    def temp_bytes(self) -> int:
+        return self.arena_bytes + self.scratch_bytes * self.threads
+
+
+class Frame:
+    """One run at a time uses a frame. `address` is that of program.ll's %Frame, and `call` of python.ll's %Call."""
+
+    def __init__(self, layout: Layout, results: Sequence[ArrayShape], pool: int) -> None:
+        self.pool = pool
+        self.new_results = [_Recycler(x).take if x.nbytes >= _POOLED_BYTES else _allocator(x) for x in results]
+        self._memory, offset = _aligned_block(layout.temp_bytes)
+        arena = address_of(self._memory) + offset
+        self.table = layout.table.copy()
+        self.table[layout.temporaries] += arena
+        program = [address_of(layout.steps), address_of(self.table), address_of(layout.bindings), len(layout.bindings)]
+        threads = [pool, arena + layout.arena_bytes, layout.scratch_bytes]
+        self._fields = np.array([*program, *threads, 0, 0], np.int64)
+        self.address = address_of(self._fields)
+        self.buffers = np.zeros(layout.buffer_count, np.int64)
+        self._call = np.array([self.address, address_of(self.buffers), layout.buffer_count], np.int64)
+        self.call = address_of(self._call)
+
+    def stop(self) -> None:
+        """Make the run end early, from another thread. The frame is of no use afterwards."""
+        self._fields[-1] = 1
+
+
+class _Recycler:
+    """Gives arrays of one shape, in the memory of an earlier one if nothing refers to that any longer."""
+
+    def __init__(self, shape: ArrayShape) -> None:
+        self._dims, self._dtype, self._nbytes = shape.dims, shape.type.dtype, shape.nbytes
+        self._blocks: list[tuple[Array, int]] = []
+
+    def take(self) -> Array:
+        for block in self._blocks:
+            if _references(block) == _UNUSED:  # every view of a result, however made, refers to the block
+                break
+        else:
+            block = _aligned_block(self._nbytes)
+            self._blocks = [block, *self._blocks[: _KEPT_BLOCKS - 1]]
+        return np.ndarray(self._dims, self._dtype, *block)
+
+
+def _references(block: tuple[Array, int]) -> int:
+    return sys.getrefcount(block[0])
+
+
+def _aligned_block(nbytes: int) -> tuple[Array, int]:
+    """Memory, and the offset in it of that many aligned bytes."""
+    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return memory, -address_of(memory) % ALIGNMENT
+
+
+_UNUSED = _references(_aligned_block(0))
+
+
+def _allocator(shape: ArrayShape) -> Callable[[], Array]:
+    return partial(np.empty, shape.dims, shape.type.dtype)

@@ -1,0 +1,147 @@
+"""The host-driven executor: Python walks through a program's steps, and the arrays stay on the device."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.sizes import round_up
+from hlo_tools.ir.types import PRED, S32, Array, ElementType
+from hlo_tools.runtime.device_memory import ALLOCATION_ALIGNMENT, Memory
+from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.runtime.host_functions import HostFunction
+from hlo_tools.runtime.memory_limits import require_memory, total_bytes
+from hlo_tools.runtime.program import COPY, FINISHED, Action, Program, Space
+
+# Starts a kernel function, given the table of addresses and the slot at which its own begin.
+Launcher = Callable[[list[int], int], None]
+
+
+class _Allocation:
+    """Device memory, which is freed once nothing refers to this."""
+
+    def __init__(self, driver: Memory, nbytes: int) -> None:
+        self.address = driver.allocate(nbytes)
+        weakref.finalize(self, driver.free, self.address).atexit = False  # by then the driver may have shut down
+
+
+class _Frame(NamedTuple):
+    """The memory of one run at a time, and the addresses in it."""
+
+    memory: _Allocation
+    table: list[int]
+    arguments: list[int]
+    results: list[int]
+
+
+class HostDrivenExecutor:
+    """Constants lie in one allocation. Each frame has another: the arena, then the arguments and the results."""
+
+    def __init__(self, program: Program[Any], driver: Memory, launchers: Mapping[str, Launcher]) -> None:
+        self._name, self._steps, self._table = program.name, program.steps, program.table
+        self._driver, self._launchers, self._result_shapes = driver, launchers, program.results
+        self._host_functions = [(HostFunction(call.instr), call.slot) for call in program.host_calls]
+        self._constant_offsets, constant_bytes = _end_to_end(map(len, program.constants), 0)
+        self._constants = _Allocation(driver, constant_bytes)
+        for offset, data in zip(self._constant_offsets, program.constants, strict=True):
+            driver.upload(self._constants.address + offset, np.frombuffer(data, np.uint8))
+        self._argument_offsets, end = _end_to_end(program.argument_bytes, program.arena_bytes)
+        # The device has its own copy of each argument, so a result may always take the place that it is offered.
+        donors = program.donations
+        sizes = [shape.nbytes * (donor is None) for shape, donor in zip(program.results, donors, strict=True)]
+        own, self._frame_bytes = _end_to_end(sizes, end)
+        self._result_offsets = [
+            at if x is None else self._argument_offsets[x] for at, x in zip(own, donors, strict=True)
+        ]
+        self._idle_frames: list[_Frame] = []
+        self.temp_bytes = program.arena_bytes + program.scratch_bytes
+
+    def run(self, args: list[Array], donate: bool, feeds: Feeds | None) -> list[Array]:
+        return self.run_on(Device(), args, feeds or Feeds())
+
+    def run_on(self, device: Device, args: list[Array], feeds: Feeds) -> list[Array]:
+        require_memory(total_bytes(self._result_shapes), f"the results of {self._name}")
+        frame = self._take_frame()
+        for address, array in zip(frame.arguments, args, strict=True):
+            self._driver.upload(address, array)
+        self._run_steps(frame.table, feeds, device)
+        self._driver.synchronize()
+        results = self._download(self._result_shapes, frame.results)
+        self._idle_frames.append(frame)
+        return results
+
+    def _run_steps(self, table: list[int], feeds: Feeds, device: Device) -> None:
+        position = 0
+        while True:
+            step = self._steps[position]
+            position += 1
+            if isinstance(step.target, str):
+                self._launch(step.target, table, step.slot)
+            elif step.action is Action.BRANCH:
+                position = position if self._scalar(PRED, table[step.slot]) else step.target
+            elif step.action is Action.SWITCH:
+                branch = self._scalar(S32, table[step.slot])
+                position += branch if 0 <= branch < step.amount else step.amount
+            elif step.action is Action.JUMP:
+                device.checkpoint()
+                position = step.target
+            elif step.target == FINISHED:
+                return
+            else:
+                self._call_host(*self._host_functions[step.target - 1], table, feeds, device)
+
+    def _launch(self, function: str, table: list[int], slot: int) -> None:
+        if function != COPY:
+            self._launchers[function](table, slot)
+            return
+        source, to, nbytes = table[slot : slot + 3]
+        if source != to:  # a result may lie where its argument does
+            self._driver.copy(to, source, nbytes)
+
+    def _call_host(self, function: HostFunction, slot: int, table: list[int], feeds: Feeds, device: Device) -> None:
+        middle = slot + len(function.operands)
+        values = function.values(self._download(function.operands, table[slot:middle]), feeds, device)
+        for at, (shape, value) in enumerate(zip(function.results, values, strict=True), middle):
+            array = np.empty(shape.dims, shape.type.dtype)
+            array[...] = value
+            self._driver.upload(table[at], array)
+
+    def _scalar(self, type: ElementType, address: int) -> int:
+        """Reading it waits for the device."""
+        value = np.empty(1, type.dtype)
+        self._driver.download(value, address)
+        return int(value[0])
+
+    def _download(self, shapes: Sequence[ArrayShape], addresses: Sequence[int]) -> list[Array]:
+        arrays = [np.empty(shape.dims, shape.type.dtype) for shape in shapes]
+        for array, address in zip(arrays, addresses, strict=True):
+            self._driver.download(array, address)
+        return arrays
+
+    def _take_frame(self) -> _Frame:
+        try:
+            return self._idle_frames.pop()
+        except IndexError:
+            memory = _Allocation(self._driver, self._frame_bytes)
+        listed = {
+            Space.CONSTANT: [self._constants.address + offset for offset in self._constant_offsets],
+            Space.ARGUMENT: [memory.address + offset for offset in self._argument_offsets],
+            Space.RESULT: [memory.address + offset for offset in self._result_offsets],
+        }
+        bases = {Space.NUMBER: 0, Space.ARENA: memory.address}
+        table = [listed[space][at] if space in listed else bases[space] + at for space, at in self._table]
+        return _Frame(memory, table, listed[Space.ARGUMENT], listed[Space.RESULT])
+
+
+def _end_to_end(sizes: Iterable[int], end: int) -> tuple[list[int], int]:
+    """An aligned offset after `end` for each size, and the new end."""
+    offsets = []
+    for size in sizes:
+        offsets.append(round_up(end, ALLOCATION_ALIGNMENT) if size else 0)
+        end = max(end, offsets[-1] + size)
+    return offsets, end

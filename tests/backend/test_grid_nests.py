@@ -1,0 +1,291 @@
+"""Maps, reductions, row kernels and transposes on a GPU's grid, simulated with threads in both orders."""
+
+import random
+
+import numpy as np
+import pytest
+
+import hlo_tools
+from hlo_tools.backend.gpu.device import GpuModel
+from hlo_tools.backend.loop_ir.printer import function_text
+from hlo_tools.ir import ops
+from hlo_tools.ir.builder import Builder, scalar_computation
+from hlo_tools.ir.graph import Computation
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.types import U32
+from hlo_tools.platforms.cuda.simulator import Simulator
+from tests.backend.backends import grid_kernel_for, on_driver
+from tests.generators.programs import assert_same, random_arguments, random_module
+from tests.ptxas import assert_assembles, needs_ptxas
+
+REDUCERS = """HloModule m
+add { a = T[] parameter(0)  b = T[] parameter(1)  ROOT c = T[] add(a, b) }
+max { a = T[] parameter(0)  b = T[] parameter(1)  ROOT c = T[] maximum(a, b) }
+compose {
+  a = u32[] parameter(0)  b = u32[] parameter(1)  c = u32[] parameter(2)  d = u32[] parameter(3)
+  ac = u32[] multiply(a, c)  bc = u32[] multiply(b, c)  bcd = u32[] add(bc, d)
+  ROOT t = (u32[], u32[]) tuple(ac, bcd)
+}
+"""
+
+
+def listed(numbers):
+    return ",".join(map(str, numbers))
+
+
+def module_of(body, type="s32"):
+    return hlo_tools.parse(f"{REDUCERS}ENTRY main {{{body}\n}}".replace("T[", f"{type}["))
+
+
+def kernels_of(module):
+    fused = hlo_tools.run_passes(module, ["fusion"])
+    return [grid_kernel_for(x, GpuModel()) for x in fused.entry.post_order() if isinstance(x.op, ops.Fusion)]
+
+
+def small_numbers(module):
+    """Their sums are exact in any order."""
+    rng = np.random.default_rng(0)
+    return [rng.integers(0, 4, x.shape).astype(x.dtype) for x in random_arguments(module, 0)]
+
+
+def simulated(module, options):
+    return hlo_tools.compile(module, "cuda-sim", options=options)
+
+
+def fused_as_for_cpu(module, options):
+    """With these figures, fusion stages more rows and longer ones. The kernels must take any fusion."""
+    fused = hlo_tools.run_passes(module, ["prepare-for-codegen", "fusion", "hlo-memory-scheduler", "copy-insertion"])
+    return on_driver(fused, GpuModel(), Simulator(GpuModel()))
+
+
+@pytest.fixture
+def assert_agrees(monkeypatch):
+    monkeypatch.setenv("HLO_TOOLS_SIM_RACES", "on")
+
+    def check(module, arguments=None, options=None, same=assert_same, compile=simulated):
+        arguments = arguments or small_numbers(module)
+        expected = hlo_tools.compile(module, "interpreter").run(arguments)
+        for order in ("forward", "reverse"):
+            monkeypatch.setenv("HLO_TOOLS_SIM_ORDER", order)
+            same(compile(module, options).run(arguments), expected)
+
+    return check
+
+
+def reduction(dims, reduced):
+    kept = listed(size for d, size in enumerate(dims) if d not in reduced)
+    return f"""
+      x = T[{listed(dims)}] parameter(0)
+      first = T[] parameter(1)
+      ROOT s = T[{kept}] reduce(x, first), dimensions={{{listed(reduced)}}}, to_apply=add"""
+
+
+def ordered_reduction(dims, reduced):
+    """Composing functions `a * x + b` is associative, and no two terms commute."""
+    kept, whole = listed(size for d, size in enumerate(dims) if d not in reduced), listed(dims)
+    return f"""
+      x = u32[{whole}] parameter(0)
+      b = u32[{whole}] parameter(1)
+      one = u32[] constant(1)
+      zero = u32[] constant(0)
+      ones = u32[{whole}] broadcast(one), dimensions={{}}
+      a = u32[{whole}] or(x, ones)
+      ROOT s = (u32[{kept}], u32[{kept}]) reduce(a, b, one, zero), dimensions={{{listed(reduced)}}}, to_apply=compose"""
+
+
+def softmax(rows, length):
+    whole = f"T[{rows},{length}]"
+    return f"""
+      x = {whole} parameter(0)
+      zero = T[] constant(0)
+      m = T[{rows}] reduce(x, zero), dimensions={{1}}, to_apply=max
+      ms = {whole} broadcast(m), dimensions={{0}}
+      d = {whole} subtract(x, ms)
+      e = {whole} exponential(d)
+      s = T[{rows}] reduce(e, zero), dimensions={{1}}, to_apply=add
+      ss = {whole} broadcast(s), dimensions={{0}}
+      ROOT y = {whole} divide(e, ss)"""
+
+
+def transpose(dims, order):
+    turned = listed(dims[d] for d in order)
+    return f"""
+      x = T[{listed(dims)}] parameter(0)
+      y = T[{turned}] parameter(1)
+      t = T[{turned}] transpose(x), dimensions={{{listed(order)}}}
+      ROOT z = T[{turned}] add(t, y)"""
+
+
+def random_reduction(seed):
+    rng = random.Random(seed)
+    dims = [rng.choice([1, 2, 3, 7, 17, 33]) for _ in range(rng.randint(0, 2))]
+    dims.insert(rng.randint(0, len(dims)), rng.choice([15, 16, 31, 64, 100, 257, 1000]))
+    return dims, sorted(rng.sample(range(len(dims)), rng.randint(1, len(dims))))
+
+
+REDUCTIONS = [((9, 5000), [1]), ((3000, 5), [0]), ((300, 70), [0]), ((0, 40), [0]), *map(random_reduction, range(4))]
+
+
+@pytest.mark.parametrize(("dims", "reduced"), REDUCTIONS)
+def test_a_sum_counts_each_term_and_the_initial_value_once(assert_agrees, dims, reduced):
+    assert_agrees(module_of(reduction(dims, reduced)))
+
+
+@pytest.mark.parametrize(("dims", "reduced"), REDUCTIONS)
+def test_a_reducer_that_does_not_commute_sees_its_terms_in_order(assert_agrees, dims, reduced):
+    assert_agrees(module_of(ordered_reduction(dims, reduced)))
+
+
+@pytest.mark.parametrize(("dims", "reduced"), [((70001,), [0]), ((130, 3, 131), [0, 2])])
+def test_a_long_ordered_reduction_is_shared_among_blocks(assert_agrees, dims, reduced):
+    module = module_of(ordered_reduction(dims, reduced))
+    assert max(launch.blocks for kernel in kernels_of(module) for launch in kernel.launches) >= 24
+    assert_agrees(module, random_arguments(module, 0))
+
+
+@pytest.mark.parametrize("type", ["s4", "bf16", "s64", "c128"])
+def test_every_width_crosses_lanes_and_warps(assert_agrees, type):
+    for body in (reduction((3, 600), [1]), transpose((40, 70), (1, 0))):
+        module = module_of(body, type)
+        arguments = [x + 1j * np.flip(x) if type == "c128" else x for x in small_numbers(module)]
+        assert_agrees(module, arguments, same=lambda actual, expected: np.testing.assert_array_equal(actual, expected))
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual[0], expected[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(1, 100), (37, 10), (130, 200), (9, 3000)])
+def test_softmax(assert_agrees, rows, length):
+    assert_agrees(module_of(softmax(rows, length), "f32"), same=assert_close)
+
+
+def test_a_row_too_long_for_shared_memory_is_kept_in_the_workspace(assert_agrees):
+    module = module_of(softmax(9, 13000), "f32")
+    (kernel,) = kernels_of(module)
+    assert kernel.workspace_bytes >= 9 * 13000 * 4
+    assert_agrees(module, same=assert_close, compile=fused_as_for_cpu)
+
+
+def test_a_few_long_rows_are_cut_into_spans(assert_agrees):
+    module = module_of("""
+      x = T[9,50] parameter(0)
+      y = T[9,5001] parameter(1)
+      zero = T[] constant(0)
+      s = T[9] reduce(x, zero), dimensions={1}, to_apply=add
+      ss = T[9,5001] broadcast(s), dimensions={0}
+      ROOT z = T[9,5001] add(y, ss)""")
+    ((launch,),) = (kernel.launches for kernel in kernels_of(module))
+    assert launch.blocks > 9
+    assert_agrees(module, compile=fused_as_for_cpu)
+
+
+@pytest.mark.parametrize(
+    ("dims", "order"), [((64, 96), (1, 0)), ((3, 45, 50), (0, 2, 1)), ((9, 7, 33), (2, 1, 0)), ((40, 30, 3), (1, 0, 2))]
+)
+def test_transposes(assert_agrees, dims, order):
+    module = module_of(transpose(dims, order))
+    assert_agrees(module, random_arguments(module, 0))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_result_replaces_an_operand_that_its_whole_team_reads(assert_agrees, rows):
+    module = module_of(f"""
+      x = T[{rows},40] parameter(0)
+      y = T[{rows}] parameter(1)
+      ys = T[{rows},40] broadcast(y), dimensions={{0}}
+      p = T[{rows},40] multiply(x, ys)
+      zero = T[] constant(0)
+      ROOT s = T[{rows}] reduce(p, zero), dimensions={{1}}, to_apply=add""")
+    module = hlo_tools.parse(module.to_text().replace("HloModule m", "HloModule m, input_output_alias={{}: (1, {})}"))
+    assert_agrees(module, [x + 1 for x in small_numbers(module)])
+
+
+def test_a_large_slice_is_updated_in_place_at_a_clamped_start(assert_agrees):
+    module = module_of("""
+      x = T[700,600] parameter(0)
+      i = s32[] parameter(1)
+      old = T[699,401] dynamic-slice(x, i, i), dynamic_slice_sizes={699,401}
+      new = T[699,401] add(old, old)
+      ROOT y = T[700,600] dynamic-update-slice(x, new, i, i)""")
+    assert_agrees(module, [small_numbers(module)[0], np.int32(5)])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs(assert_agrees, seed):
+    module = random_module(seed)
+    assert_agrees(module, random_arguments(module, seed), {"xla_disable_hlo_passes": "algsimp"} if seed % 2 else None)
+
+
+def random_rows(seed):
+    """Chains of reductions whose results are spread over their operands again, as in norms and attention."""
+    rng, b = random.Random(seed), Builder(Computation("main"))
+    dims = [rng.choice([1, 3, 9, 40, 130]), rng.choice([1, 1, 2, 8, 20]), rng.choice([8, 16, 33, 70, 300])]
+    values = [b.parameter(ArrayShape(U32, dims))]
+    for _ in range(rng.randint(2, 6)):
+        x, kind = values[-1], rng.randrange(6)
+        dims = x.array.dims
+        if kind == 0:  # costly enough to be staged
+            values.append(b.emit(ops.Divide(), b.emit(ops.Multiply(), x, x), b.parameter(x.array)))
+        elif kind == 1:
+            values.append(b.transpose(x, rng.sample(range(3), 3)))
+        elif kind == 2:
+            weights = b.parameter(ArrayShape(U32, (dims[2], rng.choice([1, 2, 9]))))
+            values.append(b.emit(ops.Dot(lhs_contracting_dims=(2,), rhs_contracting_dims=(0,)), x, weights))
+        else:
+            reduced = rng.choice([(2,), (2,), (1, 2), (0, 1, 2), (0,), (1,)])
+            folded = b.emit(ops.Reduce(reduced, scalar_computation(ops.Add(), U32)), x, b.constant(U32, 7))
+            spread = b.broadcast(folded, dims, [d for d in range(3) if d not in reduced])
+            values += [folded, b.emit(ops.Xor(), x, spread)]
+    entry = b.finish(b.tuple_of([rng.choice(values[-2:]), *rng.choices(values, k=rng.randint(0, 1))]))
+    return hlo_tools.parse(Module(f"rows_{seed}", entry).to_text())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_chains_of_reductions(assert_agrees, seed):
+    module = random_rows(seed)
+    assert_agrees(module, random_arguments(module, seed), compile=fused_as_for_cpu if seed % 2 else simulated)
+
+
+SCHEDULES = [  # with the shuffles and barriers that each takes
+    (softmax(256, 200), 10, 1),
+    (reduction((64, 4096), [1]), 5, 1),
+    (reduction((512, 2**17), [0]), 0, 0),
+    (reduction((512, 8192), [0]), 0, 1),
+    (reduction((512, 4), [0]), 3, 1),
+    (ordered_reduction((64, 100), [1]), 10, 0),
+    (transpose((100, 100), (1, 0)), 0, 1),
+    (transpose((100, 100, 32), (1, 0, 2)), 0, 0),
+]
+
+
+@pytest.mark.parametrize(("body", "shuffles", "barriers"), SCHEDULES, ids=range(len(SCHEDULES)))
+def test_threads_cooperate_only_where_it_pays(body, shuffles, barriers):
+    ((launch,),) = (kernel.launches for kernel in kernels_of(module_of(body, "f32")))
+    text = function_text("kernel", launch.function)
+    assert (text.count("warp_shuffle"), text.count("barrier")) == (shuffles, barriers)
+
+
+@needs_ptxas
+@pytest.mark.parametrize("body", [body for body, _, _ in SCHEDULES], ids=range(len(SCHEDULES)))
+def test_ptxas_accepts_each_schedule(body):
+    (kernel,) = kernels_of(module_of(body, "f32"))
+    assert_assembles(kernel)
+
+
+def concatenation(widths, rows=3):
+    parts = "".join(
+        f"p{n} = T[{rows},{width}] parameter({n})  q{n} = T[{rows},{width}] negate(p{n})\n"
+        for n, width in enumerate(widths)
+    )
+    operands = listed(f"q{n}" for n in range(len(widths)))
+    return f"{parts} ROOT all = T[{rows},{sum(widths)}] concatenate({operands}), dimensions={{1}}"
+
+
+def test_a_thread_reads_only_its_own_operand_of_a_wide_concatenate(assert_agrees):
+    module = module_of(concatenation([3, 1, 0, 40, 1, 1, 7, 2, 33]))
+    assert_agrees(module, random_arguments(module, 0))
+    ((launch,),) = (kernel.launches for kernel in kernels_of(module))
+    text = function_text("kernel", launch.function)
+    assert text.count("else:") == 7 and "select" not in text
