@@ -12,10 +12,10 @@ from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.stores import Store, body_of, output_stores
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
-from hlo_tools.backend.gpu.pieces import Pieces, long_reduction
-from hlo_tools.backend.gpu.schedules import BLOCK_THREADS, RowSchedule, row_schedule
+from hlo_tools.backend.gpu.rows import BLOCK_THREADS, RowSchedule, row_schedule
 from hlo_tools.backend.gpu.spaces import digits, indices_at, size_of
-from hlo_tools.backend.gpu.teams import Team
+from hlo_tools.backend.gpu.split_reductions import Pieces, long_reduction
+from hlo_tools.backend.gpu.thread_groups import Team
 from hlo_tools.backend.gpu.transposes import tiled_points, tiling_for
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir.graph import Computation, Instruction

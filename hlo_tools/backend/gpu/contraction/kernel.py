@@ -13,8 +13,8 @@ from hlo_tools.backend.emit.elements import Element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.stores import output_stores
-from hlo_tools.backend.gpu.contraction.slabs import Slab, loop_values, runs_of, slab_dims
-from hlo_tools.backend.gpu.contraction.tiling import Tiling, choose_tiling
+from hlo_tools.backend.gpu.contraction.schedule import Tiling, choose_tiling
+from hlo_tools.backend.gpu.contraction.shared_tiles import Slab, loop_values, runs_of, slab_dims
 from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, GridBuilder, GridKernel
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir.graph import Computation, Instruction

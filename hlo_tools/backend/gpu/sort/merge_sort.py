@@ -13,7 +13,7 @@ from hlo_tools.analysis.indices import Point, unflattened
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, GridBuilder, GridKernel
-from hlo_tools.backend.gpu.sort.merges import CHUNK, Merge, Run
+from hlo_tools.backend.gpu.sort.merge_path import CHUNK, Merge, Run
 from hlo_tools.backend.gpu.sort.records import Order, Record, Records, WorkspaceRecords
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir.sizes import ceil_div, power_above, power_below

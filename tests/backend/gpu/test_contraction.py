@@ -7,7 +7,8 @@ import pytest
 
 import hlo_tools
 from hlo_tools.analysis import contractions
-from hlo_tools.backend.gpu.contraction import kernel, tiling
+from hlo_tools.backend.gpu.contraction import kernel
+from hlo_tools.backend.gpu.contraction import schedule as tiling
 from hlo_tools.options import Options
 from hlo_tools.platforms.cuda.platform import SIMULATED
 from tests.backend.contraction_cases import arguments, matmul, random_convolution, random_dot

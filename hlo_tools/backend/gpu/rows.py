@@ -11,7 +11,7 @@ from hlo_tools.analysis.indices import vars_of
 from hlo_tools.backend.emit.fusion.axes import Plan
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.spaces import size_of
-from hlo_tools.backend.gpu.teams import LEAST_SHARED_STEPS, Seating
+from hlo_tools.backend.gpu.thread_groups import LEAST_SHARED_STEPS, Seating
 from hlo_tools.ir.sizes import ceil_div, power_above, power_below
 
 BLOCK_THREADS = 256

@@ -18,9 +18,9 @@ from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.folds import State, fold_at
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
-from hlo_tools.backend.gpu.schedules import BLOCK_THREADS
+from hlo_tools.backend.gpu.rows import BLOCK_THREADS
 from hlo_tools.backend.gpu.spaces import digits
-from hlo_tools.backend.gpu.teams import Seating, Team
+from hlo_tools.backend.gpu.thread_groups import Seating, Team
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction

@@ -10,7 +10,7 @@ from hlo_tools.analysis.indices import Index, Var, unflattened
 from hlo_tools.backend.emit.elements import number_element, select_element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
-from hlo_tools.backend.gpu.contraction.tiling import Side
+from hlo_tools.backend.gpu.contraction.schedule import Side
 from hlo_tools.backend.gpu.kernel import GridBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 
