@@ -27,6 +27,7 @@ STRUCTURAL = frozenset(
 )
 ALWAYS_WHOLE = frozenset(
     {ops.Constant, ops.AfterAll, ops.ReplicaId, ops.PartitionId, ops.Bitcast, ops.Fusion, ops.Scan}
+    | {ops.DotGeneral, ops.CollectiveReduce}
     | {ops.Rng, ops.RngBitGenerator, ops.RngGetAndUpdateState}
     | {ops.DynamicReshape, ops.GetDimensionSize, ops.SetDimensionSize}
     | {ops.Send, ops.SendDone, ops.Recv, ops.RecvDone, ops.Infeed, ops.Outfeed, ops.RaggedAllToAll}
@@ -101,6 +102,11 @@ def _reshape(op: ops.Reshape, s: Sketch) -> None:
 @_rule(ops.Reverse, ops.Concatenate)
 def _rearrange(op: ops.Reverse | ops.Concatenate, s: Sketch) -> None:
     _along(s, SHIFTED, op.dimensions, s.all)
+
+
+@_rule(ops.Shuffle)
+def _shuffle(op: ops.Shuffle, s: Sketch) -> None:
+    _along(s, WHOLE, op.dimensions, s.all)
 
 
 @_rule(ops.Slice)

@@ -48,7 +48,7 @@ def test_every_operation_is_rebuilt_from_its_public_view(opcode):
 
 PARTLY_FREE_RESULTS = {"dot", "ragged-dot", "scaled-dot", "convolution", "async-start", "collective-permute-start"}
 FREE_RESULTS = {"parameter", "iota", "broadcast", "reshape", "dynamic-reshape", "rng", "rng-bit-generator", "recv"}
-FREE_RESULTS |= {"infeed", "custom-call", "convert", "stochastic-convert", "bitcast", "bitcast-convert"}
+FREE_RESULTS |= {"infeed", "custom-call", "convert", "stochastic-convert", "bitcast", "bitcast-convert", "dot-general"}
 FREE_RESULTS |= {"all-gather", "all-gather-start", "reduce-scatter"}  # unless the groups are listed
 
 
