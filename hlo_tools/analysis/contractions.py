@@ -1,7 +1,8 @@
-"""A dot or a convolution as a batch of matrix products: `result[g, m, n] += left[g, m, k] * right[g, k, n]`.
+"""A dot or a convolution as a batched GEMM: `result[batch, m, n] += lhs[batch, m, k] * rhs[batch, k, n]`.
 
-Each of g, m, n and k is a list of loops, and each index into an array is a weighted sum of loops. A convolution is then
-just a product in which a spatial index of the padded image sums two loops: one of m and one of k.
+Each of the batch, M, N and K is a list of loops, and each index into an array is an affine function of the loops. A
+convolution is then an implicit GEMM: a spatial index of the padded image is the sum of a loop of M and a loop of K, so
+no im2col matrix is built.
 """
 
 from __future__ import annotations
@@ -21,35 +22,48 @@ from hlo_tools.ir.types import ElementType
 
 Loops = tuple[Var, ...]
 
-PANEL_BYTES = 64  # in a row of a factor that is stored as panels: a cache line, and whole vectors on any processor
+PANEL_BYTES = 64  # in a row of a prepacked panel of weights: a cache line, and whole vectors on any processor
 
 _LEAST_PRODUCTS = 32768  # in all; fewer do not repay the time to compile a tiled kernel
-_LEAST_MATRIX_PRODUCTS = 2048  # in each matrix product of a batch
+_LEAST_MATRIX_PRODUCTS = 2048  # in each GEMM of a batch
 
 
-class Factor(NamedTuple):
-    """An operand, padded and in the type of the sums, and where the loops read it."""
+class GemmOperand(NamedTuple):
+    """An operand, padded and converted to the accumulator's type, and the point at which the loops read it."""
 
     instr: Instruction
     point: Point
-    free: Loops  # those that the other factor does not have
+    free: Loops  # the loops that the other operand does not have: M or N
 
 
 class Contraction(NamedTuple):
-    """Loops of one step are left out."""
+    """Loops of one iteration are left out."""
 
-    left: Factor
-    right: Factor
+    lhs: GemmOperand
+    rhs: GemmOperand
     batch: Loops
-    depth: Loops  # those that are summed over
+    k: Loops  # the loops that are summed over
     result: Point
-    is_paired: bool = False  # each element of a factor holds two steps of the sum, in its halves
+    is_paired: bool = False  # each element of an operand holds two consecutive elements along K, in its halves
+
+    @property
+    def m(self) -> Loops:
+        return self.lhs.free
+
+    @property
+    def n(self) -> Loops:
+        return self.rhs.free
+
+    @property
+    def accumulator(self) -> ElementType:
+        return self.lhs.instr.array.type
 
     def swapped(self) -> Contraction:
-        return self._replace(left=self.right, right=self.left)
+        """The transposed GEMM, in which M and N change places."""
+        return self._replace(lhs=self.rhs, rhs=self.lhs)
 
 
-def steps_of(loops: Iterable[Var]) -> int:
+def trip_count(loops: Iterable[Var]) -> int:
     return math.prod(loop.size for loop in loops)
 
 
@@ -61,44 +75,44 @@ def loops_in(point: Point) -> Loops:
 
 def is_worth_tiling(instr: Instruction) -> bool:
     type = instr.array.type
-    return (type.is_float or (type.is_integer and type.bits >= 32)) and reuses_factors(instr)
+    return (type.is_float or (type.is_integer and type.bits >= 32)) and reuses_operands(instr)
 
 
-def reuses_factors(instr: Instruction) -> bool:
-    """A register tile pays by using each value of both factors several times. Otherwise a plain fold is as quick."""
+def reuses_operands(instr: Instruction) -> bool:
+    """Tiling pays by using each value of both operands several times. Otherwise a reduction is as quick."""
     products = instr.array.size * math.prod(folded_dims(instr))
     if products < _LEAST_PRODUCTS or any(x.array.size == 0 for x in instr.operands):
         return False
-    rows, columns, depth = _matrix_sizes(instr)
-    return min(rows, columns, depth) > 1 and rows * columns * depth >= _LEAST_MATRIX_PRODUCTS
+    m, n, k = _gemm_sizes(instr)
+    return min(m, n, k) > 1 and m * n * k >= _LEAST_MATRIX_PRODUCTS
 
 
-def _matrix_sizes(instr: Instruction) -> tuple[int, int, int]:
-    """Of m, n and k, without the cost of finding the loops."""
-    op, dims, depth = instr.op, instr.array.dims, math.prod(folded_dims(instr))
+def _gemm_sizes(instr: Instruction) -> tuple[int, int, int]:
+    """M, N and K, without the cost of finding the loops."""
+    op, dims, k = instr.op, instr.array.dims, math.prod(folded_dims(instr))
     if isinstance(op, ops.Convolution):
         features = dims[op.dim_labels.output_feature]
-        return instr.array.size // features, features // (op.feature_group_count * op.batch_group_count), depth
+        return instr.array.size // features, features // (op.feature_group_count * op.batch_group_count), k
     batch = math.prod(dims[: len(op.lhs_batch_dims)])
-    rows, columns = (x.array.size // (batch * depth) for x in instr.operands)
-    return rows, columns, depth
+    m, n = (x.array.size // (batch * k) for x in instr.operands)
+    return m, n, k
 
 
 def contraction_of(instr: Instruction) -> Contraction:
-    """The factors may be new instructions, which belong to no computation."""
-    left, right = (_converted(x, accumulator_type(instr.array.type)) for x in instr.operands)
+    """The operands may be detached instructions, which belong to no computation."""
+    lhs, rhs = (_converted(x, accumulator_type(instr.array.type)) for x in instr.operands)
     result, inner = fresh_point(instr.array.dims)[0], fresh_point(folded_dims(instr))[0]
     if isinstance(instr.op, ops.Convolution):
-        result, left_point, right_point = _convolution_points(instr, result, inner)
-        left = _padded_image(instr, left)
+        result, lhs_point, rhs_point = _convolution_points(instr, result, inner)
+        lhs = _padded_image(instr, lhs)
     else:
-        left_point, right_point = (read.point for read in operand_reads(instr, result, inner))
-    on_left, on_right, kept = vars_of(left_point), vars_of(right_point), loops_in(result)
+        lhs_point, rhs_point = (read.point for read in operand_reads(instr, result, inner))
+    in_lhs, in_rhs, kept = vars_of(lhs_point), vars_of(rhs_point), loops_in(result)
     return Contraction(
-        Factor(left, left_point, tuple(loop for loop in kept if loop not in on_right)),
-        Factor(right, right_point, tuple(loop for loop in kept if loop not in on_left)),
-        batch=tuple(loop for loop in kept if loop in on_left and loop in on_right),
-        depth=tuple(loop for loop in loops_in(left_point) if loop not in kept),
+        GemmOperand(lhs, lhs_point, tuple(loop for loop in kept if loop not in in_rhs)),
+        GemmOperand(rhs, rhs_point, tuple(loop for loop in kept if loop not in in_lhs)),
+        batch=tuple(loop for loop in kept if loop in in_lhs and loop in in_rhs),
+        k=tuple(loop for loop in loops_in(lhs_point) if loop not in kept),
         result=result,
     )
 
@@ -133,7 +147,7 @@ def _padded_image(instr: Instruction[ops.Convolution], image: Instruction) -> In
 
 
 def substituted(point: Point, values: dict[Var, Index]) -> Point:
-    """A point of weighted sums of loops, with a value for each loop."""
+    """The point whose indices are affine in the loops, with a value in place of each loop."""
     return tuple(
         weighted_sum((values[loop] for loop in index.terms if isinstance(loop, Var)), index.terms.values())
         + index.constant

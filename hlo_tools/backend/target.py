@@ -7,13 +7,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Target:
-    """It has no thread count: how work is split depends on shapes alone, so that results never depend on it."""
+    """The cache sizes and the core count steer only choices that change no bit of a result, such as task counts.
+
+    The order of a sum never depends on them. Their defaults stand for a processor that is not the host.
+    """
 
     triple: str
     cpu: str
     features: frozenset[str]  # LLVM's names for those that are on
     vector_bits: int
     vector_registers: int
+    l1_bytes: int = 32 * 1024  # of one core's L1 data cache
+    l2_bytes: int = 512 * 1024  # of one core's share of the L2 cache
+    cores: int = 16  # that run a kernel's tasks
 
     @property
     def has_fma(self) -> bool:

@@ -54,7 +54,9 @@ def cached_program(module: Module, options: Options, build: Callable[[], Program
 
 
 def _key(module: Module, options: Options) -> bytes:
-    compiler = _sources.digest(), sys.version, np.__version__, disk.toolchain(host_target(options.xla_cpu_max_isa))
+    target = host_target(options.xla_cpu_max_isa)
+    machine = disk.toolchain(target), target.l1_bytes, target.l2_bytes, target.cores  # schedules depend on these
+    compiler = _sources.digest(), sys.version, np.__version__, machine
     # A plug-in's target is called, where a library call of the same name would have been expanded.
     digest = hashlib.sha256(repr((compiler, options, sorted(FOREIGN_TARGETS))).encode())
     for part in _content(module):

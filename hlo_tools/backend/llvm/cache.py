@@ -32,9 +32,9 @@ def object_code(text: str, target: Target) -> bytes:
 
 
 def toolchain(target: Target) -> str:
-    """All that code depends on besides its source: the version of LLVM, and the target."""
+    """All that object code depends on besides its source: the version of LLVM, and the instruction set."""
     versions = _FORMAT, llvmlite.__version__, llvm.llvm_version_info
-    return f"{versions} {vars(target) | {'features': sorted(target.features)}}"
+    return f"{versions} {target.triple} {target.cpu} {sorted(target.features)} {target.vector_bits}"
 
 
 def folder() -> Path | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlo_tools.analysis.contractions import reuses_factors
+from hlo_tools.analysis.contractions import reuses_operands
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
@@ -39,7 +39,7 @@ def _holds(sums: ElementType, factor: ElementType) -> bool:
 def multiply_by_parts(instr: Instruction, b: Builder) -> Instruction | None:
     """dot(p + qi, r + si) -> dot(p, r) - dot(q, s) + (dot(p, s) + dot(q, r))i"""
     type = instr.array.type
-    if not type.is_complex or not has_static_shapes(instr) or not reuses_factors(instr):
+    if not type.is_complex or not has_static_shapes(instr) or not reuses_operands(instr):
         return None
 
     def product(x: Instruction, y: Instruction) -> Instruction:

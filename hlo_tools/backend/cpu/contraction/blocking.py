@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Trace
-from hlo_tools.analysis.contractions import PANEL_BYTES, Contraction, Factor, Loops, steps_of
+from hlo_tools.analysis.contractions import PANEL_BYTES, Contraction, GemmOperand, Loops, trip_count
 from hlo_tools.analysis.indices import Index
 from hlo_tools.backend.cpu.contraction.boxes import Box, box_within, in_whole_vectors
 from hlo_tools.backend.cpu.contraction.packing import FEW_ROWS, viewed_parameter
@@ -52,12 +52,12 @@ class Blocking(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return steps_of(self.contraction.batch) * self.rows.count * self.columns.count
+        return trip_count(self.contraction.batch) * self.rows.count * self.columns.count
 
 
 def choose_blocking(target: Target, contraction: Contraction, written: Sequence[Index]) -> Blocking:
     """`written` has the offsets of the epilogue's stores."""
-    left, right = _source(contraction.left), _source(contraction.right)
+    left, right = _source(contraction.lhs), _source(contraction.rhs)
     models = (
         _Model(target, contraction, left, right, written),
         _Model(target, contraction.swapped(), right, left, written),
@@ -75,7 +75,7 @@ class _Source(NamedTuple):
     is_view: bool
 
 
-def _source(factor: Factor) -> _Source:
+def _source(factor: GemmOperand) -> _Source:
     trace = Trace([factor[:2]], lambda instr, point: False)
     offsets = [access.offset for access in trace.accesses]
     return _Source(offsets, sum(trace.work.values()), viewed_parameter(factor.instr) is not None)
@@ -96,24 +96,22 @@ class _Model:
 
     def __init__(self, target: Target, c: Contraction, left: _Source, right: _Source, written: Sequence[Index]) -> None:
         self.target, self.contraction, self.left, self.right = target, c, left, right
-        self.itemsize = c.left.instr.array.type.itemsize
+        self.itemsize = c.lhs.instr.array.type.itemsize
         self.lanes = target.lanes(self.itemsize)
-        self.left_runs = _run(left.offsets, c.left.free), _run(left.offsets, c.depth)
-        self.right_runs = _run(right.offsets, c.right.free), _run(right.offsets, c.depth)
-        self.is_windowed = any(len(index.terms) > 1 for index in c.left.point)
+        self.left_runs = _run(left.offsets, c.m), _run(left.offsets, c.k)
+        self.right_runs = _run(right.offsets, c.n), _run(right.offsets, c.k)
+        self.is_windowed = any(len(index.terms) > 1 for index in c.lhs.point)
         # Panels that lie ready in memory: see `while-loop-weight-packing`.
         is_panel = self.right_runs[0] * self.itemsize == PANEL_BYTES
-        self.is_packed = (
-            right.is_view and is_panel and _run(right.offsets, (*c.depth, *c.right.free[-1:])) > self.right_runs[0]
-        )
-        self.result_run = _run(written, c.right.free)
+        self.is_packed = right.is_view and is_panel and _run(right.offsets, (*c.k, *c.n[-1:])) > self.right_runs[0]
+        self.result_run = _run(written, c.n)
 
     def choices(self) -> Iterator[Blocking]:
         c, width = self.contraction, tile_vectors(self.target) * self.lanes
-        row_boxes = _boxes(c.left.free, (_MOST_VIEWED_ROWS, *_ROW_LIMITS) if self.left.is_view else _ROW_LIMITS, 6)
-        for columns in _boxes(c.right.free, [n * self.lanes for n in _VECTOR_LIMITS], width):
+        row_boxes = _boxes(c.m, (_MOST_VIEWED_ROWS, *_ROW_LIMITS) if self.left.is_view else _ROW_LIMITS, 6)
+        for columns in _boxes(c.n, [n * self.lanes for n in _VECTOR_LIMITS], width):
             row_bytes = columns.size * self.itemsize
-            for depth in _boxes(c.depth, [min(n, _RIGHT_BYTES // row_bytes) for n in _DEPTH_LIMITS], 1):
+            for depth in _boxes(c.k, [min(n, _RIGHT_BYTES // row_bytes) for n in _DEPTH_LIMITS], 1):
                 for rows in row_boxes:
                     if rows.size * row_bytes <= _SUMS_BYTES:
                         yield self._best_split(Blocking(c, rows, columns, depth, 1, 1, 0))

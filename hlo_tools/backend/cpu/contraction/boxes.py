@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hlo_tools.analysis.contractions import Loops, steps_of
+from hlo_tools.analysis.contractions import Loops, trip_count
 from hlo_tools.analysis.indices import ZERO, Index, Var, unflattened
 from hlo_tools.backend.emit.fusion.indexing import Indexer
 from hlo_tools.ir.sizes import ceil_div, round_up
@@ -27,7 +27,7 @@ class Box:
 
     @property
     def is_exact(self) -> bool:
-        return self.size * self.count == steps_of(self.extents)
+        return self.size * self.count == trip_count(self.extents)
 
 
 class Placed(NamedTuple):

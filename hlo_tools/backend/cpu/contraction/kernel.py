@@ -41,7 +41,7 @@ class _Phase:
         self.b = PhaseBuilder(kernel)
         self.e = Emitter(self.b)
         self.body, self.hero, self.plan, self.contraction = body, hero, plan, plan.contraction
-        self.type = plan.contraction.left.instr.array.type
+        self.type = plan.contraction.lhs.instr.array.type
         self.lanes = kernel.target.lanes(self.type.itemsize)
         self.pitch = packing.padded_pitch(self.e, self.type, plan.columns.size)
         self.block_size = plan.rows.size * self.pitch
@@ -123,8 +123,8 @@ class _Phase:
         lane = tiles.Lane(scalar, c.is_paired)
         with self._share(split, splits, depth.count) as (number, first):
             placed = place(e, depth, number)
-            right, widest = packing.right_factor(e, c.right, starts | placed.starts, depth, columns, rows.size)
-            left = packing.left_factor(e, c.left, starts | placed.starts, rows, depth, columns.size)
+            right, widest = packing.right_factor(e, c.rhs, starts | placed.starts, depth, columns, rows.size)
+            left = packing.left_factor(e, c.lhs, starts | placed.starts, rows, depth, columns.size)
             skipped = e.value(placed.repeated)
             left = left._replace(steps=b.offset(left.steps, skipped, skipped.type))
             right = right._replace(pointer=b.offset(right.pointer, skipped * right.pitch, scalar))

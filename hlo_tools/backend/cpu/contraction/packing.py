@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Trace
-from hlo_tools.analysis.contractions import Factor, loops_in, substituted
+from hlo_tools.analysis.contractions import GemmOperand, loops_in, substituted
 from hlo_tools.analysis.indices import Index, Point, Var, flattened, index_of, strides_of
 from hlo_tools.backend.cpu.contraction.boxes import Box
 from hlo_tools.backend.cpu.contraction.tiles import Left, Right, tile_vectors
@@ -91,14 +91,16 @@ def padded_pitch(e: Emitter, type: ElementType, columns: int) -> int:
     return (ceil_div(columns, line) | 1) * line
 
 
-def left_factor(e: Emitter, factor: Factor, starts: Starts, rows: Box, depth: Box, columns: int) -> Left:
+def left_factor(e: Emitter, factor: GemmOperand, starts: Starts, rows: Box, depth: Box, columns: int) -> Left:
     view = _in_place(e, factor, starts, rows, depth)
     if view is None or not (columns <= _FEW_COLUMNS or _has_near_steps(view, depth, factor.instr.array.type)):
         view = _pack_patch(e, factor, starts, rows.extents | depth.extents)
     return Left(view.pointer, *(e.b.table(c_array("q", view.offsets(box)).tobytes()) for box in (rows, depth)))
 
 
-def right_factor(e: Emitter, factor: Factor, starts: Starts, depth: Box, columns: Box, rows: int) -> tuple[Right, int]:
+def right_factor(
+    e: Emitter, factor: GemmOperand, starts: Starts, depth: Box, columns: Box, rows: int
+) -> tuple[Right, int]:
     """Also gives the number of vectors that a tile may span."""
     itemsize, widest = factor.instr.array.type.itemsize, tile_vectors(e.b.target)
     lanes, last = e.b.target.lanes(itemsize), [1, *columns.extents.values()][-1]
@@ -122,7 +124,7 @@ def _spread(view: View, columns: Box) -> int | None:
     return pitch // width if pitch and pitch % width == 0 and view.strides[loop] == 1 else None
 
 
-def _in_place(e: Emitter, factor: Factor, starts: Starts, *boxes: Box) -> View | None:
+def _in_place(e: Emitter, factor: GemmOperand, starts: Starts, *boxes: Box) -> View | None:
     if (source := viewed_parameter(factor.instr)) is None:
         return None
     steps, values = steps_in(starts, *boxes)
@@ -142,7 +144,7 @@ def _has_near_steps(view: View, depth: Box, type: ElementType) -> bool:
     return min(strides, default=0) * type.itemsize <= _NEAR_BYTES
 
 
-def _pack_panels(e: Emitter, factor: Factor, starts: Starts, depth: Box, columns: Box, width: int) -> Right:
+def _pack_panels(e: Emitter, factor: GemmOperand, starts: Starts, depth: Box, columns: Box, width: int) -> Right:
     """A panel for each tile's columns, which the tile then reads as one stream."""
     type, steps = factor.instr.array.type, depth.size | 1  # odd, so that panels begin in different sets of the cache
     array = Array(e.b.scratch(steps * columns.size * type.itemsize), type, (columns.size // width, steps, width))
@@ -150,7 +152,7 @@ def _pack_panels(e: Emitter, factor: Factor, starts: Starts, depth: Box, columns
     return Right(array.pointer, e.b.index(width), e.b.index(steps))
 
 
-def _pack_matrix(e: Emitter, factor: Factor, starts: Starts, depth: Box, columns: Box) -> Right:
+def _pack_matrix(e: Emitter, factor: GemmOperand, starts: Starts, depth: Box, columns: Box) -> Right:
     type = factor.instr.array.type
     array, lanes = scratch_matrix(e, type, depth.size, columns.size), e.b.target.lanes(type.itemsize)
     if rest := columns.size % lanes:
@@ -163,7 +165,7 @@ def _pack_matrix(e: Emitter, factor: Factor, starts: Starts, depth: Box, columns
 
 def _pack_right(
     e: Emitter,
-    factor: Factor,
+    factor: GemmOperand,
     starts: Starts,
     depth: Box,
     columns: Box,
@@ -194,7 +196,7 @@ class _Side(NamedTuple):
     loops: dict[Var, int]  # by how much a step of each moves along it
 
 
-def _pack_patch(e: Emitter, factor: Factor, starts: Starts, extents: dict[Var, int]) -> View:
+def _pack_patch(e: Emitter, factor: GemmOperand, starts: Starts, extents: dict[Var, int]) -> View:
     """Copy the elements that the boxes touch, without turning them. Windows that overlap share their elements."""
     type = factor.instr.array.type
     sides = [side for d, index in enumerate(factor.point) for side in _sides(d, index, extents)]

@@ -6,7 +6,7 @@ adds the two products. So each factor is packed with two steps of the sum in eve
 
 from __future__ import annotations
 
-from hlo_tools.analysis.contractions import Contraction, Factor, substituted
+from hlo_tools.analysis.contractions import Contraction, GemmOperand, substituted
 from hlo_tools.analysis.indices import Index, Var, index_of, vars_of
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, Type, Value
@@ -24,15 +24,15 @@ _HALF = 16
 
 def in_pairs(target: Target, c: Contraction) -> Contraction:
     """The same sums from paired factors, where that is possible and pays."""
-    factors, type = (c.left, c.right), c.left.instr.array.type
+    factors, type = (c.lhs, c.rhs), c.lhs.instr.array.type
     if not (target.triple.startswith("x86_64") and type.is_integer and type.bits == 2 * _HALF):
         return c
-    loop = next((loop for loop in reversed(c.depth) if all(_can_pair(factor, loop) for factor in factors)), None)
+    loop = next((loop for loop in reversed(c.k) if all(_can_pair(factor, loop) for factor in factors)), None)
     if loop is None or not all(_fits_half(factor.instr) for factor in factors):
         return c
     pair = Var(ceil_div(loop.size, 2))
-    depth = tuple(x for x in (pair if x is loop else x for x in c.depth) if x.size > 1)
-    return c._replace(left=_paired(c.left, loop, pair), right=_paired(c.right, loop, pair), depth=depth, is_paired=True)
+    depth = tuple(x for x in (pair if x is loop else x for x in c.k) if x.size > 1)
+    return c._replace(lhs=_paired(c.lhs, loop, pair), rhs=_paired(c.rhs, loop, pair), k=depth, is_paired=True)
 
 
 def multiply_pairs(b: LoopBuilder, x: Value, y: Value) -> Value:
@@ -62,11 +62,11 @@ def _is_zero(x: Instruction) -> bool:
     return isinstance(x.op, ops.Constant) and not x.op.literal.values().any()
 
 
-def _dimension(factor: Factor, loop: Var) -> int:
+def _dimension(factor: GemmOperand, loop: Var) -> int:
     return next(d for d, index in enumerate(factor.point) if loop in index.terms)
 
 
-def _can_pair(factor: Factor, loop: Var) -> bool:
+def _can_pair(factor: GemmOperand, loop: Var) -> bool:
     """The loop must run along a whole dimension, or else begin at even positions and take an even number of steps."""
     d = _dimension(factor, loop)
     rest = factor.point[d] - index_of(loop)
@@ -75,7 +75,7 @@ def _can_pair(factor: Factor, loop: Var) -> bool:
     return loop not in rest.terms and (is_whole or is_even)
 
 
-def _paired(factor: Factor, loop: Var, pair: Var) -> Factor:
+def _paired(factor: GemmOperand, loop: Var, pair: Var) -> GemmOperand:
     b, x, d = _Detached(), factor.instr, _dimension(factor, loop)
     padding = [PadDim(0, size % 2 * (n == d), 0) for n, size in enumerate(x.array.dims)]
     x = b.pad(x, b.constant(x.array.type, 0), padding)
@@ -84,7 +84,7 @@ def _paired(factor: Factor, loop: Var, pair: Var) -> Factor:
     both = b.emit(ops.Or(), low, b.emit(ops.ShiftLeft(), high, b.full(high.array, _HALF)))
     values: dict[Var, Index] = {var: index_of(var) for var in vars_of(factor.point)} | {loop: index_of(pair) * 2}
     point = substituted(factor.point, values)
-    return Factor(both, (*point[:d], point[d] // 2, *point[d + 1 :]), factor.free)
+    return GemmOperand(both, (*point[:d], point[d] // 2, *point[d + 1 :]), factor.free)
 
 
 class _Detached(Builder):

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from hlo_tools.analysis.contractions import Contraction, contraction_of, loops_in, steps_of, substituted
+from hlo_tools.analysis.contractions import Contraction, contraction_of, loops_in, substituted, trip_count
 from hlo_tools.analysis.indices import Index, Point, unflattened
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, stored_type
@@ -43,18 +43,18 @@ def emit_contraction(kernel: GridKernel, body: Computation, hero: Instruction) -
 def _with_adjacent_columns(c: Contraction) -> Contraction:
     """Neighbouring threads store neighbouring columns, so those should be the nearer together in the result."""
     innermost = [loop for loop in loops_in(c.result) if loop not in c.batch][-1]
-    return c.swapped() if innermost in c.left.free else c
+    return c.swapped() if innermost in c.m else c
 
 
 def _result_dims(c: Contraction) -> tuple[int, int, int]:
-    return steps_of(c.batch), steps_of(c.left.free), steps_of(c.right.free)
+    return trip_count(c.batch), trip_count(c.m), trip_count(c.n)
 
 
 class _Block:
     def __init__(self, kernel: GridKernel, c: Contraction, tiling: Tiling) -> None:
         self.b = b = GridBuilder(kernel, tiling.threads)
         self.e = e = Emitter(b)
-        self.c, self.tiling, self.type = c, tiling, c.left.instr.array.type
+        self.c, self.tiling, self.type = c, tiling, c.lhs.instr.array.type
         rows, columns, itemsize = tiling.rows, tiling.columns, self.type.itemsize
         self.split, self.matrix, down, across = unflattened(e.variable(b.block, tiling.blocks), tiling.grid)
         self.first_row, self.first_column = down * rows.size, across * columns.size
@@ -65,8 +65,8 @@ class _Block:
         left, right = (slab_dims(side, tiling.depth, itemsize) for side in (rows, columns))
         left_bytes = round_up(math.prod(left) * itemsize, SHARED_ALIGNMENT)
         memory = b.shared(max(left_bytes + math.prod(right) * itemsize, rows.size * columns.size * itemsize))
-        self.left = Slab(b, e, Array(memory, self.type, left), c.left, c.depth, rows)
-        self.right = Slab(b, e, Array(b.offset(memory, left_bytes), self.type, right), c.right, c.depth, columns)
+        self.left = Slab(b, e, Array(memory, self.type, left), c.lhs, c.k, rows)
+        self.right = Slab(b, e, Array(b.offset(memory, left_bytes), self.type, right), c.rhs, c.k, columns)
         self.tile = Array(memory, self.type, (rows.size, columns.size))
 
     def sums(self) -> Iterator[tuple[Point, Element]]:
@@ -136,8 +136,8 @@ def _join(b: GridBuilder, body: Computation, hero: Instruction, c: Contraction, 
 
 def _epilogue(e: Emitter, body: Computation, hero: Instruction, c: Contraction, point: Point, total: Element) -> None:
     """Round one sum, and store the outputs that follow from it. Fusion lets them read the hero at no other point."""
-    matrix, row, column = map(loop_values, (c.batch, c.left.free, c.right.free), point)
-    rounded = arithmetic.convert(e.b, total, c.left.instr.array.type, hero.array.type)
+    matrix, row, column = map(loop_values, (c.batch, c.m, c.n), point)
+    rounded = arithmetic.convert(e.b, total, c.lhs.instr.array.type, hero.array.type)
     e.bind(hero, lambda _: rounded)
     for store in output_stores(body, e.results(body), substituted(c.result, matrix | row | column), hero.array.dims):
         e.store(store.to, store.at, e.read(store.instr, store.point))

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlo_tools.analysis.contractions import Contraction, steps_of
+from hlo_tools.analysis.contractions import Contraction, trip_count
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.ir.sizes import ceil_div, power_above
 
@@ -79,16 +79,16 @@ def choose_tiling(contraction: Contraction) -> Tiling:
 
 def tilings_for(contraction: Contraction) -> Iterator[Tiling]:
     """Those that fit a block, the largest tiles first."""
-    itemsize = contraction.left.instr.array.type.itemsize
+    itemsize = contraction.lhs.instr.array.type.itemsize
     for rows, columns in itertools.product(_SIDES, repeat=2):
         if rows.threads * columns.threads >= WARP and rows.size * columns.size * itemsize <= _MOST_TILE_BYTES:
             yield _tiling(contraction, rows, columns, itemsize)
 
 
 def _tiling(contraction: Contraction, rows: Side, columns: Side, itemsize: int) -> Tiling:
-    batch, terms = steps_of(contraction.batch), steps_of(contraction.depth)
-    down = ceil_div(steps_of(contraction.left.free), rows.size)
-    across = ceil_div(steps_of(contraction.right.free), columns.size)
+    batch, terms = trip_count(contraction.batch), trip_count(contraction.k)
+    down = ceil_div(trip_count(contraction.m), rows.size)
+    across = ceil_div(trip_count(contraction.n), columns.size)
     depth = min(_DEEPEST_SLAB, _SLAB_BYTES // itemsize // max(rows.size, columns.size), power_above(terms))
     slabs = ceil_div(terms, depth)
     splits = max(1, min(_ENOUGH_BLOCKS // (batch * down * across), terms // _LEAST_SPLIT, slabs))

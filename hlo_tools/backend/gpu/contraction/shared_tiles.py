@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hlo_tools.analysis.accesses import Trace
-from hlo_tools.analysis.contractions import Factor, Loops, steps_of, substituted
+from hlo_tools.analysis.contractions import GemmOperand, Loops, substituted, trip_count
 from hlo_tools.analysis.indices import Index, Var, unflattened
 from hlo_tools.backend.emit.elements import number_element, select_element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
@@ -36,7 +36,7 @@ def slab_dims(side: Side, depth: int, itemsize: int) -> tuple[int, int]:
 class Slab:
     """Element (k, i) is term k of row i, whichever way the factor lies in memory."""
 
-    def __init__(self, b: GridBuilder, e: Emitter, array: Array, factor: Factor, terms: Loops, side: Side) -> None:
+    def __init__(self, b: GridBuilder, e: Emitter, array: Array, factor: GemmOperand, terms: Loops, side: Side) -> None:
         self.b, self.e, self.array, self.factor, self.terms, self.side = b, e, array, factor, terms, side
         self._trace = Trace([factor[:2]], e.is_known)
 
@@ -49,7 +49,7 @@ class Slab:
             row, term = first_row + i, first_term + k
             values = matrix | self._nearest(factor.free, row) | self._nearest(self.terms, term)
             element = e.read(factor.instr, substituted(factor.point, values))
-            if not term.within(count := steps_of(self.terms)):
+            if not term.within(count := trip_count(self.terms)):
                 outside = number_element(self.b, self.array.type, filler)
                 element = select_element(self.b, e.holds([count - 1 - term]), element, outside)
             e.store(self.array, (k, i), element)
@@ -76,7 +76,7 @@ class Slab:
             yield thread + turn * b.threads
 
     def _nearest(self, loops: Loops, number: Index) -> dict[Var, Index]:
-        return loop_values(loops, self.e.capped(number, steps_of(loops)))
+        return loop_values(loops, self.e.capped(number, trip_count(loops)))
 
     def _stride(self, loops: Loops) -> float:
         """How far a step of the innermost loop moves in the largest array that the factor reads."""
