@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 import hlo_tools
 from hlo_tools.analysis.fusions import runs_on_host
-from hlo_tools.analysis.index_maps import FOLDS, has_index_map
+from hlo_tools.analysis.index_maps import REDUCTIONS, has_index_map
 from hlo_tools.backend.cpu.kernels import HERO_KERNELS
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.interpreter.calls import BUILT_IN_TARGETS
@@ -100,7 +100,7 @@ def on_cpu(instr: Instruction) -> str:
     if type(op) in HERO_KERNELS:
         return "own kernel" + ", or fused" * has_index_map(instr)
     if has_index_map(instr) and not isinstance(op, ops.Map | ops.GetTupleElement):
-        return "fused fold" if isinstance(op, FOLDS) else "fused"
+        return "fused fold" if isinstance(op, REDUCTIONS) else "fused"
     if not runs_on_host(instr) and not isinstance(op, ops.Bitcast | ops.Fusion):
         return "program"
     module, pipeline = Module("example", instr.parent), find_pass("prepare-for-codegen")

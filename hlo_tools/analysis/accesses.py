@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from hlo_tools.analysis.index_maps import FOLDS, Read, dims_of, folded_dims, operand_reads
-from hlo_tools.analysis.indices import Index, Point, Var, flattened, inner_point, vars_of
+from hlo_tools.analysis.affine import Index, Point, Var, flattened, inner_point, vars_of
+from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction, post_order
 from hlo_tools.ir.op import Trait
@@ -26,7 +26,7 @@ class Access(NamedTuple):
 def element_cost(instr: Instruction) -> float:
     """About how many simple operations one element takes, or one step of a fold."""
     op = instr.op
-    if isinstance(op, FOLDS):
+    if isinstance(op, REDUCTIONS):
         return sum(map(element_cost, op.callees[0])) if op.callees else 1
     if isinstance(op, ops.Pad | ops.Concatenate | ops.DynamicUpdateSlice):
         return 2
@@ -75,7 +75,7 @@ class Trace:
             if (row_dims := staged_row_dims(instr)) is not None:
                 if (instr, point[:row_dims]) in self._rows:
                     found[instr, point[:row_dims]] = None
-            elif isinstance(instr.op, FOLDS) and not self._is_known(instr, point):
+            elif isinstance(instr.op, REDUCTIONS) and not self._is_known(instr, point):
                 found[instr, point] = None
         return list(found)
 
@@ -92,7 +92,7 @@ class Trace:
                 return [(instr, self._rows[instr, row])]
         if isinstance(instr.op, ops.Iota):
             self.positions.append(point[instr.op.iota_dimension])
-        inner = self._loop(folded_dims(instr), point) if isinstance(instr.op, FOLDS) else ()
+        inner = self._loop(reduction_sizes(instr), point) if isinstance(instr.op, REDUCTIONS) else ()
         if cost := element_cost(instr):
             variables = vars_of(point + inner)
             self.work[variables] = self.work.get(variables, 0) + cost

@@ -11,8 +11,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hlo_tools.analysis.index_maps import folded_dims, operand_reads
-from hlo_tools.analysis.indices import Index, Point, Var, fresh_point, index_of, vars_of, weighted_sum
+from hlo_tools.analysis.affine import Index, Point, Var, fresh_point, index_of, vars_of, weighted_sum
+from hlo_tools.analysis.index_maps import operand_reads, reduction_sizes
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim
@@ -80,7 +80,7 @@ def is_worth_tiling(instr: Instruction) -> bool:
 
 def reuses_operands(instr: Instruction) -> bool:
     """Tiling pays by using each value of both operands several times. Otherwise a reduction is as quick."""
-    products = instr.array.size * math.prod(folded_dims(instr))
+    products = instr.array.size * math.prod(reduction_sizes(instr))
     if products < _LEAST_PRODUCTS or any(x.array.size == 0 for x in instr.operands):
         return False
     m, n, k = _gemm_sizes(instr)
@@ -89,7 +89,7 @@ def reuses_operands(instr: Instruction) -> bool:
 
 def _gemm_sizes(instr: Instruction) -> tuple[int, int, int]:
     """M, N and K, without the cost of finding the loops."""
-    op, dims, k = instr.op, instr.array.dims, math.prod(folded_dims(instr))
+    op, dims, k = instr.op, instr.array.dims, math.prod(reduction_sizes(instr))
     if isinstance(op, ops.Convolution):
         features = dims[op.dim_labels.output_feature]
         return instr.array.size // features, features // (op.feature_group_count * op.batch_group_count), k
@@ -101,7 +101,7 @@ def _gemm_sizes(instr: Instruction) -> tuple[int, int, int]:
 def contraction_of(instr: Instruction) -> Contraction:
     """The operands may be detached instructions, which belong to no computation."""
     lhs, rhs = (_converted(x, accumulator_type(instr.array.type)) for x in instr.operands)
-    result, inner = fresh_point(instr.array.dims)[0], fresh_point(folded_dims(instr))[0]
+    result, inner = fresh_point(instr.array.dims)[0], fresh_point(reduction_sizes(instr))[0]
     if isinstance(instr.op, ops.Convolution):
         result, lhs_point, rhs_point = _convolution_points(instr, result, inner)
         lhs = _padded_image(instr, lhs)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from hlo_tools.analysis.accesses import Trace
+from hlo_tools.analysis.affine import flattened, fresh_point, reshaped
 from hlo_tools.analysis.contractions import is_worth_tiling
 from hlo_tools.analysis.index_maps import dims_of, has_index_map
-from hlo_tools.analysis.indices import flattened, fresh_point, reshaped
 from hlo_tools.analysis.scans import scan_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction

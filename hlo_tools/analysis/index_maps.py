@@ -11,8 +11,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from hlo_tools.analysis.affine import ZERO, Index, Lookup, Point, fixed, index_of, reshaped
 from hlo_tools.analysis.dimensions import dot_dimensions, others
-from hlo_tools.analysis.indices import ZERO, Index, Lookup, Point, fixed, index_of, reshaped
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.graph import Instruction
@@ -30,13 +30,13 @@ class Read(NamedTuple):
 
 _MAPS = OpTable[Callable[[Any, Point, Point], list[Read]]]()
 _maps = _MAPS.handles
-FOLDS = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Convolution)
+REDUCTIONS = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Convolution)
 
 
 def has_index_map(instr: Instruction) -> bool:
     op = instr.op
     if isinstance(op, ops.GetTupleElement):
-        return isinstance(instr.operands[0].op, FOLDS)
+        return isinstance(instr.operands[0].op, REDUCTIONS)
     if isinstance(op, ops.BitcastConvert):
         return instr.array.rank == instr.operands[0].array.rank
     if isinstance(op, ops.DynamicSlice | ops.DynamicUpdateSlice):
@@ -49,7 +49,7 @@ def dims_of(instr: Instruction) -> tuple[int, ...]:
     return instr.shape.arrays()[0].dims
 
 
-def folded_dims(instr: Instruction) -> tuple[int, ...]:
+def reduction_sizes(instr: Instruction) -> tuple[int, ...]:
     """The sizes of the loops that one element of a reduction, a window, a dot or a convolution takes."""
     match op := instr.op:
         case ops.Reduce():
@@ -64,7 +64,7 @@ def folded_dims(instr: Instruction) -> tuple[int, ...]:
 
 
 def operand_reads(instr: Instruction, point: Point, inner: Point = ()) -> list[Read]:
-    """One read for each operand, in order, with `inner` running over `folded_dims`.
+    """One read for each operand, in order, with `inner` running over `reduction_sizes`.
 
     A concatenate lists only the operands that `point` can reach. An operand that holds indices may be read several
     times, and these reads come last.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hlo_tools.analysis.fusions import outputs_of, runs_on_host, updated_operands
-from hlo_tools.analysis.index_maps import dims_of, folded_dims
+from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.analysis.trip_counts import trip_count
 from hlo_tools.backend.buffers.assignment import Assignment, Buffer
 from hlo_tools.backend.emit.kernel import NamedKernel, Phase
@@ -109,7 +109,7 @@ def _elements(instr: Instruction) -> int:
     if not isinstance(instr.op, ops.Fusion):
         return 0
     body = instr.op.calls
-    reductions = [math.prod(dims_of(x) + dims) for x in body if (dims := folded_dims(x))]
+    reductions = [math.prod(dims_of(x) + dims) for x in body if (dims := reduction_sizes(x))]
     if instr.op.output_to_operand_aliasing:
         visited = body.root.operands[len(updated_operands(body.root)) :]
     else:
@@ -131,7 +131,7 @@ class _LoopFunction:
         self._b = b = LoopBuilder(target, (PTR, I64, PTR))
         self._assignment, self._kernels = assignment, kernels
         self.buffers = self._used_buffers(loop)
-        homes = [b.load(b.offset(b.parameters[0], n, PTR), PTR, fixed=True) for n in range(len(self.buffers))]
+        homes = [b.load(b.offset(b.parameters[0], n, PTR), PTR, invariant=True) for n in range(len(self.buffers))]
         self._at = dict(zip(self.buffers, homes, strict=True))
         self._written: set[Buffer] = set()
         copied = self._copy_in()
@@ -186,7 +186,7 @@ class _LoopFunction:
             self._computation(op.body)
             return [count[0] + 1]
 
-        b.repeat([b.index(0)], test, iterate)
+        b.while_loop([b.index(0)], test, iterate)
 
     def _computation(self, computation: Computation) -> None:
         for instr in self._assignment.liveness[computation].order:

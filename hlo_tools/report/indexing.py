@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from rich.console import RenderableType
 
 from hlo_tools.analysis.accesses import live_reads
+from hlo_tools.analysis.affine import Atom, FloorDiv, Index, Lookup, Point, Var, fresh_point, inner_point
 from hlo_tools.analysis.fusions import outputs_of
-from hlo_tools.analysis.index_maps import dims_of, folded_dims, has_index_map
-from hlo_tools.analysis.indices import Atom, Index, Lookup, Point, Quotient, Var, fresh_point, inner_point
+from hlo_tools.analysis.index_maps import dims_of, has_index_map, reduction_sizes
 from hlo_tools.analysis.origins import Origins
 from hlo_tools.errors import HloError
 from hlo_tools.ir import ops
@@ -68,7 +68,7 @@ def _reads(instr: Instruction, at: _Map | None) -> Iterator[tuple[Instruction, _
     if at is None or not has_index_map(instr) or any(0 in x.dims for x in instr.shape.arrays()):
         yield from ((operand, None) for operand in instr.operands)
         return
-    inner, _ = inner_point(folded_dims(instr), at.point)
+    inner, _ = inner_point(reduction_sizes(instr), at.point)
     for read in live_reads(instr, at.point, inner):
         is_short = sum(index.length for index in read.point) <= _LONGEST
         yield read.operand, _Map(read.point, tuple(dict.fromkeys(at.guards + read.guards))) if is_short else None
@@ -120,11 +120,11 @@ class _Writer:
     def _term(self, atom: Atom, modulus: int, factor: int) -> str:
         text = f"{self._bracketed(_dividend(atom))} % {modulus}" if modulus else self._atom(atom)
         if abs(factor) == 1:
-            return f"({text})" if factor < 0 and isinstance(atom, Quotient) else text
-        return f"{abs(factor)} * ({text})" if isinstance(atom, Quotient) else f"{abs(factor)} * {text}"
+            return f"({text})" if factor < 0 and isinstance(atom, FloorDiv) else text
+        return f"{abs(factor)} * ({text})" if isinstance(atom, FloorDiv) else f"{abs(factor)} * {text}"
 
     def _atom(self, atom: Atom) -> str:
-        if isinstance(atom, Quotient):
+        if isinstance(atom, FloorDiv):
             return f"{self._bracketed(atom.dividend)} // {atom.divisor}"
         if isinstance(atom, Lookup):
             name, indices = self._renamed.get(atom.instr, atom.instr).name, ", ".join(map(self._index, atom.point))
@@ -140,7 +140,7 @@ class _Writer:
 
 
 def _dividend(atom: Atom) -> Index:
-    assert isinstance(atom, Quotient)
+    assert isinstance(atom, FloorDiv)
     return atom.dividend
 
 
@@ -148,7 +148,7 @@ def _with_remainders(index: Index) -> list[tuple[tuple[Atom, int], int]]:
     """The terms, with `x - c * (x // c)` put together again as the quotient and the modulus c. Others have 0."""
     terms, remainders = dict(index.terms), []
     for atom in sorted(terms, key=lambda atom: -atom.length):
-        if isinstance(atom, Quotient) and terms.get(atom, 1) % atom.divisor == 0:
+        if isinstance(atom, FloorDiv) and terms.get(atom, 1) % atom.divisor == 0:
             times = -terms[atom] // atom.divisor
             if all(terms.get(x) == factor * times for x, factor in atom.dividend.terms.items()):
                 for x in (atom, *atom.dividend.terms):

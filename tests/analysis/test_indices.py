@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from hlo_tools.analysis.indices import Var, fixed, flattened, fresh_point, index_of, reshaped
+from hlo_tools.analysis.affine import Var, fixed, flattened, fresh_point, index_of, reshaped
 
 
 def random_expression(rng, variables, depth):

@@ -41,7 +41,7 @@ q = u32[] add(scaled, b)
 upper = u32[] shift-left(p, half)
 lower = u32[] and(q, mask)
 r = u32[] or(upper, lower)"""
-FOLDS = [
+REDUCTIONS = [
     *((type, "add", "0") for type in ("f32", "f64", "bf16", "f16", "s32", "s64", "u8", "s4")),
     ("c64", "add", "(0, 0)"),
     ("f32", "maximum", "-inf"),
@@ -56,7 +56,7 @@ FOLDS = [
 
 
 def random_scan(seed):
-    rng, (type, reducer, initial) = np.random.default_rng(seed), FOLDS[seed % len(FOLDS)]
+    rng, (type, reducer, initial) = np.random.default_rng(seed), REDUCTIONS[seed % len(REDUCTIONS)]
     dims = [pick(rng, [1, 2, 3, 8, 13] * 5 + [0]) for _ in range(rng.integers(3))]
     dims.insert(along := rng.integers(len(dims) + 1), pick(rng, [33, 34, 35, 64, 201]))
     text = scan_module(type, dims, along, rng.random() < 0.5, reducer, initial)

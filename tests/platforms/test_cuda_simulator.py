@@ -65,7 +65,7 @@ def rotations(barriers):
                 b.barrier()
             return [x]
 
-        give(b, *b.fold(0, 3, 1, [own(b)], turn))
+        give(b, *b.for_loop(0, 3, 1, [own(b)], turn))
 
     return body
 
@@ -89,7 +89,7 @@ def test_warps_shuffle_on_their_own_and_keep_their_stacks(reverse):
     def body(b):
         kept = b.stack(8)
         b.store(kept, own(b))
-        (x,) = b.fold(0, b.warp + 1, 1, [own(b)], lambda _, x: [b.warp_shuffle(x[0], b.lane + 1)])
+        (x,) = b.for_loop(0, b.warp + 1, 1, [own(b)], lambda _, x: [b.warp_shuffle(x[0], b.lane + 1)])
         give(b, x + b.load(kept, I64))
 
     warps = NUMBERS.reshape(BLOCKS, 2, 32)

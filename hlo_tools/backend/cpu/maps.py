@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from hlo_tools.analysis.affine import Index, Point
 from hlo_tools.analysis.index_maps import slice_starts
-from hlo_tools.analysis.indices import Index, Point
 from hlo_tools.backend.cpu.nest import emit_nest
 from hlo_tools.backend.emit.fusion.emitter import Emitter
-from hlo_tools.backend.emit.fusion.stores import Store, output_stores
+from hlo_tools.backend.emit.fusion.iteration_space import ElementStore, output_stores
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.ir.graph import Computation, Instruction
 
@@ -27,7 +27,7 @@ def emit_update(kernel: Kernel, body: Computation, hero: Instruction) -> None:
         e.variable(e.value(start), start.high + 1) for start in slice_starts(starts, result.dims, update.array.dims)
     ]
 
-    def stores(point: Point) -> list[Store]:
-        return [Store(update, point, result, tuple(map(Index.__add__, point, first)))]
+    def stores(point: Point) -> list[ElementStore]:
+        return [ElementStore(update, point, result, tuple(map(Index.__add__, point, first)))]
 
     e.b.add_phase(emit_nest(e, update.array.dims, stores, parallel=True))

@@ -14,14 +14,21 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Trace, staged_row_dims
+from hlo_tools.analysis.affine import Index, Point, Var, fixed, fresh_point, vars_of
 from hlo_tools.analysis.index_maps import dims_of
-from hlo_tools.analysis.indices import Index, Point, Var, fixed, fresh_point, vars_of
 from hlo_tools.backend.cpu.columns import LEAST_CHUNK, Columns, column_fold
 from hlo_tools.backend.cpu.transposes import tile_axis, tile_size, transposed_reads
-from hlo_tools.backend.emit.fusion.axes import CHEAP_WORK, Axis, Body, Plan, most_runs
 from hlo_tools.backend.emit.fusion.emitter import Emitter, unstaged
 from hlo_tools.backend.emit.fusion.indexing import Array
-from hlo_tools.backend.emit.fusion.stores import Store, body_of
+from hlo_tools.backend.emit.fusion.iteration_space import (
+    CHEAP_WORK,
+    Axis,
+    ElementStore,
+    IterationSpace,
+    LoopBody,
+    body_of,
+    most_runs,
+)
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
@@ -43,7 +50,9 @@ class _Level(NamedTuple):
     chunk: int  # elements a task
 
 
-def emit_nest(e: Emitter, dims: Sequence[int], stores: Callable[[Point], Sequence[Store]], *, parallel: bool) -> int:
+def emit_nest(
+    e: Emitter, dims: Sequence[int], stores: Callable[[Point], Sequence[ElementStore]], *, parallel: bool
+) -> int:
     """Run `stores` at each point. Returns the number of tasks, which is 1 unless `parallel`."""
     if 0 in dims:
         return 1
@@ -52,11 +61,11 @@ def emit_nest(e: Emitter, dims: Sequence[int], stores: Callable[[Point], Sequenc
 
 class _Nest:
     def __init__(
-        self, e: Emitter, dims: Sequence[int], stores: Callable[[Point], Sequence[Store]], repeats: int = 1
+        self, e: Emitter, dims: Sequence[int], stores: Callable[[Point], Sequence[ElementStore]], repeats: int = 1
     ) -> None:
         """`repeats` says how often the whole nest runs."""
         self.e, self.b, self.stores, self.repeats = e, e.b, stores, repeats
-        self.plan = plan = Plan(e.b.target, dims, self._body, e.is_known)
+        self.plan = plan = IterationSpace(e.b.target, dims, self._body, e.is_known)
         loops = [(instr, vars_of(point)) for instr, point in plan.trace.loops()]
         self.hoists = {plan.depth(needed) for _, needed in loops if needed.isdisjoint(plan.trace.outer)}
         in_rows = frozenset[Var]().union(*(needed for instr, needed in loops if staged_row_dims(instr) is not None))
@@ -88,7 +97,7 @@ class _Nest:
 
     # Planning
 
-    def _body(self, point: Point) -> Body:
+    def _body(self, point: Point) -> LoopBody:
         return body_of(self.stores(point))
 
     def _width(self, axis: Axis) -> int:
@@ -215,7 +224,7 @@ class _Nest:
         array = Array(self.b.scratch(math.prod(dims) * type.itemsize), type, dims)
         plain = unstaged(instr)
         rows = self.repeats * math.prod(dims_of(instr)[: len(row)])
-        _Nest(self.e, dims, lambda point: [Store(plain, row + point, array, point)], rows).emit(parallel=False)
+        _Nest(self.e, dims, lambda point: [ElementStore(plain, row + point, array, point)], rows).emit(parallel=False)
         self.e.remember_row(instr, row, array)
 
     def _innermost(self, indices: list[Index], tile_rows: int) -> None:
@@ -240,7 +249,7 @@ class _Nest:
             self.e.store_run(store.to, store.at, run)
 
 
-def _pays_to_interleave(plan: Plan, otherwise: Axis | None) -> bool:
+def _pays_to_interleave(plan: IterationSpace, otherwise: Axis | None) -> bool:
     """Whether to unroll a short last axis, as of colours or pairs, and put the one before it along the lanes."""
     if len(plan.axes) < 2:
         return False

@@ -12,12 +12,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlo_tools.analysis.indices import ZERO, Index, Point, reshaped
+from hlo_tools.analysis.affine import ZERO, Index, Point, reshaped
 from hlo_tools.backend.cpu.walks import Shares
 from hlo_tools.backend.emit.elements import Element, number_element, select_element
-from hlo_tools.backend.emit.fusion.cumulation import Cumulation
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
+from hlo_tools.backend.emit.fusion.scans import ScanArithmetic
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir.graph import Computation, Instruction
@@ -30,7 +30,7 @@ _LEAST_PART = 65536  # elements
 _MAX_PARTS = 32
 
 
-class _Plan(Cumulation):
+class _Plan(ScanArithmetic):
     def __init__(self, kernel: Kernel, body: Computation, hero: Instruction) -> None:
         super().__init__(body, hero)
         monoid = self.scan.monoid
@@ -103,7 +103,7 @@ class _Sweep:
             return self._step(tuple(carry), e.variable(step, steps) * plan.along, plan.along, ZERO, stores)
 
         first = [b.splat(x, plan.along * plan.across) for x in e.load(self.carries, at)]
-        carry = tuple(b.fold(start, stop, 1, first, advance))
+        carry = tuple(b.for_loop(start, stop, 1, first, advance))
         if plan.along > 1:
             carry = tuple(b.extract(x, 0) for x in carry)
         e.store(self.carries, at, carry)
@@ -170,7 +170,7 @@ def _tabulate_powers(kernel: Kernel, plan: _Plan) -> None:
         e.store(plan.powers_table(b), (e.variable(i, plan.length),), tuple(power))
         return e.call(plan.hero.op.to_apply, [tuple(power), initial])[0]
 
-    b.fold(0, plan.length, 1, initial, step)
+    b.for_loop(0, plan.length, 1, initial, step)
     b.add_phase(1)
 
 

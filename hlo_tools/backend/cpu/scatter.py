@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from hlo_tools.analysis.accesses import Trace
-from hlo_tools.analysis.indices import ZERO, Index, Point, Var, flattened, index_of, unflattened
+from hlo_tools.analysis.affine import ZERO, Index, Point, Var, flattened, index_of, unflattened
 from hlo_tools.backend.cpu.nest import TASK_COST
 from hlo_tools.backend.cpu.walks import Shares, each_point, vectors
 from hlo_tools.backend.emit.fusion.emitter import Emitter
@@ -84,7 +84,7 @@ class _Walk:
             return self._numbered(b.load(b.offset(numbers, i, I64), I64))
 
         with b.loop(0, self.count, _BLOCK) as first:
-            (found,) = b.fold(first, b.op("smin", first + _BLOCK, self.count), 1, [b.index(0)], sift)
+            (found,) = b.for_loop(first, b.op("smin", first + _BLOCK, self.count), 1, [b.index(0)], sift)
             with b.loop(0, found) as i:
                 self._prefetch(listed(b.op("smin", i + _AHEAD, found - 1)))
                 self._apply(listed(i))

@@ -8,21 +8,21 @@ from __future__ import annotations
 
 import math
 
-from hlo_tools.analysis.indices import Index, Point
+from hlo_tools.analysis.affine import Index, Point
 from hlo_tools.backend.cpu.nest import emit_nest
 from hlo_tools.backend.cpu.walks import Shares, each_point, vectors
 from hlo_tools.backend.emit.elements import Element, select_element
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
-from hlo_tools.backend.emit.fusion.selection import NO_TAP, Window
-from hlo_tools.backend.emit.fusion.stores import Store
+from hlo_tools.backend.emit.fusion.iteration_space import ElementStore
+from hlo_tools.backend.emit.fusion.select_and_scatter import NO_TAP, SelectionWindow
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
 from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.graph import Computation, Instruction
 
 
-def _scatter(window: Window, result: Array, chosen: Value) -> None:
+def _scatter(window: SelectionWindow, result: Array, chosen: Value) -> None:
     """Combine the source's element with that of the result at the tap that each lane chose."""
     e, b, value = window.e, window.b, window.e.read(window.source, window.place)
 
@@ -63,10 +63,10 @@ def emit_select_and_scatter(kernel: Kernel, body: Computation, hero: Instruction
 
     shares = Shares([dims[d] for d in apart], cost)
     with shares.loop(e) as outer:
-        emit_nest(e, slab, lambda point: [Store(initial, (), result, arranged(*outer, *point))], parallel=False)
+        emit_nest(e, slab, lambda point: [ElementStore(initial, (), result, arranged(*outer, *point))], parallel=False)
         if 0 not in places:
             with each_point(e, [places[d] for d in ordered]) as inner:
                 for index in vectors(e, math.prod(dims[d] for d in vector), kernel.target.lanes(4)):
-                    window = Window(e, hero, arranged(*outer, *inner, index))
+                    window = SelectionWindow(e, hero, arranged(*outer, *inner, index))
                     _scatter(window, result, window.select())
     e.b.add_phase(shares.tasks)

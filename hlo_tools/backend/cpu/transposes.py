@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from hlo_tools.analysis.accesses import Access, Node, Trace
-from hlo_tools.analysis.indices import Index, Var, index_of
-from hlo_tools.backend.emit.fusion.axes import Axis, Plan
+from hlo_tools.analysis.affine import Index, Var, index_of
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE, Array
+from hlo_tools.backend.emit.fusion.iteration_space import Axis, IterationSpace
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir import ops
@@ -18,11 +18,11 @@ _LEAST_ELEMENTS = 2048  # a smaller array does not repay the time to compile the
 _MOST_TILES = 4
 
 
-def tile_size(plan: Plan) -> int:
+def tile_size(plan: IterationSpace) -> int:
     return min(max(plan.lanes, 4), 16)
 
 
-def tile_axis(plan: Plan, vector: Axis | None) -> Axis | None:
+def tile_axis(plan: IterationSpace, vector: Axis | None) -> Axis | None:
     """The axis along which those reads are contiguous that would otherwise be gathers."""
     if vector is None or plan.trace.outer or vector.size < tile_size(plan) or vector.step.runs < _LEAST_ELEMENTS:
         return None

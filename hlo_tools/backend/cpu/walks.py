@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from hlo_tools.analysis.indices import Index, Point, unflattened
+from hlo_tools.analysis.affine import Index, Point, unflattened
 from hlo_tools.backend.cpu.nest import MAX_TASKS, TASK_COST
 from hlo_tools.backend.emit.fusion.indexing import Indexer
 from hlo_tools.ir.sizes import ceil_div

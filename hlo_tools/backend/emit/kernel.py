@@ -73,7 +73,7 @@ class PhaseBuilder(LoopBuilder):
         self._scratch_bytes = 0
 
     def operand(self, number: int) -> Value:
-        return self.load(self.offset(self._buffers, number, PTR), PTR, fixed=True)
+        return self.load(self.offset(self._buffers, number, PTR), PTR, invariant=True)
 
     def result(self, number: int) -> Value:
         return self.operand(self.kernel.operand_count + number)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from hlo_tools.analysis.affine import Index, Point
 from hlo_tools.analysis.index_maps import dims_of, slice_starts
-from hlo_tools.analysis.indices import Index, Point
-from hlo_tools.backend.emit.fusion.axes import Body, Plan
 from hlo_tools.backend.emit.fusion.emitter import Emitter
-from hlo_tools.backend.emit.fusion.stores import Store, body_of, output_stores
+from hlo_tools.backend.emit.fusion.iteration_space import ElementStore, IterationSpace, LoopBody, body_of, output_stores
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
 from hlo_tools.backend.gpu.rows import BLOCK_THREADS, RowSchedule, row_schedule
@@ -22,7 +21,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div, round_up
 
 # What to store at a point. It is asked with several emitters, since how to build a launch depends on the answer.
-Stores = Callable[[Emitter, Point], Sequence[Store]]
+Stores = Callable[[Emitter, Point], Sequence[ElementStore]]
 
 _LARGE = 2**18  # elements; beyond this there are threads enough, and each takes several to spread its setup
 _ELEMENTS_PER_THREAD = 4
@@ -33,7 +32,7 @@ def emit_map(kernel: GridKernel, body: Computation) -> None:
     if pieces := reduction and Pieces(kernel, reduction):
         pieces.launch()
 
-    def stores(e: Emitter, point: Point) -> list[Store]:
+    def stores(e: Emitter, point: Point) -> list[ElementStore]:
         if pieces:
             pieces.bind(e)
         return output_stores(body, e.results(body), point, dims)
@@ -46,8 +45,8 @@ def emit_update(kernel: GridKernel, body: Computation, hero: Instruction) -> Non
     _, update, *starts = hero.operands
     first = slice_starts(starts, hero.array.dims, update.array.dims)
 
-    def stores(e: Emitter, point: Point) -> list[Store]:
-        return [Store(update, point, e.results(body)[0], tuple(map(Index.__add__, point, first)))]
+    def stores(e: Emitter, point: Point) -> list[ElementStore]:
+        return [ElementStore(update, point, e.results(body)[0], tuple(map(Index.__add__, point, first)))]
 
     emit_nest(kernel, update.array.dims, stores)
 
@@ -58,10 +57,10 @@ def emit_nest(kernel: GridKernel, dims: Sequence[int], stores: Stores) -> None:
         return
     draft = Emitter(GridBuilder(kernel))
 
-    def body(point: Point) -> Body:
+    def body(point: Point) -> LoopBody:
         return body_of(stores(draft, point))
 
-    plan = Plan(kernel.target, dims, body, draft.is_known)
+    plan = IterationSpace(kernel.target, dims, body, draft.is_known)
     if schedule := row_schedule(plan):
         _by_teams(kernel, plan, schedule, stores)
     elif tiling := tiling_for(plan, body, draft):
@@ -71,7 +70,7 @@ def emit_nest(kernel: GridKernel, dims: Sequence[int], stores: Stores) -> None:
         _by_threads(kernel, plan, stores)
 
 
-def _by_threads(kernel: GridKernel, plan: Plan, stores: Stores) -> None:
+def _by_threads(kernel: GridKernel, plan: IterationSpace, stores: Stores) -> None:
     size = size_of(plan.axes)
     b = GridBuilder(kernel, min(BLOCK_THREADS, round_up(size, WARP)))
     e, span = Emitter(b), b.threads * (_ELEMENTS_PER_THREAD if size > _LARGE and not plan.trace.outer else 1)
@@ -81,7 +80,7 @@ def _by_threads(kernel: GridKernel, plan: Plan, stores: Stores) -> None:
     b.launch(ceil_div(size, span))
 
 
-def _by_teams(kernel: GridKernel, plan: Plan, schedule: RowSchedule, stores: Stores) -> None:
+def _by_teams(kernel: GridKernel, plan: IterationSpace, schedule: RowSchedule, stores: Stores) -> None:
     b = GridBuilder(kernel, schedule.threads)
     team = Team(b, schedule.seating, schedule.blocks)
     e, outer, inner = team.e, plan.axes[: schedule.depth], plan.axes[schedule.depth :]
@@ -90,7 +89,7 @@ def _by_teams(kernel: GridKernel, plan: Plan, schedule: RowSchedule, stores: Sto
     row, span = digits(b, b.op("smin", number, schedule.teams - 1), (size_of(outer), schedule.spans))
     indices, first = indices_at(e, row, outer), span * schedule.span
 
-    def stores_at(point: Point) -> Sequence[Store]:
+    def stores_at(point: Point) -> Sequence[ElementStore]:
         return stores(e, plan.point([*indices, *point]))
 
     rest = team.prepare([axis.size for axis in inner], lambda point: body_of(stores_at(point)))
@@ -109,7 +108,7 @@ def _visit(b: GridBuilder, start: Value, stop: Value, step: int) -> Iterator[Val
         yield number
 
 
-def _write(e: Emitter, stores: Sequence[Store]) -> None:
+def _write(e: Emitter, stores: Sequence[ElementStore]) -> None:
     """All loads come before any store, as a result may share the buffer of an operand."""
     elements = [e.read(store.instr, store.point) for store in stores]
     for store, element in zip(stores, elements, strict=True):

@@ -6,9 +6,9 @@ import math
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import staged_row_dims
-from hlo_tools.analysis.index_maps import dims_of, folded_dims
-from hlo_tools.analysis.indices import vars_of
-from hlo_tools.backend.emit.fusion.axes import Plan
+from hlo_tools.analysis.affine import vars_of
+from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
+from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.spaces import size_of
 from hlo_tools.backend.gpu.thread_groups import LEAST_SHARED_STEPS, Seating
@@ -43,7 +43,7 @@ class _Loop(NamedTuple):
     is_staged: bool
 
 
-def row_schedule(plan: Plan) -> RowSchedule | None:
+def row_schedule(plan: IterationSpace) -> RowSchedule | None:
     """None where each thread does best to compute whole elements by itself."""
     loops = _loops(plan)
     staged = [loop.depth for loop in loops if loop.is_staged]
@@ -54,18 +54,18 @@ def row_schedule(plan: Plan) -> RowSchedule | None:
     return min(choices, key=lambda schedule: _duration(schedule, loops), default=None)
 
 
-def _loops(plan: Plan) -> list[_Loop]:
+def _loops(plan: IterationSpace) -> list[_Loop]:
     """Those that are not inside another."""
     found = []
     for instr, point in plan.trace.loops():
         if (needed := vars_of(point)).isdisjoint(plan.trace.outer):
             is_staged = staged_row_dims(instr) is not None
-            steps = math.prod(dims_of(instr)[len(point) :] if is_staged else folded_dims(instr))
+            steps = math.prod(dims_of(instr)[len(point) :] if is_staged else reduction_sizes(instr))
             found.append(_Loop(plan.depth(needed), steps, is_staged))
     return found
 
 
-def _schedule(plan: Plan, loops: list[_Loop], depth: int) -> RowSchedule:
+def _schedule(plan: IterationSpace, loops: list[_Loop], depth: int) -> RowSchedule:
     rows, length = size_of(plan.axes[:depth]), size_of(plan.axes[depth:])
     steps = max(loop.steps for loop in loops if loop.depth <= depth)
     is_column = length == 1 and not any(loop.is_staged for loop in loops) and _runs_down_columns(plan)
@@ -81,7 +81,7 @@ def _schedule(plan: Plan, loops: list[_Loop], depth: int) -> RowSchedule:
     )
 
 
-def _runs_down_columns(plan: Plan) -> bool:
+def _runs_down_columns(plan: IterationSpace) -> bool:
     """Whether the folds find more adjacent elements from one result to the next than from one term to the next."""
     if not plan.axes:
         return False

@@ -13,11 +13,11 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from hlo_tools.analysis.indices import ZERO, Point, reshaped, unflattened
+from hlo_tools.analysis.affine import ZERO, Point, reshaped, unflattened
 from hlo_tools.backend.emit.elements import Element, number_element, select_element
-from hlo_tools.backend.emit.fusion.cumulation import Cumulation
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
+from hlo_tools.backend.emit.fusion.scans import ScanArithmetic
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
 from hlo_tools.backend.loop_ir.nodes import Value
@@ -36,7 +36,7 @@ _Sink = Callable[[Emitter, Point, Element], None]
 class _Table:
     """Partial folds, in the workspace."""
 
-    def __init__(self, kernel: GridKernel, fold: Cumulation, dims: tuple[int, ...]) -> None:
+    def __init__(self, kernel: GridKernel, fold: ScanArithmetic, dims: tuple[int, ...]) -> None:
         self.type, self.dims = fold.type, dims
         self.offset = kernel.reserve_workspace(math.prod(dims) * fold.type.itemsize)
 
@@ -48,7 +48,7 @@ class _Table:
 
 
 class _Scan:
-    def __init__(self, kernel: GridKernel, fold: Cumulation, dims: Sequence[int], source: _Source) -> None:
+    def __init__(self, kernel: GridKernel, fold: ScanArithmetic, dims: Sequence[int], source: _Source) -> None:
         self.kernel, self.fold, self.source = kernel, fold, source
         self.outer, self.length, self.inner = dims
         self.across = min(WARP, power_above(self.inner))  # lanes that hold different columns
@@ -115,7 +115,7 @@ class _Sweep:
 
         unused = number_element(b, scan.fold.type, 1)
         first = carries.read(e, (self.outer, self.part - 1, self.column)) if carries else unused
-        return tuple(b.fold(0, scan.steps, 1, first, step))
+        return tuple(b.for_loop(0, scan.steps, 1, first, step))
 
     def _scanned(self, terms: Element) -> Element:
         """After the step of each distance, a lane has folded twice that many of its predecessors."""
@@ -133,7 +133,7 @@ class _Sweep:
 def emit_scan(kernel: GridKernel, body: Computation, hero: Instruction) -> None:
     if hero.array.size == 0:
         return
-    fold = Cumulation(body, hero)
+    fold = ScanArithmetic(body, hero)
     dims = (fold.outer, fold.length, fold.inner)
 
     def in_array(point: Point) -> Point:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from hlo_tools.analysis.indices import ZERO, Index, Point, flattened, unflattened
+from hlo_tools.analysis.affine import ZERO, Index, Point, flattened, unflattened
 from hlo_tools.analysis.reducers import monoid_of
 from hlo_tools.backend.emit.elements import flatten, regroup
 from hlo_tools.backend.emit.fusion.emitter import Emitter
@@ -116,9 +116,9 @@ def _scatter_by_search(kernel: GridKernel, scatter: _Scatter) -> None:
                 meets, rival = _rival(e, scatter, source, number)
                 return b.choose(meets, lambda: apply(rival, parts), lambda: parts)
 
-            return b.fold(own, scatter.count(scatter.vectors), 1, old, step)
+            return b.for_loop(own, scatter.count(scatter.vectors), 1, old, step)
 
-        with b.when(b.fold(0, own, 1, [scatter.fits(e, source)], look_before)[0]):
+        with b.when(b.for_loop(0, own, 1, [scatter.fits(e, source)], look_before)[0]):
             scatter.update(e, source, walk)
 
 
@@ -166,7 +166,7 @@ class _SortedScatter:
                 return scatter.numbered(e, own, self.items, position_in(b, records[place]))
 
             def walk(old: Sequence[Value], apply: _Apply) -> Sequence[Value]:
-                return b.repeat(
+                return b.while_loop(
                     [first, *old],
                     lambda now: has_key(now[0]),
                     lambda now: [now[0] + 1, *apply(source_at(now[0]), now[1:])],

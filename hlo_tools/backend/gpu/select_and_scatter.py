@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlo_tools.analysis.indices import Index, flattened, unflattened
+from hlo_tools.analysis.affine import Index, flattened, unflattened
 from hlo_tools.backend.emit.elements import stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
-from hlo_tools.backend.emit.fusion.selection import NO_TAP, Window
+from hlo_tools.backend.emit.fusion.select_and_scatter import NO_TAP, SelectionWindow
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
 from hlo_tools.backend.loop_ir.nodes import I64, Value
 from hlo_tools.ir import ops
@@ -33,7 +33,7 @@ def emit_select_and_scatter(kernel: GridKernel, body: Computation, hero: Instruc
         b = GridBuilder(kernel)
         _select(b, hero, Array(b.workspace(offset), type, places.dims))
     b = GridBuilder(kernel)
-    _collect(b, body, hero, Array(b.workspace(offset), type, places.dims, fixed=True))
+    _collect(b, body, hero, Array(b.workspace(offset), type, places.dims, invariant=True))
 
 
 def _select(b: GridBuilder, hero: Instruction[ops.SelectAndScatter], selected: Array) -> None:
@@ -41,7 +41,7 @@ def _select(b: GridBuilder, hero: Instruction[ops.SelectAndScatter], selected: A
     e, count = Emitter(b), math.prod(selected.dims)
     with b.each_thread(count) as number:
         place = unflattened(e.variable(number, count), selected.dims)
-        window = Window(e, hero, place)
+        window = SelectionWindow(e, hero, place)
         tap = b.resize(window.select(), I64, signed=True)
         point, _ = window.locate(b.op("smax", tap, 0))
         offset = b.select(b.compare("eq", tap, NO_TAP), _NOWHERE, e.value(flattened(point, hero.array.dims)))
@@ -67,7 +67,7 @@ def _collect(b: GridBuilder, body: Computation, hero: Instruction[ops.SelectAndS
             )
 
         total = e.read(initial, ())
-        e.store(result, point, total if 0 in counts else tuple(b.fold(0, math.prod(counts), 1, total, visit)))
+        e.store(result, point, total if 0 in counts else tuple(b.for_loop(0, math.prod(counts), 1, total, visit)))
 
 
 def _first_window(e: Emitter, window: WindowDim, index: Index, last: int) -> Index:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlo_tools.analysis.indices import Index
-from hlo_tools.backend.emit.fusion.axes import Axis
+from hlo_tools.analysis.affine import Index
 from hlo_tools.backend.emit.fusion.indexing import Indexer
+from hlo_tools.backend.emit.fusion.iteration_space import Axis
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, Value
 

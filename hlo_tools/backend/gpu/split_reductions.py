@@ -10,13 +10,13 @@ import math
 from collections.abc import Sequence
 
 from hlo_tools.analysis.accesses import staged_row_dims
-from hlo_tools.analysis.index_maps import FOLDS, dims_of, folded_dims
-from hlo_tools.analysis.indices import Point
+from hlo_tools.analysis.affine import Point
+from hlo_tools.analysis.index_maps import REDUCTIONS, dims_of, reduction_sizes
 from hlo_tools.analysis.reducers import monoid_of
 from hlo_tools.backend.emit.elements import Element, flatten, regroup
 from hlo_tools.backend.emit.fusion.emitter import Emitter
-from hlo_tools.backend.emit.fusion.folds import State, fold_at
 from hlo_tools.backend.emit.fusion.indexing import Array
+from hlo_tools.backend.emit.fusion.reductions import Accumulators, reduction_at
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
 from hlo_tools.backend.gpu.rows import BLOCK_THREADS
 from hlo_tools.backend.gpu.spaces import digits
@@ -32,7 +32,7 @@ _BUSY_BLOCKS = 1024
 
 def long_reduction(body: Computation) -> Instruction | None:
     """The fusion's only fold, if it is such a reduction and no broadcast repeats its results."""
-    loops = [x for x in body if isinstance(x.op, FOLDS) or staged_row_dims(x) is not None]
+    loops = [x for x in body if isinstance(x.op, REDUCTIONS) or staged_row_dims(x) is not None]
     if len(loops) != 1 or not isinstance(loops[0].op, ops.Reduce) or monoid_of(loops[0].op.to_apply):
         return None
     is_repeated = math.prod(dims_of(body.root)) > math.prod(dims_of(loops[0]))
@@ -41,7 +41,7 @@ def long_reduction(body: Computation) -> Instruction | None:
 
 def _piece_count(instr: Instruction) -> int:
     results = max(1, math.prod(dims_of(instr)))
-    return min(math.prod(folded_dims(instr)) // _LEAST_PIECE, _BUSY_BLOCKS // results, _COUNTS[-1])
+    return min(math.prod(reduction_sizes(instr)) // _LEAST_PIECE, _BUSY_BLOCKS // results, _COUNTS[-1])
 
 
 class Pieces:
@@ -60,7 +60,7 @@ class Pieces:
         team = Team(b, Seating(b.threads, 1), blocks)
         e, numbers = team.e, digits(b, b.block, self.dims)
         at = tuple(map(e.variable, numbers, self.dims))
-        total = team.reduce(fold_at(e, self.instr, at[:-1]), numbers[-1], self.count)
+        total = team.reduce(reduction_at(e, self.instr, at[:-1]), numbers[-1], self.count)
         with b.when(b.compare("eq", b.thread, 0)):
             for array, element in zip(self._arrays(e), total, strict=True):
                 e.store(array, at, element)
@@ -70,13 +70,15 @@ class Pieces:
         """Have the emitter take the reduction's results from the pieces."""
 
         def result(point: Point) -> Element:
-            fold = fold_at(e, self.instr, point)
+            fold = reduction_at(e, self.instr, point)
             initial = fold.initial()
 
             def step(piece: Value, carried: Sequence[Value]) -> list[Value]:
-                part: State = [e.load(array, (*point, e.variable(piece, self.count))) for array in self._arrays(e)]
+                part: Accumulators = [
+                    e.load(array, (*point, e.variable(piece, self.count))) for array in self._arrays(e)
+                ]
                 return flatten(fold.combine(regroup(carried, initial), part))
 
-            return tuple(e.b.fold(0, self.count, 1, flatten(initial), step))
+            return tuple(e.b.for_loop(0, self.count, 1, flatten(initial), step))
 
         e.bind(self.instr, result)

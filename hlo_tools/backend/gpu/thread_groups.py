@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import live_reads, staged_row_dims
-from hlo_tools.analysis.index_maps import dims_of, folded_dims
-from hlo_tools.analysis.indices import Point, vars_of
+from hlo_tools.analysis.affine import Point, vars_of
+from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.backend.emit.elements import flatten, number_element, regroup, select_element
-from hlo_tools.backend.emit.fusion.axes import Body, Plan
 from hlo_tools.backend.emit.fusion.emitter import Emitter, unstaged
-from hlo_tools.backend.emit.fusion.folds import Fold, State, fold_at
 from hlo_tools.backend.emit.fusion.indexing import Array
+from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace, LoopBody
+from hlo_tools.backend.emit.fusion.reductions import Accumulators, Reduction, reduction_at
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, GridBuilder
 from hlo_tools.backend.gpu.spaces import indices_at, size_of
@@ -45,10 +45,10 @@ class Team:
         self.member = b.op("udiv", b.thread, self._spacing) & self.size - 1
         self.number = b.thread & self._spacing - 1 if self._spacing > 1 else b.op("udiv", b.thread, self.size)
 
-    def prepare(self, dims: Sequence[int], body: Callable[[Point], Body]) -> Plan:
+    def prepare(self, dims: Sequence[int], body: Callable[[Point], LoopBody]) -> IterationSpace:
         """Plan a visit to each point, and compute now the folds and the rows that all the points have in common."""
         e = self.e
-        plan = Plan(self.b.target, dims, body, e.is_known)
+        plan = IterationSpace(self.b.target, dims, body, e.is_known)
         for instr, point in plan.trace.loops():
             if not all(map(e.is_bound, vars_of(point))):
                 continue
@@ -61,7 +61,7 @@ class Team:
     def _stage(self, instr: Instruction, row: Point) -> None:
         b, e, dims = self.b, self.e, dims_of(instr)[len(row) :]
         plain = unstaged(instr)
-        plan = self.prepare(dims, lambda point: Body([(plain, row + point)]))
+        plan = self.prepare(dims, lambda point: LoopBody([(plain, row + point)]))
         array = self._common_array(instr.array.type, dims)
         with b.loop(self.member, math.prod(dims), self.size) as number:
             point = plan.point(indices_at(e, number, plan.axes))
@@ -84,20 +84,20 @@ class Team:
     # Folds
 
     def _fold(self, instr: Instruction, point: Point) -> None:
-        fold, dims = fold_at(self.e, instr, point), folded_dims(instr)
+        fold, dims = reduction_at(self.e, instr, point), reduction_sizes(instr)
         if math.prod(dims) < max(LEAST_SHARED_STEPS, 0 if fold.monoid else self.size):
             self.e.read(instr, point)
             return
         total = fold.combine(fold.initial(), self.reduce(fold))
         self.e.remember(instr, point, tuple(flatten(fold.result(total))))
 
-    def reduce(self, fold: Fold, piece: Value | int = 0, pieces: int = 1) -> State:
+    def reduce(self, fold: Reduction, piece: Value | int = 0, pieces: int = 1) -> Accumulators:
         """Combine the terms, without the initial value. A fold that keeps its order may be taken a piece at a time."""
 
-        def terms(inner: Point) -> Body:
-            return Body([read[:2] for read in live_reads(fold.instr, fold.point, inner)])
+        def terms(inner: Point) -> LoopBody:
+            return LoopBody([read[:2] for read in live_reads(fold.instr, fold.point, inner)])
 
-        plan = self.prepare(folded_dims(fold.instr), terms)
+        plan = self.prepare(reduction_sizes(fold.instr), terms)
         if fold.monoid:
             assert pieces == 1
             part = self._interleaved_part(fold, plan)
@@ -105,7 +105,7 @@ class Team:
             part = self._consecutive_part(fold, plan, self.member + piece * self.size, pieces * self.size)
         return self._across_warps(fold, self._within_warp(fold, part))
 
-    def _interleaved_part(self, fold: Fold, plan: Plan) -> State:
+    def _interleaved_part(self, fold: Reduction, plan: IterationSpace) -> Accumulators:
         """The members take the terms in turn, which coalesces their loads."""
         assert fold.monoid is not None
         identity = [number_element(self.b, fold.monoid.type, fold.monoid.identity)]
@@ -113,9 +113,9 @@ class Team:
         def step(number: Value, carried: Sequence[Value]) -> list[Value]:
             return flatten(fold.step(regroup(carried, identity), plan.point(indices_at(self.e, number, plan.axes))))
 
-        return regroup(self.b.fold(self.member, size_of(plan.axes), self.size, flatten(identity), step), identity)
+        return regroup(self.b.for_loop(self.member, size_of(plan.axes), self.size, flatten(identity), step), identity)
 
-    def _consecutive_part(self, fold: Fold, plan: Plan, stretch: Value, stretches: int) -> State:
+    def _consecutive_part(self, fold: Reduction, plan: IterationSpace, stretch: Value, stretches: int) -> Accumulators:
         """Each member takes one stretch, which keeps the order. No identity is known, so none may be empty."""
         b, unused = self.b, fold.initial()
         start, stop = (b.op("udiv", (stretch + n) * size_of(plan.axes), stretches) for n in (0, 1))
@@ -127,13 +127,13 @@ class Team:
                 is_first, lambda: flatten(term), lambda: flatten(fold.combine(regroup(carried, term), term))
             )
 
-        return regroup(b.fold(start, stop, 1, flatten(unused), step), unused)
+        return regroup(b.for_loop(start, stop, 1, flatten(unused), step), unused)
 
     @property
     def _members_in_warp(self) -> int:
         return max(1, min(self.size, WARP // self._spacing))
 
-    def _within_warp(self, fold: Fold, state: State) -> State:
+    def _within_warp(self, fold: Reduction, state: Accumulators) -> Accumulators:
         """Neighbours combine, then neighbouring pairs, and so on. Both do the same sum, so all get the same bits."""
         b = self.b
         for power in range(self._members_in_warp.bit_length() - 1):
@@ -144,7 +144,7 @@ class Team:
             state = fold.combine(regroup(earlier, state), regroup(later, state))
         return state
 
-    def _across_warps(self, fold: Fold, state: State) -> State:
+    def _across_warps(self, fold: Reduction, state: Accumulators) -> Accumulators:
         """One member in each warp leaves its part in memory, and every member combines them all."""
         b, e, warps = self.b, self.e, self.size // self._members_in_warp
         if warps == 1:
@@ -152,7 +152,7 @@ class Team:
         types = [fold.monoid.type] if fold.monoid else [leaf.type for leaf in fold.instr.shape.arrays()]
         arrays = [self._common_array(type, (warps,)) for type in types]
 
-        def part_of(warp: Value) -> State:
+        def part_of(warp: Value) -> Accumulators:
             return [e.load(array, (e.variable(warp, warps),)) for array in arrays]
 
         def step(warp: Value, carried: Sequence[Value]) -> list[Value]:
@@ -163,4 +163,4 @@ class Team:
             for array, element in zip(arrays, state, strict=True):
                 e.store(array, (own,), element)
         b.barrier()
-        return regroup(b.fold(1, warps, 1, flatten(part_of(b.index(0))), step), state)
+        return regroup(b.for_loop(1, warps, 1, flatten(part_of(b.index(0))), step), state)

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Access, Trace
-from hlo_tools.analysis.indices import Point, Var, fresh_point
-from hlo_tools.backend.emit.fusion.axes import Body, Plan
+from hlo_tools.analysis.affine import Point, Var, fresh_point
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE, Array
+from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace, LoopBody
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import GridBuilder
 from hlo_tools.backend.gpu.spaces import digits, size_of
@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
     crossing: list[Access]
 
 
-def tiling_for(plan: Plan, body: Callable[[Point], Body], e: Emitter) -> Tiling | None:
+def tiling_for(plan: IterationSpace, body: Callable[[Point], LoopBody], e: Emitter) -> Tiling | None:
     """None unless some reads would be far apart in adjacent threads, and are adjacent along another axis."""
     if (
         len(plan.axes) < 2

@@ -177,19 +177,19 @@ class LoopBuilder:
         """The address of constant data."""
         return self._pure("table", PTR, (), data)
 
-    def load(self, pointer: Value, type: Type, mask: Value | None = None, *, fixed: bool = False) -> Value:
+    def load(self, pointer: Value, type: Type, mask: Value | None = None, *, invariant: bool = False) -> Value:
         """Adjacent elements; lanes that `mask` leaves out touch no memory and give 0.
 
-        `fixed` promises that no store in this function comes before a load of the same address, so that the load
+        `invariant` promises that no store in this function comes before a load of the same address, so that the load
         can be shared and hoisted out of loops.
         """
-        return self._read("load", type, (pointer,), mask, fixed)
+        return self._read("load", type, (pointer,), mask, invariant)
 
     def gather(
-        self, pointer: Value, offsets: Value, scalar: Type, mask: Value | None = None, *, fixed: bool = False
+        self, pointer: Value, offsets: Value, scalar: Type, mask: Value | None = None, *, invariant: bool = False
     ) -> Value:
         """One element for each lane of `offsets`, which count elements and are signed."""
-        return self._read("gather", scalar.vector(offsets.lanes), (pointer, offsets), mask, fixed)
+        return self._read("gather", scalar.vector(offsets.lanes), (pointer, offsets), mask, invariant)
 
     def store(self, pointer: Value, x: Value, mask: Value | None = None) -> None:
         self._effect("store", None, (pointer, x, *self._masked(mask, x.lanes)))
@@ -226,7 +226,7 @@ class LoopBuilder:
             yield index
         self._blocks[-1].statements.append(For(index, start, stop, step, (), (), body, ()))
 
-    def fold(
+    def for_loop(
         self,
         start: Value | int,
         stop: Value | int,
@@ -247,7 +247,7 @@ class LoopBuilder:
         )
         return results
 
-    def repeat(
+    def while_loop(
         self,
         initial: Sequence[Value],
         test: Callable[[Sequence[Value]], Value],
@@ -336,9 +336,9 @@ class LoopBuilder:
     def _masked(self, mask: Value | None, lanes: int) -> tuple[Value, ...]:
         return () if mask is None or mask.constant == 1 else (self.splat(mask, lanes),)
 
-    def _read(self, name: str, type: Type, operands: tuple[Value, ...], mask: Value | None, fixed: bool) -> Value:
+    def _read(self, name: str, type: Type, operands: tuple[Value, ...], mask: Value | None, invariant: bool) -> Value:
         operands += self._masked(mask, type.lanes)
-        result = self._pure(name, type, operands) if fixed else self._effect(name, type, operands)
+        result = self._pure(name, type, operands) if invariant else self._effect(name, type, operands)
         assert result is not None
         return result
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hlo_tools.analysis.call_graph import unfused_computations
 from hlo_tools.analysis.dimensions import inverse
-from hlo_tools.analysis.index_maps import folded_dims
+from hlo_tools.analysis.index_maps import reduction_sizes
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim, WindowDim
 from hlo_tools.ir.builder import Builder, scalar_computation
@@ -83,7 +83,7 @@ def _is_eligible(instr: Convolution) -> bool:
     if _KEPT in frontend_values(instr.frontend_attributes):
         return False
     are_floats = all(x.array.type.is_float and x.array.type.bits >= 16 and x.array.size for x in instr.operands)
-    return are_floats and instr.array.size * math.prod(folded_dims(instr)) >= _LEAST_PRODUCTS
+    return are_floats and instr.array.size * math.prod(reduction_sizes(instr)) >= _LEAST_PRODUCTS
 
 
 def _spatial(instr: Convolution) -> tuple[Sequence[int], Sequence[WindowDim]]:

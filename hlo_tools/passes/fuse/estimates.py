@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import element_cost
 from hlo_tools.analysis.fusions import is_fusible, is_hero
-from hlo_tools.analysis.index_maps import dims_of, folded_dims
+from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, Shape
@@ -53,7 +53,7 @@ def estimates(order: Iterable[Instruction], machine: Machine) -> dict[Instructio
 
 def _estimate(instr: Instruction, found: dict[Instruction, Estimate], machine: Machine) -> Estimate:
     load = Estimate(machine.memory_cost, 0, machine.memory_cost)
-    size, steps = max(math.prod(dims_of(instr)), 1), math.prod(folded_dims(instr))
+    size, steps = max(math.prod(dims_of(instr)), 1), math.prod(reduction_sizes(instr))
     own = element_cost(instr)
     cost, code, loads = own * steps, int(own > 0 or isinstance(instr.op, ops.Gather)), 0.0
     for operand in set(instr.operands):
@@ -68,7 +68,7 @@ def _estimate(instr: Instruction, found: dict[Instruction, Estimate], machine: M
 
 def is_repeatable(instr: Instruction) -> bool:
     """Whether every copy gives the same bits. Each kernel adds up the terms of a long fold in an order of its own."""
-    return math.prod(folded_dims(instr)) < 4 or not any(leaf.type.is_inexact for leaf in instr.shape.arrays())
+    return math.prod(reduction_sizes(instr)) < 4 or not any(leaf.type.is_inexact for leaf in instr.shape.arrays())
 
 
 def is_worth_repeating(estimate: Estimate, size: int, evaluations: int, copies: int, machine: Machine) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlo_tools.analysis.accesses import stage_rows
 from hlo_tools.analysis.call_graph import control_flow_callees
 from hlo_tools.analysis.fusions import takes_epilogue, updated_operands
-from hlo_tools.analysis.index_maps import FOLDS
+from hlo_tools.analysis.index_maps import REDUCTIONS
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import FusionKind, OperandAlias
 from hlo_tools.ir.builder import Builder
@@ -108,7 +108,7 @@ def _body(group: Group, members: list[Instruction]) -> tuple[Computation, list[I
 
 
 def _name(group: Group) -> str:
-    main = group.hero or next((member for member in group.members if isinstance(member.op, FOLDS)), group.root)
+    main = group.hero or next((member for member in group.members if isinstance(member.op, REDUCTIONS)), group.root)
     return str(main.op.opcode).replace("-", "_")
 
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from hlo_tools.analysis.affine import Index, Point, evaluations, fresh_point, inner_point
 from hlo_tools.analysis.fusions import is_fusible, is_hero, takes_epilogue, updated_operands
-from hlo_tools.analysis.index_maps import FOLDS, Read, dims_of, folded_dims, operand_reads, slice_starts
-from hlo_tools.analysis.indices import Index, Point, evaluations, fresh_point, inner_point
+from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.passes.fuse.estimates import estimates, is_repeatable, is_scalar_constant, is_worth_repeating
@@ -159,11 +159,11 @@ class _Grouping:
 
     def _join(self, instr: Instruction, group: Group, points: Points) -> None:
         group.members[instr] = self.positions[instr]
-        group.has_folds |= isinstance(instr.op, FOLDS)
-        nests = isinstance(instr.op, (*FOLDS, ops.Gather, ops.DynamicSlice, ops.DynamicUpdateSlice))
+        group.has_folds |= isinstance(instr.op, REDUCTIONS)
+        nests = isinstance(instr.op, (*REDUCTIONS, ops.Gather, ops.DynamicSlice, ops.DynamicUpdateSlice))
         unread = set(instr.operands)
         for point, nesting in points.items():
-            inner = inner_point(dims, point)[0] if (dims := folded_dims(instr)) else ()
+            inner = inner_point(dims, point)[0] if (dims := reduction_sizes(instr)) else ()
             for read in operand_reads(instr, point, inner):
                 self._note(group, read, nesting + nests)
                 unread.discard(read.operand)

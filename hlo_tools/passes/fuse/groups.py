@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hlo_tools.analysis.accesses import element_cost
+from hlo_tools.analysis.affine import Index, Point, evaluations, flattened, vars_of
 from hlo_tools.analysis.fusions import is_hero, takes_epilogue, updated_operands
-from hlo_tools.analysis.index_maps import FOLDS, dims_of, folded_dims, operand_reads
-from hlo_tools.analysis.indices import Index, Point, evaluations, flattened, vars_of
+from hlo_tools.analysis.index_maps import REDUCTIONS, dims_of, operand_reads, reduction_sizes
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Trait
@@ -54,12 +54,12 @@ class Group:
             return False
         if any(index.length > _MAX_INDEX_LENGTH for point in points for index in point):
             return False
-        if isinstance(instr.op, FOLDS) and not self._accepts_fold(instr, points):
+        if isinstance(instr.op, REDUCTIONS) and not self._accepts_fold(instr, points):
             return False
         return not self._reads_what_is_written(instr, points)
 
     def _accepts_fold(self, instr: Instruction, points: Points) -> bool:
-        steps = math.prod(folded_dims(instr))
+        steps = math.prod(reduction_sizes(instr))
         if self.hero is not None and not isinstance(self.hero.op, ops.DynamicUpdateSlice):
             return False
         if any(points.values()) and steps > 1 and instr.operands[0].array.size > self.machine.serial_work:
@@ -119,7 +119,7 @@ class Group:
     def row_dims(self, instr: Instruction, points: Points) -> int | None:
         """How many leading indices all the points share, if the rest makes a row that scratch memory can hold."""
         shape = instr.shape
-        if self.hero or not self.has_folds or not isinstance(shape, ArrayShape) or isinstance(instr.op, FOLDS):
+        if self.hero or not self.has_folds or not isinstance(shape, ArrayShape) or isinstance(instr.op, REDUCTIONS):
             return None
         first, outer, count = next(iter(points)), vars_of(self.point), 0
         while count < shape.rank and first[count].vars <= outer and all(p[count] == first[count] for p in points):

@@ -7,7 +7,7 @@ import math
 
 from hlo_tools.analysis.dimensions import dot_dimensions, inverse
 from hlo_tools.analysis.fusions import is_fusible, is_hero
-from hlo_tools.analysis.index_maps import folded_dims
+from hlo_tools.analysis.index_maps import reduction_sizes
 from hlo_tools.analysis.reducers import Monoid, accumulator_type, monoid_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim
@@ -48,7 +48,7 @@ def split_reductions(computation: Computation, *, permit: Permit) -> None:
 def _is_long_and_thin_dot(instr: Instruction) -> bool:
     if not isinstance(instr.op, ops.Dot) or not is_fusible(instr) or is_hero(instr) or not instr.array.type.is_float:
         return False
-    size, length = instr.array.size, math.prod(folded_dims(instr))
+    size, length = instr.array.size, math.prod(reduction_sizes(instr))
     return size <= _THIN_DOT and length > 4 * _LONGEST_COLUMN and size * length > 4 * _SMALL
 
 

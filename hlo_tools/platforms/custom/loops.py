@@ -14,7 +14,7 @@ from hlo_tools.backend.interface import Assembler, Backend, Collector, Unit
 from hlo_tools.backend.loop_ir.export import VERSION, function_data
 from hlo_tools.backend.loop_ir.nodes import Function
 from hlo_tools.backend.loop_ir.printer import function_text
-from hlo_tools.backend.loop_ir.scalars import scalarized
+from hlo_tools.backend.loop_ir.scalarize import scalarized
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.backend.target import Target
 from hlo_tools.errors import HloError

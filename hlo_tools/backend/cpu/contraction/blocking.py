@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Trace
+from hlo_tools.analysis.affine import Index
 from hlo_tools.analysis.contractions import PANEL_BYTES, Contraction, GemmOperand, Loops, trip_count
-from hlo_tools.analysis.indices import Index
 from hlo_tools.backend.cpu.contraction.boxes import Box, box_within, in_whole_vectors
 from hlo_tools.backend.cpu.contraction.packing import FEW_ROWS, viewed_parameter
 from hlo_tools.backend.cpu.contraction.tiles import regions, tile_vectors

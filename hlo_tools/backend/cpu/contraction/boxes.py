@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hlo_tools.analysis.affine import ZERO, Index, Var, unflattened
 from hlo_tools.analysis.contractions import Loops, trip_count
-from hlo_tools.analysis.indices import ZERO, Index, Var, unflattened
 from hlo_tools.backend.emit.fusion.indexing import Indexer
 from hlo_tools.ir.sizes import ceil_div, round_up
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from hlo_tools.analysis.affine import ZERO, Index, Point, Var, flattened, unflattened
 from hlo_tools.analysis.contractions import contraction_of, loops_in, substituted
 from hlo_tools.analysis.fusions import outputs_of
-from hlo_tools.analysis.indices import ZERO, Index, Point, Var, flattened, unflattened
 from hlo_tools.backend.cpu.contraction import packing, tiles
 from hlo_tools.backend.cpu.contraction.blocking import Blocking, choose_blocking
 from hlo_tools.backend.cpu.contraction.boxes import place
@@ -18,7 +18,7 @@ from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
-from hlo_tools.backend.emit.fusion.stores import Store, output_stores
+from hlo_tools.backend.emit.fusion.iteration_space import ElementStore, output_stores
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div
@@ -142,7 +142,7 @@ class _Phase:
         results = e.results(self.body)
         steps: dict[Var, Index] = {}
 
-        def stores(point: Point) -> list[Store]:
+        def stores(point: Point) -> list[ElementStore]:
             steps.update(zip(inner, point, strict=True))
             at = substituted(self.contraction.result, packing.moved(starts, steps, steps.values()))
             return output_stores(self.body, results, at, hero.array.dims)

@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Trace
+from hlo_tools.analysis.affine import Index, Point, Var, flattened, index_of, strides_of
 from hlo_tools.analysis.contractions import GemmOperand, loops_in, substituted
-from hlo_tools.analysis.indices import Index, Point, Var, flattened, index_of, strides_of
 from hlo_tools.backend.cpu.contraction.boxes import Box
 from hlo_tools.backend.cpu.contraction.tiles import Left, Right, tile_vectors
 from hlo_tools.backend.cpu.nest import emit_nest
 from hlo_tools.backend.emit.elements import number_element
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
-from hlo_tools.backend.emit.fusion.stores import Store
+from hlo_tools.backend.emit.fusion.iteration_space import ElementStore
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
@@ -174,10 +174,10 @@ def _pack_right(
 ) -> None:
     extents = depth.extents | columns.extents
 
-    def stores(point: Point) -> list[Store]:
+    def stores(point: Point) -> list[ElementStore]:
         steps = dict(zip(extents, point, strict=True))
         source = substituted(factor.point, moved(starts, extents, point))
-        return [Store(factor.instr, source, array, at(position(depth, steps), position(columns, steps)))]
+        return [ElementStore(factor.instr, source, array, at(position(depth, steps), position(columns, steps)))]
 
     emit_nest(e, list(extents.values()), stores, parallel=False)
 
@@ -207,11 +207,11 @@ def _pack_patch(e: Emitter, factor: GemmOperand, starts: Starts, extents: dict[V
     array = Array(e.b.scratch(math.prod(dims) * type.itemsize), type, dims)
     corner = substituted(factor.point, starts)
 
-    def stores(point: Point) -> list[Store]:
+    def stores(point: Point) -> list[ElementStore]:
         source = list(corner)
         for side, index in zip(sides, point, strict=True):
             source[side.d] += index * side.stride
-        return [Store(factor.instr, tuple(source), array, point)]
+        return [ElementStore(factor.instr, tuple(source), array, point)]
 
     emit_nest(e, sizes, stores, parallel=False)
     strides = {

@@ -6,8 +6,8 @@ adds the two products. So each factor is packed with two steps of the sum in eve
 
 from __future__ import annotations
 
+from hlo_tools.analysis.affine import Index, Var, index_of, vars_of
 from hlo_tools.analysis.contractions import Contraction, GemmOperand, substituted
-from hlo_tools.analysis.indices import Index, Var, index_of, vars_of
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, Type, Value
 from hlo_tools.backend.target import Target

@@ -130,7 +130,7 @@ def _routine(target: Target, vector: Type, tile: Tile, is_paired: bool) -> Funct
     rows, columns, depth, add = b.parameters[8:]
     with b.loop(0, rows, tile.rows) as row, b.loop(0, columns, tile.vectors * vector.lanes) as column:
         numbers = [row, *(b.op("smin", row + i, rows - 1) for i in range(1, tile.rows))]
-        offsets = [b.load(b.offset(left.rows, number, I64), I64, fixed=True) for number in numbers]
+        offsets = [b.load(b.offset(left.rows, number, I64), I64, invariant=True) for number in numbers]
         starts = [b.offset(left.pointer, offset, vector) for offset in offsets]
         panel = right._replace(pointer=b.offset(right.pointer, right.spread * column, vector))
         ends = [b.offset(b.offset(sums.pointer, sums.pitch * number, vector), column, vector) for number in numbers]
@@ -165,7 +165,7 @@ def _sum_products(
         return [b.offset(row, panel.pitch, vector), *after]
 
     zeros = [b.constant(vector, 0)] * (tile.rows * tile.vectors)
-    return b.fold(0, depth, 1, [panel.pointer, *zeros], step)[1:]
+    return b.for_loop(0, depth, 1, [panel.pointer, *zeros], step)[1:]
 
 
 def _write(b: LoopBuilder, places: Sequence[Value], totals: Sequence[Value], add: Value) -> None:

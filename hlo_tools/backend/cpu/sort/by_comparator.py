@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from hlo_tools.analysis.accesses import element_cost
 from hlo_tools.backend.cpu.walks import Shares
 from hlo_tools.backend.emit.fusion.emitter import Emitter
-from hlo_tools.backend.emit.fusion.sort_rows import Rows
+from hlo_tools.backend.emit.fusion.sorting import SortRows
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
@@ -15,7 +15,7 @@ from hlo_tools.backend.loop_ir.nodes import I64, Value
 _Precedes = Callable[[Value, Value], Value]  # for the elements at two positions
 
 
-def sort_by_comparator(kernel: Kernel, rows: Rows) -> None:
+def sort_by_comparator(kernel: Kernel, rows: SortRows) -> None:
     e = Emitter(b := PhaseBuilder(kernel))
     comparator, length = rows.hero.op.to_apply, rows.length
     shares = Shares(rows.dims, length * length.bit_length() * (20 + sum(map(element_cost, comparator))))
@@ -46,7 +46,7 @@ def _merge_sort(b: LoopBuilder, order: Value, spare: Value, length: int, precede
             _merge(b, source, target, (start, middle, end), precedes)
         return [target, source]
 
-    return b.fold(0, (length - 1).bit_length(), 1, [order, spare], merge_runs)[0]
+    return b.for_loop(0, (length - 1).bit_length(), 1, [order, spare], merge_runs)[0]
 
 
 def _merge(b: LoopBuilder, source: Value, target: Value, bounds: Sequence[Value], precedes: _Precedes) -> None:
@@ -61,4 +61,4 @@ def _merge(b: LoopBuilder, source: Value, target: Value, bounds: Sequence[Value]
         taken = b.cast("zext", takes_right, I64)
         return [i + 1 - taken, j + taken]
 
-    b.fold(start, end, 1, [start, middle], step)
+    b.for_loop(start, end, 1, [start, middle], step)

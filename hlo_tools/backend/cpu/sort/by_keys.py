@@ -8,15 +8,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from hlo_tools.analysis.indices import Point, flattened
+from hlo_tools.analysis.affine import Point, flattened
 from hlo_tools.analysis.orders import Key
 from hlo_tools.backend.cpu.sort import words as routines
 from hlo_tools.backend.cpu.sort.pieces import HALF_BITS, Piece, pieces_of, position_at
 from hlo_tools.backend.cpu.sort.words import DIGIT_BITS, TABLE_BYTES, buffer_bytes, call_routine, sort_words
 from hlo_tools.backend.cpu.walks import Shares
 from hlo_tools.backend.emit.fusion.emitter import Emitter
-from hlo_tools.backend.emit.fusion.sort_keys import read_key
-from hlo_tools.backend.emit.fusion.sort_rows import Rows
+from hlo_tools.backend.emit.fusion.sorting import SortRows, read_key
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
 
@@ -26,7 +25,7 @@ _LEAST_PART = 32768
 _MAX_PARTS = 32
 
 
-def sort_by_keys(kernel: Kernel, rows: Rows, keys: Sequence[Key]) -> None:
+def sort_by_keys(kernel: Kernel, rows: SortRows, keys: Sequence[Key]) -> None:
     pieces = [
         piece for key in reversed(keys) for piece in pieces_of(partial(read_key, rows, key), key.value.array.type)
     ]
@@ -37,7 +36,7 @@ def sort_by_keys(kernel: Kernel, rows: Rows, keys: Sequence[Key]) -> None:
         _sort_whole_rows(kernel, rows, pieces)
 
 
-def _load(e: Emitter, rows: Rows, piece: Piece, row: Point, words: Value, start: Value, stop: Value) -> None:
+def _load(e: Emitter, rows: SortRows, piece: Piece, row: Point, words: Value, start: Value, stop: Value) -> None:
     """Make the words of some positions. The last vector overlaps the one before, to spare a second copy of the code."""
     b, width = e.b, min(e.b.target.lanes(4), rows.length)
     with b.loop(start, stop, width) as i:
@@ -46,7 +45,7 @@ def _load(e: Emitter, rows: Rows, piece: Piece, row: Point, words: Value, start:
         b.store(b.offset(words, first, I64), piece.word(e, row, position))
 
 
-def _sort_whole_rows(kernel: Kernel, rows: Rows, pieces: Sequence[Piece]) -> None:
+def _sort_whole_rows(kernel: Kernel, rows: SortRows, pieces: Sequence[Piece]) -> None:
     e = Emitter(b := PhaseBuilder(kernel))
     length = rows.length
     shares = Shares(rows.dims, _ELEMENT_COST * len(pieces) * length)
@@ -79,7 +78,7 @@ class _Part(NamedTuple):
 class _LongRows:
     """A radix sort in which each step is a phase."""
 
-    def __init__(self, kernel: Kernel, rows: Rows, parts: int) -> None:
+    def __init__(self, kernel: Kernel, rows: SortRows, parts: int) -> None:
         self.kernel, self.rows, self.parts = kernel, rows, parts
         count = math.prod(rows.dims)
         self.words, self.spare = (kernel.reserve_workspace(8 * count * rows.length) for _ in range(2))

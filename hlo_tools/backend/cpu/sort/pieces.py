@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hlo_tools.analysis.indices import Index, Point
+from hlo_tools.analysis.affine import Index, Point
 from hlo_tools.backend.emit.fusion.emitter import Emitter
-from hlo_tools.backend.emit.fusion.sort_keys import KeyReader, key_bits
+from hlo_tools.backend.emit.fusion.sorting import KeyReader, key_bits
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
 from hlo_tools.ir.types import ElementType

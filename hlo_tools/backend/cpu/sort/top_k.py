@@ -9,13 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlo_tools.analysis.indices import Point
+from hlo_tools.analysis.affine import Point
 from hlo_tools.backend.cpu.sort.pieces import pieces_of, position_at
 from hlo_tools.backend.cpu.sort.words import buffer_bytes, sort_words
 from hlo_tools.backend.cpu.walks import Shares
 from hlo_tools.backend.emit.fusion.emitter import Emitter
-from hlo_tools.backend.emit.fusion.sort_keys import key_bits
-from hlo_tools.backend.emit.fusion.top_rows import TopRows
+from hlo_tools.backend.emit.fusion.sorting import TopKRows, key_bits
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Type, Value
@@ -29,7 +28,7 @@ _CANDIDATE_COST = 200  # simple operations for each of the k results, over all t
 class _TopK:
     """The buffer of candidates holds words. `seen` counts the elements scanned, and `count` those in the buffer."""
 
-    def __init__(self, e: Emitter, rows: TopRows) -> None:
+    def __init__(self, e: Emitter, rows: TopKRows) -> None:
         self.e, self.b, self.rows = e, e.b, rows
         self.k, self.type = rows.hero.op.k, rows.hero.operands[0].array.type
         self.key = rows.key
@@ -56,7 +55,7 @@ class _TopK:
             is_taken = b.compare("eq", b.lane_numbers(keys.type), b.cast("trunc", position, keys.type.scalar))
             return [b.select(is_taken, greatest, keys), left ^ b.index(1) << position]
 
-        b.fold(0, self.k, 1, [keys, b.index(-1)], take)
+        b.for_loop(0, self.k, 1, [keys, b.index(-1)], take)
 
     def _scan(self, row: Point) -> None:
         b, length = self.b, self.rows.length
@@ -64,7 +63,7 @@ class _TopK:
         def fill_and_cut(state: Sequence[Value]) -> list[Value]:
             seen, count, threshold = state
             at_first = b.select(b.compare("eq", seen, 0), b.index((1 << _BLOCK) - 1), 0)
-            seen, count = b.repeat(
+            seen, count = b.while_loop(
                 [seen, count],
                 lambda now: b.compare("slt", now[0], length) & b.compare("slt", now[1], self.full),
                 lambda now: self._scan_block(row, now[0], now[1], threshold, at_first),
@@ -76,7 +75,7 @@ class _TopK:
             return [seen, b.index(self.k), self.key(self.e, row, worst)]
 
         unknown = b.constant(Type("i", key_bits(self.type)), 0)
-        b.repeat([b.index(0), b.index(0), unknown], lambda now: b.compare("slt", now[0], length), fill_and_cut)
+        b.while_loop([b.index(0), b.index(0), unknown], lambda now: b.compare("slt", now[0], length), fill_and_cut)
 
     def _scan_block(self, row: Point, seen: Value, count: Value, threshold: Value, forced: Value) -> list[Value]:
         """`forced` has a bit set for each lane as long as there is no threshold."""
@@ -90,7 +89,7 @@ class _TopK:
             b.store(b.offset(self.words, count, I64), seen + _lowest_bit(b, hits))
             return [hits & hits - 1, count + 1]
 
-        return [seen + _BLOCK, b.repeat([hits, count], lambda now: b.compare("ne", now[0], 0), append_lowest)[1]]
+        return [seen + _BLOCK, b.while_loop([hits, count], lambda now: b.compare("ne", now[0], 0), append_lowest)[1]]
 
 
 def _as_bits(b: LoopBuilder, mask: Value) -> Value:
@@ -112,7 +111,7 @@ def _least_lane(b: LoopBuilder, x: Value) -> Value:
 def emit_top_k(kernel: Kernel, body: Computation, hero: Instruction) -> None:
     if hero.shape.arrays()[0].size == 0:
         return
-    e, rows = Emitter(b := PhaseBuilder(kernel)), TopRows(body, hero)
+    e, rows = Emitter(b := PhaseBuilder(kernel)), TopKRows(body, hero)
     top = _TopK(e, rows)
     shares = Shares(rows.dims, rows.length + _CANDIDATE_COST * top.k)
     with shares.loop(e) as row:

@@ -55,7 +55,7 @@ def rank_sort(target: Target) -> Function:
             other = untied(b.load(b.offset(spare, j, I64), I64), j)
             return [ranks[0] - b.cast("sext", b.compare("slt", other, ours), I64)]
 
-        b.store(places, b.fold(0, count, 1, [b.constant(vector, 0)], tally)[0])
+        b.store(places, b.for_loop(0, count, 1, [b.constant(vector, 0)], tally)[0])
         with b.loop(0, b.op("smin", count - first, _RANK_LANES)) as lane:
             place = b.load(b.offset(places, lane, I64), I64)
             b.store(b.offset(words, place, I64), b.load(b.offset(spare, first + lane, I64), I64))
@@ -80,7 +80,7 @@ def radix_sort(target: Target) -> Function:
         like_first = b.load(_entry(b, counts, source, b.index(0), shift), I32)
         return b.choose(b.compare("eq", like_first, b.cast("trunc", count, I32)), lambda: arrays, distribute)
 
-    result, _ = b.fold(HALF_BITS, bits + HALF_BITS, DIGIT_BITS, [words, spare], by_digit)
+    result, _ = b.for_loop(HALF_BITS, bits + HALF_BITS, DIGIT_BITS, [words, spare], by_digit)
     with b.when(b.compare("ne", result, words)):
         b.copy(words, spare, count * 8)
     return b.finish()
@@ -126,11 +126,11 @@ def _find_places(b: LoopBuilder, tables: Value, parts: Value, part: Value, place
             count = b.load(b.offset(tables, number * DIGITS + digit, I32), I32)
             return [sums[0] + count, sums[1] + b.select(b.compare("slt", number, part), count, 0)]
 
-        total, place = b.fold(0, parts, 1, [smaller[0], smaller[0]], add_part)
+        total, place = b.for_loop(0, parts, 1, [smaller[0], smaller[0]], add_part)
         b.store(b.offset(places, digit, I32), place)
         return [total]
 
-    b.fold(0, DIGITS, 1, [zero], next_digit)
+    b.for_loop(0, DIGITS, 1, [zero], next_digit)
 
 
 def _distribute(b: LoopBuilder, source: Value, count: Value, shift: Value, places: Value, to: Value) -> None:

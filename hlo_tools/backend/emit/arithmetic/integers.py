@@ -113,7 +113,7 @@ def _power(b: LoopBuilder, type: ElementType, x: Value, y: Value) -> Value:
         return b.select(b.compare("ne", exponent & 1, 0), result * base, result), base * base, b.op("lshr", exponent, 1)
 
     initial = (b.constant(x.type.vector(lanes), 1), b.splat(x, lanes), y)
-    result, _, _ = b.repeat(initial, lambda carried: b.any_lane(b.compare("ne", carried[2], 0)), step)
+    result, _, _ = b.while_loop(initial, lambda carried: b.any_lane(b.compare("ne", carried[2], 0)), step)
     if not type.is_signed:
         return result
     return b.select(b.compare("slt", y, 0) & b.compare("ne", b.op("abs", x), 1), 0, result)

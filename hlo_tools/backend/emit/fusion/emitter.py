@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hlo_tools.analysis.accesses import Node, live_reads, staged_row_dims
-from hlo_tools.analysis.index_maps import FOLDS, Read, has_index_map
-from hlo_tools.analysis.indices import Point
+from hlo_tools.analysis.affine import Point
+from hlo_tools.analysis.index_maps import REDUCTIONS, Read, has_index_map
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, flatten, literal_element, part_count, select_element
-from hlo_tools.backend.emit.fusion.folds import emit_fold
 from hlo_tools.backend.emit.fusion.indexing import Array, Indexer
+from hlo_tools.backend.emit.fusion.reductions import emit_reduction
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import Block, Value
 from hlo_tools.errors import UnsupportedError
@@ -38,7 +38,7 @@ class Emitter(Indexer):
         self._sources: dict[Instruction, Callable[[Point], Element]] = {}
 
     def operand(self, parameter: Instruction[ops.Parameter]) -> Array:
-        return Array(self.b.operand(parameter.op.number), parameter.array.type, parameter.array.dims, fixed=True)
+        return Array(self.b.operand(parameter.op.number), parameter.array.type, parameter.array.dims, invariant=True)
 
     def results(self, body: Computation) -> list[Array]:
         return [Array(self.b.result(n), leaf.type, leaf.dims) for n, leaf in enumerate(body.root.shape.arrays())]
@@ -65,7 +65,7 @@ class Emitter(Indexer):
         plans: dict[Node, list[Read]] = {}
 
         def needed(node: Node) -> list[Node]:
-            if self.is_known(*node) or isinstance(node[0].op, (*FOLDS, ops.Parameter, ops.Constant)):
+            if self.is_known(*node) or isinstance(node[0].op, (*REDUCTIONS, ops.Parameter, ops.Constant)):
                 return []
             reads = live_reads(*node)
             if self._should_search(node[0], reads):
@@ -108,8 +108,8 @@ class Emitter(Indexer):
                 return literal_element(self.b, instr.op.literal)
             data = instr.op.literal.data
             assert isinstance(data, bytes)
-            return self.load(Array(self.b.table(data), instr.array.type, instr.array.dims, fixed=True), point)
-        return tuple(flatten(emit_fold(self, instr, point)))
+            return self.load(Array(self.b.table(data), instr.array.type, instr.array.dims, invariant=True), point)
+        return tuple(flatten(emit_reduction(self, instr, point)))
 
     def _combine(self, instr: Instruction, point: Point, reads: list[Read], values: list[Element]) -> Element:
         match op := instr.op:
@@ -144,7 +144,7 @@ class Emitter(Indexer):
         def turn(state: Sequence[Value]) -> Element:
             return select_element(b, goes_on(state), tuple(flatten(self.call(op.body, [tuple(state)]))), tuple(state))
 
-        return tuple(b.repeat([b.splat(part, lanes) for part in initial], lambda s: b.any_lane(goes_on(s)), turn))
+        return tuple(b.while_loop([b.splat(part, lanes) for part in initial], lambda s: b.any_lane(goes_on(s)), turn))
 
     def _should_search(self, instr: Instruction, reads: list[Read]) -> bool:
         """Lanes cannot branch apart, and work that operands share would be repeated in each branch."""

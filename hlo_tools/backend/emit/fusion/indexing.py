@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from hlo_tools.analysis.indices import ZERO, Atom, Index, Lookup, Point, Quotient, Var, fixed, flattened, index_of
+from hlo_tools.analysis.affine import ZERO, Atom, FloorDiv, Index, Lookup, Point, Var, fixed, flattened, index_of
 from hlo_tools.backend.emit.elements import Element, from_stored, number_element, part_count, stored_type, to_stored
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import BOOL, I32, I64, Type, Value
@@ -22,12 +22,12 @@ MAX_SHUFFLED_STRIDE = 4  # beyond this, most of what a vector load brings in wou
 
 
 class Array(NamedTuple):
-    """Dense and row-major. `fixed` says that this function never reads an element after writing it."""
+    """Dense and row-major. `invariant` says that this function never reads an element after writing it."""
 
     pointer: Value
     type: ElementType
     dims: tuple[int, ...]
-    fixed: bool = False
+    invariant: bool = False
 
 
 class Indexer:
@@ -130,10 +130,10 @@ class Indexer:
         value = self._values.get(atom)
         if value is None or not value.block.is_open:
             assert not isinstance(atom, Var), "a variable is used outside its loop"
-            value = self._values[atom] = self._quotient(atom) if isinstance(atom, Quotient) else self._lookup(atom)
+            value = self._values[atom] = self._quotient(atom) if isinstance(atom, FloorDiv) else self._lookup(atom)
         return value
 
-    def _quotient(self, atom: Quotient) -> Value:
+    def _quotient(self, atom: FloorDiv) -> Value:
         shift = max(0, -atom.low)  # unsigned division is cheaper, and rounds down
         return self.b.op("udiv", self.value(atom.dividend + shift * atom.divisor), atom.divisor) - shift
 
@@ -182,14 +182,14 @@ class Indexer:
     def _load(self, array: Array, pointer: Value, varying: Index, mask: Value | None) -> Value:
         b, scalar = self.b, stored_type(array.type)
         if not varying.terms and mask is None:
-            return b.load(pointer, scalar, fixed=array.fixed)
+            return b.load(pointer, scalar, invariant=array.invariant)
         pattern = self._pattern(varying)
         if pattern is not None and list(pattern) == list(range(len(pattern))):
-            return b.load(pointer, scalar.vector(len(pattern)), mask, fixed=array.fixed)
+            return b.load(pointer, scalar.vector(len(pattern)), mask, invariant=array.invariant)
         if pattern is not None and mask is None and max(pattern) - min(pattern) < MAX_SHUFFLED_STRIDE * len(pattern):
             return self._shuffled(array, pointer, pattern)
         offsets = b.splat(self._vector(varying, _vector_type(varying)), mask.lanes) if mask else self.value(varying)
-        return b.gather(pointer, offsets, scalar, mask, fixed=array.fixed)
+        return b.gather(pointer, offsets, scalar, mask, invariant=array.invariant)
 
     def _shuffled(self, array: Array, pointer: Value, pattern: Sequence[int]) -> Value:
         """Two loads, which may overlap, cover the first to the last element and nothing beyond."""
@@ -197,7 +197,7 @@ class Indexer:
         span = max(pattern) - first + 1
         width = power_below(span)
         front, back = (
-            b.load(b.offset(pointer, start, scalar), scalar.vector(width), fixed=array.fixed)
+            b.load(b.offset(pointer, start, scalar), scalar.vector(width), invariant=array.invariant)
             for start in (first, first + span - width)
         )
         if width == 1:

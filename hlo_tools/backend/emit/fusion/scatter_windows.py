@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlo_tools.analysis.indices import ZERO, Index, Point, fixed
+from hlo_tools.analysis.affine import ZERO, Index, Point, fixed
 from hlo_tools.analysis.lookups import scatter_operands
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import with_index

@@ -45,7 +45,7 @@ def reduce_angle(x: Value) -> tuple[Value, Value]:
         return [b.insert(vector, lane, part) for vector, part in zip(carried, parts, strict=True)]
 
     def mend() -> Sequence[Value]:
-        huge_quadrant, huge_r = b.fold(0, x.lanes, 1, (quadrant, r), mend_lane)
+        huge_quadrant, huge_r = b.for_loop(0, x.lanes, 1, (quadrant, r), mend_lane)
         return select(is_huge, huge_quadrant, quadrant), select(is_huge, huge_r + (x - x), r)  # infinity gives NaN
 
     quadrant, r = b.choose(b.any_lane(is_huge), mend, lambda: (quadrant, r))
@@ -62,7 +62,9 @@ def _reduce_huge(x: Value) -> tuple[Value, Value]:
     mantissa = bits & ((1 << precision) - 1) | (1 << precision)
     exponent = (shift_right(bits, precision) & (2 * exponent_bias(x.type) + 1)) - (exponent_bias(x.type) + precision)
     below_window = (_TABLE_BITS - wide.bits + 2) - exponent
-    window = b.load(b.offset(b.table(_TABLE), shift_right(below_window + 7, 3)), I8.vector(wide.bits // 8), fixed=True)
+    window = b.load(
+        b.offset(b.table(_TABLE), shift_right(below_window + 7, 3)), I8.vector(wide.bits // 8), invariant=True
+    )
     turns = b.cast("zext", mantissa << (-below_window & 7), wide) * b.reinterpret(window, wide)
 
     quadrant = shift_right(turns + (1 << (wide.bits - 3)), wide.bits - 2)

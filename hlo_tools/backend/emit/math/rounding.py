@@ -39,5 +39,5 @@ def remainder(x: Value, y: Value) -> Value:
         reduced = exact_fma(-b.op("trunc", rest / multiple), multiple, rest)
         return [select(less(magnitude(rest), divisor), rest, reduced)]
 
-    (rest,) = b.repeat([select(is_finite(x) & less(0, divisor), magnitude(x), NAN)], unfinished, step)
+    (rest,) = b.while_loop([select(is_finite(x) & less(0, divisor), magnitude(x), NAN)], unfinished, step)
     return copysign(select(less(rest, 0), rest + divisor, rest), x)  # a quotient that rounded up took too much

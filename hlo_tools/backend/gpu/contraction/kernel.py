@@ -6,13 +6,13 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from hlo_tools.analysis.affine import Index, Point, unflattened
 from hlo_tools.analysis.contractions import Contraction, contraction_of, loops_in, substituted, trip_count
-from hlo_tools.analysis.indices import Index, Point, unflattened
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
-from hlo_tools.backend.emit.fusion.stores import output_stores
+from hlo_tools.backend.emit.fusion.iteration_space import output_stores
 from hlo_tools.backend.gpu.contraction.schedule import Tiling, choose_tiling
 from hlo_tools.backend.gpu.contraction.shared_tiles import Slab, loop_values, runs_of, slab_dims
 from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, GridBuilder, GridKernel
@@ -37,7 +37,7 @@ def emit_contraction(kernel: GridKernel, body: Computation, hero: Instruction) -
         block.e.store(Array(block.b.workspace(offset), block.type, dims), (block.split, *point), part)
     block.b.launch(tiling.blocks)
     b = GridBuilder(kernel)
-    _join(b, body, hero, c, Array(b.workspace(offset), block.type, dims, fixed=True))
+    _join(b, body, hero, c, Array(b.workspace(offset), block.type, dims, invariant=True))
 
 
 def _with_adjacent_columns(c: Contraction) -> Contraction:
@@ -98,14 +98,14 @@ class _Block:
             self.left.fill(matrix, self.first_row, first_term, filler=-0.0)
             self.right.fill(matrix, self.first_column, first_term, filler=0.0)
             b.barrier()
-            sums = b.fold(0, tiling.depth, 1, sums, self._add_term)
+            sums = b.for_loop(0, tiling.depth, 1, sums, self._add_term)
             b.barrier()
             return sums
 
         run = stored_type(self.type).vector(tiling.columns.lanes(self.type.itemsize))
         zeros = [b.constant(run, 0)] * (tiling.rows.each * tiling.columns.each // run.lanes)
         first, end = (e.value((self.split + n) * tiling.slabs // tiling.splits) for n in (0, 1))
-        return b.fold(first, end, 1, zeros, add_slab)
+        return b.for_loop(first, end, 1, zeros, add_slab)
 
     def _add_term(self, number: Value, sums: Sequence[Value]) -> list[Value]:
         k = self.e.variable(number, self.tiling.depth)
@@ -130,7 +130,7 @@ def _join(b: GridBuilder, body: Computation, hero: Instruction, c: Contraction, 
         def part(split: Value) -> Element:
             return e.load(parts, (e.variable(split, splits), *point))
 
-        total = b.fold(1, splits, 1, part(b.index(0)), lambda split, before: [before[0] + part(split)[0]])
+        total = b.for_loop(1, splits, 1, part(b.index(0)), lambda split, before: [before[0] + part(split)[0]])
         _epilogue(e, body, hero, c, point, tuple(total))
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hlo_tools.analysis.accesses import Trace
+from hlo_tools.analysis.affine import Index, Var, unflattened
 from hlo_tools.analysis.contractions import GemmOperand, Loops, substituted, trip_count
-from hlo_tools.analysis.indices import Index, Var, unflattened
 from hlo_tools.backend.emit.elements import number_element, select_element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array

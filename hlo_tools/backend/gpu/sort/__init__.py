@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from hlo_tools.analysis.indices import Point
+from hlo_tools.analysis.affine import Point
 from hlo_tools.analysis.orders import keys_of
 from hlo_tools.backend.emit.fusion.emitter import Emitter
-from hlo_tools.backend.emit.fusion.sort_keys import key_bits, read_key
-from hlo_tools.backend.emit.fusion.sort_rows import Rows
-from hlo_tools.backend.emit.fusion.top_rows import TopRows
+from hlo_tools.backend.emit.fusion.sorting import SortRows, TopKRows, key_bits, read_key
 from hlo_tools.backend.gpu.kernel import GridKernel
 from hlo_tools.backend.gpu.sort.merge_sort import sort_rows
 from hlo_tools.backend.gpu.sort.records import ByComparator, ByKeys, Order, Record, position_in
@@ -20,19 +18,19 @@ from hlo_tools.ir.graph import Computation, Instruction
 def emit_sort(kernel: GridKernel, body: Computation, hero: Instruction) -> None:
     if hero.operands[0].array.size == 0:
         return
-    rows = Rows(body, hero, *hero.op.dimensions)
+    rows = SortRows(body, hero, *hero.op.dimensions)
     sort_rows(kernel, _order_of(rows), partial(_move, rows))
 
 
 def emit_top_k(kernel: GridKernel, body: Computation, hero: Instruction) -> None:
     if hero.shape.arrays()[0].size == 0:
         return
-    rows = TopRows(body, hero)
+    rows = TopKRows(body, hero)
     order = ByKeys(rows.dims, rows.length, [(rows.key, _key_type(hero.operands[0]))])
     sort_rows(kernel, order, partial(_move, rows), keep=hero.op.k)
 
 
-def _order_of(rows: Rows) -> Order:
+def _order_of(rows: SortRows) -> Order:
     keys = keys_of(rows.hero.op.to_apply)
     if keys is None:
         return ByComparator(rows)
@@ -43,5 +41,5 @@ def _key_type(value: Instruction) -> Type:
     return Type("i", key_bits(value.array.type))
 
 
-def _move(rows: Rows, e: Emitter, row: Point, place: Value, record: Record) -> None:
+def _move(rows: SortRows, e: Emitter, row: Point, place: Value, record: Record) -> None:
     rows.move(e, row, position_in(e.b, record), place)

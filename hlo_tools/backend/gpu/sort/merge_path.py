@@ -47,7 +47,7 @@ class Merge:
                 taken = b.cast("zext", takes_right, I64)
                 return [i + 1 - taken, j + taken]
 
-            b.fold(first, stop, 1, [i, j], step)
+            b.for_loop(first, stop, 1, [i, j], step)
 
     def _span(self, chunk: Value, chunk_bits: Value) -> Sequence[Value]:
         """One that begins with the chunk's records.
@@ -66,7 +66,7 @@ class Merge:
             halves = self._cut(span, b.op("smin", ((leading | 1) << bit) * CHUNK, self.size))
             return [b.select(b.compare("eq", leading & 1, 0), *ends) for ends in zip(*halves, strict=True)]
 
-        return b.fold(0, chunk_bits, 1, whole, halve)
+        return b.for_loop(0, chunk_bits, 1, whole, halve)
 
     def _cut(self, span: Sequence[Value], place: Value) -> tuple[list[Value], list[Value]]:
         """The parts of a span that go before `place` in the result, and from there on."""
@@ -80,5 +80,5 @@ class Merge:
             return [b.select(is_late, low, middle + 1), b.select(is_late, middle, high)]
 
         bounds = [b.op("smax", left_start, place - right_end), b.op("smin", left_end, place - right_start)]
-        i, _ = b.repeat(bounds, lambda now: b.compare("slt", now[0], now[1]), bisect)
+        i, _ = b.while_loop(bounds, lambda now: b.compare("slt", now[0], now[1]), bisect)
         return [left_start, i, right_start, place - i], [i, left_end, place - i, right_end]

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from hlo_tools.analysis.indices import Point, unflattened
+from hlo_tools.analysis.affine import Point, unflattened
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, GridBuilder, GridKernel
@@ -114,7 +114,7 @@ class _TileSort:
                 records[gap[0]] = records[gap[0] - 1]
                 return [gap[0] - 1]
 
-            records[b.repeat([i], goes_earlier, move_gap)[0]] = record
+            records[b.while_loop([i], goes_earlier, move_gap)[0]] = record
 
     def _merge(self, step: Value) -> None:
         b, keep, width = self.b, self.plan.keep, self.b.index(CHUNK) << step

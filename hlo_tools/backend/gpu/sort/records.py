@@ -5,11 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from hlo_tools.analysis.indices import Index, Point
+from hlo_tools.analysis.affine import Index, Point
 from hlo_tools.backend.emit.elements import Element, from_stored, part_count, stored_type, to_stored
 from hlo_tools.backend.emit.fusion.emitter import Emitter
-from hlo_tools.backend.emit.fusion.sort_keys import MAX_LENGTH, KeyReader
-from hlo_tools.backend.emit.fusion.sort_rows import Rows
+from hlo_tools.backend.emit.fusion.sorting import MAX_LENGTH, KeyReader, SortRows
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.gpu.kernel import GridKernel
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
@@ -72,7 +71,7 @@ class ByComparator(Order):
 
     is_consistent = False
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: SortRows) -> None:
         self._rows, self._comparator = rows, rows.hero.op.to_apply
         needed = set(post_order([self._comparator.root], lambda instr: instr.operands))
         self._used = {n // 2: x.array.type for n, x in enumerate(self._comparator.parameters) if x in needed}

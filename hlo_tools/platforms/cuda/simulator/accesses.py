@@ -63,7 +63,7 @@ def check_anywhere(target: Target) -> Function:
         assert checked is not None
         return [checked]
 
-    (number,) = b.fold(0, grid["region_count"], 1, [b.index(-1)], search)
+    (number,) = b.for_loop(0, grid["region_count"], 1, [b.index(-1)], search)
     may_be_private = b.compare("slt", number, 0) & b.compare("ne", has_private, 0)
     return b.finish(b.choose(may_be_private, lambda: [address], check)[0])
 

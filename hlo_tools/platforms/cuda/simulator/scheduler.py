@@ -46,14 +46,14 @@ class _Scheduler:
         self.poison(grid["shared"], grid["shared_bytes"])
         with b.when(b.compare("ne", grid["stack_bytes"], 0)), b.loop(0, self.count) as thread:
             self.poison(self.thread(thread)["stack"], grid["stack_bytes"])
-        b.repeat([b.constant(BOOL, 1)], lambda going: going[0], lambda _: self.run_to_barrier())
+        b.while_loop([b.constant(BOOL, 1)], lambda going: going[0], lambda _: self.run_to_barrier())
 
     def run_to_barrier(self) -> Sequence[Value]:
         """Gives whether there is more to do."""
         b, grid = self.b, self.grid
         with b.loop(0, self.count, WARP) as turn:
             first = self.in_order(turn, self.count) & -WARP
-            b.repeat([self.is_sound()], lambda going: going[0], lambda _: self.run_to_shuffle(first))
+            b.while_loop([self.is_sound()], lambda going: going[0], lambda _: self.run_to_shuffle(first))
         with b.loop(0, self.count, WARP) as leader:
             self.require_same_site(leader, b.index(0))
         grid["time"] += 1

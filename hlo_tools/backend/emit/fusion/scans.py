@@ -13,7 +13,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.types import C64, C128, F32, F64
 
 
-class Cumulation:
+class ScanArithmetic:
     """The array is seen as [outer, length, inner], and is folded in `type`."""
 
     def __init__(self, body: Computation, hero: Instruction) -> None:

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from hlo_tools.analysis.accesses import Trace, live_reads
-from hlo_tools.analysis.index_maps import Read, folded_dims, operand_reads
-from hlo_tools.analysis.indices import Index, Point, fixed
+from hlo_tools.analysis.affine import Index, Point, fixed
+from hlo_tools.analysis.index_maps import Read, operand_reads, reduction_sizes
 from hlo_tools.analysis.reducers import Monoid, accumulator_type, monoid_of
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, flatten, number_element, regroup, select_element
-from hlo_tools.backend.emit.fusion.axes import Axis, Body, Plan
+from hlo_tools.backend.emit.fusion.iteration_space import Axis, IterationSpace, LoopBody
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir import ops
@@ -27,36 +27,36 @@ from hlo_tools.ir.types import ElementType
 if TYPE_CHECKING:
     from hlo_tools.backend.emit.fusion.emitter import Emitter
 
-State = list[Element]  # an element for each array that is folded
+Accumulators = list[Element]  # an element for each array that is folded
 _UNROLLED_NODES = 40  # up to this many values in all its steps, a fold has no loop
 _ORDERED_REGISTERS = 2  # four run a little faster, but take longer to compile
 
 
-class Fold:
+class Reduction:
     """The arithmetic of a fold at one point."""
 
     def __init__(self, e: Emitter, instr: Instruction, point: Point, monoid: Monoid | None) -> None:
         self.e, self.b, self.instr, self.point, self.monoid = e, e.b, instr, point, monoid
 
-    def initial(self) -> State:
+    def initial(self) -> Accumulators:
         return self._widened([self.e.read(x, ()) for x in self.instr.operands[len(self.instr.operands) // 2 :]])
 
-    def term(self, inner: Point) -> State:
+    def term(self, inner: Point) -> Accumulators:
         reads = operand_reads(self.instr, self.point, inner)
         count = len(reads) // 2
         pairs = zip(reads[:count], reads[count:], strict=True)
         return self._widened([self._read_or(read, self.e.read(initial.operand, ())) for read, initial in pairs])
 
-    def combine(self, earlier: State, later: State) -> State:
+    def combine(self, earlier: Accumulators, later: Accumulators) -> Accumulators:
         if self.monoid is None:
             return self.e.call(self.instr.op.to_apply, [*earlier, *later])
         op, type, _ = self.monoid
         return [arithmetic.apply(self.b, op, type, [type, type], [*earlier, *later])]
 
-    def step(self, state: State, inner: Point) -> State:
+    def step(self, state: Accumulators, inner: Point) -> Accumulators:
         return self.combine(state, self.term(inner))
 
-    def result(self, state: State) -> State:
+    def result(self, state: Accumulators) -> Accumulators:
         if self.monoid is None:
             return state
         return [arithmetic.convert(self.b, state[0], self.monoid.type, self.instr.shape.arrays()[0].type)]
@@ -68,26 +68,26 @@ class Fold:
         inside = arithmetic.convert(self.b, self.e.read(read.operand, read.point), own, type or own)
         return select_element(self.b, self.e.holds(read.guards), inside, outside) if read.guards else inside
 
-    def _widened(self, state: State) -> State:
+    def _widened(self, state: Accumulators) -> Accumulators:
         if self.monoid is None:
             return state
         return [arithmetic.convert(self.b, state[0], self.instr.operands[0].array.type, self.monoid.type)]
 
 
-class SumOfProducts(Fold):
+class SumOfProducts(Reduction):
     """A dot or a convolution too small or too thin for the register tile."""
 
     def __init__(self, e: Emitter, instr: Instruction, point: Point) -> None:
         self.type = accumulator_type(instr.array.type)
         super().__init__(e, instr, point, Monoid(ops.Add(), self.type, 0))
 
-    def initial(self) -> State:
+    def initial(self) -> Accumulators:
         return [number_element(self.b, self.type, 0)]
 
-    def term(self, inner: Point) -> State:
+    def term(self, inner: Point) -> Accumulators:
         return [arithmetic.apply(self.b, ops.Multiply(), self.type, [self.type] * 2, self._factors(inner))]
 
-    def step(self, state: State, inner: Point) -> State:
+    def step(self, state: Accumulators, inner: Point) -> Accumulators:
         if not self.type.is_float:
             return super().step(state, inner)
         (x,), (y,) = self._factors(inner)
@@ -98,22 +98,22 @@ class SumOfProducts(Fold):
         return [self._read_or(read, zero, self.type) for read in operand_reads(self.instr, self.point, inner)]
 
 
-def fold_at(e: Emitter, instr: Instruction, point: Point) -> Fold:
+def reduction_at(e: Emitter, instr: Instruction, point: Point) -> Reduction:
     if isinstance(instr.op, ops.Dot | ops.Convolution):
         return SumOfProducts(e, instr, point)
-    return Fold(e, instr, point, monoid_of(instr.op.to_apply))
+    return Reduction(e, instr, point, monoid_of(instr.op.to_apply))
 
 
-def emit_fold(e: Emitter, instr: Instruction, point: Point) -> State:
-    fold = fold_at(e, instr, point)
-    dims, state = folded_dims(instr), fold.initial()
+def emit_reduction(e: Emitter, instr: Instruction, point: Point) -> Accumulators:
+    fold = reduction_at(e, instr, point)
+    dims, state = reduction_sizes(instr), fold.initial()
     if 0 in dims:
         return fold.result(state)
 
-    def body(inner: Point) -> Body:
-        return Body([read[:2] for read in live_reads(instr, point, inner)])
+    def body(inner: Point) -> LoopBody:
+        return LoopBody([read[:2] for read in live_reads(instr, point, inner)])
 
-    plan = Plan(e.b.target, dims, body, e.is_known, is_fold=True)
+    plan = IterationSpace(e.b.target, dims, body, e.is_known, is_reduction=True)
     _hoist_folds(e, plan.trace)
     lanes = e.lanes_at(point)
     if lanes == 1 and (vector := _vector_axis(plan, any_order=fold.monoid is not None)):
@@ -122,7 +122,7 @@ def emit_fold(e: Emitter, instr: Instruction, point: Point) -> State:
         for inner in itertools.product(*map(range, dims)):
             state = fold.step(state, tuple(map(fixed, inner)))
         return fold.result(state)
-    state = splat_state(e.b, state, lanes)
+    state = splat_accumulators(e.b, state, lanes)
     return fold.result(_loops(fold, plan.axes, state, lambda before, at: fold.step(before, plan.point(at))))
 
 
@@ -134,12 +134,12 @@ def _hoist_folds(e: Emitter, trace: Trace) -> None:
             e.read(instr, point)
 
 
-def _vector_axis(plan: Plan, *, any_order: bool) -> Axis | None:
+def _vector_axis(plan: IterationSpace, *, any_order: bool) -> Axis | None:
     choices = [axis for axis in (plan.axes if any_order else plan.axes[-1:]) if axis.size >= 4 and plan.lanes > 1]
     return min([None, *reversed(choices)], key=plan.cost)
 
 
-def _across_lanes(fold: Fold, plan: Plan, vector: Axis, state: State) -> State:
+def _across_lanes(fold: Reduction, plan: IterationSpace, vector: Axis, state: Accumulators) -> Accumulators:
     """Several registers of accumulators hide the latency of each, where the terms are cheap."""
     b, width = fold.b, plan.lanes
     while width < plan.lanes * (4 if plan.is_cheap else 1) and 4 * width <= vector.size:
@@ -149,34 +149,34 @@ def _across_lanes(fold: Fold, plan: Plan, vector: Axis, state: State) -> State:
         return _in_order(fold, plan, vector, min(width, _ORDERED_REGISTERS * plan.lanes), state)
     identity = [number_element(b, fold.monoid.type, fold.monoid.identity)]
 
-    def step(sums: State, indices: list[Index]) -> State:
+    def step(sums: Accumulators, indices: list[Index]) -> Accumulators:
         inner = plan.point(indices)
         lanes = fold.e.lanes_at(inner)
         if lanes == width:
             return fold.step(sums, inner)
-        term, unused = splat_state(b, fold.term(inner), lanes), splat_state(b, identity, lanes)
+        term, unused = splat_accumulators(b, fold.term(inner), lanes), splat_accumulators(b, identity, lanes)
         return fold.combine(sums, [tuple(_extended(b, x, y, width) for x, y in zip(term[0], unused[0], strict=True))])
 
-    sums = _loops(fold, plan.axes, splat_state(b, identity, width), step, vector, width)
+    sums = _loops(fold, plan.axes, splat_accumulators(b, identity, width), step, vector, width)
     return fold.combine(state, _tree(fold, sums, width))
 
 
-def _in_order(fold: Fold, plan: Plan, vector: Axis, width: int, state: State) -> State:
+def _in_order(fold: Reduction, plan: IterationSpace, vector: Axis, width: int, state: Accumulators) -> Accumulators:
     """The lanes of a few registers hold the results of consecutive runs of terms, so no term passes another.
 
     Each step lays as many new terms after them and combines neighbours, which halves them again.
     """
     e, b, lanes = fold.e, fold.b, min(width, plan.lanes)
     count, rest = divmod(vector.size, width)
-    like = splat_state(b, state, lanes) * (width // lanes)
+    like = splat_accumulators(b, state, lanes) * (width // lanes)
 
-    def registers(parts: Sequence[Value]) -> list[State]:
+    def registers(parts: Sequence[Value]) -> list[Accumulators]:
         elements = regroup(parts, like)
         return [elements[n : n + len(state)] for n in range(0, len(like), len(state))]
 
-    def row(before: State, outer: list[Index]) -> State:
-        def terms(first: Index, size: int) -> State:
-            return splat_state(b, fold.term(plan.point([*outer, first + e.lanes(size)])), size)
+    def row(before: Accumulators, outer: list[Index]) -> Accumulators:
+        def terms(first: Index, size: int) -> Accumulators:
+            return splat_accumulators(b, fold.term(plan.point([*outer, first + e.lanes(size)])), size)
 
         def step(counter: Value, carried: Sequence[Value]) -> Sequence[Value]:
             wide = flatten(terms(e.variable(counter, count) * width, width))
@@ -187,7 +187,7 @@ def _in_order(fold: Fold, plan: Plan, vector: Axis, width: int, state: State) ->
 
             return b.choose(b.compare("eq", counter, 0), lambda: new, merged)
 
-        runs = registers(b.fold(0, count, 1, flatten(like), step))
+        runs = registers(b.for_loop(0, count, 1, flatten(like), step))
         while len(runs) > 1:
             runs = _halved(fold, runs, lanes)
         after = fold.combine(before, _tree(fold, runs[0], lanes))
@@ -196,13 +196,13 @@ def _in_order(fold: Fold, plan: Plan, vector: Axis, width: int, state: State) ->
     return _loops(fold, plan.axes[:-1], state, row)
 
 
-def _halved(fold: Fold, runs: Sequence[State], lanes: int) -> list[State]:
+def _halved(fold: Reduction, runs: Sequence[Accumulators], lanes: int) -> list[Accumulators]:
     """Combine each lane with its neighbour, which makes one register of every two."""
     b, halves = fold.b, []
     for first, second in zip(runs[::2], runs[1::2], strict=True):
         pairs = list(zip(flatten(first), flatten(second), strict=True))
         evens, odds = (regroup([b.shuffle(x, y, range(n, 2 * lanes, 2)) for x, y in pairs], first) for n in (0, 1))
-        halves.append(splat_state(b, fold.combine(evens, odds), lanes))
+        halves.append(splat_accumulators(b, fold.combine(evens, odds), lanes))
     return halves
 
 
@@ -212,12 +212,12 @@ def _extended(b: LoopBuilder, x: Value, filler: Value, lanes: int) -> Value:
     return b.shuffle(x, filler, (min(n, x.lanes) for n in range(lanes)))
 
 
-def _tree(fold: Fold, state: State, lanes: int) -> State:
+def _tree(fold: Reduction, state: Accumulators, lanes: int) -> Accumulators:
     """Fold the lanes into one. Halves are cheaper to combine than neighbours, but change the order."""
     b, left_over = fold.b, []
-    state = splat_state(b, state, lanes)
+    state = splat_accumulators(b, state, lanes)
 
-    def picked(pattern: Sequence[int]) -> State:
+    def picked(pattern: Sequence[int]) -> Accumulators:
         return [tuple(b.shuffle(part, part, pattern) for part in element) for element in state]
 
     while lanes > 1:
@@ -227,23 +227,23 @@ def _tree(fold: Fold, state: State, lanes: int) -> State:
         first, second = range(0, 2 * half, 2), range(1, 2 * half, 2)
         if fold.monoid is not None:
             first, second = range(half), range(half, 2 * half)
-        state, lanes = splat_state(b, fold.combine(picked(first), picked(second)), half), half
+        state, lanes = splat_accumulators(b, fold.combine(picked(first), picked(second)), half), half
     for later in reversed(left_over):
         state = fold.combine(state, later)
     return state
 
 
 def _loops(
-    fold: Fold,
+    fold: Reduction,
     axes: Sequence[Axis],
-    state: State,
-    step: Callable[[State, list[Index]], State],
+    state: Accumulators,
+    step: Callable[[Accumulators, list[Index]], Accumulators],
     vector: Axis | None = None,
     width: int = 1,
-) -> State:
+) -> Accumulators:
     e, b = fold.e, fold.b
 
-    def level(state: State, indices: list[Index]) -> State:
+    def level(state: Accumulators, indices: list[Index]) -> Accumulators:
         if len(indices) == len(axes):
             return step(state, indices)
         axis = axes[len(indices)]
@@ -254,11 +254,11 @@ def _loops(
             index = e.variable(counter, count) * lanes + e.lanes(lanes)
             return flatten(level(regroup(carried, state), [*indices, index]))
 
-        state = regroup(b.fold(0, count, 1, flatten(state), body), state)
+        state = regroup(b.for_loop(0, count, 1, flatten(state), body), state)
         return level(state, [*indices, e.lanes(rest) + count * lanes]) if rest else state
 
     return level(state, [])
 
 
-def splat_state(b: LoopBuilder, state: State, lanes: int) -> State:
+def splat_accumulators(b: LoopBuilder, state: Accumulators, lanes: int) -> Accumulators:
     return [tuple(b.splat(part, lanes) for part in element) for element in state]

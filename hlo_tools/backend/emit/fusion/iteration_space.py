@@ -1,4 +1,4 @@
-"""Choosing the loops for an index space: which dimensions to split or merge, and which runs along the lanes."""
+"""The loops over an iteration space: which dimensions to split or merge, and what it costs to vectorise each."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Node, Trace
-from hlo_tools.analysis.indices import Index, Point, Quotient, Var, fresh_point, inner_point, reshaped
-from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE
+from hlo_tools.analysis.affine import FloorDiv, Index, Point, Var, flattened, fresh_point, inner_point, reshaped
+from hlo_tools.analysis.fusions import outputs_of
+from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE, Array
 from hlo_tools.backend.target import Target
-from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.graph import Computation, Instruction
 
 _GATHER_COST = 1.5  # for each element, in simple operations
 _SCATTER_COST = 2.5
@@ -18,7 +19,7 @@ CHEAP_WORK = 12  # up to this many operations at a point, a loop waits for its a
 _HORIZONTAL_COST = 8  # of folding the lanes of a vector into one
 
 
-class Body(NamedTuple):
+class LoopBody(NamedTuple):
     """What the loops do at one point: the values that they need, and the offsets that they write to."""
 
     roots: list[Node]
@@ -39,22 +40,22 @@ class Axis(NamedTuple):
         return self.variables[-1]
 
 
-class Plan:
+class IterationSpace:
     """The axes of an index space, the outermost first. They visit its points in row-major order."""
 
     def __init__(
         self,
         target: Target,
         dims: Sequence[int],
-        body: Callable[[Point], Body],
+        body: Callable[[Point], LoopBody],
         is_known: Callable[[Instruction, Point], bool],
         *,
-        is_fold: bool = False,
+        is_reduction: bool = False,
     ) -> None:
         self.dims = dims
         sizes = [size for size in dims if size != 1]
         while True:
-            point, variables = inner_point(sizes, ()) if is_fold else fresh_point(sizes)
+            point, variables = inner_point(sizes, ()) if is_reduction else fresh_point(sizes)
             roots, self.stores = body(reshaped(point, sizes, dims))
             self.trace = trace = Trace(roots, is_known)
             self.offsets = [access.offset for access in trace.accesses]
@@ -62,7 +63,7 @@ class Plan:
             if (finer := _split(variables, indices)) == sizes:
                 break
             sizes = finer
-        if is_fold:
+        if is_reduction:
             trace.work[frozenset(variables)] = trace.work.get(frozenset(variables), 0) + 1
         self.axes = _merged(variables, list(dict.fromkeys(indices)))
         self.lanes = target.lanes(_typical_itemsize(trace))
@@ -123,7 +124,7 @@ def _split(variables: Sequence[Var], indices: Iterable[Index]) -> list[int]:
     factors: dict[Var, int] = {}
     for index in indices:
         for atom in index.terms:
-            if isinstance(atom, Quotient):
+            if isinstance(atom, FloorDiv):
                 for var, factor in atom.dividend.terms.items():
                     if isinstance(var, Var) and atom.divisor % factor == 0:
                         period = atom.divisor // abs(factor)
@@ -154,3 +155,22 @@ def _typical_itemsize(trace: Trace) -> int:
     types = {leaf.type.real for instr, point in trace.nodes if point for leaf in instr.shape.arrays()}
     sizes = {max(type.itemsize, 4 * type.is_float) for type in types}
     return min((size for size in sizes if size >= 4), default=max(sizes, default=4))
+
+
+class ElementStore(NamedTuple):
+    """`to[at] = instr[point]`"""
+
+    instr: Instruction
+    point: Point
+    to: Array
+    at: Point
+
+
+def body_of(stores: Sequence[ElementStore]) -> LoopBody:
+    return LoopBody([store[:2] for store in stores], [flattened(store.at, store.to.dims) for store in stores])
+
+
+def output_stores(body: Computation, results: list[Array], point: Point, dims: tuple[int, ...]) -> list[ElementStore]:
+    """The stores of all outputs, which have equally many elements, at a point of an array with these dimensions."""
+    points = [reshaped(point, dims, result.dims) for result in results]
+    return list(map(ElementStore, outputs_of(body), points, results, points))

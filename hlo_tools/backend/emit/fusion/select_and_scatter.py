@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from hlo_tools.analysis.affine import Index, Point, fixed, unflattened
 from hlo_tools.analysis.index_maps import window_position
-from hlo_tools.analysis.indices import Index, Point, fixed, unflattened
 from hlo_tools.backend.emit.elements import select_element
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.loop_ir.nodes import I32, I64, Value
@@ -17,7 +17,7 @@ NO_TAP = -1
 _UNROLLED_TAPS = 4
 
 
-class Window:
+class SelectionWindow:
     """The window at one place. Its elements, or taps, are numbered in row-major order."""
 
     def __init__(self, e: Emitter, hero: Instruction[ops.SelectAndScatter], place: Point) -> None:
@@ -32,7 +32,7 @@ class Window:
         b, lanes = self.b, self.e.lanes_at(self.place)
         state: Sequence[Value] = [b.constant(self.tap_type, NO_TAP), *self.e.read(self.initial, ())]
         if self.taps > _UNROLLED_TAPS:
-            return b.fold(0, self.taps, 1, [b.splat(part, lanes) for part in state], self._challenge)[0]
+            return b.for_loop(0, self.taps, 1, [b.splat(part, lanes) for part in state], self._challenge)[0]
         for tap in range(self.taps):
             state = self._challenge(b.index(tap), state)
         return state[0]

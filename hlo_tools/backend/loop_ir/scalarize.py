@@ -70,10 +70,12 @@ class _Rewriter:
             )
         initial = self.flat(s.initial)
         if isinstance(s, While):
-            return self.b.repeat(initial, lambda x: self.block(s.test, s.carried, x)[0], lambda _: self.block(s.body))
+            return self.b.while_loop(
+                initial, lambda x: self.block(s.test, s.carried, x)[0], lambda _: self.block(s.body)
+            )
         start, stop = self.flat([s.start, s.stop])
         inputs = [s.counter, *s.carried]
-        return self.b.fold(start, stop, s.step, initial, lambda i, x: self.block(s.body, inputs, [i, *x]))
+        return self.b.for_loop(start, stop, s.step, initial, lambda i, x: self.block(s.body, inputs, [i, *x]))
 
     def simple(self, s: Simple) -> Parts:
         b, operands = self.b, [self.parts(x) for x in s.operands]

@@ -31,7 +31,7 @@ class Var:
 
 
 @dataclass(frozen=True, slots=True)
-class Quotient:
+class FloorDiv:
     """Rounded down."""
 
     dividend: Index
@@ -72,7 +72,7 @@ class Lookup:
         return 1 + sum(index.length for index in self.point)
 
 
-Atom = Var | Quotient | Lookup
+Atom = Var | FloorDiv | Lookup
 
 
 class Index:
@@ -150,7 +150,7 @@ class Index:
         """None if it depends on more than these variables."""
         total = self.constant
         for atom, factor in self.terms.items():
-            if isinstance(atom, Quotient):
+            if isinstance(atom, FloorDiv):
                 dividend = atom.dividend.evaluate(values)
                 value = None if dividend is None else dividend // atom.divisor
             else:
@@ -217,10 +217,10 @@ def _divided(index: Index, divisor: int) -> Index:
         if rest.low // common == rest.high // common:
             return (whole + rest.low // common) // (divisor // common)
     for atom, factor in index.terms.items():
-        if isinstance(atom, Quotient) and factor == 1:
+        if isinstance(atom, FloorDiv) and factor == 1:
             others = Index({other: n for other, n in index.terms.items() if other is not atom}, index.constant)
             return (atom.dividend + others * atom.divisor) // (atom.divisor * divisor)
-    return index_of(Quotient(index, divisor))
+    return index_of(FloorDiv(index, divisor))
 
 
 def strides_of(dims: Sequence[int]) -> list[int]:
