@@ -9,8 +9,8 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 CONSTRAINT, ENTER, LEAVE = "Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"
 SHARDY_ENTER, SHARDY_LEAVE = "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"

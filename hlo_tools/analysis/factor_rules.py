@@ -8,12 +8,12 @@ from typing import Any
 
 from hlo_tools.analysis.annotations import ELEMENTWISE_TARGETS
 from hlo_tools.analysis.dimensions import others
-from hlo_tools.analysis.factors import Axis, Factors, Role, Sketch
 from hlo_tools.analysis.stated_factors import stated_factors
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import OPCODES, Op, OpTable, Trait
+from hlo_tools.sharding.factors import Axis, Factors, Role, Sketch
 
 PARALLEL, REDUCED, SHIFTED, INDEXED, WHOLE = Role
 

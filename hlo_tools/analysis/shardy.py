@@ -14,9 +14,9 @@ from hlo_tools.ir.entries import frontend_values
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Shape, TupleShape
-from hlo_tools.ir.sharding_syntax import NamedSharding, named_sharding
 from hlo_tools.ir.strings import unquote
-from hlo_tools.ir.tiling import Tiling
+from hlo_tools.sharding.forms import NamedSharding, named_sharding
+from hlo_tools.sharding.tiling import Tiling
 
 if TYPE_CHECKING:  # the reader of MLIR is slow to import, and most modules have no need of it
     from hlo_tools.formats.stablehlo.meshes import MeshSharding, Names

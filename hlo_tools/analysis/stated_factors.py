@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 
-from hlo_tools.analysis.factors import Factor, Factors, Role, Sketch
 from hlo_tools.analysis.shardy import blaming, entries
 from hlo_tools.errors import HloError
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import TupleShape
+from hlo_tools.sharding.factors import Factor, Factors, Role, Sketch
 
 _NAME = r"[a-z](?:_\d+)?"
 _ARRAYS = r"\(([\[\]\w,]*)\)"

@@ -11,8 +11,8 @@ from hlo_tools.debug.constraints import Leaf
 from hlo_tools.debug.fake import FakeData
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.ir.types import Array, ElementType
+from hlo_tools.sharding.tiling import Tiling
 
 
 def parameter_tilings(local: Module) -> list[Tiling | None]:

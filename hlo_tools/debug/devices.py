@@ -21,7 +21,6 @@ from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import Shape, Signature
-from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.platforms.executable import Executable
@@ -29,6 +28,7 @@ from hlo_tools.platforms.registry import find, transforms
 from hlo_tools.runtime.devices import Device, Grid, run_together
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.memory_limits import require_memory, total_bytes
+from hlo_tools.sharding.sharding import Sharding
 
 if TYPE_CHECKING:
     from hlo_tools.interpreter.evaluator import Program

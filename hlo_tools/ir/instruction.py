@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import typing_extensions
 
     from hlo_tools.ir.graph import Computation
-    from hlo_tools.ir.sharding import Sharding
+    from hlo_tools.sharding.sharding import Sharding
 
     OpT = typing_extensions.TypeVar("OpT", bound=Op, covariant=True, default=Any)
 else:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hlo_tools.errors import HloError
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.shapes import ShapeIndex, Signature
-from hlo_tools.ir.sharding import Sharding
+from hlo_tools.sharding.sharding import Sharding
 
 
 class ParameterAlias(NamedTuple):

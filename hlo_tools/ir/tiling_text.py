@@ -9,11 +9,11 @@ from functools import lru_cache
 import numpy as np
 
 from hlo_tools.errors import ShapeError
-from hlo_tools.ir.device_order import ids_of, order_of
-from hlo_tools.ir.mesh import Axis, Mesh
-from hlo_tools.ir.sharding_syntax import Grid, grid_of, maximal_device, named_sharding, unreduced_reduction
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
+from hlo_tools.sharding.device_order import ids_of, order_of
+from hlo_tools.sharding.forms import Grid, grid_of, maximal_device, named_sharding, unreduced_reduction
+from hlo_tools.sharding.mesh import Axis, Mesh
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 
 @lru_cache(1 << 14)

@@ -11,7 +11,6 @@ from hlo_tools.analysis.devices import communicates, is_sharded
 from hlo_tools.backend.gc_tuning import tuned_for_compiling
 from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import TupleShape
-from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.passes.expand.dynamic.boundary import pad_arguments, trim_results
@@ -23,6 +22,7 @@ from hlo_tools.runtime.devices import Device, Grid
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.program import Code, Executor, Program
 from hlo_tools.runtime.transport import Transport
+from hlo_tools.sharding.sharding import Sharding
 
 if TYPE_CHECKING:
     from hlo_tools.backend.interface import Backend

@@ -15,12 +15,12 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.ops.collectives import Gathering, GroupCollective, Permuting, Reducing
 from hlo_tools.ir.shapes import TupleShape, compatible
-from hlo_tools.ir.splits import Groups
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime import pairs
 from hlo_tools.runtime.devices import Device
 from hlo_tools.runtime.groups import device_groups, group_with
 from hlo_tools.runtime.transport import Parcel
+from hlo_tools.sharding.splits import Groups
 
 # From the array leaves of the operands, to which nobody may write afterwards, to those of the result.
 Mover = Callable[[Device, Sequence[Array]], Sequence[Array]]

@@ -7,9 +7,9 @@ import pytest
 
 import hlo_tools
 from hlo_tools.analysis.factor_rules import ALWAYS_WHOLE, RULES, STRUCTURAL, factors_of
-from hlo_tools.analysis.factors import Role
 from hlo_tools.ir.op import OPCODES, Trait
 from hlo_tools.ir.types import F32, S32
+from hlo_tools.sharding.factors import Role
 from tests.generators.instructions import random_instruction
 
 LOCAL = [name for name, cls in OPCODES.items() if cls in RULES and not cls.traits & Trait.COLLECTIVE]

@@ -15,8 +15,8 @@ from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Computation, post_order, predecessors
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Layout, TupleShape
-from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.types import PRED, S32
+from hlo_tools.sharding.sharding import Sharding
 from tests.generators.programs import INDEX_TYPES, TYPES, Generator
 
 MOST_ELEMENTS = 600

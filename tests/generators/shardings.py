@@ -11,10 +11,10 @@ import numpy as np
 
 import hlo_tools
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.sharding import Sharding
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.ir.types import BF16, C64, F32, PRED, S32, U8
+from hlo_tools.sharding.sharding import Sharding
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 from tests.generators.instructions import TYPES, random_instruction
 from tests.generators.programs import assert_same, random_arguments, random_module
 

@@ -3,7 +3,7 @@
 import re
 
 import hlo_tools
-from hlo_tools.ir.sharding import Sharding
+from hlo_tools.sharding.sharding import Sharding
 
 ADD = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }"
 OPEN_RESULT = "allow_spmd_sharding_propagation_to_output={true}"

@@ -8,10 +8,10 @@ from hlo_tools.formats.proto.schema import Fields, Message
 from hlo_tools.formats.text.grammar import parse_piece
 from hlo_tools.formats.text.groups import read_replica_groups
 from hlo_tools.ir.attributes import ReplicaGroups
-from hlo_tools.ir.device_order import IotaOrder
-from hlo_tools.ir.mesh import Axis
 from hlo_tools.ir.shapes import commas
-from hlo_tools.ir.sharding_syntax import WrittenMesh, leading_mesh, read_axes
+from hlo_tools.sharding.device_order import IotaOrder
+from hlo_tools.sharding.forms import WrittenMesh, leading_mesh, read_axes
+from hlo_tools.sharding.mesh import Axis
 
 GROUP_FIELDS = (
     "iota_collective_device_list",

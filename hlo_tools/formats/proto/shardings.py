@@ -10,8 +10,8 @@ from hlo_tools.formats.proto.schema import Fields, Message, enum_name
 from hlo_tools.formats.text import lexer, shardings
 from hlo_tools.ir.attribute_text import spaced
 from hlo_tools.ir.shapes import commas
-from hlo_tools.ir.sharding import Sharding
-from hlo_tools.ir.sharding_syntax import (
+from hlo_tools.ir.strings import inner_groups
+from hlo_tools.sharding.forms import (
     Grid,
     NamedSharding,
     grid_of,
@@ -20,7 +20,7 @@ from hlo_tools.ir.sharding_syntax import (
     shard_group,
     unreduced_reduction,
 )
-from hlo_tools.ir.strings import inner_groups
+from hlo_tools.sharding.sharding import Sharding
 
 _METADATA = re.compile(r",?\s*\bmetadata=\s*(?=\{)")
 

@@ -11,7 +11,7 @@ from hlo_tools.formats.stablehlo.shardings import sharding_of
 from hlo_tools.formats.stablehlo.site import Program, identifier
 from hlo_tools.ir.entries import frontend_text
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.sharding_hints import set_priorities
+from hlo_tools.ir.sharding_annotations import set_priorities
 
 
 def annotate(

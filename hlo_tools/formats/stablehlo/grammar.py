@@ -28,9 +28,9 @@ from hlo_tools.formats.stablehlo.syntax import (
     Word,
 )
 from hlo_tools.ir.literal import Literal
-from hlo_tools.ir.mesh import Axis
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES
+from hlo_tools.sharding.mesh import Axis
 
 _MAX_FRAMES = 256  # aliases let a short text describe a stack of any depth
 _ENUMERATION = re.compile(r'\s*"?(?:\w+\s+)?([A-Z][A-Z_0-9]*)"?\s*')  # #stablehlo<comparison_direction GT>

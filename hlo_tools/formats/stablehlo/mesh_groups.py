@@ -9,8 +9,8 @@ from hlo_tools.formats.stablehlo.attributes import Attributes, struct
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.meshes import MeshNamed, read_mesh
 from hlo_tools.formats.stablehlo.syntax import Symbol
-from hlo_tools.ir.mesh import Axis, Mesh
-from hlo_tools.ir.splits import Groups
+from hlo_tools.sharding.mesh import Axis, Mesh
+from hlo_tools.sharding.splits import Groups
 
 
 def mesh_groups(meshes: MeshNamed, fields: Attributes) -> Groups:

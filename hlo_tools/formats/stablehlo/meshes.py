@@ -13,11 +13,11 @@ from hlo_tools.formats.stablehlo.lexer import Token, unquoted
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.mesh import Axis, Mesh
 from hlo_tools.ir.shapes import TOKEN, ArrayShape, Shape, commas
-from hlo_tools.ir.sharding import REPLICATED, Sharding
-from hlo_tools.ir.sharding_hints import set_priorities
-from hlo_tools.ir.tiling import Tiling
+from hlo_tools.ir.sharding_annotations import set_priorities
+from hlo_tools.sharding.mesh import Axis, Mesh
+from hlo_tools.sharding.sharding import REPLICATED, Sharding
+from hlo_tools.sharding.tiling import Tiling
 
 Names = frozenset[str]  # of the axes that are manual
 MeshNamed = Callable[[str], Any]  # gives the attribute that declares a mesh

@@ -10,7 +10,7 @@ from hlo_tools.formats.stablehlo.meshes import mesh_shardings
 from hlo_tools.formats.stablehlo.site import Program
 from hlo_tools.formats.text.shardings import read_sharding
 from hlo_tools.ir.shapes import Shape, TupleShape
-from hlo_tools.ir.sharding import REPLICATED, Sharding
+from hlo_tools.sharding.sharding import REPLICATED, Sharding
 
 
 def sharding_of(

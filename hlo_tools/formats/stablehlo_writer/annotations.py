@@ -10,7 +10,7 @@ from hlo_tools.formats.stablehlo_writer.syntax import dictionary, string
 from hlo_tools.ir.entries import frontend_values
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import Shape, TupleShape
-from hlo_tools.ir.sharding import Sharding
+from hlo_tools.sharding.sharding import Sharding
 
 
 @cache

@@ -20,7 +20,7 @@ from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import OpTable
 from hlo_tools.ir.shapes import TOKEN, ArrayShape, Shape, TupleShape
-from hlo_tools.ir.sharding import Sharding
+from hlo_tools.sharding.sharding import Sharding
 
 
 class Value(NamedTuple):

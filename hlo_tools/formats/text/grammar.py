@@ -17,10 +17,10 @@ from hlo_tools.formats.text import lexer
 from hlo_tools.formats.text.lexer import TextError, Token
 from hlo_tools.formats.text.piece_lexer import PieceLexer
 from hlo_tools.ir.attributes import SliceDim
-from hlo_tools.ir.device_order import DeviceOrder, IotaOrder
 from hlo_tools.ir.shapes import OPAQUE, TOKEN, UNBOUNDED, ArrayShape, BufferShape, Layout, Shape, Signature, TupleShape
-from hlo_tools.ir.sharding_syntax import Grid
 from hlo_tools.ir.types import ELEMENT_TYPES
+from hlo_tools.sharding.device_order import DeviceOrder, IotaOrder
+from hlo_tools.sharding.forms import Grid
 
 # What the rules of the second level read, as errors show it.
 _EXAMPLES = {

@@ -8,10 +8,10 @@ import re
 from hlo_tools.formats.text.grammar import parse_piece
 from hlo_tools.formats.text.lexer import TextError
 from hlo_tools.ir.attributes import ReplicaGroups
-from hlo_tools.ir.device_order import IotaOrder, ids_of
-from hlo_tools.ir.mesh import Axis, Mesh
 from hlo_tools.ir.shapes import braces
-from hlo_tools.ir.splits import Groups
+from hlo_tools.sharding.device_order import IotaOrder, ids_of
+from hlo_tools.sharding.mesh import Axis, Mesh
+from hlo_tools.sharding.splits import Groups
 
 
 def read_replica_groups(text: str) -> ReplicaGroups:

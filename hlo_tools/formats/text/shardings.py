@@ -10,8 +10,8 @@ from hlo_tools.formats.text import lexer
 from hlo_tools.formats.text.grammar import parse_piece
 from hlo_tools.formats.text.lexer import TextError
 from hlo_tools.ir.shapes import braces
-from hlo_tools.ir.sharding import Sharding
-from hlo_tools.ir.sharding_syntax import Grid, maximal_device, named_sharding
+from hlo_tools.sharding.forms import Grid, maximal_device, named_sharding
+from hlo_tools.sharding.sharding import Sharding
 
 _COMMENT = lexer.pattern(rf"({lexer.STRING})|{lexer.COMMENT}")
 _NAMED = re.compile(r"\{\s*(mesh|maximal_mesh|single_device)\[")

@@ -13,9 +13,9 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.shapes import TupleShape
-from hlo_tools.ir.sharding import Sharding
 from hlo_tools.passes.patterns import is_static
 from hlo_tools.passes.registry import Permit, computation_pass
+from hlo_tools.sharding.sharding import Sharding
 
 _Group = list[Instruction]
 

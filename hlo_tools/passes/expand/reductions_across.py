@@ -15,12 +15,12 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.ops.collectives import Reducing
 from hlo_tools.ir.shapes import TupleShape
 from hlo_tools.ir.sizes import ceil_div
-from hlo_tools.ir.splits import Groups
 from hlo_tools.ir.types import F32, S32
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import module_pass
 from hlo_tools.passes.shorthands import apply, blank, compare, scalars, take
 from hlo_tools.runtime.devices import Grid
+from hlo_tools.sharding.splits import Groups
 
 _REDUCTIONS = (ops.AllReduce, ops.ReduceScatter, ops.CollectiveReduce)
 

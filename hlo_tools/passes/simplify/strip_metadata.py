@@ -14,10 +14,10 @@ from hlo_tools.ir.general_attributes import HEADER_ATTRIBUTES
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module, StackFrames
 from hlo_tools.ir.op import Op
-from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.strings import is_dictionary
 from hlo_tools.ir.unknowns import remarks_on_unknowns
 from hlo_tools.passes.registry import module_pass
+from hlo_tools.sharding.sharding import Sharding
 
 _PUBLIC_TARGET = re.compile(
     r"(lapack_|blas_|cpu_csr_|(cu|hip)(solver|sparse|blas|dnn)?_|__(cublas|cudnn|cusolver|cub|onednn|gpu|xla|op)"

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlo_tools.analysis.factors import Factors, Role, Sketch
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import SliceDim
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.patterns import uniform_value
 from hlo_tools.passes.shorthands import apply, clamped_index, index_type, scalars, within
 from hlo_tools.passes.spmd.halo_plan import moved_by, overlap, shares
@@ -25,6 +23,8 @@ from hlo_tools.passes.spmd.resharding import (
 )
 from hlo_tools.passes.spmd.rules import compute, has_elements, placed, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.factors import Factors, Role, Sketch
+from hlo_tools.sharding.tiling import Tiling
 
 
 @rule(ops.DynamicSlice)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.sizes import ceil_div
-from hlo_tools.ir.splits import Split
+from hlo_tools.sharding.splits import Split
 
 
 class Transfer(NamedTuple):

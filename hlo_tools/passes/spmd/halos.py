@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from hlo_tools.analysis.factors import Role
 from hlo_tools.ir.attributes import PadDim, WindowDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.spmd.halo_plan import Transfer, covered, held_ranges, in_rounds, shares, transfers
 from hlo_tools.passes.spmd.lines import Line
 from hlo_tools.passes.spmd.plans import Plan, dimensions_with
 from hlo_tools.passes.spmd.rules import placed
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.factors import Role
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 _MOST_ROUNDS = 16  # of collective-permute, before one all-gather takes their place
 

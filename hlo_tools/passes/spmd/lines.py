@@ -9,10 +9,10 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.splits import Split
 from hlo_tools.passes.shorthands import apply, blank, index_type, within
 from hlo_tools.passes.spmd.halo_plan import moved_by, overlap
 from hlo_tools.passes.spmd.shards import ShardBuilder
+from hlo_tools.sharding.splits import Split
 
 
 class Line(NamedTuple):

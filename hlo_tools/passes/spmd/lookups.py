@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from functools import reduce
 
 from hlo_tools.analysis.dimensions import others
-from hlo_tools.analysis.factors import Role
 from hlo_tools.analysis.lookups import scatter_operands
 from hlo_tools.analysis.reducers import monoid_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction, PadDim
 from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.shorthands import apply, blank, clamped_index, compare, index_type, parts_of, stack, within
 from hlo_tools.passes.spmd.halo_plan import shares
 from hlo_tools.passes.spmd.halos import Halos
@@ -21,6 +19,8 @@ from hlo_tools.passes.spmd.plans import BY_INDEX, Plan, choose, dimensions_with
 from hlo_tools.passes.spmd.resharding import can_be_collected, collected, combine, nothing, reshard
 from hlo_tools.passes.spmd.rules import compute, has_elements, placed, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.factors import Role
+from hlo_tools.sharding.tiling import Tiling
 
 
 @rule(ops.Gather)

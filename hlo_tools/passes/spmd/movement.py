@@ -6,19 +6,19 @@ import math
 from collections.abc import Sequence
 
 from hlo_tools.analysis.factor_rules import factors_of
-from hlo_tools.analysis.factors import Factor, Factors, Role
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim, SliceDim, WindowDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.reshapes import Regrouping, tight_regroupings
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.spmd.halo_plan import held_ranges, moved_by, shares
 from hlo_tools.passes.spmd.halos import Halos, placed_for_halos
 from hlo_tools.passes.spmd.plans import WITH_HALOS, Plan, choose, dimensions_with
 from hlo_tools.passes.spmd.resharding import combining_cost, resharding_cost
 from hlo_tools.passes.spmd.rules import compute, has_elements, placed, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.factors import Factor, Factors, Role
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 
 @rule(ops.Slice)

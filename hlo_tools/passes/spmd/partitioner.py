@@ -17,9 +17,6 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import ArrayShape, Shape, Signature
-from hlo_tools.ir.sharding import Sharding
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.options import Options
 from hlo_tools.passes.expand.markers import remove_shardings
 from hlo_tools.passes.inlining import inline_all
@@ -39,6 +36,9 @@ from hlo_tools.passes.spmd.rules import RULES, by_factors, emit_like
 from hlo_tools.passes.spmd.shards import Job, Shard, ShardBuilder, local_shape, rank_of
 from hlo_tools.passes.spmd.shardy import import_shardy
 from hlo_tools.passes.spmd.whole import compute_whole, remarks
+from hlo_tools.sharding.sharding import Sharding
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 Value = list[Shard]  # one for each leaf
 

@@ -11,16 +11,16 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlo_tools.analysis.factor_rules import factors_of
-from hlo_tools.analysis.factors import Dimensions, Factors, Role
 from hlo_tools.analysis.leaves import leaves_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.spmd.resharding import combining_cost, resharding_cost
 from hlo_tools.passes.spmd.routes import Dims
 from hlo_tools.passes.spmd.shards import Shard
+from hlo_tools.sharding.factors import Dimensions, Factors, Role
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 # The roles that a rule can divide.
 WITH_HALOS = (Role.PARALLEL, Role.SHIFTED)

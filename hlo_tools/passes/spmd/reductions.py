@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlo_tools.analysis.factor_rules import factors_of
-from hlo_tools.analysis.factors import Factors, Role
 from hlo_tools.analysis.reducers import Monoid, accumulator_type, monoid_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.sizes import ceil_div
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.ir.types import PRED
 from hlo_tools.passes.shorthands import apply, parts_of, skipping_reducer
 from hlo_tools.passes.spmd.plans import WITH_SUMS, Plan, choose, split_dimensions
 from hlo_tools.passes.spmd.resharding import adder, combine
 from hlo_tools.passes.spmd.rules import compute, emit_like, local_op, placed, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.factors import Factors, Role
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 
 @rule(ops.Dot, ops.ScaledDot, ops.RaggedDot)

@@ -6,10 +6,10 @@ from hlo_tools.analysis.annotations import CONSTRAINT, ENTER, LEAVE, crossing, m
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 
 def pin_borders(computation: Computation) -> None:

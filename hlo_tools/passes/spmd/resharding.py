@@ -11,12 +11,12 @@ from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.ir.types import PRED, ElementType
 from hlo_tools.passes.shorthands import apply, compare
 from hlo_tools.passes.spmd.routes import Dims, Route, further, nests, route
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 
 def reshard(b: ShardBuilder, x: Shard, target: Tiling) -> Shard:

@@ -13,8 +13,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from hlo_tools.ir.sizes import round_up
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 Dims = tuple[int, ...]
 

@@ -10,10 +10,10 @@ from hlo_tools.ir.attributes import SliceDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Op, OpTable, Trait
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.spmd.plans import Plan, choose
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder, local_shape
+from hlo_tools.sharding.tiling import Tiling
 
 # Takes the global instruction, its operands, and the tiling that is wanted of each result. Gives the results in any
 # tiling, or None to leave the instruction to `by_factors`.

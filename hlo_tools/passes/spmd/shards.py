@@ -14,10 +14,10 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
-from hlo_tools.ir.splits import Groups, Split
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.ir.types import ElementType
 from hlo_tools.passes.shorthands import apply, blank, compare, index_type
+from hlo_tools.sharding.splits import Groups, Split
+from hlo_tools.sharding.tiling import Tiling
 
 
 @dataclass(eq=False)

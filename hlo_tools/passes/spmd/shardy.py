@@ -35,9 +35,9 @@ from hlo_tools.ir.entries import frontend_text, frontend_values
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import TupleShape, compatible
-from hlo_tools.ir.sharding import Sharding
-from hlo_tools.ir.sharding_hints import allowed_direction, set_priorities
+from hlo_tools.ir.sharding_annotations import allowed_direction, set_priorities
 from hlo_tools.passes.registry import module_pass
+from hlo_tools.sharding.sharding import Sharding
 
 if TYPE_CHECKING:
     from hlo_tools.formats.stablehlo.meshes import MeshSharding, Names

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.ir.types import S32
 from hlo_tools.passes.expand.top_k import last_in_order, top_k_of
 from hlo_tools.passes.shorthands import apply, parts_of
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.rules import has_elements, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.tiling import Tiling
 
 
 @rule(ops.TopK, ops.CustomCall)

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.shorthands import blank, compare, nested, parts_of
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.rules import emit_like
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.tiling import Tiling
 
 _NAMED = 3  # instructions in one remark
 

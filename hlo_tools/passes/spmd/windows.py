@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from hlo_tools.analysis.dimensions import others
 from hlo_tools.analysis.factor_rules import factors_of
-from hlo_tools.analysis.factors import Role
 from hlo_tools.analysis.reducers import Monoid
 from hlo_tools.analysis.scans import scan_of
 from hlo_tools.ir import ops
@@ -12,7 +11,6 @@ from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.expand.select_and_scatter import NOWHERE, numbered, scattered, selected
 from hlo_tools.passes.spmd.halo_plan import covered, moved_by, overlap, shares
 from hlo_tools.passes.spmd.halos import Halos, placed_for_halos, with_padding
@@ -21,6 +19,8 @@ from hlo_tools.passes.spmd.plans import WITH_HALOS, Plan, choose, dimensions_wit
 from hlo_tools.passes.spmd.reductions import contract
 from hlo_tools.passes.spmd.rules import compute, has_elements, local_op, placed, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.factors import Role
+from hlo_tools.sharding.tiling import Tiling
 
 
 @rule(ops.Convolution)

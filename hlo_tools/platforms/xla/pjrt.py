@@ -17,9 +17,9 @@ import numpy as np
 from jaxlib import _hlo, _jax, xla_client  # type: ignore[attr-defined, unused-ignore]
 
 from hlo_tools.errors import HloError, UnsupportedError
-from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.devices import Grid
+from hlo_tools.sharding.sharding import Sharding
 
 _UNKNOWN_FLAG = re.compile(r"No such compile option: '(\w+)'")
 _WRONG_TYPE = re.compile(r"While setting option (\w+)")

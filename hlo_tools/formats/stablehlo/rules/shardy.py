@@ -13,7 +13,7 @@ from hlo_tools.formats.stablehlo.types import read_type
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, TupleShape
-from hlo_tools.ir.sharding_hints import DIRECTIONS
+from hlo_tools.ir.sharding_annotations import DIRECTIONS
 
 
 def _shardings(site: Site, attribute: str) -> list[MeshSharding]:

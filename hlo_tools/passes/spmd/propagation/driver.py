@@ -10,14 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from hlo_tools.analysis.annotations import marker
 from hlo_tools.analysis.devices import is_partitioned
 from hlo_tools.analysis.factor_rules import factors_of
-from hlo_tools.analysis.factors import Role
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.sharding import Sharding
-from hlo_tools.ir.sharding_hints import priorities, set_priorities
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
+from hlo_tools.ir.sharding_annotations import priorities, set_priorities
 from hlo_tools.ir.tiling_text import extent
 from hlo_tools.options import Options
 from hlo_tools.passes.registry import module_pass
@@ -26,6 +22,10 @@ from hlo_tools.passes.spmd.batches import declare_batches
 from hlo_tools.passes.spmd.propagation.network import Cell, Flow, Network, Tie
 from hlo_tools.passes.spmd.propagation.step import Freedom, refine
 from hlo_tools.passes.spmd.shardy import import_shardy
+from hlo_tools.sharding.factors import Role
+from hlo_tools.sharding.sharding import Sharding
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 _HEAVY = 1 << 28  # multiplications: milliseconds of work, which outweigh a collective's latency
 

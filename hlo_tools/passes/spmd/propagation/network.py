@@ -17,9 +17,9 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.passes.spmd.propagation.priorities import Priority, border, identity, steps_of
 from hlo_tools.passes.spmd.propagation.step import CLOSED, Freedom, Step
+from hlo_tools.sharding.tiling import Tiling
 
 
 class Cell:

@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlo_tools.analysis.factors import Dimensions
-from hlo_tools.ir.splits import Split
-from hlo_tools.ir.tiling import Tiling
+from hlo_tools.sharding.factors import Dimensions
+from hlo_tools.sharding.splits import Split
+from hlo_tools.sharding.tiling import Tiling
 
 
 class Freedom(NamedTuple):

@@ -8,10 +8,10 @@ from functools import lru_cache
 
 from hlo_tools.ir.attribute_text import counted
 from hlo_tools.ir.shapes import TOKEN, ArrayShape, BufferShape, Shape, TupleShape
-from hlo_tools.ir.sharding_syntax import named_sharding, shard_group
 from hlo_tools.ir.strings import inner_groups
-from hlo_tools.ir.tiling import Tiling
 from hlo_tools.ir.tiling_text import check_devices, extent, read_tiling, sharding_error, tiling_text
+from hlo_tools.sharding.forms import named_sharding, shard_group
+from hlo_tools.sharding.tiling import Tiling
 
 
 @dataclass(frozen=True)

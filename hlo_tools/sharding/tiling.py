@@ -9,8 +9,8 @@ import numpy as np
 
 from hlo_tools.ir.arrays import resized
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.splits import Groups, Split
 from hlo_tools.ir.types import Array
+from hlo_tools.sharding.splits import Groups, Split
 
 
 class Tiling:

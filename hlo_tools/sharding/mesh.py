@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hlo_tools.errors import HloError
-from hlo_tools.ir.device_order import MAX_DEVICES
-from hlo_tools.ir.splits import Groups, Split
-from hlo_tools.ir.tiling import Tiling
+from hlo_tools.sharding.device_order import MAX_DEVICES
+from hlo_tools.sharding.splits import Groups, Split
+from hlo_tools.sharding.tiling import Tiling
 
 
 class Axis(NamedTuple):

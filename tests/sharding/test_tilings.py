@@ -8,10 +8,10 @@ import pytest
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.text.shardings import read_sharding
-from hlo_tools.ir.mesh import Axis, Mesh
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.sharding import Sharding
 from hlo_tools.ir.types import S32
+from hlo_tools.sharding.mesh import Axis, Mesh
+from hlo_tools.sharding.sharding import Sharding
 
 WHOLE = np.array([[0, 1], [2, 3]], np.int32)
 SHAPE = ArrayShape(S32, (2, 2))

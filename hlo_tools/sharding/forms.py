@@ -10,9 +10,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlo_tools.ir.device_order import DeviceOrder, IotaOrder, ids_of
-from hlo_tools.ir.mesh import Axis, Mesh
 from hlo_tools.ir.shapes import commas
+from hlo_tools.sharding.device_order import DeviceOrder, IotaOrder, ids_of
+from hlo_tools.sharding.mesh import Axis, Mesh
 
 _MAXIMAL = re.compile(r"\{\s*(?:maximal device|(?:maximal_mesh|single_device)\[\s*device_id)\s*=\s*(-?\d+)")
 _ORDER = r"(?:\[(?P<dims>[^\]]*)\](?:T\((?P<transposition>[^)]*)\))?|(?P<ids>[-\d,\s]*))"

@@ -1,0 +1,1 @@
+"""Internal: shardings, meshes and tilings."""
