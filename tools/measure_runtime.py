@@ -18,8 +18,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import hlo_tools
-from hlo_tools.debug.benchmark import Workload, samples
-from hlo_tools.debug.fake import FakeData
+from hlo_tools.debug.arguments.fake import FakeData
+from hlo_tools.debug.measuring.benchmark import Workload, samples
 from hlo_tools.options import Options
 
 _TESTDATA = Path(__file__).parents[1] / "testdata"

@@ -13,15 +13,17 @@ import hlo_tools
 from hlo_tools import formats
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status
-from hlo_tools.debug import reduction, saved
+from hlo_tools.debug.arguments import saved
 from hlo_tools.debug.bisection.compilers import Compiler
 from hlo_tools.debug.bisection.findings import Blame, Finding
 from hlo_tools.debug.bisection.folders import FolderBisector
 from hlo_tools.debug.bisection.modules import ModuleBisector
-from hlo_tools.debug.case import Case
-from hlo_tools.debug.compare import Bounds
-from hlo_tools.debug.devices import first_arguments
-from hlo_tools.debug.reduction import Reproducer
+from hlo_tools.debug.differential.compare import Bounds
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.debug.execution.devices import first_arguments
+from hlo_tools.debug.reduction.delta_debugging import reduce_case
+from hlo_tools.debug.reduction.reproducer import Reproducer, write_reproducer
+from hlo_tools.debug.reduction.script import script_predicate
 from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.formats.dump_folder import list_dump
 from hlo_tools.options import Options
@@ -140,7 +142,7 @@ class Bisections:
         )
 
     def _by_script(self, case: Case, script: str) -> Finding:
-        fails = reduction.script_predicate(script, seconds=self.timeout)
+        fails = script_predicate(script, seconds=self.timeout)
         if not fails(case):
             return Finding(case.module.name, Blame.CLEAN, remarks=["the script succeeds on the whole module"])
         return Finding(case.module.name, Blame.SCRIPT, case, reduced=self._reduce(case, fails, []))
@@ -150,7 +152,7 @@ class Bisections:
             elements = sum(x.size for x in smaller.arguments)
             streams.say(f"still fails with {smaller.instruction_count} instructions, on {elements:,} element(s)")
 
-        return reduction.reduce_case(
+        return reduce_case(
             case,
             still_fails,
             seconds=self.reduce_seconds,
@@ -170,7 +172,7 @@ class Bisections:
         return ["hlo-bisect", f"--passes={self.passes}", "--reduce_seconds=0", *flags]
 
     def _write(self, case: Case, command: list[str], folder: Path | None = None) -> Reproducer:
-        return reduction.write_reproducer(
+        return write_reproducer(
             case,
             folder or self._folder,
             command,

@@ -150,7 +150,7 @@ def selection(inputs: tuple[str, ...] = (), literals_file: str | None = None) ->
     chosen = Selection.of(given["entry"], dimensions)
     if not inputs and not literals_file:
         return chosen
-    from hlo_tools.debug.saved import SavedSizes
+    from hlo_tools.debug.arguments.saved import SavedSizes
 
     return chosen._replace(argument_sizes=SavedSizes(inputs, literals_file))
 

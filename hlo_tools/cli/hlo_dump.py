@@ -23,7 +23,7 @@ from hlo_tools.cli.flags import (
 )
 from hlo_tools.formats.selection import SizesNeeded
 from hlo_tools.options import Options
-from hlo_tools.report.views import Report, Request, requests
+from hlo_tools.report.views.request import Report, Request, requests
 
 
 class View(NamedTuple):
@@ -39,13 +39,13 @@ class View(NamedTuple):
 
 
 _VIEWS = {
-    "summary": View("hlo_tools.report.summary", "summary_view", "signature, opcode counts and sizes"),
-    "passes": View("hlo_tools.report.steps", "passes_view", "what each pass changed"),
-    "cost": View("hlo_tools.report.cost", "cost_view", "flops and bytes by instruction, opcode and source line"),
-    "memory": View("hlo_tools.report.memory", "memory_view", "the peak, what is live there, and tile padding"),
-    "collectives": View("hlo_tools.report.collectives", "collectives_view", "groups and bytes moved"),
-    "indexing": View("hlo_tools.report.indexing", "indexing_view", "which elements an instruction reads"),
-    "graph": View("hlo_tools.report.graph", "graph_view", "DOT, or a picture with -o FILE.svg or FILE.png"),
+    "summary": View("hlo_tools.report.views.summary", "summary_view", "signature, opcode counts and sizes"),
+    "passes": View("hlo_tools.report.views.passes", "passes_view", "what each pass changed"),
+    "cost": View("hlo_tools.report.views.cost", "cost_view", "flops and bytes by instruction, opcode and source line"),
+    "memory": View("hlo_tools.report.views.memory", "memory_view", "the peak, what is live there, and tile padding"),
+    "collectives": View("hlo_tools.report.views.collectives", "collectives_view", "groups and bytes moved"),
+    "indexing": View("hlo_tools.report.views.indexing", "indexing_view", "which elements an instruction reads"),
+    "graph": View("hlo_tools.report.views.graph", "graph_view", "DOT, or a picture with -o FILE.svg or FILE.png"),
     "html": View("hlo_tools.report.html.page", "html_view", "one page to browse, which works offline"),
 }
 _VIEW_BY_SUFFIX = {".html": "html", ".dot": "graph", ".svg": "graph", ".png": "graph"}
@@ -127,7 +127,7 @@ def main(
     path = streams.input_path(path)
     streams.refuse_overwriting([output], [path])
     if view is None and path != streams.STANDARD and Path(path).is_dir() and not (flags["module"] or flags["step"]):
-        from hlo_tools.report.folder import folder_view
+        from hlo_tools.report.views.folder import folder_view
 
         _write([folder_view(path, flags["top"])], output, as_json)
     else:
@@ -141,7 +141,7 @@ def _shown(path: str, view: str, output: str, options: Options, flags: dict[str,
     except SizesNeeded as error:
         if view != "summary" or flags["platform"] or flags["passes"]:
             raise
-        from hlo_tools.report.summary import signature_view
+        from hlo_tools.report.views.summary import signature_view
 
         streams.say(f"{error.signature.name} has symbolic sizes; for more than its signature, {error.signature.advice}")
         return [signature_view(error.signature)]

@@ -163,7 +163,7 @@ def _pipeline(module: Module, platform: Platform, stage: str) -> Platform:
 
 
 def _keeps_results(module: Module, platform: Platform, options: Options) -> bool:
-    from hlo_tools.debug.verify_passes import first_change
+    from hlo_tools.debug.bisection.verify_passes import first_change
 
     if not platform.pipeline:
         raise click.UsageError(
@@ -240,7 +240,7 @@ class _Watch:
 
 
 def _code_text(module: Module, platform: Platform, stage: str, options: Options) -> str:
-    from hlo_tools.debug.fake import fill_elided_constants
+    from hlo_tools.debug.arguments.fake import fill_elided_constants
 
     for warning in fill_elided_constants(module):  # code cannot be made of unknown values
         streams.warn(warning)

@@ -25,7 +25,7 @@ from hlo_tools.errors import HloError
 from hlo_tools.options import Options
 
 if TYPE_CHECKING:
-    from hlo_tools.debug.case import Case
+    from hlo_tools.debug.execution.case import Case
 
 
 @command(
@@ -67,7 +67,7 @@ def main(file: str | None, named_file: str | None, options: Options, **flags: An
     Exit status: 0 fine; 2 bad usage or input; 3 the bug is ours.
     """
     from hlo_tools import formats
-    from hlo_tools.debug.isolate import find_instructions, isolate, isolate_with_values
+    from hlo_tools.debug.reduction.isolate import find_instructions, isolate, isolate_with_values
 
     name, height, output, format = (flags[key] for key in ("instruction_name", "height", "output", "output_format"))
     held = {x.module: x for x in formats.load_all(one_input(file, named_file), selection(flags["inputs"]))}
@@ -82,8 +82,8 @@ def main(file: str | None, named_file: str | None, options: Options, **flags: An
     ((module, instr),) = found
     inputs = list(flags["inputs"])
     values_path = None if format == "snapshot" else _values_path(output, inputs)
-    from hlo_tools.debug.case import Case
-    from hlo_tools.debug.devices import first_arguments
+    from hlo_tools.debug.execution.case import Case
+    from hlo_tools.debug.execution.devices import first_arguments
 
     case = Case(module, first_arguments(held[module], inputs, options, streams.warn))
     alone = isolate_with_values(case, instr, height, flags["execution"] or 1, options)
@@ -100,8 +100,8 @@ def _values_path(output: str, inputs: list[str]) -> str:
 
 
 def _write(alone: Case, format: str, options: Options, output: str, values_path: str | None) -> None:
-    from hlo_tools.debug.devices import Devices
-    from hlo_tools.debug.saved import saved_arguments
+    from hlo_tools.debug.arguments.saved import saved_arguments
+    from hlo_tools.debug.execution.devices import Devices
     from hlo_tools.formats.proto import snapshot_bytes
 
     if values_path is None:

@@ -13,12 +13,12 @@ import click
 from hlo_tools.cli import streams, xla_flags
 from hlo_tools.cli.command import Status, command, diagnose
 from hlo_tools.cli.flags import debug_options, json_report, selection, selection_flags, switch
-from hlo_tools.debug.argument_modes import ArgumentMode
+from hlo_tools.debug.arguments.modes import ArgumentMode
 from hlo_tools.errors import HloError
 from hlo_tools.options import Options
 
 if TYPE_CHECKING:
-    from hlo_tools.debug.multihost import Setup
+    from hlo_tools.debug.multihost.runner import Setup
     from hlo_tools.runtime.mpi import Job
 
 _ARGUMENT_MODES = [mode.value for mode in ArgumentMode]
@@ -127,7 +127,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
 
     Exit status: 0 fine; 2 bad usage or input; 3 the bug is ours. The first error in any task ends the whole job.
     """
-    from hlo_tools.cli.shares import Conduct, run_files
+    from hlo_tools.cli.multihost_task import Conduct, run_files
     from hlo_tools.runtime.mpi import join
 
     job = join()
@@ -194,7 +194,7 @@ def _refuse_conflicts(flags: dict[str, Any], job: Job) -> None:
 
 
 def _setup(flags: dict[str, Any], options: Options, job: Job) -> Setup:
-    from hlo_tools.debug.multihost import Setup
+    from hlo_tools.debug.multihost.runner import Setup
 
     path = flags["execution_options_path"]
     execution = job.from_first(lambda: xla_flags.execution_options(path)) if path else {}

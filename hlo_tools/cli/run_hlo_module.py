@@ -24,9 +24,9 @@ from hlo_tools.cli.flags import (
 from hlo_tools.options import Options
 
 if TYPE_CHECKING:
-    from hlo_tools.debug.measurements import Plan
-    from hlo_tools.debug.trial import Side
-    from hlo_tools.report.trials import Outcome
+    from hlo_tools.debug.differential.run import Side
+    from hlo_tools.debug.measuring.measurements import Plan
+    from hlo_tools.report.differential import Outcome
 
 
 @command(
@@ -91,8 +91,8 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
     from hlo_tools.cli.batch import run_batch
     from hlo_tools.cli.folders import module_files
     from hlo_tools.cli.runs import Runner
-    from hlo_tools.debug.compare import Bounds
-    from hlo_tools.debug.trial import Settings
+    from hlo_tools.debug.differential.compare import Bounds
+    from hlo_tools.debug.differential.run import Settings
 
     platform, reference = _platform_names(flags)
     paths = module_files(files or (streams.input_path(None),))
@@ -129,8 +129,8 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
 
 
 def _report(outcomes: list[Outcome], platform: str, flags: dict[str, Any]) -> Status:
-    from hlo_tools.debug.trial import Verdict
-    from hlo_tools.report.trials import outcomes_table
+    from hlo_tools.debug.differential.run import Verdict
+    from hlo_tools.report.differential import outcomes_table
 
     if flags["as_json"]:
         streams.write_json({"runs": [outcome.as_json() for outcome in outcomes]})
@@ -165,7 +165,7 @@ def _platform_names(flags: dict[str, Any]) -> tuple[str, str]:
 
 
 def _plan(flags: dict[str, Any], test: Side) -> Plan | None:
-    from hlo_tools.debug.measurements import Plan
+    from hlo_tools.debug.measuring.measurements import Plan
     from hlo_tools.platforms.registry import find
 
     plan = Plan(flags["benchmark"], flags["profile"], flags["ablate"], flags["benchmark_seconds"])
@@ -189,7 +189,7 @@ def _output_files(flags: dict[str, Any]) -> list[str | None]:
 
 
 def _side(name: str, options: Options, run_passes: bool) -> Side:
-    from hlo_tools.debug.trial import Side
+    from hlo_tools.debug.differential.run import Side
     from hlo_tools.platforms.registry import find
 
     options = options if run_passes else dataclasses.replace(options, xla_disable_all_hlo_passes=True)

@@ -9,11 +9,11 @@ from typing import NamedTuple, Protocol
 from hlo_tools import formats
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status, diagnose
-from hlo_tools.debug.devices import Devices
-from hlo_tools.debug.isolate import isolate_each
-from hlo_tools.debug.measurements import Plan, measure
-from hlo_tools.debug.saved import saved_results
-from hlo_tools.debug.trial import Settings, Trial, Verdict, run_trials
+from hlo_tools.debug.arguments.saved import saved_results
+from hlo_tools.debug.differential.run import Settings, Trial, Verdict, run_trials
+from hlo_tools.debug.execution.devices import Devices
+from hlo_tools.debug.measuring.measurements import Plan, measure
+from hlo_tools.debug.reduction.isolate import isolate_each
 from hlo_tools.errors import HloError, PlatformCrash
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.formats.selection import DEFAULT, Selection
@@ -21,9 +21,9 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Signature
 from hlo_tools.ir.verifier import verify
 from hlo_tools.options import Options
-from hlo_tools.report import nans, trials
+from hlo_tools.report import differential, nans
+from hlo_tools.report.differential import Outcome
 from hlo_tools.report.terminal import printable
-from hlo_tools.report.trials import Outcome
 
 
 class Voice(Protocol):
@@ -90,7 +90,7 @@ class Runner:
         for trial in run_trials(loaded, self.settings):
             outcome.add(module, trial)
             if self.print_literals:
-                literals = trials.literals_text(self._signature(module), trial)
+                literals = differential.literals_text(self._signature(module), trial)
                 voice.write(f"\n ** Running {printable(outcome.name)}** \n{literals}")
             self._tell(module, trial, voice)
             if self.output_literals_file or trial.iteration == self.settings.iterations:
@@ -112,14 +112,14 @@ class Runner:
         if self.settings.iterations > 1:
             voice.say(f"=== Iteration {trial.iteration}")
         for execution in filter(None, (trial.test, trial.reference)):
-            voice.say(trials.timing_text(execution))
+            voice.say(differential.timing_text(execution))
         for warning in trial.warnings:
             voice.say(f"warning: {warning}", "yellow")
         for comparison in trial.comparisons:
             subject = f"{comparison.of.capitalize()} on {trial.test.platform} and {comparison.against}"
             if comparison.mismatches:
                 voice.say(f"** {subject} differ. **", "red")
-                voice.say(trials.mismatch_text(module, trial.test.platform, comparison))
+                voice.say(differential.mismatch_text(module, trial.test.platform, comparison))
             elif comparison.elements:
                 voice.say(f"** {subject} are close enough. **", "green")
         if trial.nans:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from hlo_tools.debug.bisection.findings import Blame, Divergence, Finding, Step
-from hlo_tools.debug.reduction import Reproducer
+from hlo_tools.debug.reduction.reproducer import Reproducer
 from hlo_tools.ir.shapes import braces
-from hlo_tools.report.numbers import number_text
+from hlo_tools.report.literals import number_text
 from hlo_tools.report.terminal import printable
 
 _LABEL_WIDTH = 13

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from hlo_tools.debug.trial import Verdict
+from hlo_tools.debug.differential.run import Verdict
+from hlo_tools.report.differential import Outcome
 from hlo_tools.report.terminal import printable
-from hlo_tools.report.trials import Outcome
 
 
 def junit_text(outcomes: Sequence[Outcome], suite_name: str) -> str:

@@ -1,7 +1,8 @@
-"""Values in the text form of XLA's literals, as `--print_literals` shows them."""
+"""Values as text: whole literals in XLA's form, as `--print_literals` shows them, and single elements."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -48,3 +49,15 @@ def _number(value: complex, type: ElementType) -> str:
     with np.errstate(over="ignore"):
         reads_back = type.dtype.type(f"{value:.{short}g}") == value
     return f"{value:.{short if reads_back else exact}g}"
+
+
+def number_text(value: complex) -> str:
+    """Nine digits tell any two f32 apart."""
+    return str(value) if isinstance(value, int) else f"{value:.9g}"
+
+
+def number_json(value: object) -> object:
+    """JSON has no complex numbers, NaN or infinities."""
+    if isinstance(value, complex):
+        return [number_json(value.real), number_json(value.imag)]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -9,10 +9,10 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from hlo_tools.debug.ablation import Ablation
-from hlo_tools.debug.benchmark import Benchmark
-from hlo_tools.debug.measurements import Measurements
-from hlo_tools.debug.profile import KernelTime, Profile
+from hlo_tools.debug.measuring.ablation import Ablation
+from hlo_tools.debug.measuring.benchmark import Benchmark
+from hlo_tools.debug.measuring.measurements import Measurements
+from hlo_tools.debug.measuring.profile import KernelTime, Profile
 from hlo_tools.report.tables import plain, size_text, table
 
 _KERNELS_SHOWN = 30

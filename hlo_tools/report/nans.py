@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hlo_tools.debug.nan_findings import Finding, Origin, Span
+from hlo_tools.debug.nans.findings import Finding, Origin, Span
 from hlo_tools.ir import ops
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import braces
 from hlo_tools.ir.sources import SourceLine, source_line
-from hlo_tools.report.numbers import number_json, number_text
+from hlo_tools.report.literals import number_json, number_text
 
 _SHOWN = 5
 

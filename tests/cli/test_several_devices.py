@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hlo_tools
-from hlo_tools.debug.devices import as_partitioned_from
+from hlo_tools.debug.execution.devices import as_partitioned_from
 from hlo_tools.ir import ops
 from hlo_tools.passes import registry
 from hlo_tools.platforms.xla.devices import splits_signature

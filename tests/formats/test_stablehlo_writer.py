@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import hlo_tools
-from hlo_tools.debug.case import Case
-from hlo_tools.debug.reduction import write_reproducer
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.debug.reduction.reproducer import write_reproducer
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.formats.stablehlo_writer import NO_COUNTERPART, RULES
 from hlo_tools.ir import ops

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 import hlo_tools
-from hlo_tools.debug.devices import Devices
+from hlo_tools.debug.execution.devices import Devices
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.module import Module

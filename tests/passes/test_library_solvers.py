@@ -12,7 +12,7 @@ from hlo_tools.analysis.lapack_cost import lapack_flops
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.strings import quote
 from hlo_tools.ir.types import type_of
-from hlo_tools.report.cost import cost_data
+from hlo_tools.report.views.cost import cost_data
 from hlo_tools.runtime import lapack
 
 COMPARATOR = """

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hlo_tools
-from hlo_tools.debug.fake import FakeData
+from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.errors import PlatformCrash, UnsupportedError
 from hlo_tools.options import Options
 from hlo_tools.platforms import registry

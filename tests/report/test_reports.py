@@ -5,8 +5,8 @@ import hlo_tools
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import type_of
 from hlo_tools.report.literals import literal_text
-from hlo_tools.report.summary import summarize, summary_tables
 from hlo_tools.report.tables import render, size_text, table
+from hlo_tools.report.views.summary import summarize, summary_tables
 
 
 @pytest.mark.parametrize(

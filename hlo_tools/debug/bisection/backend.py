@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Callable
 
 from hlo_tools.debug.bisection.findings import Divergence
-from hlo_tools.debug.case import Case
+from hlo_tools.debug.execution.case import Case
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction, post_order

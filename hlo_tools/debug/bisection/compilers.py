@@ -8,10 +8,10 @@ from functools import partial
 
 from hlo_tools.debug.bisection import rewrites
 from hlo_tools.debug.bisection.findings import Step
-from hlo_tools.debug.bisection.judge import outputs
+from hlo_tools.debug.bisection.oracle import outputs
 from hlo_tools.debug.bisection.search import Stage
-from hlo_tools.debug.case import Case
-from hlo_tools.debug.devices import settled
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.debug.execution.devices import settled
 from hlo_tools.errors import InternalError
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array

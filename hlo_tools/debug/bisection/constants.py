@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from hlo_tools.debug.isolate import isolate
+from hlo_tools.debug.reduction.isolate import isolate
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.interpreter.evaluator import evaluate_module
 from hlo_tools.ir import ops

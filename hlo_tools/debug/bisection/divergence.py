@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from hlo_tools.analysis.annotations import has_manual_regions
 from hlo_tools.debug.bisection.findings import Divergence
-from hlo_tools.debug.bisection.judge import Judge
+from hlo_tools.debug.bisection.oracle import Judge
 from hlo_tools.debug.bisection.search import Change
-from hlo_tools.debug.case import Values
-from hlo_tools.debug.compare import compare
+from hlo_tools.debug.differential.compare import compare
+from hlo_tools.debug.execution.case import Values
 from hlo_tools.errors import HloError
 from hlo_tools.interpreter.control import branch_taken
 from hlo_tools.interpreter.rules import Value, flatten, unflatten

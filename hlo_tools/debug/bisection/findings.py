@@ -6,8 +6,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hlo_tools.debug.case import Case
-from hlo_tools.debug.compare import Mismatch
+from hlo_tools.debug.differential.compare import Mismatch
+from hlo_tools.debug.execution.case import Case
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sources import SourceLine

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hlo_tools import formats
-from hlo_tools.debug import saved
+from hlo_tools.debug.arguments import saved
+from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.debug.bisection import constants
 from hlo_tools.debug.bisection.divergence import diverging
 from hlo_tools.debug.bisection.findings import Blame, Finding, Skipped, Step
-from hlo_tools.debug.bisection.judge import Judge
-from hlo_tools.debug.bisection.mending import mend
+from hlo_tools.debug.bisection.oracle import Judge
+from hlo_tools.debug.bisection.repair import mend
 from hlo_tools.debug.bisection.search import Change
-from hlo_tools.debug.case import Case
-from hlo_tools.debug.compare import Bounds, Mismatch, blind_spot
-from hlo_tools.debug.devices import Devices
-from hlo_tools.debug.fake import FakeData
-from hlo_tools.debug.reduction.draft import Draft
+from hlo_tools.debug.differential.compare import Bounds, Mismatch, blind_spot
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.debug.execution.devices import Devices
+from hlo_tools.debug.reduction.editor import Draft
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.formats.dump_folder import DumpedModule, DumpedStep
 from hlo_tools.ir.module import Module

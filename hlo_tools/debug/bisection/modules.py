@@ -11,11 +11,11 @@ from hlo_tools.debug.bisection.backend import first_wrong_instruction
 from hlo_tools.debug.bisection.compilers import Compiler
 from hlo_tools.debug.bisection.divergence import diverging
 from hlo_tools.debug.bisection.findings import Blame, Finding
-from hlo_tools.debug.bisection.judge import Judge, draws_numbers
+from hlo_tools.debug.bisection.oracle import Judge, draws_numbers
 from hlo_tools.debug.bisection.search import Change, place_blame
-from hlo_tools.debug.case import Case
-from hlo_tools.debug.compare import Bounds, blind_spot, compare
-from hlo_tools.debug.devices import Devices
+from hlo_tools.debug.differential.compare import Bounds, blind_spot, compare
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.debug.execution.devices import Devices
 from hlo_tools.errors import HloError, InternalError, PlatformCrash
 from hlo_tools.ir.types import Array
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hlo_tools.debug.bisection.findings import Blame, Finding, Skipped, Step
-from hlo_tools.debug.bisection.judge import Judge
+from hlo_tools.debug.bisection.oracle import Judge
 from hlo_tools.errors import HloError, InternalError
 from hlo_tools.ir.module import Module
 

@@ -1,1 +1,4 @@
-"""Comparing two modules by structure: `colours` hashes it, `matching` pairs instructions, `changes` lists the rest."""
+"""Comparing two modules by structure.
+
+`hashes` computes structural hashes, `matching` pairs instructions by them, and `changes` lists what still differs.
+"""

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from hlo_tools.debug.diff.colours import Colours, Palette
+from hlo_tools.debug.diff.hashes import Colours, Palette
 from hlo_tools.debug.diff.matching import match
 from hlo_tools.ir.attribute_text import shape_text
 from hlo_tools.ir.general_attributes import HEADER_ATTRIBUTES

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 
-from hlo_tools.debug.diff.colours import Colours, Edge, inputs
+from hlo_tools.debug.diff.hashes import Colours, Edge, inputs
 from hlo_tools.ir.graph import Computation, Instruction
 
 _Key = Callable[[Colours, Instruction], Hashable]

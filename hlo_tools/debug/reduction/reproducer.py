@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hlo_tools.debug.case import Case
-from hlo_tools.debug.saved import saved_arguments
+from hlo_tools.debug.arguments.saved import saved_arguments
+from hlo_tools.debug.execution.case import Case
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.options import Options
 

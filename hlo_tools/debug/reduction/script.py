@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 
-from hlo_tools.debug.case import Case
+from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.reduction.reproducer import write_reproducer
 from hlo_tools.errors import HloError
 

@@ -10,8 +10,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hlo_tools.debug.case import Case
-from hlo_tools.debug.reduction.draft import Draft, Step
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.debug.reduction.editor import Draft, Step
 from hlo_tools.errors import ShapeError
 from hlo_tools.interpreter.rules import Value
 from hlo_tools.ir import ops

@@ -18,13 +18,13 @@ import hlo_tools
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
-from hlo_tools.report.cost import cost_data
-from hlo_tools.report.memory import memory_data
 from hlo_tools.report.steps import Step
 from hlo_tools.report.terminal import printable
+from hlo_tools.report.views.cost import cost_data
+from hlo_tools.report.views.memory import memory_data
 
 if TYPE_CHECKING:
-    from hlo_tools.report.views import Request
+    from hlo_tools.report.views.request import Request
 
 _SCRIPTS = ("widgets.js", "listing.js", "graph.js", "text.js", "measures.js", "passes.js", "main.js")
 _INSTRUCTION = re.compile(r"^  (?:ROOT )?%\S+ = ", re.MULTILINE)

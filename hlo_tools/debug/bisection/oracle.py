@@ -1,0 +1,106 @@
+"""Whether a module, at some point of its compilation, still gives the results that it gave at the start."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+
+from hlo_tools.analysis.devices import is_partitioned
+from hlo_tools.debug.arguments.fake import FakeData
+from hlo_tools.debug.differential.compare import Bounds, Mismatch, compare
+from hlo_tools.debug.differential.rounding import RoundingStudy
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.debug.execution.devices import as_partitioned_from, global_signature, outfed, settled
+from hlo_tools.debug.execution.interpreting import deadline
+from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.interpreter.evaluator import Watcher
+from hlo_tools.ir import ops
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.types import Array
+from hlo_tools.ir.verifier import verify
+from hlo_tools.options import Options
+from hlo_tools.platforms.interpreter import PLATFORM, Interpreted
+from hlo_tools.runtime.feeds import Feeds
+
+
+class Judge:
+    """Holds modules against the interpreter's results for one case. What cannot be judged raises HloError."""
+
+    def __init__(self, case: Case, bounds: Bounds, seconds: float, options: Options | None = None) -> None:
+        self.case, self.bounds, self.seconds = case, bounds, seconds
+        self.options = settled(case.module, options or Options())
+        self.devices = case.devices
+        self._fake = FakeData(case.module)
+        self.expected = self._interpret(case.module)
+
+    def feeds(self) -> Feeds:
+        return self._fake.feeds(1)
+
+    def deadline(self) -> Watcher:
+        return deadline(self.seconds, "--timeout gives it longer")
+
+    def mismatches(self, outputs: list[Array]) -> list[Mismatch]:
+        return compare(outputs, self.expected, self.bounds)
+
+    def outputs_of(self, module: Module) -> list[Array]:
+        verify(module)
+        if self._was_partitioned(module):
+            module = as_partitioned_from(module, self.case.module)
+        if _leaves(module) != _leaves(self.case.module):
+            raise UnsupportedError("its parameters or results have other shapes than at the start")
+        found = self._interpret(module)
+        if draws_numbers(self.case.module) and not draws_numbers(module) and self.mismatches(found):
+            raise UnsupportedError("its rng instructions have been expanded, and which numbers they draw is open")
+        return found
+
+    def has_same_devices(self, module: Module) -> bool:
+        """Whether a step takes the arguments as they are. After the partitioner, it takes shards."""
+        return is_partitioned(module, self.options) == is_partitioned(self.case.module, self.options)
+
+    def _was_partitioned(self, module: Module) -> bool:
+        is_global = module.num_partitions > 1 and not is_partitioned(self.case.module, self.options)
+        return is_global and not module.partitioning and module.entry.name.endswith("_spmd")
+
+    def is_rounding(self, outputs: list[Array]) -> bool:
+        """Whether another way of rounding the same arithmetic accounts for every mismatch."""
+        mismatches = self.mismatches(outputs)
+        if any(math.isinf(x.abs_error) for mismatch in mismatches for x in mismatch.worst):
+            return False  # wider precision would excuse an overflow that a rewrite has moved
+        if len(outputs) != len(self.expected) or self._rounding is None:
+            return False
+        verdicts = (
+            self._rounding.judge("results", x.result, outputs[x.result], self.expected[x.result], self.bounds)
+            for x in mismatches
+        )
+        return all(verdict and not verdict.unexplained for verdict in verdicts)
+
+    @cached_property
+    def _rounding(self) -> RoundingStudy | None:
+        try:
+            return RoundingStudy(self.devices, self.case.arguments, self.feeds, self.seconds)
+        except HloError:
+            return None
+
+    def _interpret(self, module: Module) -> list[Array]:
+        platform = dataclasses.replace(PLATFORM, compile=partial(Interpreted, watch=self.deadline()))
+        executable = platform.build(module, self.options)
+        return outputs(partial(self.devices.run, executable, self.case.arguments), self.feeds())
+
+
+def outputs(run: Callable[[Feeds], list[Array]], feeds: Feeds) -> list[Array]:
+    """All that a run gives: its results, then its outfeeds."""
+    return run(feeds) + outfed(feeds)
+
+
+def draws_numbers(module: Module) -> bool:
+    return any(isinstance(instr.op, ops.Rng) for instr in module.instructions())
+
+
+def _leaves(module: Module) -> list[object]:
+    """Compilers flatten tuples and choose layouts, neither of which changes the flat lists of arrays."""
+    parameters, result = global_signature(module)
+    arrays: list[ArrayShape] = [leaf for shape in (*parameters, result) for leaf in shape.arrays()]
+    return [len(result.arrays()), *((leaf.type, leaf.dims) for leaf in arrays)]

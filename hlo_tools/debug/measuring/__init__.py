@@ -1,0 +1,1 @@
+"""Measuring a module: benchmarks, kernel profiles, pass ablation and memory use."""

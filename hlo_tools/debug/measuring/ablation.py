@@ -1,0 +1,75 @@
+"""What each optional pass is worth: the run time of a module that is compiled without it."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from typing import NamedTuple
+
+from hlo_tools.debug.differential.run import Side
+from hlo_tools.debug.measuring.benchmark import Timer, Workload, samples
+from hlo_tools.ir.module import Module
+from hlo_tools.options import Options
+from hlo_tools.passes.driver import Observer
+from hlo_tools.passes.registry import Pass
+from hlo_tools.platforms.platform import Platform
+from hlo_tools.platforms.registry import find
+from hlo_tools.platforms.selection import selected
+
+_TURNS = 3
+
+
+class Omission(NamedTuple):
+    """The module without one pass."""
+
+    name: str
+    run_seconds: float
+    baseline_seconds: float  # with every pass, measured in turns with it so that both meet the same load
+    temp_bytes: int
+
+    @property
+    def slowdown(self) -> float:
+        return self.run_seconds / self.baseline_seconds
+
+
+class Ablation(NamedTuple):
+    temp_bytes: int  # with every pass
+    omissions: list[Omission]  # the greatest slowdown first
+    idle: list[str]  # the optional passes that change nothing in this module
+
+
+class _Changes(Observer):
+    def __init__(self) -> None:
+        self.changed: dict[Pass, bool] = {}
+
+    def after_pass(self, pass_: Pass, module: Module, changed: bool) -> None:
+        self.changed[pass_] = changed or self.changed.get(pass_, False)
+
+
+def ablate(workload: Workload, side: Side, seconds: float) -> Ablation:
+    platform, options, changes = find(side.platform), side.options.without_dumps(), _Changes()
+    whole = platform.build(workload.module, options, [changes])
+    baseline, omissions, idle = workload.timer(whole), [], []
+    for pass_, changed in changes.changed.items():
+        without = _without(pass_, platform, options)
+        if without and changed:
+            executable = platform.build(workload.module, without)
+            run_seconds, baseline_seconds = _in_turns([workload.timer(executable), baseline], seconds)
+            omissions.append(Omission(pass_.name, run_seconds, baseline_seconds, executable.temp_bytes))
+        elif without:
+            idle.append(pass_.name)
+    return Ablation(whole.temp_bytes, sorted(omissions, key=lambda x: -x.slowdown), idle)
+
+
+def _without(pass_: Pass, platform: Platform, options: Options) -> Options | None:
+    """None if the platform cannot do without the pass."""
+    without = dataclasses.replace(options, xla_disable_hlo_passes=(*options.xla_disable_hlo_passes, pass_.name))
+    is_optional = not pass_.required and pass_.name in selected(platform, without)[0].xla_disable_hlo_passes
+    return without if is_optional else None
+
+
+def _in_turns(timers: list[Timer], seconds: float) -> list[float]:
+    """For each timer, the median of its best turn."""
+    share = seconds / _TURNS / len(timers)
+    turns = [[statistics.median(samples(timer, share)) for timer in timers] for _ in range(_TURNS)]
+    return [min(medians) for medians in zip(*turns, strict=True)]

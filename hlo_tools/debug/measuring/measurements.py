@@ -1,0 +1,43 @@
+"""The measurements of speed that one may ask for along with a trial."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from hlo_tools.debug.differential.run import Settings
+    from hlo_tools.debug.measuring.ablation import Ablation
+    from hlo_tools.debug.measuring.benchmark import Benchmark
+    from hlo_tools.debug.measuring.profile import Profile
+    from hlo_tools.ir.module import Module
+    from hlo_tools.ir.types import Array
+
+
+class Plan(NamedTuple):
+    benchmark: bool
+    profile: bool
+    ablate: bool
+    seconds: float  # spent running, for each figure
+
+
+class Measurements(NamedTuple):
+    benchmarks: list[Benchmark]  # the platform under test, and then any reference
+    profile: Profile | None
+    ablation: Ablation | None
+
+
+def measure(module: Module, arguments: Sequence[Array], settings: Settings, plan: Plan) -> Measurements:
+    from hlo_tools.debug.arguments.fake import fill_elided_constants
+    from hlo_tools.debug.measuring.ablation import ablate
+    from hlo_tools.debug.measuring.benchmark import Workload, benchmark
+    from hlo_tools.debug.measuring.profile import profile
+
+    module = module.clone()
+    fill_elided_constants(module)
+    workload = Workload(module, arguments, settings.test.options)
+    return Measurements(
+        [benchmark(module, arguments, side, plan.seconds) for side in settings.sides if plan.benchmark],
+        profile(workload, settings.test.options, plan.seconds) if plan.profile else None,
+        ablate(workload, settings.test, plan.seconds) if plan.ablate else None,
+    )

@@ -1,0 +1,159 @@
+"""What every view of `hlo-dump` is given, and what it gives back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import hlo_tools
+from hlo_tools import formats
+from hlo_tools.errors import HloError, nearest_hint
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from hlo_tools.formats.dump_folder import DumpedModule
+    from hlo_tools.ir.graph import Instruction
+    from hlo_tools.ir.module import Module
+    from hlo_tools.options import Options
+    from hlo_tools.platforms.platform import Platform
+    from hlo_tools.report.steps import Recording, Step
+
+_ROWS = 10
+
+
+class Report(NamedTuple):
+    data: dict[str, Any]  # for JSON
+    tables: Iterable[RenderableType]  # lazy, so that JSON does not pay for them
+
+
+@dataclass
+class Request:
+    origin: Module | DumpedModule
+    output: str
+    options: Options
+    flags: Mapping[str, Any]  # the command's other flags, by name
+
+    @property
+    def instruction(self) -> str | None:
+        return self.flags.get("instruction")
+
+    @property
+    def top(self) -> int:
+        return self.flags.get("top") or _ROWS
+
+    @cached_property
+    def platform(self) -> Platform | None:
+        """Whose pipeline the module is to go through before it is shown."""
+        passes, name = self.flags.get("passes"), self.flags.get("platform")
+        if not passes and not name:
+            return None
+        from hlo_tools.platforms import registry
+
+        platform = registry.transforms([passes]) if passes else registry.find(str(name))
+        if platform.foreign:
+            raise HloError(f"the passes of {platform.name} are not ours to show", hint="use hlo-dump --capture")
+        return platform
+
+    @cached_property
+    def module(self) -> Module:
+        """The verified module to show: at the step that was asked for, or else at the last."""
+        from hlo_tools.report.steps import find_step
+
+        if step := self.flags.get("step"):
+            module = hlo_tools.parse(find_step(self.steps(), step)[1].text)
+        elif self.platform:
+            return self.platform.optimize(self._end(0), self.options)
+        else:
+            module = self._end(-1)
+        hlo_tools.verify(module)
+        return module
+
+    @property
+    def module_with_collectives(self) -> Module:
+        """A platform's pipeline turns collectives into calls of its runtime, so this stops after the partitioner."""
+        if self.platform and self.platform.compiles and not self.flags.get("step"):
+            return dataclasses.replace(self.platform, pipeline=()).optimize(self._end(0), self.options)
+        return self.module
+
+    @property
+    def compiled_for(self) -> str:
+        """The platform that has taken `module` through its whole pipeline, if one has."""
+        return self.platform.name if self.platform and not self.flags.get("step") else ""
+
+    @cached_property
+    def recording(self) -> Recording:
+        """Of the pipeline that was asked for, or else of the cpu platform."""
+        from hlo_tools.platforms import registry
+        from hlo_tools.report.steps import record
+
+        return record(self._end(0), self.platform or registry.find("cpu"), self.options)
+
+    def steps(self) -> Iterator[Step]:
+        """Those of the dump, unless there is none or a pipeline was asked for. No pass runs before they are read."""
+        from hlo_tools.report.steps import dumped_steps
+
+        if self.platform or isinstance(self.origin, hlo_tools.Module):
+            yield from self.recording.steps
+        else:
+            yield from dumped_steps(self.origin)
+
+    def find(self, name: str) -> Instruction:
+        from hlo_tools.debug.reduction.isolate import find_instructions
+
+        return find_instructions([self.module], name)[0][1]
+
+    def report(self, data: dict[str, Any], tables: Iterable[RenderableType], *ranked: str) -> Report:
+        """`ranked` are the keys of the lists that --top shortens."""
+        return Report(data | {key: data[key][: self.flags.get("top")] for key in ranked}, tables)
+
+    def _end(self, which: int) -> Module:
+        """The module before compilation (0) or after it (-1). A file has only one."""
+        origin = self.origin
+        if isinstance(origin, hlo_tools.Module):
+            return origin
+        return hlo_tools.load(origin.steps[which].path if origin.steps else origin.snapshots[0])
+
+
+def requests(
+    path: str,
+    selection: formats.Selection,
+    output: str,
+    options: Options,
+    flags: Mapping[str, Any],
+    say: Callable[[str], None],
+) -> list[Request]:
+    """One for each module of a file, or for one module of a folder."""
+    wanted = flags.get("module")
+    if path == "-" or not Path(path).is_dir():
+        modules = [loaded.module for loaded in formats.load_all(path, selection)]
+        chosen = _matching([(str(number), x.name) for number, x in enumerate(modules)], wanted)
+        return [Request(modules[i], output, options, flags) for i in chosen]
+    from hlo_tools.formats.dump_folder import list_dump
+
+    dumped = largest_first(list_dump(path))
+    chosen = _matching([(x.name, x.title, str(x.id), f"{x.id:04}", f"module_{x.id:04}") for x in dumped], wanted)
+    if len(chosen) > 1:
+        say(f"showing {dumped[chosen[0]].title}, the largest of {len(chosen)} modules; --module chooses another")
+    return [Request(dumped[chosen[0]], output, options, flags)]
+
+
+def _matching(names: list[tuple[str, ...]], wanted: str | None) -> list[int]:
+    if found := [i for i, known in enumerate(names) if wanted is None or wanted in known]:
+        return found
+    if wanted and not wanted.isdigit() and (found := [i for i, known in enumerate(names) if wanted in " ".join(known)]):
+        return found  # a part of the name will do, as for hlo-bisect
+    raise HloError(f"there is no module {wanted!r}", hint=nearest_hint(str(wanted), (x for xs in names for x in xs)))
+
+
+def largest_first(modules: Iterable[DumpedModule]) -> list[DumpedModule]:
+    return sorted(modules, key=lambda module: -input_bytes(module))
+
+
+def input_bytes(module: DumpedModule) -> int:
+    """Of the first file, as it was given to the compiler. No file is read, since a dump may take gigabytes."""
+    return module.steps[0].path.stat().st_size if module.steps else module.snapshots[0].stat().st_size
