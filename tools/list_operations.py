@@ -24,8 +24,8 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.ops.collectives import Reducing
 from hlo_tools.passes.registry import Pipeline, find_pass
-from hlo_tools.runtime.host import TARGETS
-from hlo_tools.runtime.host_functions import DEVICE_OPS, HOST_OPS, REFUSALS
+from hlo_tools.runtime.host.functions import DEVICE_OPS, HOST_OPS, REFUSALS
+from hlo_tools.runtime.host.libraries import TARGETS
 from tests.generators.instructions import random_instruction
 from tools.pages import DOCS, filled, table
 

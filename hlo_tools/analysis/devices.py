@@ -12,7 +12,7 @@ from hlo_tools.ir.op import Trait
 from hlo_tools.ir.ops.collectives import GroupCollective
 from hlo_tools.ir.tiling_text import extent
 from hlo_tools.options import Options
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
 
 _IDS_AND_TRANSFERS = frozenset({ops.ReplicaId, ops.PartitionId, ops.Send, ops.Recv})
 
@@ -48,8 +48,8 @@ def _partitions_of_regions(module: Module) -> int:
 
 
 def _needed_grid(instr: Instruction, header: Grid) -> Grid:
-    from hlo_tools.runtime.collectives import implied_group_size
-    from hlo_tools.runtime.groups import Mode, listed_pairs, mode_of
+    from hlo_tools.runtime.distributed.collectives import implied_group_size
+    from hlo_tools.runtime.distributed.groups import Mode, listed_pairs, mode_of
 
     op, mode = instr.op, mode_of(instr.op, header)
     listed = op.replica_groups.groups if isinstance(op, GroupCollective) else listed_pairs(instr)

@@ -276,7 +276,7 @@ def _collective_permute(op: ops.CollectivePermute, s: Sketch) -> None:
 
 @_rule(ops.CustomCall)
 def _custom_call(op: ops.CustomCall, s: Sketch) -> None:
-    from hlo_tools.runtime.lapack import batch_rank
+    from hlo_tools.runtime.host.lapack import batch_rank
 
     if not s.operands or (op.has_side_effect and op.custom_call_target not in ELEMENTWISE_TARGETS):
         return

@@ -37,7 +37,7 @@ _FORMULAS: dict[str, Callable[[int, int, int], float]] = {
 
 def lapack_flops(instr: Instruction) -> int | None:
     """None for anything but a LAPACK call. An eigenvalue or SVD routine counts as if it also gave the vectors."""
-    from hlo_tools.runtime.lapack import TARGETS
+    from hlo_tools.runtime.host.lapack import TARGETS
 
     if not isinstance(instr.op, ops.CustomCall) or instr.op.custom_call_target not in TARGETS:
         return None

@@ -12,7 +12,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import Shape, TupleShape
-from hlo_tools.runtime.groups import device_groups
+from hlo_tools.runtime.distributed.groups import device_groups
 
 # Sets of devices that agree, as the number of a label for each device. Numbers, because they are compared often.
 _Classes = int

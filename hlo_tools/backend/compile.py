@@ -18,7 +18,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.sizes import round_up
-from hlo_tools.runtime.host_functions import HostFunction
+from hlo_tools.runtime.host.functions import HostFunction
 from hlo_tools.runtime.program import ALIGNMENT, Code, Program
 
 Kernels = Mapping[Instruction, NamedKernel]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from hlo_tools import formats
 from hlo_tools.cli import streams
 from hlo_tools.cli.runs import Runner, Task, record_error
-from hlo_tools.platforms.child import Child, call_host
+from hlo_tools.platforms.isolation.child import Child, call_host
 from hlo_tools.platforms.registry import find, is_built_in
 from hlo_tools.report.differential import Outcome
 from hlo_tools.report.progress import ProgressBar

@@ -50,7 +50,7 @@ def _text(module: Module, format: str, options: Options) -> str:
         from hlo_tools.formats import proto
 
         return proto.module_bytes(module, wrapped=True, text=True).decode(errors="surrogateescape")
-    from hlo_tools.platforms.texts import styled_text
+    from hlo_tools.platforms.dumps.styles import styled_text
 
     if format == "short_txt":
         options = dataclasses.replace(options, xla_dump_hlo_as_long_text=False)

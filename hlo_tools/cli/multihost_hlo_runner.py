@@ -19,7 +19,7 @@ from hlo_tools.options import Options
 
 if TYPE_CHECKING:
     from hlo_tools.debug.multihost.runner import Setup
-    from hlo_tools.runtime.mpi import Job
+    from hlo_tools.runtime.distributed.mpi import Job
 
 _ARGUMENT_MODES = [mode.value for mode in ArgumentMode]
 _DEVICE_TYPES = {"host": ("cpu", "interpreter", "cuda-sim"), "gpu": ("cuda", "cuda-sim")}  # the first is the default
@@ -128,7 +128,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
     Exit status: 0 fine; 2 bad usage or input; 3 the bug is ours. The first error in any task ends the whole job.
     """
     from hlo_tools.cli.multihost_task import Conduct, run_files
-    from hlo_tools.runtime.mpi import join
+    from hlo_tools.runtime.distributed.mpi import join
 
     job = join()
     try:
@@ -165,7 +165,7 @@ def _end(job: Job, error: BaseException) -> None:
 
 
 def _mocked(flags: dict[str, Any]) -> Job | None:
-    from hlo_tools.runtime.mpi import Job
+    from hlo_tools.runtime.distributed.mpi import Job
 
     return Job(flags["task_id"] or 0, flags["num_nodes"] or 1) if _mocks_peers(flags) else None
 

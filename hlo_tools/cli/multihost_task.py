@@ -18,7 +18,7 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import Array
 from hlo_tools.report.literals import literal_text
 from hlo_tools.report.terminal import printable
-from hlo_tools.runtime.mpi import Job
+from hlo_tools.runtime.distributed.mpi import Job
 
 
 @dataclass(frozen=True)

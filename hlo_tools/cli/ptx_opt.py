@@ -30,7 +30,7 @@ def main(file: str | None, arch: str, output: str, opt_level: int, timeout: floa
     """
     from hlo_tools.backend.gpu.device import device_for
     from hlo_tools.formats import read_bytes
-    from hlo_tools.platforms.cuda.foreign_ir import foreign_ptx
+    from hlo_tools.platforms.isolation.foreign_ir import foreign_ptx
 
     if not arch:
         raise click.UsageError("--arch is empty")

@@ -17,9 +17,9 @@ from hlo_tools.ir.arrays import resized
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 from hlo_tools.ir.types import S32, Array
-from hlo_tools.runtime.callbacks import is_callback, reached_error
-from hlo_tools.runtime.collectives import is_collect
-from hlo_tools.runtime.host import host_function
+from hlo_tools.runtime.distributed.collectives import is_collect
+from hlo_tools.runtime.host.callbacks import is_callback, reached_error
+from hlo_tools.runtime.host.libraries import host_function
 
 _Function = Callable[[list[Array]], list[Array]]
 

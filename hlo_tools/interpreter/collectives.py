@@ -14,7 +14,7 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.ops.collectives import Reducing
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.collectives import (
+from hlo_tools.runtime.distributed.collectives import (
     MOVING_OPS,
     Meeting,
     check_group_size,

@@ -16,7 +16,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import Array, type_of
-from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds
 
 Watcher = Callable[[Instruction, Value], None]

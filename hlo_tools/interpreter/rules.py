@@ -12,7 +12,7 @@ from hlo_tools.ir.mixed_precision import is_mixed
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import Array, Kind
-from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds
 
 Value = Any  # an array, a tuple of values, or None for a token. No rule writes to an operand.

@@ -11,7 +11,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import TOKEN, Shape, TupleShape
 from hlo_tools.ir.sources import SourceLine, call_stack
 from hlo_tools.ir.strings import quote
-from hlo_tools.runtime.callbacks import is_callback
+from hlo_tools.runtime.host.callbacks import is_callback
 
 _LISTED = 3
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")

@@ -15,13 +15,13 @@ from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.passes.expand.dynamic.boundary import pad_arguments, trim_results
 from hlo_tools.passes.pipelines import PARTITIONER, REQUIRED, check_order
+from hlo_tools.platforms.dumps.styles import styled_text
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.platform import Platform, Stage
-from hlo_tools.platforms.texts import styled_text
-from hlo_tools.runtime.devices import Device, Grid
+from hlo_tools.runtime.distributed.devices import Device, Grid
+from hlo_tools.runtime.distributed.transport import Transport
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.program import Code, Executor, Program
-from hlo_tools.runtime.transport import Transport
 from hlo_tools.sharding.sharding import Sharding
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from hlo_tools.backend.schedules import Schedule
     from hlo_tools.backend.stages import Lowered
     from hlo_tools.passes.driver import Observer
-    from hlo_tools.platforms.dumps import Dump
+    from hlo_tools.platforms.dumps.files import Dump
 
 RunPasses = Callable[[Module], Module]
 

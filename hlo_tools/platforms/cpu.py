@@ -20,7 +20,7 @@ from hlo_tools.runtime.cpu.executor import CpuExecutor
 if TYPE_CHECKING:
     from hlo_tools.backend.cpu.backend import CpuBackend
     from hlo_tools.backend.target import Target
-    from hlo_tools.platforms.dumps import Dump
+    from hlo_tools.platforms.dumps.files import Dump
 
 _STAGES = ("loops", "llvm-before-optimizations", "llvm", "asm")
 

@@ -13,9 +13,9 @@ from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import Array
 from hlo_tools.platforms.executable import Executable, Parameters, feeds_by_device
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
+from hlo_tools.runtime.distributed.transport import Transport
 from hlo_tools.runtime.feeds import Feeds
-from hlo_tools.runtime.transport import Transport
 from hlo_tools.sharding.sharding import Sharding
 from hlo_tools.sharding.tiling import Tiling
 

@@ -13,11 +13,11 @@ from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape
 from hlo_tools.ir.types import Array, type_of
-from hlo_tools.runtime.devices import Device, Grid, run_together
+from hlo_tools.runtime.distributed.devices import Device, Grid, run_together
 from hlo_tools.runtime.feeds import Feeds
 
 if TYPE_CHECKING:
-    from hlo_tools.runtime.transport import Transport
+    from hlo_tools.runtime.distributed.transport import Transport
 
 
 class Executable(abc.ABC):

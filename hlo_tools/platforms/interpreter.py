@@ -11,9 +11,9 @@ from hlo_tools.options import Options
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.manual_regions import ManualRegions
 from hlo_tools.platforms.platform import Platform
-from hlo_tools.runtime.devices import Device, Grid
+from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.feeds import Feeds
-from hlo_tools.runtime.memory_limits import require_memory, total_bytes
+from hlo_tools.runtime.memory import require_memory, total_bytes
 
 
 class Interpreted(Executable):

@@ -19,7 +19,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.sharding.tiling import Tiling
 
 # Quicker to repeat than to hand round.

@@ -17,13 +17,13 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.unknowns import refuse_unknowns
 from hlo_tools.options import Options
 from hlo_tools.platforms.distributed import Distributed
+from hlo_tools.platforms.dumps.styles import styled_text
 from hlo_tools.platforms.executable import Executable
-from hlo_tools.platforms.texts import styled_text
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
 
 if TYPE_CHECKING:
     from hlo_tools.passes.driver import Observer
-    from hlo_tools.platforms.dumps import Dump
+    from hlo_tools.platforms.dumps.files import Dump
 
 Stage = Callable[[Module, Options], str]
 _LARGEST_GRID = 1 << 17  # compiling takes time and memory for each device
@@ -76,7 +76,7 @@ class Platform:
         if grid_of(module).size > 1 or communicates(module):
             executable = self._distribute(module, options, executable)
         if dump and dump.takes_snapshots:
-            from hlo_tools.platforms.snapshots import Snapshotting
+            from hlo_tools.platforms.dumps.snapshots import Snapshotting
 
             return Snapshotting(dump, module, self.name, executable)
         return executable
@@ -173,7 +173,7 @@ class Platform:
             settle_callbacks(module)
         dumpers = []
         if dump and not (options.xla_dump_hlo_unoptimized_snapshots or self.foreign):
-            from hlo_tools.platforms.dumps import PassDumper
+            from hlo_tools.platforms.dumps.files import PassDumper
 
             dumpers.append(PassDumper(dump, module, platform))
         if platform.pipeline:
@@ -196,7 +196,7 @@ class Platform:
 def _dump_for(module: Module, options: Options) -> Dump | None:
     if not options.dumps:
         return None
-    from hlo_tools.platforms.dumps import Dump
+    from hlo_tools.platforms.dumps.files import Dump
 
     return Dump(module, options)
 

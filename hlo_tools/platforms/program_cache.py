@@ -23,10 +23,10 @@ from hlo_tools.ir.printer import header_text
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.options import Options
 from hlo_tools.platforms.callbacks import users_line
-from hlo_tools.runtime.callbacks import is_callback
 from hlo_tools.runtime.cpu.linker import NativeCode
 from hlo_tools.runtime.cpu.serialization import program_bytes, read_program
-from hlo_tools.runtime.host import FOREIGN_TARGETS
+from hlo_tools.runtime.host.callbacks import is_callback
+from hlo_tools.runtime.host.libraries import FOREIGN_TARGETS
 from hlo_tools.runtime.program import Program
 
 _MAX_ENTRIES = 1000

@@ -24,8 +24,8 @@ def _imported(home: str, attribute: str = "PLATFORM") -> Callable[[], Platform]:
 # Each is made when it is first asked for, so that a command imports only the compiler that it uses.
 _PLATFORMS: dict[str, Callable[[], Platform]] = {
     "cpu": _imported("cpu"),
-    "cuda": _imported("cuda.platform"),
-    "cuda-sim": _imported("cuda.platform", "SIMULATED"),
+    "cuda": _imported("cuda"),
+    "cuda-sim": _imported("cuda", "SIMULATED"),
     "interpreter": _imported("interpreter"),
     "transforms": transforms,
     "xla": _imported("xla.platform"),

@@ -13,7 +13,7 @@ from hlo_tools.plugins.loading import commit, origin_of
 
 if TYPE_CHECKING:
     from hlo_tools.ir.types import Array
-    from hlo_tools.runtime.host import Call, Routine
+    from hlo_tools.runtime.host.libraries import Call, Routine
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -37,7 +37,7 @@ def register_c_custom_call(target: str, library: str | os.PathLike[str], *, symb
 
     Each instruction's `api_version` says which.
     """
-    from hlo_tools.runtime import c_calls
+    from hlo_tools.runtime.host import c_calls
 
     _check_name(target)
     commit(partial(_register, target, partial(c_calls.prepare, c_calls.load(os.fspath(library), symbol or target))))
@@ -50,11 +50,11 @@ def _check_name(target: object) -> None:
 
 def _register(target: str, prepare: Callable[[Call], Routine]) -> None:
     from hlo_tools.interpreter.calls import BUILT_IN_TARGETS
-    from hlo_tools.runtime import host
+    from hlo_tools.runtime.host import libraries
 
-    if target in host.TARGETS or target in BUILT_IN_TARGETS:
+    if target in libraries.TARGETS or target in BUILT_IN_TARGETS:
         raise HloError(f"the custom-call target {target!r} is built in", hint="choose another name")
-    host.FOREIGN_TARGETS[target] = prepare
+    libraries.FOREIGN_TARGETS[target] = prepare
 
 
 def _python_routine(function: Callable[..., object], plugin: str, call: Call) -> Routine:

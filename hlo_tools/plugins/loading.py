@@ -75,7 +75,7 @@ def commit(register: Callable[[], None]) -> None:
 
 
 def _load(name: str, run: Callable[[], object], title: str) -> None:
-    from hlo_tools.platforms import child
+    from hlo_tools.platforms.isolation import child
 
     child.PREPARATIONS[GROUP] = partial(_load_in_child, tuple(_files))
     registrations: list[Callable[[], None]] = []

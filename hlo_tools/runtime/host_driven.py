@@ -11,11 +11,10 @@ import numpy as np
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.sizes import round_up
 from hlo_tools.ir.types import PRED, S32, Array, ElementType
-from hlo_tools.runtime.device_memory import ALLOCATION_ALIGNMENT, Memory
-from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds
-from hlo_tools.runtime.host_functions import HostFunction
-from hlo_tools.runtime.memory_limits import require_memory, total_bytes
+from hlo_tools.runtime.host.functions import HostFunction
+from hlo_tools.runtime.memory import ALLOCATION_ALIGNMENT, Memory, require_memory, total_bytes
 from hlo_tools.runtime.program import COPY, FINISHED, Action, Program, Space
 
 # Starts a kernel function, given the table of addresses and the slot at which its own begin.

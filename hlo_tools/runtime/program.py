@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hlo_tools.ir.graph import Instruction
     from hlo_tools.ir.shapes import ArrayShape
     from hlo_tools.ir.types import Array
-    from hlo_tools.runtime.devices import Device
+    from hlo_tools.runtime.distributed.devices import Device
     from hlo_tools.runtime.feeds import Feeds
 
 Code = TypeVar("Code")

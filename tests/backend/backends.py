@@ -6,7 +6,7 @@ from hlo_tools.backend.cpu.backend import CpuBackend
 from hlo_tools.backend.gpu.backend import GpuBackend
 from hlo_tools.options import Options
 from hlo_tools.platforms.compiled import Compiler
-from hlo_tools.platforms.cuda.platform import load_on
+from hlo_tools.platforms.cuda import load_on
 
 
 def kernel_for(fusion, target):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hlo_tools.errors import HloError
-from hlo_tools.platforms.cuda.gpu import gpu_architecture
+from hlo_tools.runtime.cuda.gpu import gpu_architecture
 
 MODULE = "HloModule m\nENTRY main { x = f32[999] parameter(0)  ROOT y = f32[999] exponential(x) }"
 STAGES = {

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from hlo_tools.errors import HloError
-from hlo_tools.runtime.mpi import _Bytes, join
+from hlo_tools.runtime.distributed.mpi import _Bytes, join
 
 MPIEXEC = shutil.which("mpiexec.gforker", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpich")

@@ -168,7 +168,7 @@ def test_the_device_type_gpu_is_the_platform_cuda(shell, monkeypatch):
     def refuse():
         raise hlo_tools.HloError("asked for the GPU")
 
-    monkeypatch.setattr("hlo_tools.platforms.cuda.gpu.gpu_architecture", refuse)
+    monkeypatch.setattr("hlo_tools.runtime.cuda.gpu.gpu_architecture", refuse)
     assert "asked for the GPU" in shell("multihost-hlo-runner --device_type=gpu", SUM, status=2).stderr
 
 

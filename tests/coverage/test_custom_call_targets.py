@@ -5,8 +5,8 @@ import pytest
 import hlo_tools
 from hlo_tools.interpreter.calls import BUILT_IN_TARGETS
 from hlo_tools.passes.library.table import expansions
-from hlo_tools.runtime.callbacks import is_callback
-from hlo_tools.runtime.host import TARGETS
+from hlo_tools.runtime.host.callbacks import is_callback
+from hlo_tools.runtime.host.libraries import TARGETS
 from tests.support import needs_xla
 
 jax = pytest.importorskip("jax", reason="needs the xla extra")

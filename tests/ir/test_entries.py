@@ -1,6 +1,6 @@
 import hlo_tools
 from hlo_tools.ir.entries import frontend_text, frontend_values
-from hlo_tools.runtime.groups import listed_pairs
+from hlo_tools.runtime.distributed.groups import listed_pairs
 
 
 def test_frontend_attributes_keep_their_content():

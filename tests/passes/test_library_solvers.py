@@ -13,7 +13,7 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.strings import quote
 from hlo_tools.ir.types import type_of
 from hlo_tools.report.views.cost import cost_data
-from hlo_tools.runtime import lapack
+from hlo_tools.runtime.host import lapack
 
 COMPARATOR = """
 greater {

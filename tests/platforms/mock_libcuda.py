@@ -15,7 +15,7 @@ import numpy as np
 from hlo_tools.backend.gpu import nvptx
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.errors import HloError
-from hlo_tools.platforms.cuda.simulator import Simulator
+from hlo_tools.runtime.cuda.simulator import Simulator
 
 STUB = """
 void *(*find)(const char *);

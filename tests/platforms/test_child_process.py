@@ -16,9 +16,9 @@ from hlo_tools.cli.command import Status, diagnose
 from hlo_tools.errors import InternalError, PlatformCrash, UnsupportedError
 from hlo_tools.options import Options
 from hlo_tools.platforms import registry
-from hlo_tools.platforms.child import Child
 from hlo_tools.platforms.interpreter import Interpreted
-from hlo_tools.platforms.isolation import guarded, isolated
+from hlo_tools.platforms.isolation.child import Child
+from hlo_tools.platforms.isolation.remote import guarded, isolated
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
 
@@ -70,7 +70,7 @@ def test_one_process_serves_until_it_dies():
 
 def test_a_busy_child_dies_with_its_parent():
     script = (
-        "from hlo_tools.platforms.child import Child;"
+        "from hlo_tools.platforms.isolation.child import Child;"
         "Child('worker').call(exec, 'import time; print(flush=True); time.sleep(30)')"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:

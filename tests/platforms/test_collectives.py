@@ -8,7 +8,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools import Feeds, HloError
-from hlo_tools.runtime.devices import _Team
+from hlo_tools.runtime.distributed.devices import _Team
 
 pytestmark = pytest.mark.parametrize("platform", ["interpreter", "cpu"])
 

@@ -11,7 +11,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools.errors import HloError, InternalError
-from hlo_tools.platforms.cuda import gpu
+from hlo_tools.runtime.cuda import gpu
 from tests.platforms import mock_libcuda
 from tests.support import ROOT
 

@@ -15,9 +15,9 @@ from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernels import HERO_KERNELS
 from hlo_tools.ir import ops
 from hlo_tools.options import Options
-from hlo_tools.platforms.cuda import gpu
-from hlo_tools.platforms.cuda.platform import PLATFORM, SIMULATED
-from hlo_tools.platforms.cuda.simulator import Simulator
+from hlo_tools.platforms.cuda import PLATFORM, SIMULATED
+from hlo_tools.runtime.cuda import gpu
+from hlo_tools.runtime.cuda.simulator import Simulator
 from tests.backend.backends import on_driver
 from tests.generators.loops import random_loops
 

@@ -9,8 +9,8 @@ from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
 from hlo_tools.backend.loop_ir.nodes import FLOAT, I32, I64
 from hlo_tools.errors import HloError
-from hlo_tools.platforms.cuda.driver import KernelFault
-from hlo_tools.platforms.cuda.simulator import Simulator
+from hlo_tools.runtime.cuda.executor import KernelFault
+from hlo_tools.runtime.cuda.simulator import Simulator
 
 THREADS, BLOCKS = 64, 20
 NUMBERS = np.arange(THREADS * BLOCKS) * 0x1_0000_0001

@@ -18,7 +18,7 @@ from hlo_tools.ir.types import F32, S32, U64
 from hlo_tools.options import Options
 from hlo_tools.platforms import registry
 from hlo_tools.platforms.custom.operations import EXPANDERS
-from hlo_tools.platforms.isolation import isolated
+from hlo_tools.platforms.isolation.remote import isolated
 from tests.generators.instructions import random_instruction
 from tests.support import ROOT
 

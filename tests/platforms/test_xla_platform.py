@@ -10,7 +10,7 @@ from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.errors import PlatformCrash, UnsupportedError
 from hlo_tools.options import Options
 from hlo_tools.platforms import registry
-from hlo_tools.platforms.isolation import isolated
+from hlo_tools.platforms.isolation.remote import isolated
 from hlo_tools.platforms.xla.passes import pass_steps
 from tests.support import needs_xla
 

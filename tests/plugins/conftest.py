@@ -7,10 +7,11 @@ import pytest
 from hlo_tools.passes import registry as passes
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.passes.simplify.algebraic.simplifier import RULES
-from hlo_tools.platforms import child, insertions
+from hlo_tools.platforms import insertions
 from hlo_tools.platforms import registry as platforms
+from hlo_tools.platforms.isolation import child
 from hlo_tools.plugins import loading
-from hlo_tools.runtime import host
+from hlo_tools.runtime.host import libraries
 from tests.commands import invoke
 
 
@@ -22,7 +23,7 @@ def forget_plugins(monkeypatch):
         (passes, "_TABLE"),
         (platforms, "_PLATFORMS"),
         (insertions, "_WANTED"),
-        (host, "FOREIGN_TARGETS"),
+        (libraries, "FOREIGN_TARGETS"),
         (child, "PREPARATIONS"),
         (loading, "_files"),
         (RULES, "rules"),

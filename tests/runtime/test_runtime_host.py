@@ -8,7 +8,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import FftType, Transposition
 from hlo_tools.ir.shapes import ArrayShape, TupleShape
 from hlo_tools.ir.types import C128, F32, S32, type_of
-from hlo_tools.runtime.host import host_function
+from hlo_tools.runtime.host.libraries import host_function
 
 types = pytest.mark.parametrize("type", [F32, C128], ids=str)
 orders = pytest.mark.parametrize("n", [1, 4])

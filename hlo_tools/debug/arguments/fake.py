@@ -16,7 +16,7 @@ from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, ShapeIndex, TupleS
 from hlo_tools.ir.types import PRED, Array, ElementType
 from hlo_tools.platforms.platform import elided_constants
 from hlo_tools.runtime.feeds import Feeds
-from hlo_tools.runtime.memory_limits import require_memory, total_bytes
+from hlo_tools.runtime.memory import require_memory, total_bytes
 
 _ARGUMENT_SEED, _CONSTANT_SEED, _INFEED_SEED = 1, 2, 3
 _FLOAT_RANGE = (-0.1, 0.2)

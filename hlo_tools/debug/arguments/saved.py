@@ -22,7 +22,7 @@ from hlo_tools.formats import read_bytes
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES, Array, type_of
-from hlo_tools.runtime.memory_limits import require_memory
+from hlo_tools.runtime.memory import require_memory
 
 _DAMAGE = (ValueError, TypeError, EOFError, OSError, RuntimeError, OverflowError, SyntaxError, tokenize.TokenError)
 

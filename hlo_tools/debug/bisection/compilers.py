@@ -16,7 +16,7 @@ from hlo_tools.errors import InternalError
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
-from hlo_tools.platforms.isolation import guarded
+from hlo_tools.platforms.isolation.remote import guarded
 from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.registry import transforms
 from hlo_tools.runtime.feeds import Feeds

@@ -25,7 +25,7 @@ from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.sources import call_stack
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds
 
 _PLUMBING = (ops.Tuple, ops.GetTupleElement, ops.Copy, ops.Parameter)

@@ -123,7 +123,7 @@ class _Runner:
         start = time.perf_counter()
         platform = find(side.platform)
         if platform.foreign:
-            from hlo_tools.platforms.isolation import guarded
+            from hlo_tools.platforms.isolation.remote import guarded
 
             platform = guarded(platform)
         self._name, self._devices = platform.name, Devices.of(module, side.options)

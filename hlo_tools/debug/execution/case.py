@@ -20,7 +20,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
-from hlo_tools.runtime.devices import Device, Grid
+from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.feeds import Feeds
 
 Values = dict[Instruction, Value]

@@ -25,9 +25,9 @@ from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.registry import find, transforms
-from hlo_tools.runtime.devices import Device, Grid, run_together
+from hlo_tools.runtime.distributed.devices import Device, Grid, run_together
 from hlo_tools.runtime.feeds import Feeds
-from hlo_tools.runtime.memory_limits import require_memory, total_bytes
+from hlo_tools.runtime.memory import require_memory, total_bytes
 from hlo_tools.sharding.sharding import Sharding
 
 if TYPE_CHECKING:

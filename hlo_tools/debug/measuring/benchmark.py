@@ -19,8 +19,8 @@ from hlo_tools.formats.text import parse_module
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
-from hlo_tools.platforms.child import Child
 from hlo_tools.platforms.executable import Executable
+from hlo_tools.platforms.isolation.child import Child
 from hlo_tools.platforms.registry import find, is_built_in
 from hlo_tools.platforms.xla.platform import XlaExecutable
 from hlo_tools.runtime.program import ALIGNMENT

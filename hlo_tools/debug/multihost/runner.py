@@ -21,8 +21,8 @@ from hlo_tools.ir.verifier import verify
 from hlo_tools.options import Options
 from hlo_tools.platforms.distributed import MOST_DEVICES
 from hlo_tools.platforms.registry import find
-from hlo_tools.runtime.memory_limits import require_memory, total_bytes
-from hlo_tools.runtime.mpi import Job
+from hlo_tools.runtime.distributed.mpi import Job
+from hlo_tools.runtime.memory import require_memory, total_bytes
 
 
 @dataclass(frozen=True)

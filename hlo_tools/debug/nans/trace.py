@@ -25,7 +25,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.types import S64, Array
-from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds
 
 _CALLS = (ops.Call, ops.Fusion, ops.While, ops.Conditional, ops.AsyncDone)

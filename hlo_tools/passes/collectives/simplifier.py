@@ -13,7 +13,7 @@ from hlo_tools.passes.patterns import is_static
 from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.passes.shorthands import apply
-from hlo_tools.runtime.groups import device_groups
+from hlo_tools.runtime.distributed.groups import device_groups
 
 
 @module_pass("all-reduce-simplifier")

@@ -19,7 +19,7 @@ from hlo_tools.ir.types import F32, S32
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import module_pass
 from hlo_tools.passes.shorthands import apply, blank, compare, scalars, take
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.sharding.splits import Groups
 
 _REDUCTIONS = (ops.AllReduce, ops.ReduceScatter, ops.CollectiveReduce)
@@ -46,7 +46,7 @@ def expand_reductions(module: Module) -> None:
 
 class _Expansion:
     def __init__(self, b: Builder, instr: Instruction[Reducing], grid: Grid) -> None:
-        from hlo_tools.runtime.groups import device_groups
+        from hlo_tools.runtime.distributed.groups import device_groups
 
         self.collects: list[Instruction] = []
         self._b, self._instr, self._grid = b, instr, grid
@@ -54,7 +54,7 @@ class _Expansion:
         self._sizes = sorted({len(group) for group in self._groups})
 
     def result(self) -> Instruction:
-        from hlo_tools.runtime.collectives import reduces_in_pieces
+        from hlo_tools.runtime.distributed.collectives import reduces_in_pieces
 
         b, instr, count = self._b, self._instr, self._sizes[-1]
         if isinstance(instr.op, ops.ReduceScatter):
@@ -68,7 +68,7 @@ class _Expansion:
         return b.one_or_tuple(parts)
 
     def _scattered(self, along: int) -> list[Instruction]:
-        from hlo_tools.runtime.collectives import check_group_size
+        from hlo_tools.runtime.distributed.collectives import check_group_size
 
         b, instr, count, rows = self._b, self._instr, self._sizes[-1], []
         try:
@@ -107,7 +107,7 @@ class _Expansion:
         ]
 
     def _collect(self, operands: Sequence[Instruction], scatters: bool) -> list[Instruction]:
-        from hlo_tools.runtime.collectives import COLLECT_TARGET, Meeting, collect_config
+        from hlo_tools.runtime.distributed.collectives import COLLECT_TARGET, Meeting, collect_config
 
         shape = TupleShape(x.array.with_dims((self._sizes[-1], *x.array.dims[scatters:])) for x in operands)
         op = ops.CustomCall(COLLECT_TARGET, custom_call_has_side_effect=True)

@@ -13,7 +13,7 @@ from hlo_tools.passes.expand.float_parts import clamp, equal, select
 from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.passes.shorthands import blank, clamped_index, scalars, take
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
 
 
 @module_pass("rooted-collective-expander")
@@ -33,7 +33,7 @@ class _Expansion:
     def __init__(
         self, b: Builder, instr: Instruction[ops.CollectiveBroadcast | ops.CollectiveReduce], grid: Grid
     ) -> None:
-        from hlo_tools.runtime.groups import device_groups
+        from hlo_tools.runtime.distributed.groups import device_groups
 
         self._b, self._instr, self._grid = b, instr, grid
         self._groups = device_groups(instr.op, grid)

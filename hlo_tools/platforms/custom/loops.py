@@ -24,8 +24,8 @@ from hlo_tools.ir.types import Array
 from hlo_tools.passes.pipelines import DEVICE_PIPELINE
 from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
 from hlo_tools.platforms.platform import Platform
-from hlo_tools.runtime.device_memory import HostMemory, bytes_at
 from hlo_tools.runtime.host_driven import HostDrivenExecutor, Launcher
+from hlo_tools.runtime.memory import HostMemory, bytes_at
 from hlo_tools.runtime.program import Program
 
 Launching = Callable[[str, int, list[Array]], object]  # takes a function's name, its number of tasks, and its buffers

@@ -22,7 +22,7 @@ from hlo_tools.platforms.platform import Platform, Stage
 from hlo_tools.runtime.feeds import Feeds
 
 if TYPE_CHECKING:
-    from hlo_tools.platforms.dumps import Dump
+    from hlo_tools.platforms.dumps.files import Dump
 
 Running = Callable[[list[Array]], list[Array]]
 Compiler = Callable[[Module], Running]

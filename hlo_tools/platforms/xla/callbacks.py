@@ -11,7 +11,7 @@ from hlo_tools.errors import HloError
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Verbatim
 from hlo_tools.ir.module import Module
-from hlo_tools.runtime.callbacks import is_callback, reached_error
+from hlo_tools.runtime.host.callbacks import is_callback, reached_error
 
 
 class Callbacks:

@@ -18,8 +18,8 @@ from hlo_tools.ir.shapes import braces
 from hlo_tools.ir.types import U32, Array
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import run_pipeline
-from hlo_tools.runtime.devices import Grid
-from hlo_tools.runtime.groups import device_groups, global_ids, mode_of
+from hlo_tools.runtime.distributed.devices import Grid
+from hlo_tools.runtime.distributed.groups import device_groups, global_ids, mode_of
 from hlo_tools.sharding.sharding import Sharding
 from hlo_tools.sharding.tiling import Tiling
 

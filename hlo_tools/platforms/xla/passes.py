@@ -14,7 +14,7 @@ from hlo_tools.errors import PlatformCrash, UnsupportedError
 from hlo_tools.formats.text import parse_module
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
-from hlo_tools.platforms.isolation import isolated
+from hlo_tools.platforms.isolation.remote import isolated
 from hlo_tools.platforms.platform import Platform
 
 _STEP = re.compile(r"\.(?P<number>\d{4,})\.(?P<pipeline>[^.]*)\.after_(?P<name>.*)\.before_.*\.txt$")

@@ -18,7 +18,7 @@ from jaxlib import _hlo, _jax, xla_client  # type: ignore[attr-defined, unused-i
 
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.sharding.sharding import Sharding
 
 _UNKNOWN_FLAG = re.compile(r"No such compile option: '(\w+)'")

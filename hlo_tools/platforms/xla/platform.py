@@ -17,9 +17,9 @@ from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.xla.callbacks import Callbacks
 from hlo_tools.platforms.xla.devices import Shards, as_replicas, leave_to_shardy, splits_signature
 from hlo_tools.platforms.xla.preparation import prepare
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
+from hlo_tools.runtime.distributed.transport import Transport
 from hlo_tools.runtime.feeds import Feeds
-from hlo_tools.runtime.transport import Transport
 
 # XLA has expanders of its own for the first three. Some jaxlibs have kernels for the others, which a probe finds out.
 _OWN_CALLS = ("Eigh", "Qr", "ProductOfElementaryHouseholderReflectors", "cpu_digamma_ffi", "cpu_lgamma_ffi")
@@ -93,7 +93,7 @@ def flags_of(options: Options) -> dict[str, str]:
 
 
 def _optimized(backend: str, module: Module, options: Options) -> str:
-    from hlo_tools.platforms.isolation import child_for
+    from hlo_tools.platforms.isolation.remote import child_for
 
     return child_for(platform_for(backend)).call(_optimized_here, backend, module.to_text(), options)
 

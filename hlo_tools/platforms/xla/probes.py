@@ -16,7 +16,7 @@ from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.passes.inlining import drop_unused_computations
 from hlo_tools.platforms.xla import pjrt
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
 
 _NO_DUMPS = {"xla_dump_hlo_module_re": "^$"}  # whatever XLA_FLAGS says
 

@@ -13,10 +13,10 @@ from hlo_tools.runtime.cpu.interrupts import run_aside
 from hlo_tools.runtime.cpu.linker import NativeCode, link
 from hlo_tools.runtime.cpu.native import PAUSED, address_of, runtime_from
 from hlo_tools.runtime.cpu.stopwatch import Stopwatch
-from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds
-from hlo_tools.runtime.host_functions import HostFunction
-from hlo_tools.runtime.memory_limits import memory_bytes
+from hlo_tools.runtime.host.functions import HostFunction
+from hlo_tools.runtime.memory import memory_bytes
 from hlo_tools.runtime.program import FINISHED, Action, Program
 
 _BRIEF_SECONDS = 0.2  # Ctrl-C may wait for so long

@@ -10,7 +10,7 @@ from hlo_tools.analysis import contractions
 from hlo_tools.backend.gpu.contraction import kernel
 from hlo_tools.backend.gpu.contraction import schedule as tiling
 from hlo_tools.options import Options
-from hlo_tools.platforms.cuda.platform import SIMULATED
+from hlo_tools.platforms.cuda import SIMULATED
 from tests.backend.contraction_cases import arguments, matmul, random_convolution, random_dot
 from tests.backend.indexed_cases import ALL_TYPES, awkward_values, pick, seeds, small_values
 from tests.backend.scatter_cases import combiner

@@ -14,7 +14,7 @@ from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import U32
-from hlo_tools.platforms.cuda.simulator import Simulator
+from hlo_tools.runtime.cuda.simulator import Simulator
 from tests.backend.backends import grid_kernel_for, on_driver
 from tests.generators.programs import assert_same, random_arguments, random_module
 from tests.ptxas import assert_assembles, needs_ptxas

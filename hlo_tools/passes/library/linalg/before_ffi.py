@@ -15,7 +15,7 @@ from hlo_tools.passes.library.linalg import lapack
 from hlo_tools.passes.library.linalg.matrices import sizes
 from hlo_tools.passes.library.table import library_call
 from hlo_tools.passes.shorthands import apply
-from hlo_tools.runtime.lapack import PREFIXES
+from hlo_tools.runtime.host.lapack import PREFIXES
 
 _Results = Sequence[Instruction | None]
 

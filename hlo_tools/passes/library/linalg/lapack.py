@@ -11,7 +11,7 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, Layout, TupleShape
 from hlo_tools.passes.library.linalg.matrices import order, sizes
 from hlo_tools.passes.shorthands import parts_of
-from hlo_tools.runtime.lapack import declare
+from hlo_tools.runtime.host.lapack import declare
 
 Setting = bool | int | str
 

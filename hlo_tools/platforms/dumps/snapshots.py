@@ -10,7 +10,7 @@ import numpy.typing as npt
 from hlo_tools.formats import proto
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
-from hlo_tools.platforms.dumps import Dump
+from hlo_tools.platforms.dumps.files import Dump
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.runtime.feeds import Feeds
 

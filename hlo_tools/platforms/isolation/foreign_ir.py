@@ -9,7 +9,7 @@ from typing import Any
 from hlo_tools.backend.gpu.device import PTX_VERSIONS, GpuModel
 from hlo_tools.errors import HloError, Place, PlatformCrash, Source
 from hlo_tools.formats.characters import decoded, is_text
-from hlo_tools.platforms.child import Child
+from hlo_tools.platforms.isolation.child import Child
 
 _BITCODE = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 _PTX_VERSION = 87  # later than our own kernels need, since others may use recent intrinsics

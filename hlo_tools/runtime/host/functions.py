@@ -15,11 +15,11 @@ from hlo_tools.ir.ops.control import MARKER_TARGETS
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import Array
 from hlo_tools.ir.unknowns import NEWER
-from hlo_tools.runtime.callbacks import is_callback, reached_error
-from hlo_tools.runtime.collectives import MOVING_OPS, Mover, is_collect, mover
-from hlo_tools.runtime.device_memory import bytes_at
-from hlo_tools.runtime.devices import Device
+from hlo_tools.runtime.distributed.collectives import MOVING_OPS, Mover, is_collect, mover
+from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds, host_transfer
+from hlo_tools.runtime.host.callbacks import is_callback, reached_error
+from hlo_tools.runtime.memory import bytes_at
 
 HOST_OPS = (ops.CustomCall, ops.Fft, ops.Cholesky, ops.TriangularSolve, ops.Infeed, ops.Outfeed)
 DEVICE_OPS = tuple(cls for cls in MOVING_OPS if not cls.opcode.endswith("-start"))
@@ -88,7 +88,7 @@ def _located(instr: Instruction, error: HloError) -> HloError:
 
 
 def _function(instr: Instruction) -> _Routine:
-    from hlo_tools.runtime.host import host_function
+    from hlo_tools.runtime.host.libraries import host_function
 
     shape = instr.shape
     if not isinstance(instr.op, HOST_OPS):

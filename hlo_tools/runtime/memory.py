@@ -1,16 +1,23 @@
-"""Memory by address: what a host-driven program asks of a device, and the answer where the device is the host."""
+"""Memory by address: the interface to a device's memory, the host's own, and the limit on its size."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from hlo_tools.errors import HloError, Place
+from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.memory_limits import require_memory
 
 ALLOCATION_ALIGNMENT = 256
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Memory(Protocol):
@@ -71,3 +78,33 @@ def aligned_bytes(nbytes: int, alignment: int) -> Array:
 
 def bytes_at(address: int, size: int) -> Array:
     return np.ndarray([size], np.uint8, memoryview((ctypes.c_char * size).from_address(address)) if size else None)
+
+
+@cache
+def memory_bytes() -> int:
+    """The machine's memory, or the container's share of it."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def total_bytes(shapes: Iterable[Shape]) -> int:
+    return sum(abs(array.nbytes) for shape in shapes for array in shape.arrays())  # an unbounded size counts as 1
+
+
+def require_memory(needed: int, purpose: str, place: Place | None = None) -> None:
+    """Refuse at once what would otherwise end with the system killing the process."""
+    if needed > memory_bytes():
+        present = _gibibytes(memory_bytes())
+        raise HloError(
+            f"{_gibibytes(needed)} of memory is needed for {purpose}, but this machine has {present}",
+            place=place,
+            hint="isolate-hlo cuts out one instruction, which may fit",
+        )
+
+
+def _gibibytes(count: int) -> str:
+    whole, tenths = divmod((count * 10 + 2**29) >> 30, 10)  # in integers, since a shape's size can outgrow a float
+    return f"{whole:,}.{tenths} GiB"

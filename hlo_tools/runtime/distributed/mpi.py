@@ -16,7 +16,7 @@ import numpy as np
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.transport import Letter, Transport, Wait, deadlock
+from hlo_tools.runtime.distributed.transport import Letter, Transport, Wait, deadlock
 
 _Value = TypeVar("_Value")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")

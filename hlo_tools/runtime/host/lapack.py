@@ -10,8 +10,8 @@ import numpy as np
 from hlo_tools.errors import HloError
 from hlo_tools.ir.shapes import ArrayShape, TupleShape
 from hlo_tools.ir.types import C64, C128, F32, F64, S32, Array, ElementType
-from hlo_tools.runtime.lapack_routines import PERTURBED_TRIDIAGONAL_SOLVE, ROUTINES, Call, Routine, wrapper
-from hlo_tools.runtime.numerical import indices
+from hlo_tools.runtime.host.lapack_routines import PERTURBED_TRIDIAGONAL_SOLVE, ROUTINES, Call, Routine, wrapper
+from hlo_tools.runtime.host.numerical import indices
 
 PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 

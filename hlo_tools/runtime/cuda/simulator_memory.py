@@ -6,13 +6,12 @@ import bisect
 
 import numpy as np
 
+from hlo_tools.backend.gpu.simulator.accesses import HISTORY_BYTES
 from hlo_tools.errors import HloError
-from hlo_tools.platforms.cuda.driver import KernelFault
-from hlo_tools.platforms.cuda.simulator.accesses import HISTORY_BYTES
-from hlo_tools.platforms.cuda.simulator.state import POISON, Region
 from hlo_tools.runtime.cpu.native import address_of
-from hlo_tools.runtime.device_memory import ALLOCATION_ALIGNMENT, aligned_bytes
-from hlo_tools.runtime.memory_limits import require_memory
+from hlo_tools.runtime.cuda.executor import KernelFault
+from hlo_tools.runtime.cuda.simulator_state import POISON, Region
+from hlo_tools.runtime.memory import ALLOCATION_ALIGNMENT, aligned_bytes, require_memory
 
 
 class Allocation:

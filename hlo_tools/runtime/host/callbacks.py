@@ -16,7 +16,7 @@ def is_callback(instr: Instruction) -> bool:
     """A plug-in may stand in for the program, and then the call is like any other."""
     if not isinstance(instr.op, ops.CustomCall) or not _TARGET.fullmatch(instr.op.custom_call_target):
         return False
-    from hlo_tools.runtime.host import FOREIGN_TARGETS
+    from hlo_tools.runtime.host.libraries import FOREIGN_TARGETS
 
     return instr.op.custom_call_target not in FOREIGN_TARGETS
 

@@ -12,19 +12,19 @@ from functools import cache
 
 from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.gpu.kernel import Launch
+from hlo_tools.backend.gpu.simulator import accesses, halves, scheduler
+from hlo_tools.backend.gpu.simulator.rendering import HostKernel, host_kernel
 from hlo_tools.backend.llvm.cache import object_code
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.llvm.render import module_text
 from hlo_tools.errors import HloError
 from hlo_tools.ir.sizes import round_up
 from hlo_tools.ir.types import Array
-from hlo_tools.platforms.cuda.driver import Entry, KernelFault, host_address
-from hlo_tools.platforms.cuda.simulator import accesses, halves, scheduler
-from hlo_tools.platforms.cuda.simulator.memory import Allocation, Heap
-from hlo_tools.platforms.cuda.simulator.rendering import HostKernel, host_kernel
-from hlo_tools.platforms.cuda.simulator.state import ENDED, Fault, Grid, Region, Thread
 from hlo_tools.runtime.cpu import linker as jit
 from hlo_tools.runtime.cpu.native import core_count
+from hlo_tools.runtime.cuda.executor import Entry, KernelFault, host_address
+from hlo_tools.runtime.cuda.simulator_memory import Allocation, Heap
+from hlo_tools.runtime.cuda.simulator_state import ENDED, Fault, Grid, Region, Thread
 from hlo_tools.runtime.program import ALIGNMENT
 
 _ROUTINES = {  # that kernels call

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from hlo_tools.errors import InternalError
-from hlo_tools.runtime.device_memory import Memory
+from hlo_tools.runtime.memory import Memory
 
 if TYPE_CHECKING:
     from hlo_tools.backend.gpu.kernel import Launch

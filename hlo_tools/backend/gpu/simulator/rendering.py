@@ -10,11 +10,11 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from hlo_tools.backend.gpu.simulator.accesses import describe_access
 from hlo_tools.backend.llvm.render import Renderer
 from hlo_tools.backend.loop_ir.nodes import FLOAT, HALF, PTR, Block, Function, If, Simple, Type, Value
 from hlo_tools.ir.sizes import round_up
-from hlo_tools.platforms.cuda.simulator.accesses import describe_access
-from hlo_tools.platforms.cuda.simulator.state import Grid, Thread
+from hlo_tools.runtime.cuda.simulator_state import Grid, Thread
 from hlo_tools.runtime.program import ALIGNMENT
 
 # On a GPU, these give one NaN in f32, with all bits set but the sign. The host's would keep an operand's payload.

@@ -12,7 +12,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.entries import frontend_values
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.ops.collectives import Collective, Gathering, GroupCollective, Permuting, Reducing
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.sharding.splits import Groups
 
 _PAIRS_NAME = "_xla_send_recv_source_target_pairs"

@@ -13,9 +13,9 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.ops.collectives import Permuting
 from hlo_tools.ir.types import Array, Kind
-from hlo_tools.runtime.devices import Device, Grid
-from hlo_tools.runtime.groups import Mode, global_ids, listed_pairs, mode_of
-from hlo_tools.runtime.transport import Parcel
+from hlo_tools.runtime.distributed.devices import Device, Grid
+from hlo_tools.runtime.distributed.groups import Mode, global_ids, listed_pairs, mode_of
+from hlo_tools.runtime.distributed.transport import Parcel
 from hlo_tools.sharding.splits import Groups
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from hlo_tools.errors import HloError
-from hlo_tools.runtime.transport import Letter, Parcel, Tag, Transport, Wait, deadlock, named
+from hlo_tools.runtime.distributed.transport import Letter, Parcel, Tag, Transport, Wait, deadlock, named
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.05  # a signal that another thread receives does not wake the main one

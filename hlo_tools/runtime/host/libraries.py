@@ -14,7 +14,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime import lapack, numerical, sparse
+from hlo_tools.runtime.host import lapack, numerical, sparse
 
 ArrayFunction = Callable[[Sequence[Array]], list[Array]]
 Routine = Callable[..., Sequence[Array]]

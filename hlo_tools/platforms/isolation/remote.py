@@ -18,13 +18,13 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
-from hlo_tools.platforms.child import Child, call_host
 from hlo_tools.platforms.executable import Executable
+from hlo_tools.platforms.isolation.child import Child, call_host
 from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.registry import is_built_in
-from hlo_tools.runtime.devices import Grid
+from hlo_tools.runtime.distributed.devices import Grid
+from hlo_tools.runtime.distributed.transport import Transport
 from hlo_tools.runtime.feeds import Feeds
-from hlo_tools.runtime.transport import Transport
 
 _Compile = Callable[[Module, Options], Executable]
 _Result = TypeVar("_Result")

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, PTR, Function, Value
 from hlo_tools.backend.target import Target
-from hlo_tools.platforms.cuda.simulator.state import Fault, Grid, Record, Region, Thread, report
+from hlo_tools.runtime.cuda.simulator_state import Fault, Grid, Record, Region, Thread, report
 
 HISTORY_BYTES = 16  # for each byte of memory
 _THREAD_BITS = 11

@@ -16,10 +16,10 @@ from hlo_tools.ir.op import Op
 from hlo_tools.ir.ops.collectives import Gathering, GroupCollective, Permuting, Reducing
 from hlo_tools.ir.shapes import TupleShape, compatible
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime import pairs
-from hlo_tools.runtime.devices import Device
-from hlo_tools.runtime.groups import device_groups, group_with
-from hlo_tools.runtime.transport import Parcel
+from hlo_tools.runtime.distributed import point_to_point
+from hlo_tools.runtime.distributed.devices import Device
+from hlo_tools.runtime.distributed.groups import device_groups, group_with
+from hlo_tools.runtime.distributed.transport import Parcel
 from hlo_tools.sharding.splits import Groups
 
 # From the array leaves of the operands, to which nobody may write afterwards, to those of the result.
@@ -176,7 +176,7 @@ def _broadcast(instr: Instruction, at: Meeting, device: Device, arrays: Sequence
 
 
 def _permute(instr: Instruction[Permuting], at: Meeting, device: Device, arrays: Sequence[Array]) -> Parcel:
-    return pairs.permute(instr, at.among(instr.op.source_target_pairs), at.name, device, arrays)
+    return point_to_point.permute(instr, at.among(instr.op.source_target_pairs), at.name, device, arrays)
 
 
 def collect_config(at: Meeting, groups: Groups, scatters: bool) -> str:
@@ -223,9 +223,9 @@ _COLLECTIVES: dict[type[Op], Callable[..., Parcel]] = {
 _OTHERS: dict[type[Op], Callable[[Instruction], Mover]] = {
     ops.ReplicaId: lambda instr: lambda device, arrays: [np.array(device.replica, np.uint32)],
     ops.PartitionId: lambda instr: lambda device, arrays: [np.array(device.partition, np.uint32)],
-    ops.Send: pairs.sender,
+    ops.Send: point_to_point.sender,
     ops.SendDone: lambda instr: lambda device, arrays: [],
-    ops.Recv: pairs.receiver,
+    ops.Recv: point_to_point.receiver,
     ops.RecvDone: lambda instr: lambda device, arrays: device.release(int(arrays[-1])),
 }
 MOVING_OPS = (*_COLLECTIVES, *_OTHERS)

@@ -18,11 +18,11 @@ import numpy as np
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime import c_status
-from hlo_tools.runtime.device_memory import aligned_bytes
+from hlo_tools.runtime.host import c_status
+from hlo_tools.runtime.memory import aligned_bytes
 
 if TYPE_CHECKING:
-    from hlo_tools.runtime.host import Call, Routine
+    from hlo_tools.runtime.host.libraries import Call, Routine
 
 _ALIGNMENT = 64  # as in XLA, on which such functions may rely
 _UNIFIED = "API_VERSION_STATUS_RETURNING_UNIFIED"

@@ -12,7 +12,7 @@ from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import BOOL, I32, I64, PTR, Function, Value
 from hlo_tools.backend.target import Target
-from hlo_tools.platforms.cuda.simulator.state import ENDED, POISON, Fault, Grid, Record, Region, Thread, report
+from hlo_tools.runtime.cuda.simulator_state import ENDED, POISON, Fault, Grid, Record, Region, Thread, report
 
 
 def run_blocks(target: Target) -> Function:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hlo_tools.errors import HloError, InternalError
-from hlo_tools.platforms.cuda.driver import Entry, KernelFault, host_address
+from hlo_tools.runtime.cuda.executor import Entry, KernelFault, host_address
 
 if TYPE_CHECKING:
     from hlo_tools.backend.gpu.device import GpuModel

@@ -17,8 +17,8 @@ from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer
 from hlo_tools.passes.registry import Pass
+from hlo_tools.platforms.dumps.styles import styled_text
 from hlo_tools.platforms.platform import Platform
-from hlo_tools.platforms.texts import styled_text
 
 _LONGEST_NAME = 120  # in bytes; it leaves room for the rest of a file name
 _module_numbers = itertools.count()

@@ -11,8 +11,8 @@ from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
-from hlo_tools.platforms.cuda.driver import Driver, Entry
 from hlo_tools.platforms.platform import Platform
+from hlo_tools.runtime.cuda.executor import Driver, Entry
 from hlo_tools.runtime.host_driven import HostDrivenExecutor, Launcher
 from hlo_tools.runtime.program import Program
 
@@ -38,7 +38,7 @@ class _CudaPlatform(CompiledPlatform):
 class _RealPlatform(_CudaPlatform):
     def for_running(self, options: Options) -> Options:
         """Unless the user names a device, code is for the GPU that is there."""
-        from hlo_tools.platforms.cuda.gpu import gpu_architecture
+        from hlo_tools.runtime.cuda.gpu import gpu_architecture
 
         present = gpu_architecture()
         if options.arch or options.xla_gpu_target_config_filename:
@@ -70,13 +70,13 @@ def _launcher(entry: Entry, arity: int) -> Launcher:
 
 
 def _load_on_gpu(program: Program[Launches]) -> HostDrivenExecutor:
-    from hlo_tools.platforms.cuda.gpu import Gpu
+    from hlo_tools.runtime.cuda.gpu import Gpu
 
     return load_on(Gpu(program.code.device), program)
 
 
 def _load_on_simulator(program: Program[Launches]) -> HostDrivenExecutor:
-    from hlo_tools.platforms.cuda.simulator import Simulator
+    from hlo_tools.runtime.cuda.simulator import Simulator
 
     return load_on(Simulator(program.code.device), program)
 

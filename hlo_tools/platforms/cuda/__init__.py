@@ -1,1 +1,0 @@
-"""The GPU backend around the kernels: one launch plan, and two drivers that carry it out."""

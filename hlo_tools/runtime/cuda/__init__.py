@@ -1,0 +1,1 @@
+"""Running a program on an NVIDIA GPU, or on the simulator of one."""
