@@ -44,17 +44,18 @@ class Assembler(Protocol[_Code]):
     def finish(self) -> _Code: ...
 
 
-class Collector:
-    """The assembler of a target whose code is the loop IR itself."""
+class Collector(Generic[Code]):
+    """An assembler that does all of its work at the end."""
 
-    def __init__(self) -> None:
+    def __init__(self, assemble: Callable[[Sequence[Unit]], Code]) -> None:
+        self._assemble = assemble
         self._units: list[Unit] = []
 
     def add(self, unit: Unit) -> None:
         self._units.append(unit)
 
-    def finish(self) -> Sequence[Unit]:
-        return self._units
+    def finish(self) -> Code:
+        return self._assemble(self._units)
 
 
 class Backend(abc.ABC, Generic[Code]):

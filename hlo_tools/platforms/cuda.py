@@ -1,10 +1,10 @@
-"""The platforms cuda and cuda-sim. They differ only in the driver."""
+"""The platforms cuda and cuda-sim. They share a pipeline and schedules, and differ in their code and driver."""
 
 from __future__ import annotations
 
 import dataclasses
 
-from hlo_tools.backend.gpu.backend import GpuBackend, Launches
+from hlo_tools.backend.gpu.backend import GpuBackend, SimulatorBackend
 from hlo_tools.backend.gpu.device import PTX_VERSIONS, GpuModel, device_for
 from hlo_tools.backend.gpu.fusion_costs import pipeline_for
 from hlo_tools.errors import UnsupportedError
@@ -12,8 +12,8 @@ from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
 from hlo_tools.platforms.platform import Platform
-from hlo_tools.runtime.cuda.executor import Driver, Entry
-from hlo_tools.runtime.host_driven import HostDrivenExecutor, Launcher
+from hlo_tools.runtime.cuda.code import PtxCode, SimulatorCode
+from hlo_tools.runtime.host_driven import HostDrivenExecutor
 from hlo_tools.runtime.program import Program
 
 _STAGES = ("loops", "llvm-before-optimizations", "llvm", "llvm-after-optimizations", "ptx")
@@ -25,7 +25,7 @@ def device_of(options: Options) -> GpuModel:
 
 class _CudaPlatform(CompiledPlatform):
     def _for_devices(self, module: Module, options: Options) -> Platform:
-        """`pipeline` is for the default device, and may have been cut short."""
+        """Give each pass the costs of the chosen device. `pipeline` has the default's, and may be only a prefix."""
         tuned = dict(zip(pipeline_for(GpuModel()), pipeline_for(device_of(options)), strict=True))
         platform = super()._for_devices(module, options)
         return dataclasses.replace(platform, pipeline=tuple(tuned.get(spec, spec) for spec in platform.pipeline))
@@ -35,7 +35,7 @@ class _CudaPlatform(CompiledPlatform):
         return options
 
 
-class _RealPlatform(_CudaPlatform):
+class _HardwarePlatform(_CudaPlatform):
     def for_running(self, options: Options) -> Options:
         """Unless the user names a device, code is for the GPU that is there."""
         from hlo_tools.runtime.cuda.gpu import gpu_architecture
@@ -54,34 +54,27 @@ def _arch_for(major: int, minor: int) -> str:
     return runnable[-1]
 
 
-def _backend(options: Options) -> GpuBackend:
+def _gpu_backend(options: Options) -> GpuBackend:
     return GpuBackend(device_of(options))
 
 
-def load_on(driver: Driver, program: Program[Launches]) -> HostDrivenExecutor:
-    launches = program.code.launches
-    entries = driver.load(launches)
-    launchers = {name: _launcher(entries[name], len(x.function.parameters)) for name, x in launches.items()}
-    return HostDrivenExecutor(program, driver, launchers)
+def _simulator_backend(options: Options) -> SimulatorBackend:
+    return SimulatorBackend(device_of(options))
 
 
-def _launcher(entry: Entry, arity: int) -> Launcher:
-    return lambda table, slot: entry.launch(table[slot : slot + arity])
+def _load_on_gpu(program: Program[PtxCode]) -> HostDrivenExecutor:
+    from hlo_tools.runtime.cuda.gpu import load_on_gpu
+
+    return load_on_gpu(program)
 
 
-def _load_on_gpu(program: Program[Launches]) -> HostDrivenExecutor:
-    from hlo_tools.runtime.cuda.gpu import Gpu
+def _load_on_simulator(program: Program[SimulatorCode]) -> HostDrivenExecutor:
+    from hlo_tools.runtime.cuda.simulator import load_on_simulator
 
-    return load_on(Gpu(program.code.device), program)
-
-
-def _load_on_simulator(program: Program[Launches]) -> HostDrivenExecutor:
-    from hlo_tools.runtime.cuda.simulator import Simulator
-
-    return load_on(Simulator(program.code.device), program)
+    return load_on_simulator(program)
 
 
 _PIPELINE = pipeline_for(GpuModel())
-_REAL, _SIMULATED = Compiler(_backend, _load_on_gpu), Compiler(_backend, _load_on_simulator)
-PLATFORM = _RealPlatform("cuda", _REAL, _PIPELINE, stages=_REAL.stages(_STAGES))
+_REAL, _SIMULATED = Compiler(_gpu_backend, _load_on_gpu), Compiler(_simulator_backend, _load_on_simulator)
+PLATFORM = _HardwarePlatform("cuda", _REAL, _PIPELINE, stages=_REAL.stages(_STAGES))
 SIMULATED = _CudaPlatform("cuda-sim", _SIMULATED, _PIPELINE, stages=_SIMULATED.stages(_STAGES))

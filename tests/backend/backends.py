@@ -3,10 +3,11 @@
 from functools import partial
 
 from hlo_tools.backend.cpu.backend import CpuBackend
-from hlo_tools.backend.gpu.backend import GpuBackend
+from hlo_tools.backend.gpu.backend import GpuBackend, SimulatorBackend
+from hlo_tools.backend.gpu.simulator.assembler import simulator_assembler
 from hlo_tools.options import Options
 from hlo_tools.platforms.compiled import Compiler
-from hlo_tools.platforms.cuda import load_on
+from hlo_tools.runtime.cuda.executor import load_on
 
 
 def kernel_for(fusion, target):
@@ -22,4 +23,11 @@ def _default_kernel(backend, fusion):
 
 
 def on_driver(optimized, device, driver):
-    return Compiler(lambda options: GpuBackend(device), partial(load_on, driver))(optimized, Options())
+    return Compiler(lambda options: SimulatorBackend(device), partial(load_on, driver))(optimized, Options())
+
+
+def simulator_code(launches, device):
+    with simulator_assembler(device) as assembler:
+        for name, launch in launches.items():
+            assembler.add_launch(name, launch)
+        return assembler.finish()

@@ -1,6 +1,7 @@
 """The frame of a compilation: the order of the passes, the `Program`, and the runtime's raw entry."""
 
 import dataclasses
+import pickle
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from hlo_tools.errors import InternalError
 from hlo_tools.options import Options
 from hlo_tools.passes.pipelines import ORDER, PARTITIONER, PIPELINE, check_order, flattened
 from hlo_tools.platforms.cpu import HOST, PLATFORM
+from hlo_tools.platforms.cuda import PLATFORM as CUDA
 from hlo_tools.platforms.registry import find
 from hlo_tools.runtime.cpu.executor import CpuExecutor
 from hlo_tools.runtime.cpu.serialization import program_bytes, read_program
@@ -76,4 +78,24 @@ def test_another_process_runs_a_program_and_imports_no_compiler():
     data = program_bytes(HOST.program(hlo_tools.parse(MODULE), Options(), lambda x: PLATFORM.optimize(x, Options())))
     assert program_bytes(read_program(data)) == data
     done = subprocess.run([sys.executable, "-c", RUN_ALONE], input=data, capture_output=True, check=True)
+    assert done.stdout.split() == [b"9.0", b"set()"]
+
+
+RUN_SIMULATED = """
+import pickle, sys
+import numpy as np
+from hlo_tools.runtime.cuda import gpu, simulator
+for_gpu, simulated = pickle.load(sys.stdin.buffer)
+results = simulator.load_on_simulator(simulated).run([np.eye(40, dtype=np.float32) * 3], False, None)
+print(results[0][5, 5], {name.split(".")[1] for name in sys.modules if name.startswith("hlo_tools.")}
+      & {"backend", "passes", "analysis", "interpreter", "platforms"})
+"""
+
+
+def test_a_program_for_a_gpu_is_finished_code_that_needs_no_compiler():
+    for_gpu, simulated = program_for(CUDA), program_for(find("cuda-sim"))
+    assert for_gpu.code.launches == {name: kernel.launch for name, kernel in simulated.code.kernels.items()} != {}
+    assert all(f".entry {name}(" in for_gpu.code.text for name in for_gpu.code.launches)
+    data = pickle.dumps((for_gpu, simulated))
+    done = subprocess.run([sys.executable, "-c", RUN_SIMULATED], input=data, capture_output=True, check=True)
     assert done.stdout.split() == [b"9.0", b"set()"]

@@ -12,10 +12,11 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_
 
 import numpy as np
 
-from hlo_tools.backend.gpu import nvptx
+from hlo_tools.backend.gpu import ptx
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.errors import HloError
 from hlo_tools.runtime.cuda.simulator import Simulator
+from tests.backend.backends import simulator_code
 
 STUB = """
 void *(*find)(const char *);
@@ -61,20 +62,20 @@ class MockCuda:
     def __init__(self, stub_path):
         self.capability, self.failures = (8, 6), {}
         self.allocations, self.modules, self.functions, self.contexts, self.texts = set(), {}, [None], {}, []
-        self.simulator = Simulator(GpuModel(memory_bytes=2**20))
+        self.simulator = Simulator(2**20)
         self._callbacks = {name: self._callback(name) for name in SIGNATURES}
         self._find = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
             lambda name: ctypes.cast(self._callbacks.get(name.decode()), c_void_p).value
         )
         self._stub = ctypes.CDLL(stub_path)
         c_void_p.in_dll(self._stub, "find").value = ctypes.cast(self._find, c_void_p).value
-        render = nvptx.nvptx_text
+        render = ptx.nvptx_text
 
         def remember(launches):
             self._launches = launches
             return render(launches)
 
-        nvptx.nvptx_text = remember
+        ptx.nvptx_text = remember
 
     def _callback(self, name):
         def call(*arguments):
@@ -126,7 +127,7 @@ class MockCuda:
         self.texts.append(image.decode())
         assert set(re.findall(r"\.entry (\w+)", image.decode())) == set(self._launches)
         module[0] = len(self.texts)
-        self.modules[module[0]] = self._launches, self.simulator.load(self._launches)
+        self.modules[module[0]] = self._launches, self.simulator.load(simulator_code(self._launches, GpuModel()))
 
     def cuModuleGetFunction(self, function, module, name):
         function[0] = len(self.functions)

@@ -11,6 +11,7 @@ from hlo_tools.backend.loop_ir.nodes import FLOAT, I32, I64
 from hlo_tools.errors import HloError
 from hlo_tools.runtime.cuda.executor import KernelFault
 from hlo_tools.runtime.cuda.simulator import Simulator
+from tests.backend.backends import simulator_code
 
 THREADS, BLOCKS = 64, 20
 NUMBERS = np.arange(THREADS * BLOCKS) * 0x1_0000_0001
@@ -31,8 +32,8 @@ def launch_of(body):
 
 
 def run(body, times=1, **modes):
-    simulator = Simulator(GpuModel(), **modes)
-    entry = simulator.load({"k": launch_of(body)})["k"]
+    simulator = Simulator(GpuModel.memory_bytes, **modes)
+    entry = simulator.load(simulator_code({"k": launch_of(body)}, GpuModel()))["k"]
     source, target = (simulator.allocate(NUMBERS.nbytes) for _ in range(2))
     simulator.upload(source, NUMBERS)
     for _ in range(times):
@@ -108,7 +109,7 @@ def test_atomics_count_threads_in_either_order(monkeypatch):
     np.testing.assert_array_equal(run(body).ravel(), order[::-1])
     monkeypatch.setenv("HLO_TOOLS_SIM_ORDER", "backwards")
     with pytest.raises(HloError, match="HLO_TOOLS_SIM_ORDER is 'backwards'"):
-        Simulator(GpuModel())
+        Simulator(GpuModel.memory_bytes)
 
 
 def test_fresh_memory_is_poisoned_for_each_block():
@@ -189,16 +190,16 @@ def test_faults(message):
 @pytest.mark.parametrize("change", [{"tasks": 0}, {"threads": 33}, {"threads": 2048}, {"shared_bytes": 2**16}])
 def test_launches_beyond_the_device(change):
     with pytest.raises(KernelFault, match="it may have"):
-        Simulator(GpuModel()).load({"k": dataclasses.replace(launch_of(own), **change)})
+        simulator_code({"k": dataclasses.replace(launch_of(own), **change)}, GpuModel())
 
 
 def test_a_device_larger_than_the_host():
     with pytest.raises(HloError, match="simulated GPU"):
-        Simulator(GpuModel(memory_bytes=2**60)).allocate(2**50)
+        Simulator(2**60).allocate(2**50)
 
 
 def test_memory_is_accounted_for():
-    simulator = Simulator(GpuModel(memory_bytes=100))
+    simulator = Simulator(100)
     address = simulator.allocate(64)
     with pytest.raises(HloError, match="64 bytes are needed, 36 are free"):
         simulator.allocate(64)
@@ -208,5 +209,5 @@ def test_memory_is_accounted_for():
         simulator.copy(address, address + 8, 16)
     simulator.free(address)
     with pytest.raises(KernelFault, match="not within an allocation"):
-        simulator.load({"k": launch_of(own)})["k"].launch([address, 0, 0])
+        simulator.load(simulator_code({"k": launch_of(own)}, GpuModel()))["k"].launch([address, 0, 0])
     assert simulator.allocate(100) % 256 == 0

@@ -1,29 +1,25 @@
-"""The backend for a GPU."""
+"""The backends for a GPU and for its simulator. They emit the same loop IR, and differ in how it is assembled."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
 
 from hlo_tools.backend.emit.kernel import Kernel
 from hlo_tools.backend.gpu import kernels, ptx
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import Launch
 from hlo_tools.backend.gpu.nvptx import nvptx_text
-from hlo_tools.backend.interface import Assembler, Backend, Unit
+from hlo_tools.backend.interface import Assembler, Backend, Collector, Unit
 from hlo_tools.backend.loop_ir.printer import function_text
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.runtime.cuda.code import PtxCode, SimulatorCode
+from hlo_tools.runtime.program import Code
 
 
-class Launches(NamedTuple):
-    device: GpuModel
-    launches: Mapping[str, Launch]
-
-
-class GpuBackend(Backend[Launches]):
+class _GridBackend(Backend[Code]):
     schedule_kinds = kernels.SCHEDULE_KINDS
     alignment = 128  # a warp's 32 words come in one transaction only if they start on a cache line
 
@@ -36,27 +32,27 @@ class GpuBackend(Backend[Launches]):
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
         return kernels.emit_kernel(fusion, schedule, self.device)
 
-    def assembler(self) -> AbstractContextManager[Assembler[Launches]]:
-        return nullcontext(_Collector(self.device))
-
     def listing(self, stage: str, units: Sequence[Unit]) -> str:
         if stage == "loops":
             return "\n".join(f"// {x.purpose}\n{function_text(x.name, x.phase.function)}" for x in units)
-        text = nvptx_text({x.name: x.phase for x in units if isinstance(x.phase, Launch)})
+        text = nvptx_text(_launches(units))
         index = "".join(f"{'//' if stage == 'ptx' else ';'} {x.name}: {x.purpose}\n" for x in units) + "\n"
         if stage == "ptx":
             return index + ptx.ptx(text, self.device)
         return index + text if stage == "llvm-before-optimizations" else ptx.optimized(index + text, self.device)
 
 
-class _Collector:
-    def __init__(self, device: GpuModel) -> None:
-        self._device = device
-        self._launches: dict[str, Launch] = {}
+class GpuBackend(_GridBackend[PtxCode]):
+    def assembler(self) -> AbstractContextManager[Assembler[PtxCode]]:
+        return nullcontext(Collector(lambda units: ptx.ptx_code(_launches(units), self.device)))
 
-    def add(self, unit: Unit) -> None:
-        assert isinstance(unit.phase, Launch)
-        self._launches[unit.name] = unit.phase
 
-    def finish(self) -> Launches:
-        return Launches(self._device, self._launches)
+class SimulatorBackend(_GridBackend[SimulatorCode]):
+    def assembler(self) -> AbstractContextManager[Assembler[SimulatorCode]]:
+        from hlo_tools.backend.gpu.simulator.assembler import simulator_assembler
+
+        return simulator_assembler(self.device)
+
+
+def _launches(units: Sequence[Unit]) -> dict[str, Launch]:
+    return {unit.name: unit.phase for unit in units if isinstance(unit.phase, Launch)}

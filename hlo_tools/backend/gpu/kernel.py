@@ -15,6 +15,7 @@ from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, PTR, Type, Value
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir.sizes import ceil_div, round_up
+from hlo_tools.runtime.cuda.code import LaunchConfig
 
 SHARED_ALIGNMENT = 16  # the widest access
 MAX_PARAMETERS = 512  # every driver allows 4,096 bytes of them
@@ -40,6 +41,12 @@ class Launch(Phase):
     def takes_table(self) -> bool:
         """Whether the PTX kernel's one parameter points to the addresses, as they are too many to pass."""
         return len(self.function.parameters) > MAX_PARAMETERS
+
+    @property
+    def config(self) -> LaunchConfig:
+        """All that the runtime needs besides the code."""
+        arity = len(self.function.parameters)
+        return LaunchConfig(self.blocks, self.threads, self.shared_bytes, arity, self.takes_table)
 
 
 class GridKernel(Kernel):

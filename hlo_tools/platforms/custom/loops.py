@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from hlo_tools.backend.cpu import kernels
 from hlo_tools.backend.emit.kernel import Kernel
@@ -28,9 +28,16 @@ from hlo_tools.runtime.host_driven import HostDrivenExecutor, Launcher
 from hlo_tools.runtime.memory import HostMemory, bytes_at
 from hlo_tools.runtime.program import Program
 
-Launching = Callable[[str, int, list[Array]], object]  # takes a function's name, its number of tasks, and its buffers
-Loader = Callable[[dict[str, Any]], Launching]
+LaunchFunction = Callable[[str, int, list[Array]], object]  # takes a name, a number of tasks, and buffers
+Loader = Callable[[dict[str, Any]], LaunchFunction]
 Renderers = Mapping[str, Callable[[dict[str, Any]], str]]
+
+
+class LoopCode(NamedTuple):
+    """The code of a program for such a platform. It is plain data."""
+
+    exported: dict[str, Any]  # the loop IR, as docs/new-backend.md describes it
+    launches: Mapping[str, tuple[int, Sequence[int]]]  # for each kernel: its number of tasks, and its buffers' sizes
 
 
 def loop_platform(name: str, load: Loader, *, version: int, stages: Renderers | None = None) -> Platform:
@@ -41,7 +48,7 @@ def loop_platform(name: str, load: Loader, *, version: int, stages: Renderers | 
     return CompiledPlatform(name, compiler, DEVICE_PIPELINE, stages=compiler.stages(["loops", *renderers]))
 
 
-class _ScalarBackend(Backend[Sequence[Unit]]):
+class _ScalarBackend(Backend[LoopCode]):
     """The kernels of a CPU that has no vectors."""
 
     target = Target("generic", "generic", frozenset(), vector_bits=0, vector_registers=16)
@@ -56,8 +63,8 @@ class _ScalarBackend(Backend[Sequence[Unit]]):
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
         return kernels.emit_kernel(fusion, schedule, self.target)
 
-    def assembler(self) -> AbstractContextManager[Assembler[Sequence[Unit]]]:
-        return nullcontext(Collector())
+    def assembler(self) -> AbstractContextManager[Assembler[LoopCode]]:
+        return nullcontext(Collector(_assemble))
 
     def listing(self, stage: str, units: Sequence[Unit]) -> str:
         if stage in self._renderers:
@@ -80,16 +87,24 @@ def _exported(units: Sequence[Unit]) -> dict[str, Any]:
     return {"version": VERSION, "scratch_bytes": scratch_bytes, "functions": functions}
 
 
-def _load(load: Loader, program: Program[Sequence[Unit]]) -> HostDrivenExecutor:
-    launch = load(_exported(program.code))
-    return HostDrivenExecutor(program, HostMemory(), {unit.name: _launcher(launch, unit) for unit in program.code})
+def _assemble(units: Sequence[Unit]) -> LoopCode:
+    return LoopCode(_exported(units), {unit.name: (unit.phase.tasks, _buffer_sizes(unit)) for unit in units})
 
 
-def _launcher(launch: Launching, unit: Unit) -> Launcher:
-    name, tasks, fusion = unit.name, unit.phase.tasks, unit.users[0]
+def _buffer_sizes(unit: Unit) -> list[int]:
+    """In bytes: those of the operands, the results and the workspace."""
+    fusion = unit.users[0]
     leaves = [leaf for x in (*fusion.operands, fusion) for leaf in x.shape.arrays()]
-    sizes = [*(leaf.size * leaf.type.dtype.itemsize for leaf in leaves), unit.workspace_bytes]
+    return [*(leaf.size * leaf.type.dtype.itemsize for leaf in leaves), unit.workspace_bytes]
 
+
+def _load(load: Loader, program: Program[LoopCode]) -> HostDrivenExecutor:
+    launch = load(program.code.exported)
+    launchers = {name: _launcher(launch, name, *sizes) for name, sizes in program.code.launches.items()}
+    return HostDrivenExecutor(program, HostMemory(), launchers)
+
+
+def _launcher(launch: LaunchFunction, name: str, tasks: int, sizes: Sequence[int]) -> Launcher:
     def start(table: list[int], slot: int) -> None:
         launch(name, tasks, [bytes_at(table[slot + i], size) for i, size in enumerate(sizes)])
 

@@ -1,32 +1,42 @@
-"""All that a launch plan asks of a device. `gpu.py` answers with a GPU, and `simulator/` with the host."""
+"""Loading a program onto a CUDA driver. `gpu.py` is the driver of a real GPU, and `simulator.py` runs on the host."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 from hlo_tools.errors import InternalError
+from hlo_tools.ir.types import Array
+from hlo_tools.runtime.host_driven import HostDrivenExecutor, Launcher
 from hlo_tools.runtime.memory import Memory
+from hlo_tools.runtime.program import Code, Program
 
-if TYPE_CHECKING:
-    from hlo_tools.backend.gpu.kernel import Launch
-    from hlo_tools.ir.types import Array
+_Code = TypeVar("_Code", contravariant=True)
 
 
 class KernelFault(InternalError):
-    """A kernel or a launch plan did what a GPU does not allow."""
+    """A kernel, a launch or a copy did what a GPU does not allow."""
 
 
-class Entry(Protocol):
-    """A loaded kernel function, with its grid. Its code stays loaded for as long as it is referenced."""
+class LoadedKernel(Protocol):
+    """Its code stays loaded for as long as it is referenced."""
+
+    arity: int
 
     def launch(self, addresses: Sequence[int]) -> None:
-        """Start it, with one device address for each parameter."""
+        """Start it on `arity` device addresses."""
 
 
-class Driver(Memory, Protocol):
-    def load(self, launches: Mapping[str, Launch]) -> dict[str, Entry]:
-        """Compile kernel functions. Their names must be valid in PTX."""
+class CudaDriver(Memory, Protocol[_Code]):
+    def load(self, code: _Code) -> dict[str, LoadedKernel]: ...
+
+
+def load_on(driver: CudaDriver[Code], program: Program[Code]) -> HostDrivenExecutor:
+    return HostDrivenExecutor(program, driver, {name: _launcher(x) for name, x in driver.load(program.code).items()})
+
+
+def _launcher(kernel: LoadedKernel) -> Launcher:
+    return lambda table, slot: kernel.launch(table[slot : slot + kernel.arity])
 
 
 def host_address(array: Array) -> int:

@@ -7,19 +7,18 @@ import ctypes
 import importlib
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from hlo_tools.errors import HloError, InternalError
-from hlo_tools.runtime.cuda.executor import Entry, KernelFault, host_address
-
-if TYPE_CHECKING:
-    from hlo_tools.backend.gpu.device import GpuModel
-    from hlo_tools.backend.gpu.kernel import Launch
-    from hlo_tools.ir.types import Array
+from hlo_tools.ir.types import Array
+from hlo_tools.runtime.cuda.code import LaunchConfig, PtxCode
+from hlo_tools.runtime.cuda.executor import KernelFault, LoadedKernel, host_address, load_on
+from hlo_tools.runtime.host_driven import HostDrivenExecutor
+from hlo_tools.runtime.program import Program
 
 _INSTEAD = "platform cuda-sim runs the same kernels without one"
 _LOG_BYTES = 4096
@@ -36,7 +35,7 @@ _USERS_ERRORS = {
 }
 
 
-class _Cuda:
+class _DriverApi:
     """The driver API. Each of its functions returns a status and then its results; here a bad status is raised."""
 
     def __init__(self) -> None:
@@ -73,12 +72,12 @@ class _Cuda:
             self.api.cuCtxPopCurrent()
 
     def release(self, function: str, resource: object) -> None:
-        """After a fault every call fails, and at exit the driver may be gone. Neither should hide what came first."""
+        """Errors are ignored: after a fault every call fails, which would hide that fault."""
         with contextlib.suppress(HloError, InternalError):
             self.in_context(function, resource)
 
 
-_cuda = cache(_Cuda)
+_cuda = cache(_DriverApi)
 
 
 def gpu_architecture() -> tuple[int, int]:
@@ -90,27 +89,32 @@ def gpu_architecture() -> tuple[int, int]:
     return major, minor
 
 
-class Gpu:
-    def __init__(self, device: GpuModel) -> None:
-        self.device, self._cuda = device, _cuda()
-        major, minor = gpu_architecture()
-        present, wanted = 10 * major + minor, int(device.arch.removeprefix("sm_").removesuffix("a"))
-        # PTX runs on later GPUs too, unless it is for the features of one architecture alone.
-        if wanted > present or (device.arch.endswith("a") and wanted != present):
-            raise HloError(f"code for {device.arch} cannot run on this GPU, which is sm_{present}")
+def load_on_gpu(program: Program[PtxCode]) -> HostDrivenExecutor:
+    return load_on(GpuDriver(), program)
 
-    def load(self, launches: Mapping[str, Launch]) -> dict[str, Entry]:
-        from hlo_tools.backend.gpu.nvptx import nvptx_text
-        from hlo_tools.backend.gpu.ptx import ptx
 
-        if not launches:
+def _check_architecture(arch: str) -> None:
+    """PTX runs on later GPUs too, unless it uses the features of one architecture alone, as `sm_90a` does."""
+    major, minor = gpu_architecture()
+    present, wanted = 10 * major + minor, int(arch.removeprefix("sm_").removesuffix("a"))
+    if wanted > present or (arch.endswith("a") and wanted != present):
+        raise HloError(f"code for {arch} cannot run on this GPU, which is sm_{present}")
+
+
+class GpuDriver:
+    def __init__(self) -> None:
+        self._cuda = _cuda()
+
+    def load(self, code: PtxCode) -> dict[str, LoadedKernel]:
+        _check_architecture(code.arch)
+        if not code.launches:
             return {}
-        module = _Module(self._cuda, ptx(nvptx_text(launches), self.device))
-        entries: dict[str, Entry] = {}
-        for name, launch in launches.items():
-            entry = _Entry(module, name, launch)
-            entries[name] = _TableEntry(self, entry, len(launch.function.parameters)) if launch.takes_table else entry
-        return entries
+        module = _PtxModule(self._cuda, code.text)
+        kernels: dict[str, LoadedKernel] = {}
+        for name, launch in code.launches.items():
+            kernel = _PtxKernel(module, name, launch)
+            kernels[name] = _TableKernel(self, kernel) if launch.takes_table else kernel
+        return kernels
 
     def allocate(self, nbytes: int) -> int:
         return int(self._cuda.in_context("cuMemAlloc", max(nbytes, 1)))  # 0 is an error
@@ -134,30 +138,30 @@ class Gpu:
         self._cuda.in_context("cuCtxSynchronize")
 
 
-class _Module:
+class _PtxModule:
     """PTX that the driver has compiled."""
 
-    def __init__(self, cuda: _Cuda, text: str) -> None:
+    def __init__(self, cuda: _DriverApi, text: str) -> None:
         log, names = bytearray(_LOG_BYTES), cuda.api.CUjit_option
         options = [names.CU_JIT_ERROR_LOG_BUFFER, names.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         try:
             self.handle = cuda.in_context("cuModuleLoadDataEx", text.encode() + b"\0", 2, options, [log, len(log)])
         except KernelFault as error:
-            complaint = log.partition(b"\0")[0].decode(errors="replace")
-            raise InternalError(f"the NVIDIA driver rejects generated code: {error}\n{complaint}") from None
+            diagnostics = log.partition(b"\0")[0].decode(errors="replace")
+            raise InternalError(f"the NVIDIA driver rejects generated code: {error}\n{diagnostics}") from None
         self.cuda = cuda
         weakref.finalize(self, _unload, cuda, self.handle).atexit = False
 
 
-def _unload(cuda: _Cuda, handle: object) -> None:
+def _unload(cuda: _DriverApi, handle: object) -> None:
     with contextlib.suppress(HloError, InternalError):
         cuda.in_context("cuCtxSynchronize")  # its kernels may still be running
     cuda.release("cuModuleUnload", handle)
 
 
-class _Entry:
-    def __init__(self, module: _Module, name: str, launch: Launch) -> None:
-        self._module = module
+class _PtxKernel:
+    def __init__(self, module: _PtxModule, name: str, launch: LaunchConfig) -> None:
+        self._module, self.arity = module, launch.arity
         self._function = module.cuda.in_context("cuModuleGetFunction", module.handle, name.encode())
         self._sizes = (launch.blocks, 1, 1, launch.threads, 1, 1)
 
@@ -169,15 +173,16 @@ class _Entry:
         )
 
 
-class _TableEntry:
-    """A kernel that reads its addresses from memory. The stream holds each upload back until the last launch ends."""
+class _TableKernel:
+    """A kernel that reads its addresses from memory. The stream orders each upload after the previous launch."""
 
-    def __init__(self, gpu: Gpu, entry: _Entry, count: int) -> None:
-        self._gpu, self._entry, self._table = gpu, entry, gpu.allocate(8 * count)
+    def __init__(self, gpu: GpuDriver, kernel: _PtxKernel) -> None:
+        self._gpu, self._kernel, self.arity = gpu, kernel, kernel.arity
+        self._table = gpu.allocate(8 * kernel.arity)
         self._lock = threading.Lock()
         weakref.finalize(self, gpu.free, self._table).atexit = False
 
     def launch(self, addresses: Sequence[int]) -> None:
         with self._lock:
             self._gpu.upload(self._table, np.array(addresses, np.uint64))
-            self._entry.launch([self._table])
+            self._kernel.launch([self._table])

@@ -1,88 +1,59 @@
-"""The simulator as a driver: compiling kernels for the host, launching them, and putting their faults into words."""
+"""The simulator as a CUDA driver: it links kernels that were compiled for the host, runs them, and reports faults."""
 
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from functools import cache
 
-from hlo_tools.backend.gpu.device import WARP, GpuModel
-from hlo_tools.backend.gpu.kernel import Launch
-from hlo_tools.backend.gpu.simulator import accesses, halves, scheduler
-from hlo_tools.backend.gpu.simulator.rendering import HostKernel, host_kernel
-from hlo_tools.backend.llvm.cache import object_code
-from hlo_tools.backend.llvm.host import host_target
-from hlo_tools.backend.llvm.render import module_text
 from hlo_tools.errors import HloError
 from hlo_tools.ir.sizes import round_up
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.cpu import linker as jit
-from hlo_tools.runtime.cpu.native import core_count
-from hlo_tools.runtime.cuda.executor import Entry, KernelFault, host_address
+from hlo_tools.runtime.cpu.linker import Library
+from hlo_tools.runtime.cuda.code import SimulatedKernel, SimulatorCode
+from hlo_tools.runtime.cuda.executor import KernelFault, LoadedKernel, host_address, load_on
 from hlo_tools.runtime.cuda.simulator_memory import Allocation, Heap
-from hlo_tools.runtime.cuda.simulator_state import ENDED, Fault, Grid, Region, Thread
-from hlo_tools.runtime.program import ALIGNMENT
+from hlo_tools.runtime.cuda.simulator_state import ENDED, Fault, GridState, Region, ThreadState
+from hlo_tools.runtime.host_driven import HostDrivenExecutor
+from hlo_tools.runtime.program import ALIGNMENT, Program
 
-_ROUTINES = {  # that kernels call
-    "check_private": accesses.check_private,
-    "check_region": accesses.check_region,
-    "check_anywhere": accesses.check_anywhere,
-    "widen_half": halves.widen_half,
-    "narrow_half": halves.narrow_half,
-}
 _BLOCKS_AT_ONCE = 16  # Ctrl-C is seen between these
 _SPARE_BYTES = 4096
-_PLACEHOLDER = "the.kernel"
+
+_linking = threading.Lock()
+
+
+def load_on_simulator(program: Program[SimulatorCode]) -> HostDrivenExecutor:
+    return load_on(Simulator(program.code.memory_bytes), program)
 
 
 class Simulator:
     """`reverse` runs blocks and threads from the last to the first. `races` looks for races, at some cost.
 
-    The environment can ask for either. A launch has ended when its call returns.
+    HLO_TOOLS_SIM_ORDER and HLO_TOOLS_SIM_RACES also turn them on. A launch has ended when its call returns.
     """
 
-    def __init__(self, device: GpuModel, *, reverse: bool = False, races: bool = False) -> None:
-        self.device = device
-        self._reverse = reverse or _is_asked("HLO_TOOLS_SIM_ORDER", "forward", "reverse")
-        races = races or _is_asked("HLO_TOOLS_SIM_RACES", "off", "on")
+    def __init__(self, memory_bytes: int, *, reverse: bool = False, races: bool = False) -> None:
+        self._reverse = reverse or _environment_says("HLO_TOOLS_SIM_ORDER", "forward", "reverse")
+        self._races = races = races or _environment_says("HLO_TOOLS_SIM_RACES", "off", "on")
         self._lock = threading.Lock()
         self._freed: list[int] = []
-        self._memory = Heap(device.memory_bytes, watched=races)
-        self._shared = Allocation(device.shared_bytes, watched=races)
+        self._memory = Heap(memory_bytes, watched=races)
+        self._shared = Allocation(0, watched=races)
         self._spare, self._private = Allocation(_SPARE_BYTES), Allocation(0)
-        self._threads = (Thread * device.threads_per_block)()
+        self._threads = (ThreadState * 0)()
         self._time = 1
 
-    def load(self, launches: Mapping[str, Launch]) -> dict[str, Entry]:
-        """A kernel is named after its text, so that the disk cache knows it in any module."""
-        target, kernels, objects = host_target(), {}, {}
-        with ThreadPoolExecutor(core_count()) as pool:
-            for name, launch in launches.items():
-                self._check_limits(name, launch)
-                kernel = host_kernel(_PLACEHOLDER, launch.function)
-                symbol = f"kernel.{hashlib.sha256(kernel.text.encode()).hexdigest()[:24]}"
-                kernels[name] = symbol, kernel._replace(text="")
-                if symbol not in objects:
-                    objects[symbol] = pool.submit(object_code, kernel.text.replace(_PLACEHOLDER, symbol, 1), target)
-        if not objects:
+    def load(self, code: SimulatorCode) -> dict[str, LoadedKernel]:
+        if not code.kernels:
             return {}
-        routines = {name: _runtime().address(name) for name in _ROUTINES}
-        library = jit.Library([code.result() for code in objects.values()], objects, routines)
-        return {name: _Entry(self, name, launches[name], library, *found) for name, found in kernels.items()}
-
-    def _check_limits(self, name: str, launch: Launch) -> None:
-        for what, amount, allowed in (
-            ("blocks", launch.blocks, range(1, self.device.max_blocks + 1)),
-            ("threads a block", launch.threads, range(WARP, self.device.threads_per_block + 1, WARP)),
-            ("bytes of shared memory", launch.shared_bytes, range(self.device.shared_bytes + 1)),
-        ):
-            if amount not in allowed:
-                steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
-                raise KernelFault(f"{name} has {amount:,} {what}; it may have {allowed[0]} to {allowed[-1]:,}{steps}")
+        with _linking:
+            runtime = _linked_runtime(code.runtime, ("run_blocks", *code.routines))
+        routines = {name: runtime.address(name) for name in code.routines}
+        library = Library(code.objects, {kernel.symbol for kernel in code.kernels.values()}, routines)
+        return {name: _LinkedKernel(self, name, kernel, library, runtime) for name, kernel in code.kernels.items()}
 
     def allocate(self, nbytes: int) -> int:
         with self._lock:
@@ -90,7 +61,7 @@ class Simulator:
             return self._memory.allocate(nbytes)
 
     def free(self, address: int) -> None:
-        """The collector may call this while its thread holds the lock, so it never waits for that."""
+        """The garbage collector may call this while its thread holds the lock, so it never waits for that."""
         self._freed.append(address)
         if self._lock.acquire(blocking=False):
             try:
@@ -123,31 +94,39 @@ class Simulator:
     def synchronize(self) -> None:
         """There is nothing to wait for."""
 
-    def run(self, entry: _Entry, addresses: Sequence[int]) -> None:
-        grid, regions = entry.grid, entry.regions
+    def run(self, kernel: _LinkedKernel, addresses: Sequence[int]) -> None:
+        grid, regions = kernel.grid, kernel.regions
         with self._lock:
-            entry.arguments[:] = list(addresses)
+            self._make_room_for(grid)
+            kernel.arguments[:] = list(addresses)
             regions[0] = self._shared.region()
             regions[0].size = grid.shared_bytes
             for number, address in enumerate(addresses, 1):
                 regions[number] = self._memory.holding(address).region() if address else Region()
                 regions[number].since = self._time
-            if (needed := grid.thread_count * (grid.stack_bytes + grid.frame_bytes)) > self._private.size:
-                self._private = Allocation(needed)
             grid.shared, grid.private, grid.spare = self._shared.start, self._private.start, self._spare.start
             grid.threads, grid.reverse = ctypes.addressof(self._threads), self._reverse
             grid.time, grid.fault = self._time, Fault.NONE
             try:
                 for first in range(0, grid.block_count, _BLOCKS_AT_ONCE):
-                    entry.run_blocks(ctypes.addressof(grid), first, min(first + _BLOCKS_AT_ONCE, grid.block_count))
+                    kernel.run_blocks(ctypes.addressof(grid), first, min(first + _BLOCKS_AT_ONCE, grid.block_count))
                     if grid.fault:
-                        raise KernelFault(self._describe_fault(entry))
+                        raise KernelFault(self._describe_fault(kernel))
             finally:
                 self._time = grid.time
 
-    def _describe_fault(self, entry: _Entry) -> str:
-        grid = entry.grid
-        where = f"{entry.name}, block {grid.fault_block}, thread {grid.fault_thread}"
+    def _make_room_for(self, grid: GridState) -> None:
+        """One block runs at a time, so all launches use the same shared memory, stacks and thread states."""
+        if grid.shared_bytes > self._shared.size:
+            self._shared = Allocation(grid.shared_bytes, watched=self._races)
+        if (needed := grid.thread_count * (grid.stack_bytes + grid.frame_bytes)) > self._private.size:
+            self._private = Allocation(needed)
+        if grid.thread_count > len(self._threads):
+            self._threads = (ThreadState * grid.thread_count)()
+
+    def _describe_fault(self, kernel: _LinkedKernel) -> str:
+        grid = kernel.grid
+        where = f"{kernel.name}, block {grid.fault_block}, thread {grid.fault_thread}"
         if grid.fault == Fault.DIVERGENCE:
             other = self._threads[grid.fault_detail]
             return f"{where}: it {_state(grid.fault_site)}, but thread {other.number} {_state(other.site)}"
@@ -156,21 +135,20 @@ class Simulator:
             Fault.MISALIGNED: "is misaligned",
             Fault.RACE: "races with another thread",
         }[grid.fault]
-        return f"{where}: its {entry.accesses[grid.fault_site]}, at byte {grid.fault_detail:,}, {problem}"
+        return f"{where}: its {kernel.accesses[grid.fault_site]}, at byte {grid.fault_detail:,}, {problem}"
 
 
-class _Entry:
-    def __init__(
-        self, simulator: Simulator, name: str, launch: Launch, library: jit.Library, symbol: str, kernel: HostKernel
-    ) -> None:
+class _LinkedKernel:
+    def __init__(self, simulator: Simulator, name: str, kernel: SimulatedKernel, library: Library, runtime: Library):
+        launch, symbol = kernel.launch, kernel.symbol
         self._simulator, self._library = simulator, library
         self.name, self.accesses = name, kernel.accesses
         word, pointer = ctypes.c_int64, ctypes.c_void_p
-        self.run_blocks = ctypes.CFUNCTYPE(None, pointer, word, word)(_runtime().address("run_blocks"))
+        self.run_blocks = ctypes.CFUNCTYPE(None, pointer, word, word)(runtime.address("run_blocks"))
         frame_bytes = ctypes.CFUNCTYPE(word, pointer)(library.address(symbol))(None)
-        count = len(launch.function.parameters)
+        self.arity = count = launch.arity
         self.arguments, self.regions = (word * count)(), (Region * (count + 1))()
-        self.grid = Grid(
+        self.grid = GridState(
             kernel=library.address(symbol),
             arguments=ctypes.addressof(self.arguments),
             regions=ctypes.addressof(self.regions),
@@ -183,8 +161,8 @@ class _Entry:
         )
 
     def launch(self, addresses: Sequence[int]) -> None:
-        if len(addresses) != len(self.arguments):
-            raise KernelFault(f"{self.name} takes {len(self.arguments)} addresses, but is given {len(addresses)}")
+        if len(addresses) != self.arity:
+            raise KernelFault(f"{self.name} takes {self.arity} addresses, but is given {len(addresses)}")
         self._simulator.run(self, addresses)
 
 
@@ -192,22 +170,12 @@ def _state(site: int) -> str:
     return "has ended" if site == ENDED else f"waits at {'barrier' if site > 0 else 'shuffle'} {abs(site)}"
 
 
-def _is_asked(variable: str, no: str, yes: str) -> bool:
+def _environment_says(variable: str, no: str, yes: str) -> bool:
     if (value := os.environ.get(variable) or no) not in (no, yes):
         raise HloError(f"{variable} is {value!r}", hint=f"it can be {no} or {yes}")
     return value == yes
 
 
-_loading = threading.Lock()
-
-
-def _runtime() -> jit.Library:
-    with _loading:
-        return _build_runtime()
-
-
 @cache
-def _build_runtime() -> jit.Library:
-    target = host_target()
-    functions = {name: build(target) for name, build in {**_ROUTINES, "run_blocks": scheduler.run_blocks}.items()}
-    return jit.Library([object_code(module_text(functions), target)], functions)
+def _linked_runtime(code: bytes, exports: tuple[str, ...]) -> Library:
+    return Library([code], exports)

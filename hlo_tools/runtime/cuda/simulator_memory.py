@@ -6,16 +6,15 @@ import bisect
 
 import numpy as np
 
-from hlo_tools.backend.gpu.simulator.accesses import HISTORY_BYTES
 from hlo_tools.errors import HloError
 from hlo_tools.runtime.cpu.native import address_of
 from hlo_tools.runtime.cuda.executor import KernelFault
-from hlo_tools.runtime.cuda.simulator_state import POISON, Region
+from hlo_tools.runtime.cuda.simulator_state import HISTORY_BYTES, POISON, Region
 from hlo_tools.runtime.memory import ALLOCATION_ALIGNMENT, aligned_bytes, require_memory
 
 
 class Allocation:
-    """Poisoned bytes. A watched allocation also has the history from which races are told."""
+    """Poisoned bytes. A watched allocation also has an access history, for detecting races."""
 
     def __init__(self, nbytes: int, *, watched: bool = False) -> None:
         require_memory(nbytes * (1 + watched * HISTORY_BYTES), "the buffers of the simulated GPU")

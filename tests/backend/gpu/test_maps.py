@@ -56,7 +56,7 @@ def simulated(module, options):
 def fused_as_for_cpu(module, options):
     """With these figures, fusion stages more rows and longer ones. The kernels must take any fusion."""
     fused = hlo_tools.run_passes(module, ["prepare-for-codegen", "fusion", "hlo-memory-scheduler", "copy-insertion"])
-    return on_driver(fused, GpuModel(), Simulator(GpuModel()))
+    return on_driver(fused, GpuModel(), Simulator(GpuModel.memory_bytes))
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlo_tools.backend.gpu.simulator.state import StructView, report
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, PTR, Function, Value
 from hlo_tools.backend.target import Target
-from hlo_tools.runtime.cuda.simulator_state import Fault, Grid, Record, Region, Thread, report
+from hlo_tools.runtime.cuda.simulator_state import HISTORY_BYTES, Fault, GridState, Region, ThreadState
 
-HISTORY_BYTES = 16  # for each byte of memory
 _THREAD_BITS = 11
 _SEVERAL_THREADS = 2**_THREAD_BITS - 1
 
@@ -31,15 +31,17 @@ def check_private(target: Target) -> Function:
     """`(thread, address, access, start, size)`, for a thread's stack or a constant table."""
     b = LoopBuilder(target, (PTR, PTR, I64, PTR, I64))
     thread, address, access, start, size = b.parameters
-    return b.finish(_bounded(b, Record(b, Thread, thread), address, access, b.cast("ptrtoint", start, I64), size))
+    return b.finish(
+        _bounded(b, StructView(b, ThreadState, thread), address, access, b.cast("ptrtoint", start, I64), size)
+    )
 
 
 def check_region(target: Target) -> Function:
     """`(thread, address, access, number)`, for the grid's region of that number."""
     b = LoopBuilder(target, (PTR, PTR, I64, I64))
-    thread, (_, address, access, number) = Record(b, Thread, b.parameters[0]), b.parameters
-    grid = Record(b, Grid, thread["grid"])
-    region = Record(b, Region, grid["regions"], number)
+    thread, (_, address, access, number) = StructView(b, ThreadState, b.parameters[0]), b.parameters
+    grid = StructView(b, GridState, thread["grid"])
+    region = StructView(b, Region, grid["regions"], number)
     checked = _bounded(b, thread, address, access, region["start"], region["size"])
     is_watched = b.compare("ne", b.cast("ptrtoint", region["history"], I64), 0)
     with b.when(is_watched), b.when(b.compare("eq", grid["fault"], Fault.NONE)):
@@ -51,10 +53,10 @@ def check_anywhere(target: Target) -> Function:
     """`(thread, address, access, has_private)`, for a pointer that was chosen at run time."""
     b = LoopBuilder(target, (PTR, PTR, I64, I64))
     thread, address, access, has_private = b.parameters
-    grid = Record(b, Grid, Record(b, Thread, thread)["grid"])
+    grid = StructView(b, GridState, StructView(b, ThreadState, thread)["grid"])
 
     def search(number: Value, found: Sequence[Value]) -> Sequence[Value]:
-        region = Record(b, Region, grid["regions"], number)
+        region = StructView(b, Region, grid["regions"], number)
         holds = b.compare("ult", b.cast("ptrtoint", address, I64) - region["start"], region["size"])
         return [b.select(holds, number, found[0])]
 
@@ -68,7 +70,7 @@ def check_anywhere(target: Target) -> Function:
     return b.finish(b.choose(may_be_private, lambda: [address], check)[0])
 
 
-def _bounded(b: LoopBuilder, thread: Record, address: Value, access: Value, start: Value, size: Value) -> Value:
+def _bounded(b: LoopBuilder, thread: StructView, address: Value, access: Value, start: Value, size: Value) -> Value:
     site, _, alignment, nbytes = _unpacked(b, access)
     place = b.cast("ptrtoint", address, I64)
     offset = place - start
@@ -79,13 +81,13 @@ def _bounded(b: LoopBuilder, thread: Record, address: Value, access: Value, star
         for fault, applies in ((Fault.OUT_OF_BOUNDS, is_outside), (Fault.MISALIGNED, is_misaligned)):
             with b.when(applies):
                 report(b, thread, fault, site, offset)
-        return [Record(b, Grid, thread["grid"])["spare"]]
+        return [StructView(b, GridState, thread["grid"])["spare"]]
 
     return b.choose(is_outside | is_misaligned, refuse, lambda: [address])[0]
 
 
-def _stamp(b: LoopBuilder, thread: Record, region: Record, offset: Value, access: Value) -> None:
-    grid = Record(b, Grid, thread["grid"])
+def _stamp(b: LoopBuilder, thread: StructView, region: StructView, offset: Value, access: Value) -> None:
+    grid = StructView(b, GridState, thread["grid"])
     site, direction, _, nbytes = _unpacked(b, access)
     writes = b.compare("ne", direction, 0)
     now, block_time, since, history = grid["time"], grid["block_time"], region["since"], region["history"]

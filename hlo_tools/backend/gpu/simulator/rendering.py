@@ -14,7 +14,7 @@ from hlo_tools.backend.gpu.simulator.accesses import describe_access
 from hlo_tools.backend.llvm.render import Renderer
 from hlo_tools.backend.loop_ir.nodes import FLOAT, HALF, PTR, Block, Function, If, Simple, Type, Value
 from hlo_tools.ir.sizes import round_up
-from hlo_tools.runtime.cuda.simulator_state import Grid, Thread
+from hlo_tools.runtime.cuda.simulator_state import GridState, ThreadState
 from hlo_tools.runtime.program import ALIGNMENT
 
 # On a GPU, these give one NaN in f32, with all bits set but the sign. The host's would keep an operand's payload.
@@ -99,14 +99,14 @@ class _HostRenderer(Renderer):
     def kernel(self, name: str, function: Function) -> str:
         self.observed = set(_observed(function.body))
         self.start("start")
-        self.lines.append(f"%grid = {self.field('%thread', Thread, 'grid', 'ptr')}")
-        self.lines.append(f"%arguments = {self.field('%grid', Grid, 'arguments', 'ptr')}")
+        self.lines.append(f"%grid = {self.field('%thread', ThreadState, 'grid', 'ptr')}")
+        self.lines.append(f"%arguments = {self.field('%grid', GridState, 'arguments', 'ptr')}")
         for number, parameter in enumerate(function.parameters):
             self.lines.append(f"{self.name(parameter)} = load ptr, ptr {self.at('%arguments', 8 * number)}")
             self.origins[parameter] = _Origin(f"argument {number}'s allocation", "check_region", (f"i64 {number + 1}",))
         self.block(function.body)
         form = _COROUTINE if self.sites else _FUNCTION
-        return form.format(name=name, body="\n  ".join(self.lines), alignment=ALIGNMENT, frame=Thread.frame.offset)
+        return form.format(name=name, body="\n  ".join(self.lines), alignment=ALIGNMENT, frame=ThreadState.frame.offset)
 
     # The shared state
 
@@ -119,20 +119,20 @@ class _HostRenderer(Renderer):
         return f"load {type}, ptr {self.at(base, getattr(layout, name).offset)}"
 
     def set_field(self, name: str, word: str) -> None:
-        self.lines.append(f"store i64 {word}, ptr {self.at('%thread', getattr(Thread, name).offset)}")
+        self.lines.append(f"store i64 {word}, ptr {self.at('%thread', getattr(ThreadState, name).offset)}")
 
     # Grid operations
 
     def expression(self, statement: Simple, type: Type, name: str) -> str:
         match statement.op:
             case "block":
-                return self.field("%grid", Grid, "block")
+                return self.field("%grid", GridState, "block")
             case "thread":
-                return self.field("%thread", Thread, "number")
+                return self.field("%thread", ThreadState, "number")
             case "shared":
-                return self.field("%grid", Grid, "shared", "ptr")
+                return self.field("%grid", GridState, "shared", "ptr")
             case "stack":
-                self.lines.append(f"{name}.base = {self.field('%thread', Thread, 'stack', 'ptr')}")
+                self.lines.append(f"{name}.base = {self.field('%thread', ThreadState, 'stack', 'ptr')}")
                 offset = self.stack_bytes
                 self.stack_bytes += round_up(statement.detail, ALIGNMENT)
                 return f"getelementptr i8, ptr {name}.base, i64 {offset}"
@@ -147,7 +147,7 @@ class _HostRenderer(Renderer):
                     self.lines.append(f"{name}.{field} = zext {self.typed(operand)} to i64")
                     self.set_field(field, f"{name}.{field}")
                 self.wait(-1)
-                self.lines.append(f"{name}.received = {self.field('%thread', Thread, 'received')}")
+                self.lines.append(f"{name}.received = {self.field('%thread', ThreadState, 'received')}")
                 return f"trunc i64 {name}.received to i32"
         return super().expression(statement, type, name)
 

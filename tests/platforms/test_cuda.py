@@ -1,4 +1,4 @@
-"""The launch plan: control flow and host calls around kernels, and what travels between host and device."""
+"""The cuda platforms: control flow and host calls around kernels, and what travels between host and device."""
 
 import gc
 import random
@@ -54,7 +54,7 @@ OTHERS = {
 
 class Counting:
     def __init__(self):
-        self.calls, self._driver = Counter(), Simulator(GpuModel())
+        self.calls, self._driver = Counter(), Simulator(GpuModel.memory_bytes)
 
     def __getattr__(self, name):
         self.calls[name] += 1

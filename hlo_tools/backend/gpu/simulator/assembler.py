@@ -1,0 +1,81 @@
+"""From the loop IR of launches to the simulator's object code. LLVM compiles on other threads meanwhile."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+from hlo_tools.backend.gpu.device import WARP, GpuModel
+from hlo_tools.backend.gpu.kernel import Launch
+from hlo_tools.backend.gpu.simulator import accesses, halves, scheduler
+from hlo_tools.backend.gpu.simulator.rendering import host_kernel
+from hlo_tools.backend.interface import Unit
+from hlo_tools.backend.llvm.cache import object_code
+from hlo_tools.backend.llvm.host import host_target
+from hlo_tools.backend.llvm.render import module_text
+from hlo_tools.runtime.cpu.native import core_count
+from hlo_tools.runtime.cuda.code import SimulatedKernel, SimulatorCode
+from hlo_tools.runtime.cuda.executor import KernelFault
+
+_ROUTINES = {  # that kernels call
+    "check_private": accesses.check_private,
+    "check_region": accesses.check_region,
+    "check_anywhere": accesses.check_anywhere,
+    "widen_half": halves.widen_half,
+    "narrow_half": halves.narrow_half,
+}
+_PLACEHOLDER = "the.kernel"
+
+
+@contextmanager
+def simulator_assembler(device: GpuModel) -> Iterator[SimulatorAssembler]:
+    with ThreadPoolExecutor(core_count(), "llvm") as threads:
+        yield SimulatorAssembler(device, threads)
+
+
+class SimulatorAssembler:
+    def __init__(self, device: GpuModel, threads: ThreadPoolExecutor) -> None:
+        self._device, self._threads = device, threads
+        self._kernels: dict[str, SimulatedKernel] = {}
+        self._objects: dict[str, Future[bytes]] = {}  # by symbol
+
+    def add(self, unit: Unit) -> None:
+        assert isinstance(unit.phase, Launch)
+        self.add_launch(unit.name, unit.phase)
+
+    def add_launch(self, name: str, launch: Launch) -> None:
+        """A kernel's symbol is a hash of its text, so that its entry in the disk cache serves any module."""
+        _check_limits(name, launch, self._device)
+        kernel = host_kernel(_PLACEHOLDER, launch.function)
+        symbol = f"kernel.{hashlib.sha256(kernel.text.encode()).hexdigest()[:24]}"
+        self._kernels[name] = SimulatedKernel(symbol, launch.config, kernel.stack_bytes, kernel.accesses)
+        if symbol not in self._objects:
+            text = kernel.text.replace(_PLACEHOLDER, symbol, 1)
+            self._objects[symbol] = self._threads.submit(object_code, text, host_target())
+
+    def finish(self) -> SimulatorCode:
+        runtime = _runtime_object() if self._kernels else b""
+        objects = [code.result() for code in self._objects.values()]
+        return SimulatorCode(self._device.memory_bytes, self._kernels, objects, runtime, list(_ROUTINES))
+
+
+def _check_limits(name: str, launch: Launch, device: GpuModel) -> None:
+    """A real driver refuses these launches too."""
+    for what, amount, allowed in (
+        ("blocks", launch.blocks, range(1, device.max_blocks + 1)),
+        ("threads a block", launch.threads, range(WARP, device.threads_per_block + 1, WARP)),
+        ("bytes of shared memory", launch.shared_bytes, range(device.shared_bytes + 1)),
+    ):
+        if amount not in allowed:
+            steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
+            raise KernelFault(f"{name} has {amount:,} {what}; it may have {allowed[0]} to {allowed[-1]:,}{steps}")
+
+
+@cache
+def _runtime_object() -> bytes:
+    target = host_target()
+    functions = {name: build(target) for name, build in {**_ROUTINES, "run_blocks": scheduler.run_blocks}.items()}
+    return object_code(module_text(functions), target)
