@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from hlo_tools import _sources  # noqa: F401  (it notes the time)
 from hlo_tools.errors import HloError
+from hlo_tools.ir import WRITERS as _WRITERS
 
 if TYPE_CHECKING:
     import os
@@ -127,6 +128,14 @@ def compile(
         options = {**(options or {}), "is_spmd_partitioned_module": True}
     return registry.find(platform).build(module, Options.of(options))
 
+
+def _proto_bytes(module: Module) -> bytes:
+    from hlo_tools.formats.proto import module_bytes
+
+    return module_bytes(module)
+
+
+_WRITERS["proto"] = _proto_bytes
 
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
 

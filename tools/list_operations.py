@@ -17,7 +17,7 @@ from hlo_tools.analysis.index_maps import REDUCTIONS, has_index_map
 from hlo_tools.backend.cpu.kernels import HERO_KERNELS
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.interpreter.calls import BUILT_IN_TARGETS
-from hlo_tools.interpreter.evaluator import Program
+from hlo_tools.interpreter.evaluator import Evaluator
 from hlo_tools.ir import ops, types
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
@@ -59,7 +59,7 @@ def _named(instructions: Iterable[Instruction], opcode: str) -> list[Instruction
 
 def _is_interpreted(module: Module) -> bool:
     try:
-        Program(module.entry)
+        Evaluator(module.entry)
     except UnsupportedError:
         return False
     return True

@@ -16,8 +16,8 @@ from hlo_tools.analysis.index_maps import operand_reads, reduction_sizes
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim
+from hlo_tools.ir.builder import DraftBuilder
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.types import ElementType
 
 Loops = tuple[Var, ...]
@@ -99,8 +99,8 @@ def _gemm_sizes(instr: Instruction) -> tuple[int, int, int]:
 
 
 def contraction_of(instr: Instruction) -> Contraction:
-    """The operands may be detached instructions, which belong to no computation."""
-    lhs, rhs = (_converted(x, accumulator_type(instr.array.type)) for x in instr.operands)
+    """The operands may be drafts, which belong to no computation."""
+    lhs, rhs = (DraftBuilder().convert(x, accumulator_type(instr.array.type)) for x in instr.operands)
     result, inner = fresh_point(instr.array.dims)[0], fresh_point(reduction_sizes(instr))[0]
     if isinstance(instr.op, ops.Convolution):
         result, lhs_point, rhs_point = _convolution_points(instr, result, inner)
@@ -130,20 +130,12 @@ def _convolution_points(instr: Instruction[ops.Convolution], result: Point, inne
     return result, tuple(image), tuple(kernel)
 
 
-def _converted(x: Instruction, type: ElementType) -> Instruction:
-    return x if x.array.type is type else Instruction(ops.Convert(), (x,), x.array.with_type(type))
-
-
 def _padded_image(instr: Instruction[ops.Convolution], image: Instruction) -> Instruction:
     padding = [PadDim(0, 0, 0)] * image.array.rank
     for d, window in zip(instr.op.dim_labels.input_spatial, instr.op.window, strict=True):
         padding[d] = PadDim(window.low, window.high, window.lhs_dilate - 1)
-    if not any(map(any, padding)):
-        return image
-    literal = Literal.of(image.array.type, 0)
-    zero = Instruction(ops.Constant(literal), (), literal.shape)
-    pad = ops.Pad(tuple(padding))
-    return Instruction(pad, (image, zero), pad.infer(image.array, zero.array))
+    b = DraftBuilder()
+    return b.pad(image, b.constant(image.array.type, 0), padding)
 
 
 def substituted(point: Point, values: dict[Var, Index]) -> Point:

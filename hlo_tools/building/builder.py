@@ -12,14 +12,16 @@ import numpy.typing as npt
 from hlo_tools.building import calls, values
 from hlo_tools.building.results import callee_parameters
 from hlo_tools.errors import HloError, NoSuchMember, nearest_hint
-from hlo_tools.ir import builder, drafts, ops, plain
+from hlo_tools.ir import builder, ops, plain
 from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.instruction import operand_of
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import OPCODES, Op
+from hlo_tools.ir.ops.checks import check_shape
 from hlo_tools.ir.replacing import home_of
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.types import ElementType
-from hlo_tools.ir.verifier import check_shape, verify
+from hlo_tools.ir.verifier import verify
 
 
 class Builder:
@@ -67,7 +69,9 @@ class Builder:
 
     def finish(self, root: object) -> Computation:
         """Make an operand the root, and give the computation, for other operations to call."""
-        return self._inner.finish(drafts.operand_of(root))
+        computation = self._inner.computation
+        computation.root = self._inner.adopt(operand_of(root))
+        return computation
 
     def build(self, root: object, *, replica_count: int = 1, num_partitions: int = 1) -> Module:
         """Finish the computation, and give a verified module with a copy of it as the entry."""

@@ -9,11 +9,12 @@ from hlo_tools.building import values
 from hlo_tools.building.results import result_shape
 from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.formats.text.pieces import read_piece
-from hlo_tools.ir import drafts, ops
+from hlo_tools.ir import instruction, ops
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import OPCODES, Op
+from hlo_tools.ir.operators import matrix_product
 from hlo_tools.ir.shapes import Shape
 
 # XlaBuilder's words, where they are neither an opcode nor the start of the right one.
@@ -62,7 +63,7 @@ def usage(op_class: type[Op]) -> str:
 
 def operands_of(op_class: type[Op], given: Sequence[Any]) -> list[Instruction]:
     try:
-        return drafts.operands_of(op_class, given)
+        return instruction.operands_of(op_class, given)
     except HloError as error:
         if not any(isinstance(x, list | range | str | type | Shape | Computation) or callable(x) for x in given):
             raise
@@ -78,10 +79,10 @@ def draft(op_class: type[Op], operands: list[Instruction], keywords: Mapping[str
     shape, name, dimensions, sharding, config = (
         attributes.pop(key, None) for key in ("shape", "name", "broadcast_dimensions", "sharding", "backend_config")
     )
-    with drafts.explaining(op_class.opcode, operands):
+    with instruction.explaining(op_class.opcode, operands):
         op = values.op_of(op_class, _implied(op_class, operands, attributes) | attributes)
-        spread = drafts.broadcast_operands(op, operands, _broadcast_dimensions(dimensions))
-        instr = drafts.checked(op, spread, result_shape(op, [x.shape for x in spread], shape))
+        spread = instruction.broadcast_operands(op, operands, _broadcast_dimensions(dimensions))
+        instr = instruction.checked(op, spread, result_shape(op, [x.shape for x in spread], shape))
         instr.name = instr.name if name is None else values.checked_name(name)
         if not isinstance(config, str | None):
             raise HloError(f"backend_config must be a string, but is {config!r:.60}")
@@ -95,7 +96,7 @@ def _implied(op_class: type[Op], operands: Sequence[Instruction], given: Mapping
     if op_class is ops.Outfeed and operands:
         return {"outfeed_shape": operands[0].shape}
     if op_class is ops.Dot and len(operands) == 2 and not any(name.endswith("_dims") for name in given):
-        return drafts.matrix_product(*operands)
+        return matrix_product(*(x.array for x in operands))
     if op_class is ops.Convolution and len(operands) == 2 and "window" not in given and "dim_labels" in given:
         kernel, labels = operands[1].array, read_piece("DimLabels", str(given["dim_labels"]))
         return {"window": [kernel.dims[d] for d in labels.kernel_spatial if d < kernel.rank]}

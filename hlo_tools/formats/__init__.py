@@ -13,8 +13,8 @@ from hlo_tools.errors import HloError, Source
 from hlo_tools.formats.characters import decoded, is_text
 from hlo_tools.formats.compression import check_size, decompressed, packaging, read_bounded
 from hlo_tools.formats.loaded import Loaded
-from hlo_tools.formats.passages import is_mlir, passages
 from hlo_tools.formats.selection import DEFAULT, Selection
+from hlo_tools.formats.snippets import is_mlir, snippets
 
 if TYPE_CHECKING:
     from hlo_tools.ir.module import Module
@@ -134,9 +134,9 @@ def parse_all(text: str, name: str, selection: Selection = DEFAULT) -> Iterable[
     check_size(len(text), name)
     if not text or text.isspace():
         raise HloError(f"{name} is empty")
-    for passage in [text] if _is_proto_text(text) else passages(text):  # its strings may hold whole programs
-        format = next(format for format in TEXT_FORMATS if format.recognizes(passage))
-        yield from format.read(passage, name, selection)
+    for snippet in [text] if _is_proto_text(text) else snippets(text):  # its strings may hold whole programs
+        format = next(format for format in TEXT_FORMATS if format.recognizes(snippet))
+        yield from format.read(snippet, name, selection)
 
 
 def _read(data: bytes, name: str, selection: Selection) -> Iterable[Loaded]:

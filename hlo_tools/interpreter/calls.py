@@ -10,7 +10,7 @@ import numpy as np
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.interpreter import dynamic
 from hlo_tools.interpreter.collectives import prepare_move
-from hlo_tools.interpreter.rules import Step, flatten, prepares, unflatten
+from hlo_tools.interpreter.rules import PreparedRule, flatten, prepares, unflatten
 from hlo_tools.interpreter.sorting import top_k
 from hlo_tools.ir import ops
 from hlo_tools.ir.arrays import resized
@@ -25,7 +25,7 @@ _Function = Callable[[list[Array]], list[Array]]
 
 
 @prepares(ops.CustomCall, ops.Fft, ops.Cholesky, ops.TriangularSolve)
-def prepare_call(instr: Instruction) -> Step:
+def prepare_call(instr: Instruction) -> PreparedRule:
     op, shapes = instr.op, [x.shape for x in instr.operands]
     if is_collect(op):
         return prepare_move(instr)

@@ -8,7 +8,7 @@ import numpy as np
 
 from hlo_tools.interpreter.combiners import Reducer, fold
 from hlo_tools.interpreter.control import with_context
-from hlo_tools.interpreter.rules import Run, Step, Value, evaluates, flatten, one_or_tuple, prepares, unflatten
+from hlo_tools.interpreter.rules import PreparedRule, Run, Value, evaluates, flatten, one_or_tuple, prepares, unflatten
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Op
@@ -30,7 +30,7 @@ _STARTS = (ops.AllGatherStart, ops.CollectivePermuteStart)
 
 
 @prepares(*(cls for cls in MOVING_OPS if cls not in _STARTS))
-def prepare_move(instr: Instruction) -> Step:
+def prepare_move(instr: Instruction) -> PreparedRule:
     if transfer := host_transfer(instr):
         return lambda run, *operands: unflatten(instr.shape, iter(transfer(flatten(operands), run.feeds)))
     move = mover(instr)
@@ -38,7 +38,7 @@ def prepare_move(instr: Instruction) -> Step:
 
 
 @prepares(*_STARTS)
-def prepare_start(instr: Instruction) -> Step:
+def prepare_start(instr: Instruction) -> PreparedRule:
     move = mover(instr)
 
     def start(run: Run, *operands: Value) -> Value:
@@ -49,7 +49,7 @@ def prepare_start(instr: Instruction) -> Step:
 
 
 @prepares(ops.AllReduce, ops.AllReduceStart, ops.ReduceScatter, ops.CollectiveReduce)
-def prepare_reduction(instr: Instruction[Reducing]) -> Step:
+def prepare_reduction(instr: Instruction[Reducing]) -> PreparedRule:
     """Every member combines the same values in the same order, that of the group, so all get the same bits."""
     op, at = instr.op, Meeting.at(instr)
     is_static = not any(x.array.dynamic for x in instr.operands)

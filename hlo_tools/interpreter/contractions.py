@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.interpreter import windows
 from hlo_tools.interpreter.numbers import convert, element_type, make_complex, widen, widest
-from hlo_tools.interpreter.rules import Run, Step, executes, prepares
+from hlo_tools.interpreter.rules import PreparedRule, Run, executes, prepares
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.graph import Instruction
@@ -131,12 +131,12 @@ def _aligned(mask: Array, dimensions: Sequence[int], rank: int) -> Array:
 
 
 @prepares(ops.DotGeneral, ops.CompressedDot)
-def refuse_compressed(instr: Instruction) -> Step:
+def refuse_compressed(instr: Instruction) -> PreparedRule:
     raise UnsupportedError("a sparse or block-scaled operand is stored in a form that belongs to its device")
 
 
 @prepares(ops.Convolution)
-def prepare_convolution(instr: Instruction[ops.Convolution]) -> Step:
+def prepare_convolution(instr: Instruction[ops.Convolution]) -> PreparedRule:
     if instr.op.is_compressed:
         return refuse_compressed(instr)
     op, type, labels = instr.op, instr.array.type, instr.op.dim_labels

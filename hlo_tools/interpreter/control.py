@@ -7,8 +7,8 @@ import numpy as np
 from hlo_tools.errors import HloError
 from hlo_tools.interpreter import dynamic
 from hlo_tools.interpreter.rules import (
+    PreparedRule,
     Run,
-    Step,
     Value,
     evaluates,
     executes,
@@ -26,7 +26,7 @@ from hlo_tools.ir.types import Array
 
 
 @prepares(ops.Constant)
-def prepare_constant(instr: Instruction[ops.Constant]) -> Step:
+def prepare_constant(instr: Instruction[ops.Constant]) -> PreparedRule:
     value = _value_of(instr.op.literal)
     return lambda run: value
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.interpreter.numbers import bits_of, convert, element_type, from_bits, widen, widest
-from hlo_tools.interpreter.rules import Run, Step, evaluates, executes, prepares
+from hlo_tools.interpreter.rules import PreparedRule, Run, evaluates, executes, prepares
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import Array, ElementType
@@ -20,7 +20,7 @@ def convert_elements(instr: Instruction[ops.Convert], run: Run, x: Array) -> Arr
 
 
 @prepares(ops.StochasticConvert)
-def prepare_stochastic_convert(instr: Instruction[ops.StochasticConvert]) -> Step:
+def prepare_stochastic_convert(instr: Instruction[ops.StochasticConvert]) -> PreparedRule:
     type = instr.array.type
     if not type.is_integer:
         raise UnsupportedError(f"it is defined only for integer results, not for {type}")
@@ -65,7 +65,7 @@ def bitcast_convert(instr: Instruction[ops.BitcastConvert], run: Run, x: Array) 
 
 
 @prepares(ops.Bitcast)
-def prepare_bitcast(instr: Instruction[ops.Bitcast]) -> Step:
+def prepare_bitcast(instr: Instruction[ops.Bitcast]) -> PreparedRule:
     operand, result = instr.operands[0].array, instr.array
     source_bits, target_bits = operand.stored_bits, result.stored_bits
     if (operand.size * source_bits + 7) // 8 != (result.size * target_bits + 7) // 8:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from hlo_tools.errors import HloError, UnsupportedError
-from hlo_tools.interpreter.rules import Run, Step, Value, evaluates, executes
+from hlo_tools.interpreter.rules import PreparedRule, Run, Value, evaluates, executes
 from hlo_tools.ir import ops
 from hlo_tools.ir.arrays import resized
 from hlo_tools.ir.graph import Instruction
@@ -78,7 +78,7 @@ def _readiness_to_change(instr: Instruction[ops.Reshape], d: int) -> tuple[bool,
     return size == UNBOUNDED, d == instr.op.inferred_dimension, instr.array.is_dynamic(d), size > 1
 
 
-def on_common_sizes(instr: Instruction, step: Step) -> Step:
+def on_common_sizes(instr: Instruction, step: PreparedRule) -> PreparedRule:
     """A static operand may meet a dynamic one, so the step first cuts dimensions that go together to the least."""
     ties = _ties(instr)
 

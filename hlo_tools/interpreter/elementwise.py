@@ -19,7 +19,7 @@ from hlo_tools.interpreter.numbers import (
     widen,
     widest,
 )
-from hlo_tools.interpreter.rules import Step, evaluates, prepares
+from hlo_tools.interpreter.rules import PreparedRule, evaluates, prepares
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction, Ordering
 from hlo_tools.ir.graph import Instruction
@@ -40,7 +40,7 @@ def calculates(
 
     def register(formula: _Formula) -> _Formula:
         @prepares(cls, kinds=kinds)
-        def prepare(instr: Instruction) -> Step:
+        def prepare(instr: Instruction) -> PreparedRule:
             if library:
                 import_module(library)
             type, load = instr.array.type, widest if in_f64 else widen

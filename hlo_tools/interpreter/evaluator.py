@@ -9,7 +9,7 @@ import numpy as np
 
 from hlo_tools.errors import HloError, InternalError, UnsupportedError
 from hlo_tools.interpreter import dynamic
-from hlo_tools.interpreter.rules import Prepare, Step, Value, flatten, step_for, unflatten
+from hlo_tools.interpreter.rules import Prepare, PreparedRule, Value, flatten, step_for, unflatten
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order, predecessors
 from hlo_tools.ir.module import Module
@@ -24,19 +24,19 @@ Watcher = Callable[[Instruction, Value], None]
 _INITIAL_RANDOM_STATE = 0x7012395  # XLA's. Every run starts from it, so runs repeat.
 
 
-class _Entry(NamedTuple):
+class _PreparedInstruction(NamedTuple):
     instr: Instruction
-    step: Step
+    step: PreparedRule
     last_uses: list[Instruction]  # the values that nothing needs after this step
 
 
-class _Plan(NamedTuple):
+class _PreparedComputation(NamedTuple):
     parameters: list[Instruction]
-    entries: list[_Entry]
+    entries: list[_PreparedInstruction]
     is_elementwise: bool  # it is written for scalars, and its rules work on whole arrays just as well
 
 
-class Program:
+class Evaluator:
     """A computation and all that it calls, ready to run. Making one raises UnsupportedError if a rule is missing."""
 
     def __init__(self, entry: Computation, steps: Prepare = step_for) -> None:
@@ -44,9 +44,9 @@ class Program:
         computations = post_order([entry], lambda caller: [c for x in _needed(caller) for c in x.op.callees])
         self.entry = entry
         self.is_dynamic = any(dynamic.is_dynamic(instr.shape) for body in computations for instr in body)
-        self.plans: dict[Computation, _Plan] = {}
+        self.computations: dict[Computation, _PreparedComputation] = {}
         for computation in computations:
-            self.plans[computation] = self._plan(computation)
+            self.computations[computation] = self._prepare(computation)
 
     def run(
         self,
@@ -70,22 +70,24 @@ class Program:
             return list(map(dynamic.fill_static, results, self.entry.root.shape.arrays()))
         return results
 
-    def plan_of(self, computation: Computation) -> _Plan:
+    def prepared(self, computation: Computation) -> _PreparedComputation:
         """A step may bring a callee of its own, as one of mixed precision does."""
-        if computation not in self.plans:
-            self.plans[computation] = self._plan(computation)
-        return self.plans[computation]
+        if computation not in self.computations:
+            self.computations[computation] = self._prepare(computation)
+        return self.computations[computation]
 
-    def _plan(self, computation: Computation) -> _Plan:
+    def _prepare(self, computation: Computation) -> _PreparedComputation:
         order = _needed(computation)
-        entries = {x: _Entry(x, self._step(x), []) for x in order if not isinstance(x.op, ops.Parameter)}
+        entries = {x: _PreparedInstruction(x, self._step(x), []) for x in order if not isinstance(x.op, ops.Parameter)}
         last_user = {value: instr for instr in entries for value in (instr, *instr.operands)}
         for value, user in last_user.items():
             if value is not computation.root:
                 entries[user].last_uses.append(value)
-        return _Plan(computation.parameters, list(entries.values()), all(map(self._is_elementwise, order)))
+        return _PreparedComputation(
+            computation.parameters, list(entries.values()), all(map(self._is_elementwise, order))
+        )
 
-    def _step(self, instr: Instruction) -> Step:
+    def _step(self, instr: Instruction) -> PreparedRule:
         try:
             step = self._steps(instr)
         except HloError as error:
@@ -97,7 +99,7 @@ class Program:
         if any(array.rank for array in instr.shape.arrays()):
             return False
         if isinstance(op, ops.Call | ops.Fusion):
-            return self.plans[op.callees[0]].is_elementwise
+            return self.computations[op.callees[0]].is_elementwise
         if isinstance(op, ops.CustomCall):
             return op.custom_call_target == "Sharding"  # JAX leaves these in the reducers of a manual region
         return bool(op.traits & Trait.ELEMENTWISE) or isinstance(op, _PASS_ARRAYS_THROUGH)
@@ -109,20 +111,20 @@ _PASS_ARRAYS_THROUGH = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElem
 class _Run:
     """The state of one execution. Rules see it as `rules.Run`."""
 
-    def __init__(self, program: Program, feeds: Feeds, watch: Watcher | None, device: Device) -> None:
+    def __init__(self, evaluator: Evaluator, feeds: Feeds, watch: Watcher | None, device: Device) -> None:
         self.device, self.feeds = device, feeds
         self.random_state = _INITIAL_RANDOM_STATE
-        self._program = program
+        self._evaluator = evaluator
         self._watch = watch
         self._on_arrays = False  # whether arrays stand in for the scalars that the running computation declares
 
     def call(self, computation: Computation, *args: Value) -> Value:
-        plan = self._program.plan_of(computation)
-        values = dict(zip(plan.parameters, args, strict=True))
+        prepared = self._evaluator.prepared(computation)
+        values = dict(zip(prepared.parameters, args, strict=True))
         if self._watch:
             for parameter, value in values.items():
                 self._watch(parameter, value)
-        for instr, step, last_uses in plan.entries:
+        for instr, step, last_uses in prepared.entries:
             try:
                 value = step(self, *[values[x] for x in instr.operands])
             except HloError as error:
@@ -138,7 +140,7 @@ class _Run:
 
     def apply(self, computation: Computation, *arrays: Array) -> list[Array]:
         dims = np.broadcast_shapes(*(x.shape for x in arrays))
-        on_arrays = self._program.plan_of(computation).is_elementwise
+        on_arrays = self._evaluator.prepared(computation).is_elementwise
         outer, self._watch, self._on_arrays = (self._watch, self._on_arrays), None, on_arrays
         try:
             if on_arrays:
@@ -173,7 +175,7 @@ class _Run:
         """As in XLA, a run-time size flows on even through shapes that are not marked as dynamic."""
         if self._on_arrays:
             return True
-        if not self._program.is_dynamic or len(sizes) != shape.rank:
+        if not self._evaluator.is_dynamic or len(sizes) != shape.rank:
             return False
         return all(size <= bound or bound == UNBOUNDED for size, bound in zip(sizes, shape.dims, strict=True))
 
@@ -197,8 +199,8 @@ def _located(instr: Instruction, error: HloError) -> HloError:
 def evaluate_module(
     module: Module, args: Sequence[Array], feeds: Feeds | None = None, watch: Watcher | None = None
 ) -> list[Array]:
-    """Run a verified module once: see `Program.run`."""
-    return Program(module.entry).run(args, feeds, watch)
+    """Run a verified module once: see `Evaluator.run`."""
+    return Evaluator(module.entry).run(args, feeds, watch)
 
 
 def evaluate_op(op: Op, shape: Shape, operands: Sequence[Array]) -> Value:
@@ -210,4 +212,4 @@ def evaluate_op(op: Op, shape: Shape, operands: Sequence[Array]) -> Value:
         assert type is not None, x.dtype
         parameters.append(computation.add(Instruction(ops.Parameter(number), (), ArrayShape(type, x.shape))))
     computation.root = computation.add(Instruction(op, tuple(parameters), shape))
-    return unflatten(shape, iter(Program(computation).run(arrays)))
+    return unflatten(shape, iter(Evaluator(computation).run(arrays)))

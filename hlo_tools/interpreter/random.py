@@ -9,7 +9,7 @@ import numpy as np
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.interpreter import dynamic
 from hlo_tools.interpreter.numbers import convert, from_bits, widen, widest
-from hlo_tools.interpreter.rules import Run, Step, Value, executes, prepares
+from hlo_tools.interpreter.rules import PreparedRule, Run, Value, executes, prepares
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Distribution, RngAlgorithm
 from hlo_tools.ir.graph import Instruction
@@ -46,7 +46,7 @@ def three_fry(key: int, counter: int, blocks: int) -> Array:
 
 
 @prepares(ops.RngBitGenerator)
-def prepare_bit_generator(instr: Instruction[ops.RngBitGenerator]) -> Step:
+def prepare_bit_generator(instr: Instruction[ops.RngBitGenerator]) -> PreparedRule:
     result, shape = instr.shape.arrays()[-1], instr.operands[0].array
     if shape.type.bits < 8 or shape.nbytes < 16 or shape.nbytes % 8 or shape.dynamic:
         raise UnsupportedError(f"the state must hold a key and a counter of 64 bits each, but is {shape}")

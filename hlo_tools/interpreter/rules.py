@@ -6,10 +6,13 @@ import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir.graph import Computation, Instruction
-from hlo_tools.ir.mixed_precision import is_mixed
+from hlo_tools.ir.mixed_precision import explicit_computation, is_mixed
 from hlo_tools.ir.op import Op
+from hlo_tools.ir.ops import Parameter
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import Array, Kind
 from hlo_tools.runtime.distributed.devices import Device
@@ -32,8 +35,8 @@ class Run(Protocol):
         """The results of a computation on scalars, at each position of arrays that broadcast together."""
 
 
-Step = Callable[..., Value]  # takes the run, then the operands' values
-Prepare = Callable[[Instruction], Step]
+PreparedRule = Callable[..., Value]  # takes the run, then the operands' values
+Prepare = Callable[[Instruction], PreparedRule]
 _Table = dict[type[Op], list[tuple[Kind, Prepare]]]
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
@@ -80,17 +83,36 @@ def evaluates(*classes: type[Op], kinds: Kind = Kind.ANY) -> Callable[[_Rule], _
     return register
 
 
-def step_for(instr: Instruction) -> Step:
+def step_for(instr: Instruction) -> PreparedRule:
     if is_mixed(instr):
-        from hlo_tools.interpreter.mixed_precision import prepare_mixed
-
-        return prepare_mixed(instr)
+        return _prepare_mixed(instr)
     first = instr.operands[0].shape if instr.operands else None
     for rules in _growing_rules():
         for kinds, prepare in rules.get(type(instr.op), ()):
             if not isinstance(first, ArrayShape) or first.type.kind in kinds:
                 return prepare(instr)
     raise UnsupportedError(f"it has no meaning for {first}" if type(instr.op) in RULES else "it cannot be interpreted")
+
+
+def _prepare_mixed(instr: Instruction) -> PreparedRule:
+    """An instruction of implicit mixed precision runs as one step, so a watcher sees only the module's own values."""
+    explicit = explicit_computation(instr)
+    steps = [(x, step_for(x)) for x in explicit.post_order() if not isinstance(x.op, Parameter)]
+
+    def run_steps(run: Run, *operands: Value) -> Value:
+        values = dict(zip(explicit.parameters, operands, strict=True))
+        for part, step in steps:
+            values[part] = _as_arrays(step(run, *(values[x] for x in part.operands)))
+        return values[explicit.root]
+
+    return run_steps
+
+
+def _as_arrays(value: Value) -> Value:
+    """A rule may give NumPy's scalars, but takes only arrays."""
+    if isinstance(value, tuple):
+        return tuple(map(_as_arrays, value))
+    return None if value is None else np.asarray(value)
 
 
 def _growing_rules() -> Iterator[_Table]:

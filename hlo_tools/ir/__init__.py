@@ -4,7 +4,8 @@ Values:     `types`, `shapes`, `literal`; `floats` encodes the narrow floats, an
 Sizes:      `sizes` rounds them, and `reshapes` says which dimensions a reshape regroups.
 Opcodes:    `op` is their base and `ops` declares them; `attributes` and `fields` describe what they carry.
 Graphs:     `instruction`, `graph`, `module`, with `general_attributes`; `sources` and `entries` read their notes.
-Building:   `builder` for passes; `drafts`, `operators`, `replacing` and `plain` for users and plug-ins.
+Building:   `builder`; formulas use the operators of `instruction`, whose shape rules are in `operators`, and the
+            functions of `arithmetic`. `replacing` and `plain` serve users and plug-ins.
 Checking:   `verifier`; `unknowns` finds what a newer XLA wrote and we only keep.
 Printing:   `printer`, with `attribute_text`, `literal_text` and `strings`.
 
@@ -12,3 +13,16 @@ A `sharding` stays text, so that it prints as it was read. `sharding_syntax` tak
 `mesh` and a `device_order`. `tiling_text` turns the parts into a `tiling`, the one form that passes and platforms work
 with, which holds one of the `splits` for each dimension. `sharding_hints` has what no sharding can spell.
 """
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from hlo_tools.ir.module import Module
+
+# The binary formats that a `Module` offers, by name. They are written in `formats`, which lies above this package, so
+# `hlo_tools/__init__.py` supplies them. That file runs before any `Module` can exist.
+WRITERS: dict[str, Callable[[Module], bytes]] = {}

@@ -25,6 +25,7 @@ class Builder:
     def __init__(self, computation: Computation, origin: Instruction | None = None) -> None:
         self.computation = computation
         self.origin = origin
+        self._has_adopted = False
 
     def parameter(self, shape: Shape, name: str | None = None) -> Instruction:
         return self.emit(ops.Parameter(len(self.computation.parameters)), shape=shape, name=name)
@@ -33,11 +34,17 @@ class Builder:
         return self.literal(Literal.of(type, values))
 
     def adopt(self, draft: Instruction) -> Instruction:
-        self.computation.adopt(draft, self.origin)
+        """Add a draft and the drafts under it. `emit` does this for its operands, and `finish` for the root."""
+        if self.computation.adopt(draft, self.origin):
+            self._has_adopted = True
         return draft
 
     def finish(self, root: Instruction) -> Computation:
+        """A new computation lists its instructions in the order in which they were made, however late adopted."""
+        is_new = not self.computation.has_root
         self.computation.root = self.adopt(root)
+        if is_new and self._has_adopted:
+            self.computation.reorder(sorted(self.computation, key=lambda instr: instr.serial))
         return self.computation
 
     def emit(self, op: Op, *operands: Instruction, shape: Shape | None = None, name: str | None = None) -> Instruction:
@@ -45,6 +52,12 @@ class Builder:
         instr = Instruction(op, operands, shape or op.infer(*(operand.shape for operand in operands)), name)
         if self.origin is not None:
             instr.metadata, instr.place = self.origin.metadata, self.origin.place
+        return self._add(instr)
+
+    def _add(self, instr: Instruction) -> Instruction:
+        for operand in instr.operands:
+            if operand.parent is None:
+                self.adopt(operand)
         return self.computation.add(instr)
 
     def literal(self, literal: Literal) -> Instruction:
@@ -101,6 +114,19 @@ class Builder:
     def one_or_tuple(self, parts: Sequence[Instruction]) -> Instruction:
         """How an op with any number of results gives them: one alone, several in a tuple."""
         return parts[0] if len(parts) == 1 else self.tuple_of(parts)
+
+
+class DraftBuilder(Builder):
+    """A builder whose instructions stay drafts, so that a rule which gives up, or is refused, leaves no trace."""
+
+    def __init__(self, computation: Computation | None = None) -> None:
+        super().__init__(Computation("drafts") if computation is None else computation)
+
+    def adopt(self, draft: Instruction) -> Instruction:
+        return draft
+
+    def _add(self, instr: Instruction) -> Instruction:
+        return instr
 
 
 def scalar_computation(op: Op, type: ElementType) -> Computation:

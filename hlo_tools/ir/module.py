@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hlo_tools.errors import HloError
+from hlo_tools.ir import WRITERS
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.shapes import ShapeIndex, Signature
+from hlo_tools.ir.sources import Origin, origin_of
 from hlo_tools.sharding.sharding import Sharding
 
 
@@ -53,12 +55,6 @@ class Partitioning(NamedTuple):
     result: Sharding
 
 
-class Origin(NamedTuple):
-    op_name: str | None
-    file: str | None
-    line: int | None
-
-
 @dataclass(eq=False, repr=False)
 class Module:
     """An HLO module.
@@ -89,9 +85,7 @@ class Module:
 
     def to_proto_bytes(self) -> bytes:
         """The module as a binary HloModuleProto. Raises HloError if a constant is elided."""
-        from hlo_tools.formats.proto import module_bytes
-
-        return module_bytes(self)
+        return WRITERS["proto"](self)
 
     @property
     def frontend_attributes(self) -> str:
@@ -108,8 +102,6 @@ class Module:
 
     def origin(self, instr: Instruction) -> Origin:
         """Where an instruction comes from in the program: `op_name`, `file` and `line`, each None if unknown."""
-        from hlo_tools.ir.sources import origin_of
-
         return origin_of(self, instr)
 
     def clone(self) -> Module:

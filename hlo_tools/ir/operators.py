@@ -1,79 +1,75 @@
-"""Python's operators on instructions. They edit nothing: each gives a draft, which a builder adopts when it is used."""
+"""The shape rules behind Python's operators on instructions: broadcasting, `x @ y` and `x[...]`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from hlo_tools.errors import HloError
-from hlo_tools.ir.attributes import Direction, SliceDim
-from hlo_tools.ir.op import OPCODES
-from hlo_tools.ir.shapes import UNBOUNDED, Shape, TupleShape
-
-if TYPE_CHECKING:
-    from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.attributes import SliceDim
+from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, braces
 
 
 class OutOfRange(HloError, IndexError):
     """Being an IndexError, it ends iteration, so that `first, second = pair` works."""
 
 
-def _draft(opcode: str, *operands: object, shape: Shape | None = None, **attributes: Any) -> Instruction:
-    from hlo_tools.ir.drafts import draft
+def broadcast_pair(low: ArrayShape, high: ArrayShape, given: tuple[int, ...]) -> tuple[ArrayShape, tuple[int, ...]]:
+    """The shape that two operands broadcast to, and the dimension of it that each dimension of `low` becomes.
 
-    return draft(OPCODES[opcode](**attributes), *operands, shape=shape)
-
-
-def _unary(opcode: str) -> Callable[[Any], Instruction]:
-    return lambda x: _draft(opcode, x)
-
-
-def _binary(opcode: str) -> Callable[[Any, object], Instruction]:
-    return lambda x, y: _draft(opcode, x, y)
-
-
-def _reflected(opcode: str) -> Callable[[Any, object], Instruction]:
-    return lambda y, x: _draft(opcode, x, y)
-
-
-def _comparison(direction: str) -> Callable[[Any, object], Instruction]:
-    def compare(x: Any, y: object) -> Instruction:
-        from hlo_tools.ir.instruction import Condition
-
-        instr = _draft("compare", x, y, direction=Direction(direction))
-        return Condition(instr.op, instr.operands, instr.shape)
-
-    return compare
+    Dimension i of the lower rank matches `given[i]` of the higher. Then sizes of 1 stretch, on either side.
+    """
+    matched = _matched_dimensions(low, high, given)
+    dims, dynamic = list(high.dims), [high.is_dynamic(d) for d in range(high.rank)]
+    for source, target in enumerate(matched):
+        size = low.dims[source]
+        if dims[target] == 1:
+            dims[target], dynamic[target] = size, low.is_dynamic(source)
+        elif size not in (1, dims[target]) and UNBOUNDED not in (size, dims[target]):
+            sizes = f"dimension {source} of {low} does not match dimension {target} of {high}"
+            raise HloError(sizes, hint="the sizes must be equal, or one of them 1")
+    return ArrayShape(high.type, dims, None, tuple(dynamic)), matched
 
 
-def _shift_right(x: object, y: object) -> Instruction:
-    arithmetic = _draft("shift-right-arithmetic", x, y)
-    return arithmetic if arithmetic.array.type.is_signed else _draft("shift-right-logical", *arithmetic.operands)
+def _matched_dimensions(low: ArrayShape, high: ArrayShape, matched: tuple[int, ...]) -> tuple[int, ...]:
+    last = list(range(high.rank - low.rank, high.rank))
+    if not matched and low.rank in (0, high.rank):
+        return tuple(last)
+    if not matched:
+        raise HloError("the ranks differ", hint=f"call the builder with broadcast_dimensions, such as {last}")
+    if len(matched) != low.rank or list(matched) != sorted(set(matched).intersection(range(high.rank))):
+        wanted = f"a dimension of {high} for each of {low}, in increasing order"
+        raise HloError(f"broadcast_dimensions={braces(matched)} must name {wanted}")
+    return matched
 
 
-def _matrix_product(x: object, y: object) -> Instruction:
-    from hlo_tools.ir.drafts import matrix_product, operand_of
+def matrix_product(lhs: ArrayShape, rhs: ArrayShape) -> dict[str, Any]:
+    """The attributes of a dot of vectors, matrices, or stacks of matrices that agree or meet a single one."""
+    left, right = lhs.rank, rhs.rank
+    if not left or not right or (right > 2 and left != right):
+        hint = "give the builder's dot lhs_contracting_dims= and rhs_contracting_dims="
+        raise HloError(f"the ranks of {lhs} and {rhs} do not fit a matrix product", hint=hint)
+    batch = tuple(range(right - 2))
+    contracted = {"lhs_contracting_dims": (left - 1,), "rhs_contracting_dims": (len(batch),)}
+    return {"lhs_batch_dims": batch, "rhs_batch_dims": batch, **contracted}
 
-    lhs, rhs = operand_of(x), operand_of(y)
-    return _draft("dot", lhs, rhs, **matrix_product(lhs, rhs))
 
-
-def _position(index: object, size: int, x: Instruction) -> int:
+def position(index: object, size: int, shape: Shape) -> int:
     if not hasattr(index, "__index__"):
         raise HloError(f"{index!r:.60} is not an integer", hint="for a run-time index, use dynamic-slice or gather")
     if not -size <= (number := index.__index__()) < size:
-        raise OutOfRange(f"the index {number} is outside {x.shape}")
+        raise OutOfRange(f"the index {number} is outside {shape}")
     return int(number % size)
 
 
-def _sliced(x: Instruction, key: object) -> Instruction:
-    dims, parts = x.array.dims, key if isinstance(key, tuple) else (key,)
+def indexed(shape: ArrayShape, key: object) -> tuple[tuple[SliceDim, ...], list[int]]:
+    """The slice that `x[key]` takes, and the dimensions that it keeps: those that no integer indexes."""
+    dims, parts = shape.dims, key if isinstance(key, tuple) else (key,)
     if len(parts) > len(dims) or UNBOUNDED in dims:
-        raise HloError(f"{x.shape} cannot take the index {key!r:.60}")
+        raise HloError(f"{shape} cannot take the index {key!r:.60}")
     cuts, kept = [(0, size, 1) for size in dims], list(range(len(dims)))
     for d, part in enumerate(parts):
         if not isinstance(part, slice):
-            start = _position(part, dims[d], x)
+            start = position(part, dims[d], shape)
             cuts[d] = start, start + 1, 1
             kept.remove(d)
             continue
@@ -84,44 +80,4 @@ def _sliced(x: Instruction, key: object) -> Instruction:
         if stride < 0:
             raise HloError(f"{part} runs backwards", hint="use the builder's reverse")
         cuts[d] = start, max(start, limit), stride
-    piece = _draft("slice", x, slice=tuple(SliceDim(*cut) for cut in cuts))
-    return piece if len(kept) == len(dims) else _draft("reshape", piece, shape=piece.array.permuted(kept))
-
-
-class Operators:
-    """`==` is not among them: instructions are keys of dicts, and passes ask whether two are the same."""
-
-    __slots__ = ()
-    __array_ufunc__ = None  # so that NumPy leaves `array + instruction` to us
-
-    __neg__, __abs__, __invert__ = _unary("negate"), _unary("abs"), _unary("not")
-    __add__, __radd__ = _binary("add"), _reflected("add")
-    __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = _binary("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = _binary("divide"), _reflected("divide")
-    __mod__, __rmod__ = _binary("remainder"), _reflected("remainder")
-    __pow__, __rpow__ = _binary("power"), _reflected("power")
-    __and__, __rand__ = _binary("and"), _reflected("and")
-    __or__, __ror__ = _binary("or"), _reflected("or")
-    __xor__, __rxor__ = _binary("xor"), _reflected("xor")
-    __lshift__, __rlshift__ = _binary("shift-left"), _reflected("shift-left")
-    __lt__, __le__, __gt__, __ge__ = _comparison("LT"), _comparison("LE"), _comparison("GT"), _comparison("GE")
-
-    def __rshift__(self, other: object) -> Instruction:
-        return _shift_right(self, other)
-
-    def __rrshift__(self, other: object) -> Instruction:
-        return _shift_right(other, self)
-
-    def __matmul__(self, other: object) -> Instruction:
-        return _matrix_product(self, other)
-
-    def __rmatmul__(self, other: object) -> Instruction:
-        return _matrix_product(other, self)
-
-    def __getitem__(self, key: object) -> Instruction:
-        """An element of a tuple, or a part of an array by integers and slices."""
-        x = cast("Instruction", self)
-        if isinstance(x.shape, TupleShape):
-            return _draft("get-tuple-element", x, index=_position(key, len(x.shape.elements), x))
-        return _sliced(x, key)
+    return tuple(SliceDim(*cut) for cut in cuts), kept

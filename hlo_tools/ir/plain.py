@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,11 +10,13 @@ from hlo_tools.errors import HloError
 from hlo_tools.ir.attribute_text import attribute_texts
 from hlo_tools.ir.attributes import DimLabels, ReplicaGroups
 from hlo_tools.ir.fields import fields_of
-from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.op import Keyword
 from hlo_tools.ir.ops.unknown import Unknown
 from hlo_tools.ir.types import ELEMENT_TYPES, ElementType, type_of
+
+if TYPE_CHECKING:
+    from hlo_tools.ir.graph import Instruction
 
 
 def attributes_of(instr: Instruction) -> dict[str, Any]:

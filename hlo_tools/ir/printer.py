@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.attribute_text import attribute_texts, counted, shape_text, spaced
 from hlo_tools.ir.general_attributes import HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.literal_text import literal_text
-from hlo_tools.ir.module import Module, StackFrames
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.shapes import ArrayShape, braces
 from hlo_tools.ir.strings import is_dictionary, quote
 from hlo_tools.ir.types import PRED
+
+if TYPE_CHECKING:
+    from hlo_tools.ir.module import Module, StackFrames
 
 _RANKS = {name: rank for rank, name in enumerate(INSTRUCTION_ATTRIBUTES)}
 _UNSET = ("false", "{false}", "{}")

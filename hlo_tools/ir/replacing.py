@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from hlo_tools.errors import HloError
-from hlo_tools.ir import drafts
-from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.shapes import compatible
 
+if TYPE_CHECKING:
+    from hlo_tools.ir.graph import Computation, Instruction
 
-def replace_checked(old: Instruction, value: object) -> None:
+
+def replace_checked(old: Instruction, new: Instruction) -> None:
     """`Computation.replace`, for a replacement that may be a draft, may not fit, or may itself use `old`."""
-    computation, new = home_of(old), drafts.operand_of(value)
+    computation = home_of(old)
     if not compatible(old.shape, new.shape):
         raise HloError(f"%{old.name} is {old.shape}, and cannot be replaced with {new.shape}", place=old.place)
     if new is old:
@@ -31,7 +34,8 @@ def replace_checked(old: Instruction, value: object) -> None:
 
 def _serving_only(last: Instruction, oldest: int) -> list[Instruction]:
     """An instruction, and all with a serial past `oldest` whose values reach nothing but it."""
-    found, unseen_users = [last], dict[Instruction, int]()
+    found = [last]
+    unseen_users: dict[Instruction, int] = {}
     for instr in found:
         for x in dict.fromkeys(instr.operands):
             unseen_users[x] = unseen_users.get(x, len(x.users)) - 1

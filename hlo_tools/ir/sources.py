@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.module import Module, Origin, StackFrames
 from hlo_tools.ir.strings import unquote
+
+if TYPE_CHECKING:
+    from hlo_tools.ir.module import Module, StackFrames
 
 _FIELD = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*+"|\{[^{}]*\}|\S*)', re.DOTALL)
 
@@ -19,6 +21,12 @@ class SourceLine(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+class Origin(NamedTuple):
+    op_name: str | None
+    file: str | None
+    line: int | None
 
 
 def metadata_of(instr: Instruction) -> dict[str, str]:

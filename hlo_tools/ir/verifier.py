@@ -12,10 +12,9 @@ from hlo_tools.ir.graph import Computation, Instruction, post_order, predecessor
 from hlo_tools.ir.mixed_precision import Form, check_allowing_mixed
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op, Trait
-from hlo_tools.ir.ops.checks import check_same, part_at
-from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, BufferShape, Shape, TupleShape, braces
+from hlo_tools.ir.ops.checks import check_same, check_shape, part_at
+from hlo_tools.ir.shapes import Shape, TupleShape, braces
 
-_MAX_BYTES = 2**63
 _ATTRIBUTE_VALUE = r"=(\{([^{}]|\{[^{}]*\})*\}|[^\s,]*)"
 
 # Which ops may come right before each later step of an asynchronous operation.
@@ -164,25 +163,6 @@ def _check_acyclic(instructions: Collection[Instruction]) -> None:
             if before not in done:
                 raise _located(instr, ShapeError(f"it depends on itself, through %{before.name}"))
         done.add(instr)
-
-
-def check_shape(shape: Shape) -> None:
-    for _, leaf in shape.leaves():
-        array = leaf.array if isinstance(leaf, BufferShape) else leaf
-        if not isinstance(array, ArrayShape):
-            continue
-        if array.dynamic and len(array.dynamic) != array.rank:
-            raise ShapeError(f"a shape of rank {array.rank} marks {len(array.dynamic)} dimensions as static or not")
-        extent = array.type.itemsize
-        for size in array.dims:
-            if size < 0 and size != UNBOUNDED:
-                raise ShapeError(f"{array} has a negative size")
-            extent *= max(size, 1)  # an empty array has strides too
-        if extent >= _MAX_BYTES:
-            raise ShapeError(f"{array} is too large: its size in bytes does not fit in 64 bits")
-        if array.layout and sorted(array.minor_to_major) != list(range(array.rank)):
-            hint = f"list each of {braces(range(array.rank))} exactly once"
-            raise ShapeError(f"the layout {array.layout} does not permute the dimensions of {array}", hint=hint)
 
 
 def _check_chain(instr: Instruction) -> None:

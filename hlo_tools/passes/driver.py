@@ -12,7 +12,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.verifier import verify_edits
 from hlo_tools.options import Options
 from hlo_tools.passes.registry import Pass, Pipeline, canonical, spellings
-from hlo_tools.passes.specs import Step, parse_specs
+from hlo_tools.passes.specs import PassSpec, parse_specs
 
 _MAX_ROUNDS = 25  # as in XLA; a module that is still changing then is as correct as after any other round
 
@@ -62,7 +62,7 @@ class _Driver:
         self.disabled = set(map(canonical, options.xla_disable_hlo_passes))  # may name passes that only XLA has
         self.computations = module.computations()  # finding them takes a walk, so it is redone only after a change
 
-    def run(self, step: Step, settled: _Versions, disabled: bool = False) -> bool:
+    def run(self, step: PassSpec, settled: _Versions, disabled: bool = False) -> bool:
         """Whether the step changed anything. `settled` has the versions at which it last left each computation."""
         entry = step.entry
         disabled |= self.options.xla_disable_all_hlo_passes or not self.disabled.isdisjoint(spellings(entry))

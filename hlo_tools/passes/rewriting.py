@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from hlo_tools.errors import InternalError, PluginError
-from hlo_tools.ir.builder import Builder
+from hlo_tools.ir.builder import Builder, DraftBuilder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import Shape
@@ -83,11 +83,11 @@ class Rules:
         stack = computation.post_order()[::-1]
         waiting = set(stack)
         budget, recent = _REWRITES_PER_INSTRUCTION * len(stack), deque[str](maxlen=12)
-        draft = _Draft(computation)
+        b = DraftBuilder(computation)
         while stack:
-            instr = draft.origin = stack.pop()
+            instr = b.origin = stack.pop()
             waiting.discard(instr)
-            if instr.parent is None or (found := self._first_match(instr, draft, fast_math)) is None:
+            if instr.parent is None or (found := self._first_match(instr, b, fast_math)) is None:
                 continue
             name, new = found
             if not permit(name, instr):
@@ -111,13 +111,13 @@ class Rules:
             found = self._by_class[op_class] = [rule for rule in self.rules if issubclass(op_class, rule.op_classes)]
         return found
 
-    def _first_match(self, instr: Instruction, draft: _Draft, fast_math: bool) -> tuple[str, Instruction] | None:
+    def _first_match(self, instr: Instruction, b: Builder, fast_math: bool) -> tuple[str, Instruction] | None:
         rules = self._rules_for(type(instr.op))
         exact_only = rules and not fast_math and _involves_floats(instr)
         for rule in rules:
             if (exact_only and rule.floats_need) or (rule.static_only and not has_static_shapes(instr)):
                 continue
-            if (new := rule.function(instr, draft)) is not None and self._may_replace(instr, new):
+            if (new := rule.function(instr, b)) is not None and self._may_replace(instr, new):
                 return rule.name, new
         return None
 
@@ -140,19 +140,6 @@ def rule_pass(name: str, help: str, *, forced: bool = False, required: bool = Fa
     apply.__module__ = sys._getframe(1).f_globals["__name__"]  # the list of passes groups them by their files
     computation_pass(name, required=required)(apply)
     return rules
-
-
-class _Draft(Builder):
-    """Builds instructions outside the computation, so that a rule which gives up, or is refused, leaves no trace."""
-
-    def emit(self, op: Op, *operands: Instruction, shape: Shape | None = None, name: str | None = None) -> Instruction:
-        assert self.origin is not None
-        instr = Instruction(op, operands, shape or op.infer(*(operand.shape for operand in operands)), name)
-        instr.metadata, instr.place = self.origin.metadata, self.origin.place
-        return instr
-
-    def adopt(self, draft: Instruction) -> Instruction:
-        return draft
 
 
 def _involves_floats(instr: Instruction) -> bool:

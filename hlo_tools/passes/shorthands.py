@@ -15,7 +15,7 @@ from hlo_tools.ir.types import F8E8M0FNU, F32, PRED, S32, S64, ElementType
 from hlo_tools.passes.inlining import inline
 
 # Takes a builder for the body, the trip's number, the values that change and those that do not. Gives the changed ones.
-Step = Callable[[Builder, Instruction, list[Instruction], list[Instruction]], Sequence[Instruction]]
+LoopBody = Callable[[Builder, Instruction, list[Instruction], list[Instruction]], Sequence[Instruction]]
 
 
 def apply(b: Builder, op: Op, *operands: Instruction | float) -> Instruction:
@@ -130,7 +130,7 @@ def finish_inlined(b: Builder, root: Instruction) -> Computation:
 
 
 def counted_loop(
-    b: Builder, name: str, trips: int, changing: Sequence[Instruction], fixed: Sequence[Instruction], step: Step
+    b: Builder, name: str, trips: int, changing: Sequence[Instruction], fixed: Sequence[Instruction], step: LoopBody
 ) -> list[Instruction]:
     """A `while` that applies `step` so many times, and the last values of `changing`."""
     if trips == 0:

@@ -14,25 +14,25 @@ _SPEC = re.compile(r"\s*([^{}\s]+)\s*(?:\{([^{}]*)\})?\s*")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
-class Step(NamedTuple):
+class PassSpec(NamedTuple):
     """A pass or a pipeline, with the options that were given for it."""
 
     entry: Pass | Pipeline
     arguments: dict[str, Any]
 
 
-def parse_specs(specs: Iterable[str]) -> list[Step]:
+def parse_specs(specs: Iterable[str]) -> list[PassSpec]:
     """Each string names one pass, or several with commas between them."""
     texts = [specs] if isinstance(specs, str) else specs
     return [_parse_spec(spec) for text in texts for spec in _COMMA_OUTSIDE_BRACES.split(text) if spec.strip()]
 
 
-def _parse_spec(spec: str) -> Step:
+def _parse_spec(spec: str) -> PassSpec:
     if (match := _SPEC.fullmatch(spec)) is None:
         raise HloError(f"cannot read the pass {spec!r}", hint="write NAME or NAME{option=value,option=value}")
     entry = find_pass(match[1])
     settings = [setting for setting in (match[2] or "").split(",") if setting.strip()]
-    return Step(entry, dict(_parse_setting(entry, setting) for setting in settings))
+    return PassSpec(entry, dict(_parse_setting(entry, setting) for setting in settings))
 
 
 def _parse_setting(entry: Pass | Pipeline, setting: str) -> tuple[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlo_tools.analysis.annotations import has_manual_regions
-from hlo_tools.interpreter.evaluator import Program, Watcher
+from hlo_tools.interpreter.evaluator import Evaluator, Watcher
 from hlo_tools.interpreter.rules import step_for
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
@@ -21,9 +21,9 @@ class Interpreted(Executable):
         super().__init__(module)
         self._watch = watch
         self._partitions = module.num_partitions if has_manual_regions(module) else 1
-        self._program = Program(module.entry, ManualRegions(module).step_for if self._partitions > 1 else step_for)
+        self._evaluator = Evaluator(module.entry, ManualRegions(module).step_for if self._partitions > 1 else step_for)
         # The interpreter fuses nothing, so each value that it computes must fit by itself.
-        computed = [entry.instr for plan in self._program.plans.values() for entry in plan.entries]
+        computed = [entry.instr for body in self._evaluator.computations.values() for entry in body.entries]
         largest = max([module.entry.root, *computed], key=lambda instr: total_bytes([instr.shape]))
         require_memory(total_bytes([largest.shape]), f"%{largest.name} in the interpreter", largest.place)
 
@@ -35,7 +35,7 @@ class Interpreted(Executable):
 
     def _execute_on(self, device: Device, args: list[Array], feeds: Feeds) -> list[Array]:
         # A result may be a view of an argument or a constant, and the caller must own it.
-        return [result.copy() for result in self._program.run(args, feeds, self._watch, device)]
+        return [result.copy() for result in self._evaluator.run(args, feeds, self._watch, device)]
 
 
 PLATFORM = Platform("interpreter", Interpreted, divides=has_manual_regions)

@@ -12,7 +12,7 @@ from functools import partial
 from hlo_tools.analysis.annotations import BOUNDARIES, ENTER, LEAVE, SHARDY_ENTER, crossing, target
 from hlo_tools.analysis.shardy import Annotations
 from hlo_tools.errors import HloError
-from hlo_tools.interpreter.rules import Prepare, Run, Step, Value, flatten, step_for, unflatten
+from hlo_tools.interpreter.rules import Prepare, PreparedRule, Run, Value, flatten, step_for, unflatten
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -35,7 +35,7 @@ class ManualRegions:
         self._shardy = Annotations(module)
         self._global = _global_instructions(module)
 
-    def step_for(self, instr: Instruction) -> Step:
+    def step_for(self, instr: Instruction) -> PreparedRule:
         if target(instr) not in BOUNDARIES:
             step = self._steps(instr)
             return _computed_once(instr, step) if instr in self._global and not isinstance(instr.op, _TRIVIAL) else step
@@ -77,7 +77,7 @@ def _assembled(device: Device, instr: Instruction, cut: Tiling, piece: Array, sh
     return cut.assemble([pieces[place] for place in places], shape)
 
 
-def _computed_once(instr: Instruction, step: Step) -> Step:
+def _computed_once(instr: Instruction, step: PreparedRule) -> PreparedRule:
     key = f"global {instr.serial}"
 
     def hand_round(run: Run, *operands: Value) -> Value:

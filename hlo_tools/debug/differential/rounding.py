@@ -16,9 +16,9 @@ from hlo_tools.debug.differential.compare import Bounds, mismatching
 from hlo_tools.debug.differential.widen import wide_type, widened
 from hlo_tools.debug.execution.devices import Devices, outfed
 from hlo_tools.debug.execution.interpreting import deadline
-from hlo_tools.interpreter.evaluator import Program
+from hlo_tools.interpreter.evaluator import Evaluator
 from hlo_tools.interpreter.numbers import convert, element_type, make_complex, widest
-from hlo_tools.interpreter.rules import Prepare, Run, Step, Value, flatten, unflatten
+from hlo_tools.interpreter.rules import Prepare, PreparedRule, Run, Value, flatten, unflatten
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Trait
@@ -103,7 +103,7 @@ class RoundingStudy:
 
 
 def _outputs(
-    program: Program, devices: Devices, arguments: list[Array], feeds: Feeds, seconds: float
+    program: Evaluator, devices: Devices, arguments: list[Array], feeds: Feeds, seconds: float
 ) -> dict[str, list[Array]]:
     watch = deadline(seconds)
     runs = devices.owners(
@@ -122,7 +122,7 @@ def _distance(x: Array, y: Array) -> Array:
     return np.where(same, 0, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf))
 
 
-class _RandomlyRounded(Program):
+class _RandomlyRounded(Evaluator):
     """Runs a widened computation as a platform might that rounds to the original types in a way of its own."""
 
     def __init__(
@@ -132,7 +132,7 @@ class _RandomlyRounded(Program):
         self._seed = seed
         super().__init__(entry, steps)
 
-    def _step(self, instr: Instruction) -> Step:
+    def _step(self, instr: Instruction) -> PreparedRule:
         step, original = super()._step(instr), self._originals.get(instr)
         if original is None or not (_is_arithmetic(original) or _sums(original)):
             return step

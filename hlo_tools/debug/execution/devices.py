@@ -31,7 +31,7 @@ from hlo_tools.runtime.memory import require_memory, total_bytes
 from hlo_tools.sharding.sharding import Sharding
 
 if TYPE_CHECKING:
-    from hlo_tools.interpreter.evaluator import Program
+    from hlo_tools.interpreter.evaluator import Evaluator
     from hlo_tools.interpreter.rules import Prepare, Value
     from hlo_tools.ir.graph import Computation, Instruction
 
@@ -158,10 +158,10 @@ class Devices(NamedTuple):
         options = Options(identity_custom_calls=self.identities)
         return self._replace(module=transforms(["library-call-expander{strict=false}"]).optimize(self.module, options))
 
-    def program(self, entry: Computation) -> Program:
-        from hlo_tools.interpreter.evaluator import Program
+    def program(self, entry: Computation) -> Evaluator:
+        from hlo_tools.interpreter.evaluator import Evaluator
 
-        return Program(entry, self.steps(entry))
+        return Evaluator(entry, self.steps(entry))
 
     def interpret(
         self, arguments: Sequence[Array], feeds: Feeds, work: Callable[[list[Array], Feeds, Device], _Result]

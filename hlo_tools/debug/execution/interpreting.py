@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Collection
 
 from hlo_tools.errors import HloError
-from hlo_tools.interpreter.evaluator import Program
-from hlo_tools.interpreter.rules import Prepare, Run, Step, Value, flatten, unflatten
+from hlo_tools.interpreter.evaluator import Evaluator
+from hlo_tools.interpreter.rules import Prepare, PreparedRule, Run, Value, flatten, unflatten
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.passes.library.expander import expanded, expansion_of
 
@@ -15,10 +15,10 @@ from hlo_tools.passes.library.expander import expanded, expansion_of
 def with_library_calls(steps: Prepare, identities: Collection[str]) -> Prepare:
     """Each library call is one step, which runs its expansion. So a finding names the call, and nothing inside it."""
 
-    def prepare(instr: Instruction) -> Step:
+    def prepare(instr: Instruction) -> PreparedRule:
         if not expansion_of(instr, identities):
             return steps(instr)
-        program = Program(expanded(instr, identities))
+        program = Evaluator(expanded(instr, identities))
 
         def step(run: Run, *operands: Value) -> Value:
             return unflatten(instr.shape, iter(program.run(flatten(operands))))

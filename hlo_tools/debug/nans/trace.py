@@ -17,9 +17,9 @@ import numpy as np
 from hlo_tools.debug.execution.devices import Devices
 from hlo_tools.debug.execution.interpreting import with_library_calls
 from hlo_tools.debug.nans.findings import Finding, Frame, Origin, Span
-from hlo_tools.interpreter.evaluator import Program, evaluate_op
+from hlo_tools.interpreter.evaluator import Evaluator, evaluate_op
 from hlo_tools.interpreter.numbers import element_type, widen
-from hlo_tools.interpreter.rules import Run, Step, Value, flatten, step_for, unflatten
+from hlo_tools.interpreter.rules import PreparedRule, Run, Value, flatten, step_for, unflatten
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -88,7 +88,7 @@ def _is_nan(x: Array) -> Array:
     return np.asarray(np.isnan(widen(x))) if element_type(x).is_inexact else np.zeros(x.shape, bool)
 
 
-class _Tracer(Program):
+class _Tracer(Evaluator):
     """Tags are kept by the identity of their array, so they need no help through tuples, calls and loops."""
 
     def __init__(self, entry: Computation, identities: Collection[str]) -> None:
@@ -126,7 +126,7 @@ class _Tracer(Program):
                 found[instr] = min(earliest, tag), spoiled | {name: spoiled.get(name, 0) + count}
         return [Finding(self._origin(tag), spoiled) for tag, spoiled in sorted(found.values(), key=lambda x: x[0])]
 
-    def _step(self, instr: Instruction) -> Step:
+    def _step(self, instr: Instruction) -> PreparedRule:
         step = super()._step(instr)
 
         def traced(run: Run, *operands: Value) -> Value:
@@ -141,7 +141,7 @@ class _Tracer(Program):
 
         return traced
 
-    def _call(self, instr: Instruction, step: Step, run: Run, operands: tuple[Value, ...]) -> Value:
+    def _call(self, instr: Instruction, step: PreparedRule, run: Run, operands: tuple[Value, ...]) -> Value:
         if not isinstance(instr.op, ops.While):
             self._frames.append(Frame(instr, None))
             state = step(run, *operands)
@@ -154,7 +154,7 @@ class _Tracer(Program):
         self._frames.pop()
         return state
 
-    def _compute(self, instr: Instruction, step: Step, run: Run, operands: tuple[Value, ...]) -> Value:
+    def _compute(self, instr: Instruction, step: PreparedRule, run: Run, operands: tuple[Value, ...]) -> Value:
         def evaluate(arrays: list[Array]) -> list[Array]:
             leaves = iter(arrays)
             return list(map(np.asarray, flatten(step(run, *(unflatten(x.shape, leaves) for x in instr.operands)))))

@@ -8,24 +8,24 @@ from hlo_tools.formats.stablehlo.attributes import Attributes
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.meshes import mesh_shardings
 from hlo_tools.formats.stablehlo.shardings import sharding_of
-from hlo_tools.formats.stablehlo.site import Program, identifier
+from hlo_tools.formats.stablehlo.site import ModuleContext, identifier
 from hlo_tools.ir.entries import frontend_text
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sharding_annotations import set_priorities
 
 
 def annotate(
-    program: Program, instr: Instruction, attributes: Attributes, manual_axes: frozenset[str] = frozenset()
+    context: ModuleContext, instr: Instruction, attributes: Attributes, manual_axes: frozenset[str] = frozenset()
 ) -> None:
     if not attributes.values:
         return
-    instr.sharding = sharding_of(program, [attributes], instr.shape, manual_axes) or instr.sharding
+    instr.sharding = sharding_of(context, [attributes], instr.shape, manual_axes) or instr.sharding
     entries = dict(attributes.struct("mhlo.frontend_attributes").values)
     if isinstance(rule := attributes.values.get("sdy.sharding_rule"), Token):
         entries["xla.sdy.sharding_rule"] = rule.text
     instr.frontend_attributes = ",".join(filter(None, [instr.frontend_attributes, frontend_attributes_of(entries)]))
     if "sdy.sharding" in attributes:
-        set_priorities(instr, [x.priorities for x in mesh_shardings(program.mesh, attributes.raw("sdy.sharding"))])
+        set_priorities(instr, [x.priorities for x in mesh_shardings(context.mesh, attributes.raw("sdy.sharding"))])
 
 
 def frontend_attributes_of(entries: Mapping[str, object]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from hlo_tools.formats.passages import MLIR_OPENING, MLIR_START
+from hlo_tools.formats.snippets import MLIR_OPENING, MLIR_START
 from hlo_tools.formats.stablehlo.foreign import without_foreign_operations
 from hlo_tools.formats.stablehlo.lexer import DEPTH, File, Token
 

@@ -14,7 +14,7 @@ from hlo_tools.formats.stablehlo.dimensions import size_of, specified_shapes, va
 from hlo_tools.formats.stablehlo.exported import AbstractValue, Export
 from hlo_tools.formats.stablehlo.functions import Function, argument_name
 from hlo_tools.formats.stablehlo.refinement import is_symbolic, refined
-from hlo_tools.formats.stablehlo.site import Program, identifier
+from hlo_tools.formats.stablehlo.site import ModuleContext, identifier
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
@@ -24,8 +24,8 @@ from hlo_tools.ir.shapes import TOKEN, UNBOUNDED, ArrayShape, Layout, Shape, Sig
 _LISTED_FUNCTIONS = 20
 
 
-def entry_name(program: Program, wanted: str | None) -> str:
-    functions = {name: found for name, found in program.symbols.items() if found.name == "func.func" and found.regions}
+def entry_name(context: ModuleContext, wanted: str | None) -> str:
+    functions = {name: found for name, found in context.symbols.items() if found.name == "func.func" and found.regions}
     public = [name for name, found in functions.items() if found.attributes.get("sym_visibility") != "private"]
     if (wanted or "main") in functions:
         return wanted or "main"
@@ -65,9 +65,9 @@ class Entry:
     def open(self, module_name: str) -> Computation:
         """The computation, whose body waits to be read."""
         function, b = self._function, Builder(Computation(identifier(self._function.name)))
-        function.program.has_sizes = self._dims is not None
+        function.context.has_sizes = self._dims is not None
         if self._variables and self._dims is None:
-            function.program.sizes_needed = SizesNeeded(self._signature(module_name))
+            function.context.sizes_needed = SizesNeeded(self._signature(module_name))
         values, dims = dict[int, Instruction](), iter(self._dims or ())
         for name, shape, position in self._parameters:
             if self._dims:

@@ -10,7 +10,7 @@ from hlo_tools.formats.stablehlo.annotations import annotate
 from hlo_tools.formats.stablehlo.attributes import Attributes, struct
 from hlo_tools.formats.stablehlo.locations import read_location
 from hlo_tools.formats.stablehlo.shardings import sharding_of
-from hlo_tools.formats.stablehlo.site import Body, Program, Site, blaming, identifier
+from hlo_tools.formats.stablehlo.site import Body, ModuleContext, Site, blaming, identifier
 from hlo_tools.formats.stablehlo.size_arithmetic import size_constant
 from hlo_tools.formats.stablehlo.syntax import Argument, FunctionType, Operation
 from hlo_tools.formats.stablehlo.types import read_type
@@ -22,8 +22,8 @@ from hlo_tools.ir.shapes import Shape, TupleShape, compatible
 
 
 class Function:
-    def __init__(self, program: Program, name: str) -> None:
-        self.program, self.name, self.operation = program, name, program.symbol(name, "func.func")
+    def __init__(self, context: ModuleContext, name: str) -> None:
+        self.context, self.name, self.operation = context, name, context.symbol(name, "func.func")
         with blaming(self.operation.token):
             if len(self.operation.regions) != 1:
                 raise HloError(f"@{name} has no body")
@@ -37,10 +37,10 @@ class Function:
     def parameter(self, b: Builder, position: int, shape: Shape) -> Instruction:
         argument = self.arguments[position]
         parameter = b.parameter(shape, argument_name(argument))
-        parameter.metadata = self.program.frames.metadata(read_location(argument.location))
+        parameter.metadata = self.context.frames.metadata(read_location(argument.location))
         parameter.place = argument.name.place
         with blaming(self.operation.token):
-            annotate(self.program, parameter, self.attributes[position])
+            annotate(self.context, parameter, self.attributes[position])
         return parameter
 
     def open(self, b: Builder, values: Sequence[Instruction], hidden_results: int = 0) -> Body:
@@ -48,7 +48,7 @@ class Function:
         finish = partial(self._returned, hidden_results)
         body = Body(self.operation.regions[0], b.computation, {}, self.operation.token, finish)
         body.bind(values)
-        self.program.bodies.append(body)
+        self.context.bodies.append(body)
         return body
 
     def _returned(self, hidden: int, b: Builder, results: list[Instruction]) -> Instruction:
@@ -56,7 +56,7 @@ class Function:
         if not compatible(expected, found):
             raise HloError(f"it returns {found}, but the function is declared to give {expected}")
         root = b.one_or_tuple(results[hidden:])
-        sharding = sharding_of(self.program, self.result_attributes[hidden:], root.shape)
+        sharding = sharding_of(self.context, self.result_attributes[hidden:], root.shape)
         if sharding and len(results) - hidden == 1:  # the value may have a sharding of its own
             root = b.emit(ops.Copy(), root)
         root.sharding = sharding or root.sharding
@@ -77,23 +77,23 @@ def _attributes_of(function: Operation, key: str, count: int) -> list[Attributes
 
 def callee(site: Site, name: str, inputs: tuple[Shape | Literal, ...] | None = None) -> Body:
     """The function as it is declared, or specialised to `inputs`. It has no parameter for one that is a constant."""
-    program = site.program
-    if (name, inputs) not in program.functions:
-        function, b = Function(program, name), Builder(Computation(identifier(name)))
+    context = site.context
+    if (name, inputs) not in context.functions:
+        function, b = Function(context, name), Builder(Computation(identifier(name)))
         if inputs is not None and len(inputs) != len(function.shapes):
             raise HloError(f"@{name} takes {len(function.shapes)} arguments, but is given {len(inputs)}")
         values = [
             b.literal(given) if isinstance(given, Literal) else function.parameter(b, position, given)
             for position, given in enumerate(function.shapes if inputs is None else inputs)
         ]
-        program.functions[name, inputs] = function.open(b, values)
-    site.opened.append(body := program.functions[name, inputs])
+        context.functions[name, inputs] = function.open(b, values)
+    site.opened.append(body := context.functions[name, inputs])
     return body
 
 
 def specialised_callee(site: Site, name: str) -> tuple[Body, list[Instruction]]:
     """The function that a call runs, and the operands that are still to be passed to it."""
-    if not site.program.refines:
+    if not site.context.refines:
         return callee(site, name), site.operands
     # Any small constant may be a size, marked so or not: JAX divides sizes by calling @divmod.
     inputs = tuple(size_constant(x) or x.shape.without_layout() for x in site.operands)

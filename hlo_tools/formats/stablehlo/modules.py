@@ -18,7 +18,7 @@ from hlo_tools.formats.stablehlo.grammar import parse_file
 from hlo_tools.formats.stablehlo.inherent import nearest_attribute, unknown_attributes
 from hlo_tools.formats.stablehlo.lexer import File, Token
 from hlo_tools.formats.stablehlo.refinement import needs_refinement
-from hlo_tools.formats.stablehlo.site import RULES, Body, Program, Site, Value, blaming, identifier, rule_name
+from hlo_tools.formats.stablehlo.site import RULES, Body, ModuleContext, Site, Value, blaming, identifier, rule_name
 from hlo_tools.formats.stablehlo.size_arithmetic import size_constant
 from hlo_tools.formats.stablehlo.syntax import Operation, value_name
 from hlo_tools.formats.stablehlo.types import read_type
@@ -60,39 +60,39 @@ def _refined_or_as_written(
     operation: Operation, symbols: dict[str, Operation], refines: bool, selection: Selection, export: Export | None
 ) -> Module:
     """Refinement can fail where each `?` may stay, as in a loop whose state grows. Given sizes must hold, though."""
-    program = Program(symbols, _read_body, refines)
+    context = ModuleContext(symbols, _read_body, refines)
     try:
-        module = _module(operation, program, selection, export)
-        if refines and not program.has_sizes:
+        module = _module(operation, context, selection, export)
+        if refines and not context.has_sizes:
             verify(module)
     except HloError:
-        if refines and not program.has_sizes:
+        if refines and not context.has_sizes:
             with suppress(HloError):
-                return _module(operation, Program(symbols, _read_body), selection, export)
+                return _module(operation, ModuleContext(symbols, _read_body), selection, export)
         raise
     return module
 
 
-def _module(operation: Operation, program: Program, selection: Selection, export: Export | None) -> Module:
+def _module(operation: Operation, context: ModuleContext, selection: Selection, export: Export | None) -> Module:
     attributes = Attributes(operation.attributes)
     with blaming(operation.token):
-        main = Function(program, entry_name(program, selection.entry))
+        main = Function(context, entry_name(context, selection.entry))
         name = identifier(attributes.string("sym_name", main.name))
         replicas, partitions = (attributes.integer(f"mhlo.num_{what}", 1) for what in ("replicas", "partitions"))
     with blaming(main.operation.token, f"@{main.name}"):
         entry = Entry(main, selection, export if main.name == "main" else None)
         module = Module(name, entry.open(name), replica_count=replicas, num_partitions=partitions)
-        while program.bodies:
-            program.results_of(program.bodies.popleft())
+        while context.bodies:
+            context.results_of(context.bodies.popleft())
         entry.read_interface(module)
         if frontend := frontend_attributes_of(attributes.struct("mhlo.frontend_attributes").values):
             module.extras += (("frontend_attributes", f"{{{frontend}}}"),)  # Shardy's meshes are among them
-    if program.sizes_needed:
-        module.sizes_needed = program.sizes_needed
-        module.remarks += (f"{name} has symbolic sizes: {program.sizes_needed.signature.advice}",)
-    module.stack_frames = program.frames.finish()
+    if context.sizes_needed:
+        module.sizes_needed = context.sizes_needed
+        module.remarks += (f"{name} has symbolic sizes: {context.sizes_needed.signature.advice}",)
+    module.stack_frames = context.frames.finish()
     module.name_uniquely()
-    if program.has_unknowns:
+    if context.has_unknowns:
         module.remarks += remarks_on_unknowns(module)
     return module
 
@@ -109,18 +109,18 @@ def _symbols(contents: list[Operation]) -> dict[str, Operation]:
     return symbols
 
 
-def _read_body(program: Program, body: Body) -> list[Instruction]:
+def _read_body(context: ModuleContext, body: Body) -> list[Instruction]:
     operations = body.region.body
     if not operations or not operations[-1].name.endswith(".return"):
         raise (operations[-1].token if operations else body.owner).error("a region must end with a return")
     for operation in operations[:-1]:
         with blaming(operation.token):
-            _read_operation(Site(program, body, operation))
+            _read_operation(Site(context, body, operation))
     with blaming(operations[-1].token):
         results = [body.value(value_name(use), use).instr for use in operations[-1].operands]
         if body.finish:
             body.computation.root = body.finish(Builder(body.computation), results)
-            if program.refines:  # what is left of the size arithmetic
+            if context.refines:  # what is left of the size arithmetic
                 body.computation.remove_dead(*filter(size_constant, body.computation))
     return results
 
@@ -133,7 +133,7 @@ def _read_operation(site: Site) -> None:
         keep_attributes(site, unknown, nearest_attribute(unknown[0][0], name))
     if isinstance(given, Instruction):
         if given not in site.operands:
-            annotate(site.program, given, site.attributes, site.body.manual_axes)
+            annotate(site.context, given, site.attributes, site.body.manual_axes)
         given = [given] if len(site.types) == 1 else site.elements(given) if site.types else []
     if not compatible(found := TupleShape(x.shape for x in given), written := TupleShape(site.shapes)):
         raise HloError(f"the results are written as {written}, but the operands give {found}")

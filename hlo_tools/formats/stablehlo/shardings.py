@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.attributes import Attributes
 from hlo_tools.formats.stablehlo.meshes import mesh_shardings
-from hlo_tools.formats.stablehlo.site import Program
+from hlo_tools.formats.stablehlo.site import ModuleContext
 from hlo_tools.formats.text.shardings import read_sharding
 from hlo_tools.ir.shapes import Shape, TupleShape
 from hlo_tools.sharding.sharding import REPLICATED, Sharding
 
 
 def sharding_of(
-    program: Program, carriers: Sequence[Attributes], shape: Shape, manual_axes: frozenset[str] = frozenset()
+    context: ModuleContext, carriers: Sequence[Attributes], shape: Shape, manual_axes: frozenset[str] = frozenset()
 ) -> Sharding | None:
     """From the attributes of one value, or from those of each part of a tuple."""
-    listed = [_listed(program, attributes, manual_axes) for attributes in carriers]
+    listed = [_listed(context, attributes, manual_axes) for attributes in carriers]
     if not any(listed):
         return None
     parts = [part for found in listed for part in found or [REPLICATED]]
@@ -26,11 +26,11 @@ def sharding_of(
     return Sharding.tuple_of(parts)
 
 
-def _listed(program: Program, attributes: Attributes, manual_axes: frozenset[str]) -> list[Sharding]:
+def _listed(context: ModuleContext, attributes: Attributes, manual_axes: frozenset[str]) -> list[Sharding]:
     if "mhlo.sharding" in attributes and (text := attributes.string("mhlo.sharding")):
         return [read_sharding(text) if text.startswith("{") and text.endswith("}") else _serialized(text)]
     if "sdy.sharding" in attributes:
-        return [found.tiled(manual_axes) for found in mesh_shardings(program.mesh, attributes.raw("sdy.sharding"))]
+        return [found.tiled(manual_axes) for found in mesh_shardings(context.mesh, attributes.raw("sdy.sharding"))]
     return []
 
 

@@ -74,14 +74,14 @@ class Body:
 
 
 @dataclass
-class Program:
+class ModuleContext:
     """One module while it is read.
 
     Bodies wait their turn, so that regions and calls may nest to any depth. Only shape refinement cannot wait.
     """
 
     symbols: dict[str, Operation]
-    read: Callable[[Program, Body], list[Instruction]]
+    read: Callable[[ModuleContext, Body], list[Instruction]]
     refines: bool = False
     has_unknowns: bool = False
     has_sizes: bool = False  # whether the user gave values for the entry's symbolic sizes
@@ -133,23 +133,23 @@ def identifier(name: str) -> str:
 
 
 class Site(Builder):
-    def __init__(self, program: Program, body: Body, operation: Operation) -> None:
+    def __init__(self, context: ModuleContext, body: Body, operation: Operation) -> None:
         super().__init__(body.computation)
-        self.program, self.body, self.operation = program, body, operation
+        self.context, self.body, self.operation = context, body, operation
         self.attributes = Attributes(operation.attributes)
         self.values = [body.value(value_name(use), use) for use in operation.operands]
         self.operands = [value.instr for value in self.values]
         written, arrow = operation.type.results, operation.type.result_attributes is not None
         self.types = [read_type(type) for type in written[0 if arrow else len(written) - len(operation.results) :]]
         self.shapes = [type.shape for type in self.types]
-        self.metadata = program.frames.metadata(read_location(operation.location))
+        self.metadata = context.frames.metadata(read_location(operation.location))
         self.place = operation.token.place
         self.opened: list[Body] = []  # its regions and callees
         self.emitted: list[Instruction] = []
 
     def emit(self, op: Op, *operands: Instruction, shape: Shape | None = None, name: str | None = None) -> Instruction:
         shape = shape or op.infer(*(x.shape for x in operands))
-        if self.program.refines and (literal := folded(op, operands, shape)):
+        if self.context.refines and (literal := folded(op, operands, shape)):
             op, operands = ops.Constant(literal), ()
         instr = super().emit(op, *operands, shape=shape, name=name)
         instr.metadata, instr.place = self.metadata, self.place
@@ -170,19 +170,19 @@ class Site(Builder):
     def become(self, op: Op, operands: Sequence[Instruction] | None = None, shape: Shape | None = None) -> Instruction:
         """The usual translation: one instruction with the same operands and results, which the verifier checks."""
         operands, shape = self.operands if operands is None else operands, shape or self.shape
-        if self.program.refines and is_symbolic(shape):
+        if self.context.refines and is_symbolic(shape):
             for body in self.opened:
-                self.program.results_of(body)
+                self.context.results_of(body)
             try:
                 shape = refined(shape, op.infer(*(x.shape for x in operands)))
             except ShapeError:
-                if not self.program.sizes_needed:
+                if not self.context.sizes_needed:
                     raise
         return self.emit(op, *operands, shape=shape)
 
     def take_sizes(self, *found: Shape) -> None:
         """Refine the result by these shapes, for a rule that needs it before it emits."""
-        if self.program.refines and len(self.shapes) == 1:
+        if self.context.refines and len(self.shapes) == 1:
             for shape in found:
                 self.shapes = [refined(self.shape, shape)]
 
@@ -207,7 +207,7 @@ class Site(Builder):
     def captured(self, *regions: Region) -> dict[str, Value]:
         """The outer values that must be passed to these regions. Scalars and sizes are repeated inside, if constant."""
         used = {name: self.body.value(name, use) for region in regions for name, use in region.free.items()}
-        repeats = size_constant if self.program.refines else lambda _: None
+        repeats = size_constant if self.context.refines else lambda _: None
         return {name: x for name, x in used.items() if not _is_scalar_constant(x.instr) and not repeats(x.instr)}
 
     def open(self, region: Region, b: Builder, inputs: Sequence[Instruction], captured: dict[str, Value]) -> Body:
@@ -219,7 +219,7 @@ class Site(Builder):
             outer = self.body.value(name, use)
             body.scope[name] = outer._replace(instr=passed.get(name) or _repeated(outer.instr, b, copies, use))
         body.bind(inputs[:count])
-        self.program.bodies.append(body)
+        self.context.bodies.append(body)
         self.opened.append(body)
         return body
 
@@ -228,7 +228,7 @@ class Site(Builder):
         scope = {name: self.body.value(name, use) for name, use in region.free.items()}
         body = Body(region, self.computation, scope, self.operation.token, None, self.body.manual_axes)
         body.bind(inputs)
-        return self.program.results_of(body)
+        return self.context.results_of(body)
 
     def applied(self, region: Region) -> Computation:
         """A region that takes nothing but its arguments, as reducers and comparators do."""

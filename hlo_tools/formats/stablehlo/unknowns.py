@@ -32,7 +32,7 @@ def unknown_operation(site: Site) -> Instruction:
         raise UnsupportedError("this operation is not known", hint="; or ".join(filter(None, [MAY_BE_NEWER, nearest])))
     names = filter(is_inherent, operation.attributes)
     kept = tuple(ops.KeptAttribute(identifier(x), quote(_text(operation, x, operation.attributes[x]))) for x in names)
-    site.program.has_unknowns = True
+    site.context.has_unknowns = True
     return site.emit(ops.Unknown(identifier(operation.name), None, kept, nearest), *site.operands, shape=site.shape)
 
 
@@ -45,7 +45,7 @@ def keep_attributes(site: Site, unknown: Sequence[tuple[str, Any]], nearest: str
         ops.KeptAttribute(identifier(f"{operation.name}.{name}"), quote(_text(operation, name, value)))
         for name, value in unknown
     )
-    site.program.has_unknowns = True
+    site.context.has_unknowns = True
     site.computation.update(instr, op=ops.Unknown(instr.op.opcode, instr.op, kept, nearest))
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence, Sized
+from typing import TYPE_CHECKING
 
 from hlo_tools.errors import ShapeError
 from hlo_tools.ir.attributes import OperandAlias, WindowDim
-from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.shapes import (
     UNBOUNDED,
     ArrayShape,
@@ -21,6 +21,9 @@ from hlo_tools.ir.shapes import (
 )
 from hlo_tools.ir.types import ElementType, Kind
 
+if TYPE_CHECKING:
+    from hlo_tools.ir.graph import Computation
+
 Size = tuple[int, bool]  # a dimension's size, and whether that is only a bound
 
 _KIND_NAMES = {
@@ -31,6 +34,27 @@ _KIND_NAMES = {
     Kind.COMPLEX: "complex",
 }
 _LARGEST_INDEX = 2**62  # leaves room to add two positions in 64 bits
+
+_MAX_BYTES = 2**63
+
+
+def check_shape(shape: Shape) -> None:
+    for _, leaf in shape.leaves():
+        array = leaf.array if isinstance(leaf, BufferShape) else leaf
+        if not isinstance(array, ArrayShape):
+            continue
+        if array.dynamic and len(array.dynamic) != array.rank:
+            raise ShapeError(f"a shape of rank {array.rank} marks {len(array.dynamic)} dimensions as static or not")
+        extent = array.type.itemsize
+        for size in array.dims:
+            if size < 0 and size != UNBOUNDED:
+                raise ShapeError(f"{array} has a negative size")
+            extent *= max(size, 1)  # an empty array has strides too
+        if extent >= _MAX_BYTES:
+            raise ShapeError(f"{array} is too large: its size in bytes does not fit in 64 bits")
+        if array.layout and sorted(array.minor_to_major) != list(range(array.rank)):
+            hint = f"list each of {braces(range(array.rank))} exactly once"
+            raise ShapeError(f"the layout {array.layout} does not permute the dimensions of {array}", hint=hint)
 
 
 def size_of(shape: ArrayShape, dimension: int) -> Size:

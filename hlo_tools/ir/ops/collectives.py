@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING
 
 from hlo_tools.errors import ShapeError
 from hlo_tools.ir.attributes import ReplicaGroups, Verbatim
-from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.op import Op, Trait, always_printed, attributes, opcode
 from hlo_tools.ir.ops.checks import (
     check_array,
@@ -25,6 +25,9 @@ from hlo_tools.ir.ops.checks import (
 )
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, TupleShape, braces
 from hlo_tools.ir.types import S32, U32, Kind
+
+if TYPE_CHECKING:
+    from hlo_tools.ir.graph import Computation
 
 
 @opcode("replica-id")

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, field
+from typing import TYPE_CHECKING
 
 from hlo_tools.errors import ShapeError
 from hlo_tools.ir.attributes import DimLabels, FusionKind, OperandAlias, Precision, Verbatim, WindowDim
-from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.op import Op, Trait, opcode
 from hlo_tools.ir.ops.checks import check_callee, check_operand_aliases, check_result, check_same
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import PRED, S32
+
+if TYPE_CHECKING:
+    from hlo_tools.ir.graph import Computation
 
 
 @opcode("call", traits=Trait.CONTROL_FLOW)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hlo_tools.errors import ShapeError
-from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.op import Op, Trait, opcode
 from hlo_tools.ir.ops.checks import (
     check_count,
@@ -23,6 +22,9 @@ from hlo_tools.ir.ops.checks import (
 )
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, TupleShape, braces, sizes_agree
 from hlo_tools.ir.types import Kind
+
+if TYPE_CHECKING:
+    from hlo_tools.ir.graph import Computation
 
 
 @opcode("dynamic-slice", traits=Trait.MOVES_DATA)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY
+from typing import TYPE_CHECKING
 
 from hlo_tools.errors import ShapeError
 from hlo_tools.ir.attributes import OperandAlias
-from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.op import Op, Trait, attributes, opcode
 from hlo_tools.ir.ops.checks import check_array, check_callee, check_same, one_or_tuple, split_result
 from hlo_tools.ir.shapes import TOKEN, ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import U32
+
+if TYPE_CHECKING:
+    from hlo_tools.ir.graph import Computation
 
 
 @attributes

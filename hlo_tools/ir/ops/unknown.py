@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.op import Op, Trait, attributes
 from hlo_tools.ir.shapes import Shape
+
+if TYPE_CHECKING:
+    from hlo_tools.ir.graph import Computation
 
 _WORD = r'"(?:[^"\\]|\\.)*+"|[^%\s,{}()\[\]=:"]++(?!\s*=)'  # a whole string, or a word that is no key
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction
-from hlo_tools.ir.drafts import draft
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.types import ElementType, integer_type
 
 Operand = Instruction | float

@@ -17,7 +17,7 @@ from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.passes.shorthands import (
-    Step,
+    LoopBody,
     apply,
     blank,
     counted_loop,
@@ -67,7 +67,7 @@ def _starts(b: Builder, windows: Indexing, table: Instruction, number: Instructi
 
 
 def _repeat(
-    b: Builder, name: str, trips: int, changing: Sequence[Instruction], fixed: Sequence[Instruction], step: Step
+    b: Builder, name: str, trips: int, changing: Sequence[Instruction], fixed: Sequence[Instruction], step: LoopBody
 ) -> Sequence[Instruction]:
     """As `counted_loop`, but a single trip needs no loop."""
     if trips == 1:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
-from hlo_tools.ir.drafts import draft
 from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.types import integer_type
 from hlo_tools.passes.expand.float_parts import (

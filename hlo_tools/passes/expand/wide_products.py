@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
-from hlo_tools.ir.drafts import draft
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.types import F32, F64, integer_type
 from hlo_tools.passes.expand.float_parts import (
     bits_of,

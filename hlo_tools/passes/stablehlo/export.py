@@ -56,10 +56,10 @@ def _finds_smallest(instr: Instruction) -> bool:
 def _needs_static_shapes(instr: Instruction) -> bool:
     if isinstance(instr.op, ops.Broadcast | ops.Reshape):
         return sum(instr.array.dynamic) > 1 and UNBOUNDED not in instr.array.dims
-    return any(step.applies(instr) for step in _ON_STATIC_SHAPES) and not has_static_shapes(instr)
+    return any(legalization.applies(instr) for legalization in _ON_STATIC_SHAPES) and not has_static_shapes(instr)
 
 
-class _Step(NamedTuple):
+class _Legalization(NamedTuple):
     what: str  # that StableHLO lacks
     applies: _Test
     remedy: str | Callable[[Instruction, Builder], Instruction]  # a pass, or what gives an instruction's replacement
@@ -67,24 +67,24 @@ class _Step(NamedTuple):
 
 # These undo an earlier compilation. A bitcast comes first, since it needs the layouts that inlining loses.
 _ON_ANY_SHAPES = (
-    _Step("bitcast", _is(ops.Bitcast), "bitcast-decomposer"),
-    _Step("asynchronous operations", _is(ops.AsyncStart, ops.CopyStart, *SYNCHRONOUS), "convert-async-to-sync"),
-    _Step("calls to cuBLAS and cuDNN", _calls("__cublas", "__cudnn"), "library-call-expander"),
-    _Step("fusion", _is(ops.Fusion), "defuser"),
-    _Step("calls to TopK", _calls("TopK"), "topk-custom-call-rewriter"),
-    _Step("vectors of start indices", _has_vector_of_starts, "dynamic-index-splitter"),
-    _Step("convolution of two types", rewrites.convolves_two_types, rewrites.convolve_in_one_type),
+    _Legalization("bitcast", _is(ops.Bitcast), "bitcast-decomposer"),
+    _Legalization("asynchronous operations", _is(ops.AsyncStart, ops.CopyStart, *SYNCHRONOUS), "convert-async-to-sync"),
+    _Legalization("calls to cuBLAS and cuDNN", _calls("__cublas", "__cudnn"), "library-call-expander"),
+    _Legalization("fusion", _is(ops.Fusion), "defuser"),
+    _Legalization("calls to TopK", _calls("TopK"), "topk-custom-call-rewriter"),
+    _Legalization("vectors of start indices", _has_vector_of_starts, "dynamic-index-splitter"),
+    _Legalization("convolution of two types", rewrites.convolves_two_types, rewrites.convolve_in_one_type),
 )
 _ON_STATIC_SHAPES = (
-    _Step("topk of the smallest", _finds_smallest, "topk-decomposer"),
-    _Step("scan", _is(ops.Scan), "scan_expander"),
-    _Step("scaled-dot", _is(ops.ScaledDot), "scaled-dot-rewriter"),
-    _Step("shuffle", _is(ops.Shuffle), "shuffle-expander"),
-    _Step("stochastic-convert", _is(ops.StochasticConvert), "stochastic_convert_decomposer"),
-    _Step("rng-get-and-update-state", _is(ops.RngGetAndUpdateState), "rng-expander"),
-    _Step("dilated select-and-scatter", _selects_in_dilated_window, "select_and_scatter_expander"),
-    _Step("bitcast-convert of pred", _casts_pred, "bitcast_dtypes_expander"),
-    _Step("all-to-all of a tuple", rewrites.exchanges_tuple, rewrites.exchange_stacked),
+    _Legalization("topk of the smallest", _finds_smallest, "topk-decomposer"),
+    _Legalization("scan", _is(ops.Scan), "scan_expander"),
+    _Legalization("scaled-dot", _is(ops.ScaledDot), "scaled-dot-rewriter"),
+    _Legalization("shuffle", _is(ops.Shuffle), "shuffle-expander"),
+    _Legalization("stochastic-convert", _is(ops.StochasticConvert), "stochastic_convert_decomposer"),
+    _Legalization("rng-get-and-update-state", _is(ops.RngGetAndUpdateState), "rng-expander"),
+    _Legalization("dilated select-and-scatter", _selects_in_dilated_window, "select_and_scatter_expander"),
+    _Legalization("bitcast-convert of pred", _casts_pred, "bitcast_dtypes_expander"),
+    _Legalization("all-to-all of a tuple", rewrites.exchanges_tuple, rewrites.exchange_stacked),
 )
 
 
@@ -135,7 +135,7 @@ def _keeps_layout(module: Module, instr: Instruction) -> bool:
 
 def _rewrite(module: Module) -> list[str]:
     """Says what it has rewritten."""
-    done = [step.what for step in _ON_ANY_SHAPES if _take(step, module)]
+    done = [legalization.what for legalization in _ON_ANY_SHAPES if _take(legalization, module)]
     if instr := next(filter(_needs_static_shapes, module.instructions()), None):
         try:
             pad_inside(module)
@@ -144,17 +144,17 @@ def _rewrite(module: Module) -> list[str]:
             raise UnsupportedError(f"{need}, but {error.message}", place=error.place or instr.place) from None
         done.append(f"{instr.opcode} with these dynamic sizes")
     rewrites.list_all_to_all_groups(module)
-    return done + [step.what for step in _ON_STATIC_SHAPES if _take(step, module)]
+    return done + [legalization.what for legalization in _ON_STATIC_SHAPES if _take(legalization, module)]
 
 
-def _take(step: _Step, module: Module) -> bool:
+def _take(legalization: _Legalization, module: Module) -> bool:
     """Whether it rewrote anything. What a pass leaves as it is, the writer refuses or takes for a custom call."""
-    if not (found := list(filter(step.applies, module.instructions()))):
+    if not (found := list(filter(legalization.applies, module.instructions()))):
         return False
-    if isinstance(step.remedy, str):
-        run_pipeline(module, [step.remedy], Options(), [_Only(step.applies)])
+    if isinstance(legalization.remedy, str):
+        run_pipeline(module, [legalization.remedy], Options(), [_Only(legalization.applies)])
     else:
         for instr in found:
             assert instr.parent is not None
-            instr.parent.replace(instr, step.remedy(instr, Builder(instr.parent, instr)))
-    return set(filter(step.applies, module.instructions())) != set(found)
+            instr.parent.replace(instr, legalization.remedy(instr, Builder(instr.parent, instr)))
+    return set(filter(legalization.applies, module.instructions())) != set(found)

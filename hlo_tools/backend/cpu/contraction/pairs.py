@@ -13,10 +13,8 @@ from hlo_tools.backend.loop_ir.nodes import I32, Type, Value
 from hlo_tools.backend.target import Target
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim
-from hlo_tools.ir.builder import Builder
+from hlo_tools.ir.builder import DraftBuilder
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.op import Op
-from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.sizes import ceil_div
 
 _HALF = 16
@@ -76,7 +74,7 @@ def _can_pair(factor: GemmOperand, loop: Var) -> bool:
 
 
 def _paired(factor: GemmOperand, loop: Var, pair: Var) -> GemmOperand:
-    b, x, d = _Detached(), factor.instr, _dimension(factor, loop)
+    b, x, d = DraftBuilder(), factor.instr, _dimension(factor, loop)
     padding = [PadDim(0, size % 2 * (n == d), 0) for n, size in enumerate(x.array.dims)]
     x = b.pad(x, b.constant(x.array.type, 0), padding)
     low, high = (b.slice(x, d, first, x.array.dims[d], 2) for first in (0, 1))
@@ -85,13 +83,3 @@ def _paired(factor: GemmOperand, loop: Var, pair: Var) -> GemmOperand:
     values: dict[Var, Index] = {var: index_of(var) for var in vars_of(factor.point)} | {loop: index_of(pair) * 2}
     point = substituted(factor.point, values)
     return GemmOperand(both, (*point[:d], point[d] // 2, *point[d + 1 :]), factor.free)
-
-
-class _Detached(Builder):
-    """Builds instructions that belong to no computation."""
-
-    def __init__(self) -> None:
-        pass
-
-    def emit(self, op: Op, *operands: Instruction, shape: Shape | None = None, name: str | None = None) -> Instruction:
-        return Instruction(op, operands, shape or op.infer(*(x.shape for x in operands)))

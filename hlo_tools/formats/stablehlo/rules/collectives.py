@@ -31,7 +31,7 @@ def _group(site: Site) -> dict[str, Any]:
     """The fields that all collectives over groups have. Groups of uneven sizes are filled up with -1."""
     attributes, given = site.attributes, site.attributes.raw("replica_groups", [])
     if isinstance(given, Token) and given.head.endswith(".replica_group_mesh_axes"):
-        groups = mesh_groups(site.program.mesh, attributes.struct("replica_groups"))
+        groups = mesh_groups(site.context.mesh, attributes.struct("replica_groups"))
     else:
         groups = tuple(tuple(id for id in row if id != -1) for row in attributes.rows("replica_groups"))
     return {"channel_id": _channel(attributes), "replica_groups": ReplicaGroups(groups)}

@@ -21,9 +21,9 @@ from hlo_tools.ir.types import PRED
 def call(site: Site) -> Instruction | list[Instruction]:
     body, operands = specialised_callee(site, site.attributes.string("callee"))
     instr = site.become(ops.Call(body.computation), operands)
-    if not site.program.refines or not any(map(may_hold_sizes, site.shapes)):
+    if not site.context.refines or not any(map(may_hold_sizes, site.shapes)):
         return instr
-    constants = list(map(size_constant, site.program.results_of(body)))  # the callee may compute sizes
+    constants = list(map(size_constant, site.context.results_of(body)))  # the callee may compute sizes
     if not any(constants):
         return instr
     results = [instr] if len(site.shapes) == 1 else site.elements(instr)
@@ -58,7 +58,7 @@ def region_body(site: Site, name: str, operands: Sequence[Instruction]) -> tuple
 def pass_sizes(site: Site, body: Body, operands: Sequence[Instruction]) -> None:
     """Let a region see the constants that it gets whole."""
     for n, (x, parameter) in enumerate(zip(operands, body.computation.parameters, strict=False)):
-        if site.program.refines and x.shape is parameter.shape and (constant := size_constant(x)):
+        if site.context.refines and x.shape is parameter.shape and (constant := size_constant(x)):
             body.fix(n, constant)
 
 
@@ -112,7 +112,7 @@ def while_loop(site: Site) -> list[Instruction]:
 
 def _invariant_sizes(site: Site, body: Region) -> dict[int, Literal]:
     """The constants that a loop carries unchanged, by position. They may be sizes that its regions need."""
-    if not site.program.refines or not body.body:
+    if not site.context.refines or not body.body:
         return {}
     carried = enumerate(zip(site.operands, body.arguments, body.body[-1].operands, strict=False))
     kept = {
@@ -127,7 +127,7 @@ def conditional(site: Site) -> Instruction | list[Instruction]:
     if not regions or len(passed) not in (0, len(regions)):
         raise HloError("it takes a region for each branch, and one operand that chooses among them")
     inputs = [passed[n : n + 1] for n in range(len(regions))]  # until 2022, MHLO passed each branch a value
-    if site.program.refines and (constant := size_constant(selector)) and not selector.array.rank:
+    if site.context.refines and (constant := size_constant(selector)) and not selector.array.rank:
         # The other branches may be for other platforms, or make no sense at these sizes.
         index = int(constant.values()) ^ (selector.array.type is PRED)
         index = index if 0 <= index < len(regions) else -1

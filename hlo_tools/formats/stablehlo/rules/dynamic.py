@@ -21,7 +21,7 @@ class UnknownSizes(UnsupportedError):
 def constant_sizes(site: Site, x: Instruction, what: str) -> list[int]:
     if (values := known_sizes(x)) is None:
         hint = "they may follow from constants and from the sizes of arguments, but not from their values"
-        raise site.program.sizes_needed or UnknownSizes(f"HLO needs {what} to be constant", hint=hint)
+        raise site.context.sizes_needed or UnknownSizes(f"HLO needs {what} to be constant", hint=hint)
     return values
 
 
@@ -110,5 +110,5 @@ def _spans(site: Site, start: Instruction, limit: Instruction, strides: list[int
         return [max((size - 1) * step + 1, 0) for size, step in zipped(result=site.array.dims, strides=strides)]
     added = [x for x in limit.operands if x is not start] if isinstance(limit.op, ops.Add) else []
     if len(added) != 1:
-        raise site.program.sizes_needed or UnsupportedError("HLO needs the slice's sizes to be constant")
+        raise site.context.sizes_needed or UnsupportedError("HLO needs the slice's sizes to be constant")
     return constant_sizes(site, added[0], "the slice's sizes")

@@ -17,7 +17,7 @@ from hlo_tools.ir.sharding_annotations import DIRECTIONS
 
 
 def _shardings(site: Site, attribute: str) -> list[MeshSharding]:
-    return mesh_shardings(site.program.mesh, site.attributes.raw(attribute))
+    return mesh_shardings(site.context.mesh, site.attributes.raw(attribute))
 
 
 def _constrained(site: Site, attribute: str) -> Instruction:

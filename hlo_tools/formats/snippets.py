@@ -31,27 +31,27 @@ _BETWEEN_LITERALS = r"""(?:(?<=\\n['"]),(?=\n))?\s+"""  # a notebook keeps outpu
 _ESCAPES = {"n": " \r", "r": "  ", "t": "  ", "\\": "\\", "'": "'", '"': '"', "/": "/"}
 
 
-def passages(text: str) -> list[str]:
+def snippets(text: str) -> list[str]:
     """The parts of a text that may hold modules: at least one."""
     found = [block for lines in _channels(plain(text)) for block in _blocks(_unquoted(lines))]
     if len(found) == 1:
         return found
     # Where there is a whole module, a single instruction is only a quotation from it.
     for sign in (_MODULE_SIGN, _INSTRUCTION_SIGN):
-        if chosen := [passage for passage in found if re.search(sign, passage)]:
+        if chosen := [snippet for snippet in found if re.search(sign, snippet)]:
             return chosen
     return [plain(text)]
 
 
-def is_mlir(passage: str) -> bool:
+def is_mlir(snippet: str) -> bool:
     """Whether MLIR comes before any HLO. Each may quote the other in a string or a comment."""
-    if re.match(MLIR_START, passage):
+    if re.match(MLIR_START, snippet):
         return True
-    if not re.search(r"func(?:\.func| @| p)", passage):
+    if not re.search(r"func(?:\.func| @| p)", snippet):
         return False
     hlo = rf"HloModule \S+[,\r\n]|{_INSTRUCTION_SIGN}"
     signs = rf"(?<!:)//[^\n]*+|(?P<mlir>{MLIR_OPENING})|(?P<hlo>{hlo})"
-    return next((found.lastgroup for found in re.finditer(signs, passage) if found.lastgroup), None) == "mlir"
+    return next((found.lastgroup for found in re.finditer(signs, snippet) if found.lastgroup), None) == "mlir"
 
 
 def _channels(text: str) -> Iterator[str]:
