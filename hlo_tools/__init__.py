@@ -93,14 +93,14 @@ def verify(module: Module) -> None:
 
 def run_passes(module: Module, passes: Sequence[str], *, options: Mapping[str, object] | None = None) -> Module:
     """Verify the module, and give a new one that has been through the passes, such as "cse{layout_sensitive=true}"."""
-    from hlo_tools.options import Options
     from hlo_tools.platforms.registry import transforms
     from hlo_tools.plugins.loading import discover
+    from hlo_tools.report.dumps import user_options
 
     discover()
     if isinstance(passes, str):
         raise HloError(f"the passes must be a list of names, not the string {passes!r}")
-    return transforms(passes).optimize(module, Options.of(options))
+    return transforms(passes).optimize(module, user_options(options))
 
 
 def pass_names(*, value_preserving: bool = False) -> list[str]:
@@ -119,14 +119,14 @@ def compile(
 
     `partitioned=True` says that the module is already the program of each device, even if it does not look so.
     """
-    from hlo_tools.options import Options
     from hlo_tools.platforms import registry
     from hlo_tools.plugins.loading import discover
+    from hlo_tools.report.dumps import user_options
 
     discover()
     if partitioned:
         options = {**(options or {}), "is_spmd_partitioned_module": True}
-    return registry.find(platform).build(module, Options.of(options))
+    return registry.find(platform).build(module, user_options(options))
 
 
 def _proto_bytes(module: Module) -> bytes:

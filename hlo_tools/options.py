@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from hlo_tools.errors import HloError, nearest_hint
@@ -15,7 +15,7 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass(frozen=True)
 class Options:
-    """Each field is a flag under its own name."""
+    """Each field is a flag under its own name, but for the last two."""
 
     arch: str = ""  # a GPU's compute capability, such as 9.0
     bisect_limit: int = -1  # optional passes and rewrites stop after this many steps
@@ -47,7 +47,9 @@ class Options:
     xla_dump_compact_gte: bool = False
     xla_dump_hlo_as_long_text: bool = True
     xla_dump_disable_metadata: bool = False
-    others: tuple[tuple[str, str], ...] = ()  # no flag itself: the `xla_*` flags that only real XLA knows
+    others: tuple[tuple[str, str], ...] = ()  # the `xla_*` flags that only real XLA knows
+    # Makes the pages of `xla_dump_hlo_as_html`. Reports lie above the platforms, so `report/dumps.py` supplies it.
+    html_renderer: Callable[..., str] | None = field(default=None, repr=False)
 
     @staticmethod
     def of(flags: Mapping[str, object] | None) -> Options:
@@ -89,7 +91,7 @@ class Options:
         return {name: value for name, value in vars(self).items() if value != _DEFAULTS.get(name, value)}
 
 
-_DEFAULTS = {field.name: field.default for field in fields(Options) if field.name != "others"}
+_DEFAULTS = {x.name: x.default for x in fields(Options) if x.name not in ("others", "html_renderer")}
 
 
 def flag_name(spelling: str) -> str:

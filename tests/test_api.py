@@ -73,3 +73,11 @@ def test_the_examples_in_the_docs_run(example, request, monkeypatch):
         subprocess.run([sys.executable, "-c", example], check=True, timeout=120)
     else:
         exec(example, {})
+
+
+@pytest.mark.parametrize("entry", ["compile", "run_passes"])
+def test_dumps_as_html(tmp_path, entry):
+    module = hlo_tools.parse("ENTRY main { x = f32[4] parameter(0)  ROOT y = f32[4] negate(x) }")
+    options = {"xla_dump_to": tmp_path, "xla_dump_hlo_as_html": True}
+    getattr(hlo_tools, entry)(module, "interpreter" if entry == "compile" else ["dce"], options=options)
+    assert ["negate" in page.read_text() for page in tmp_path.glob("*.html")] == [True, True]

@@ -1,8 +1,12 @@
 """Rewrite the generated tables of docs/passes.md from the registry: `python -m tools.list_passes`."""
 
+import inspect
 from collections import defaultdict
+from pathlib import Path
 
+from hlo_tools import passes
 from hlo_tools.passes.registry import Pass, Pipeline, all_passes, canonical, spellings
+from hlo_tools.passes.rewriting import RULE_PASSES
 from hlo_tools.passes.simplify.algebraic.simplifier import RULES
 from hlo_tools.report.passes import heading
 from tools.pages import DOCS, filled, table
@@ -30,11 +34,16 @@ def _pass_row(entry: Pass | Pipeline) -> tuple[str, str]:
     return f"`{name}`{'' if entry.value_preserving else ' †'}", " ".join(notes)
 
 
+def _folder_of(entry: Pass) -> str:
+    function = RULE_PASSES[entry.name].rules[0].function if entry.name in RULE_PASSES else entry.function
+    return Path(inspect.getfile(function)).relative_to(Path(passes.__file__).parent).parts[0]
+
+
 def _passes() -> str:
     """A table for each folder of `passes`."""
     rows: dict[str, list[tuple[str, ...]]] = {purpose: [] for purpose in _PURPOSES}
     for entry in all_passes():
-        folder = "pipelines" if isinstance(entry, Pipeline) else entry.function.__module__.split(".")[2]
+        folder = "pipelines" if isinstance(entry, Pipeline) else _folder_of(entry)
         rows.setdefault(folder, []).append(_pass_row(entry))
     sections = (f"### {_PURPOSES.get(key, key)}\n\n{table(['Pass', 'What it does'], rows[key])}" for key in rows)
     return "\n".join(sections)
@@ -44,7 +53,7 @@ def _rules() -> str:
     names = defaultdict(list)
     for rule in RULES.rules:
         licence = f" ({rule.floats_need.name})" if rule.floats_need else ""
-        names[rule.function.__module__.rpartition(".")[2]].append(f"`{rule.name}`{licence}")
+        names[Path(inspect.getfile(rule.function)).stem].append(f"`{rule.name}`{licence}")
     return table(["File", "Rules"], [(f"`{file}.py`", ", ".join(rules)) for file, rules in names.items()])
 
 

@@ -16,6 +16,7 @@ from hlo_tools.cli.flags import debug_options, json_report, selection, selection
 from hlo_tools.debug.arguments.modes import ArgumentMode
 from hlo_tools.errors import HloError
 from hlo_tools.options import Options
+from hlo_tools.report.dumps import user_options
 
 if TYPE_CHECKING:
     from hlo_tools.debug.multihost.runner import Setup
@@ -205,7 +206,8 @@ def _setup(flags: dict[str, Any], options: Options, job: Job) -> Setup:
         "xla_dump_hlo_as_proto": flags["xla_dump_as_proto"],
     }
     debug = {name: value for name, value in execution.items() if name.startswith("xla_")}
-    options = Options.of(debug | dict(options.others) | options.changed() | {k: v for k, v in switches.items() if v})
+    turned_on = {k: v for k, v in switches.items() if v}
+    options = user_options(debug | dict(options.others) | options.changed() | turned_on)
     if flags["use_spmd_partitioning"] and not (no_passes or options.is_spmd_partitioned_module):
         options = dataclasses.replace(options, is_spmd_partitioned_module=False)
     return Setup(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hlo_tools.errors import HloError
 from hlo_tools.options import Options, flag_name
+from hlo_tools.report.dumps import user_options
 
 _QUOTED = r"""'(?P<literal>[^']*)'?|"(?P<escaped>(?:[^"\\]|\\.?)*)"?"""  # an open quote runs to the end
 _FLAG = re.compile(rf"\s*(?P<name>-[^\s=]*)(?:=(?:{_QUOTED}|(?P<bare>\S*)))?", re.DOTALL | re.ASCII)
@@ -17,7 +18,7 @@ _NAME_IN_A_DUMP = re.compile(r"(\d+\.)?module_\d+\.(.*\.)?debug_options")
 
 def gather(command_line: Mapping[str, str], file: str | None) -> Options:
     given = {**from_environment(os.environ.get("XLA_FLAGS", "")), **command_line}
-    return Options.of({**(from_file(file) if file else {}), **given})
+    return user_options({**(from_file(file) if file else {}), **given})
 
 
 def from_environment(text: str) -> dict[str, str]:

@@ -13,8 +13,8 @@ import jax
 from hlo_tools.errors import HloError
 from hlo_tools.jax import internals, lowering
 from hlo_tools.jax.program import Program
-from hlo_tools.options import Options
 from hlo_tools.platforms import registry
+from hlo_tools.report.dumps import user_options
 
 
 class Jitted:
@@ -28,7 +28,7 @@ class Jitted:
         jax_options: Mapping[str, Any],
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._platform, self._options = function, registry.find(platform), Options.of(options)
+        self._function, self._platform, self._options = function, registry.find(platform), user_options(options)
         self._traceable = _jax_jit(function, jax_options)
         self._static_positions, self._static_names = internals.static_arguments(self._traceable)
         self._programs: dict[Hashable, Program] = {}

@@ -128,11 +128,6 @@ def pass_names(value_preserving: bool = False) -> list[str]:
     return [entry.name for entry in all_passes() if entry.value_preserving or not value_preserving]
 
 
-def has_foreign_passes() -> bool:
-    """Whether code from outside this package has registered any, other than as a plug-in."""
-    return any(isinstance(x, Pass) and not x.function.__module__.startswith("hlo_tools.") for x in _TABLE.values())
-
-
 def find_pass(name: str) -> Pass | Pipeline:
     # The commonest passes come first, so that a short run need not import those of the backends.
     for package in ("hlo_tools.passes.pipelines", "hlo_tools.passes.simplify", "hlo_tools.passes"):

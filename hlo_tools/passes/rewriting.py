@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import sys
 from collections import deque
 from collections.abc import Callable
 from functools import cache
@@ -129,6 +128,9 @@ class Rules:
         return self.forced or (keeps_sharding and not old.has_control_edges)
 
 
+RULE_PASSES: dict[str, Rules] = {}  # the table of each pass that `rule_pass` has registered
+
+
 def rule_pass(name: str, help: str, *, forced: bool = False, required: bool = False) -> Rules:
     """Register a pass that does nothing but apply the table which this gives to each computation."""
     rules = Rules(forced=forced)
@@ -137,7 +139,7 @@ def rule_pass(name: str, help: str, *, forced: bool = False, required: bool = Fa
         rules.apply(computation, permit)
 
     apply.__doc__ = help
-    apply.__module__ = sys._getframe(1).f_globals["__name__"]  # the list of passes groups them by their files
+    RULE_PASSES[name] = rules
     computation_pass(name, required=required)(apply)
     return rules
 

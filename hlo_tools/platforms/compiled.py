@@ -101,10 +101,10 @@ class CompiledPlatform(Platform):
     def _compile(
         self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
     ) -> Executable:
+        options = self.for_running(options)
         if not isinstance(self.compile, Compiler):  # a child process or a plug-in gets the optimised module
             return super()._compile(module, options, observers, dump)
         check_order((*self.partitioner, *self.pipeline))
-        options = self.for_running(options)
         return self.compile(module, options, lambda module: self._optimize(module, options, observers, dump))
 
     def with_signature(self, module: Module, executable: Executable) -> Executable:

@@ -10,7 +10,6 @@ from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer
 from hlo_tools.passes.pipelines import PIPELINE
-from hlo_tools.passes.registry import has_foreign_passes
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
 from hlo_tools.platforms.executable import Executable
@@ -31,7 +30,8 @@ class _HostPlatform(CompiledPlatform):
     def _compile(
         self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
     ) -> Executable:
-        is_changed = self is not PLATFORM or options.schedules or has_foreign_passes() or Rules.have_foreign
+        # A plug-in's pass runs only in a pipeline that was extended with it, which makes another Platform.
+        is_changed = self is not PLATFORM or options.schedules or Rules.have_foreign
         if observers or options.dumps or is_changed:
             return super()._compile(module, options, observers, dump)
         program = cached_program(

@@ -24,6 +24,7 @@ from hlo_tools.runtime.distributed.devices import Grid
 if TYPE_CHECKING:
     from hlo_tools.passes.driver import Observer
     from hlo_tools.platforms.dumps.files import Dump
+    from hlo_tools.platforms.selection import PlatformPipeline
 
 Stage = Callable[[Module, Options], str]
 _LARGEST_GRID = 1 << 17  # compiling takes time and memory for each device
@@ -59,6 +60,12 @@ class Platform:
     def pipeline_name(self) -> str:
         """What dumps and the flags that choose passes call the whole pipeline."""
         return f"{self.name}_pipeline"
+
+    @property
+    def passes(self) -> PlatformPipeline:
+        from hlo_tools.platforms.selection import PlatformPipeline
+
+        return PlatformPipeline(self.name, self.pipeline_name, self.pipeline, self.required, self.compiles)
 
     def before_scheduling(self) -> Platform:
         """The platform with only those passes that lead to the stage `hlo`."""
@@ -175,9 +182,9 @@ class Platform:
         if dump and not (options.xla_dump_hlo_unoptimized_snapshots or self.foreign):
             from hlo_tools.platforms.dumps.files import PassDumper
 
-            dumpers.append(PassDumper(dump, module, platform))
+            dumpers.append(PassDumper(dump, module, platform.passes, platform.stages.get("buffer-assignment")))
         if platform.pipeline:
-            for_driver, choosers = selected(platform, options)
+            for_driver, choosers = selected(platform.passes, options)
             run_pipeline(module, platform.pipeline, for_driver, [*observers, *dumpers, *choosers])
         elif self.compiles:
             make_converts_explicit(module)  # as the driver does before any pass

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from hlo_tools.errors import HloError
 from hlo_tools.plugins.blame import blaming, fault
-from hlo_tools.plugins.loading import commit, origin_of
+from hlo_tools.plugins.loading import commit, registrant
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -33,7 +33,7 @@ def register_platform(
     `operations` lists the opcodes that it has, and expanders lower the others. `passes` run after those.
     Each of `stages` turns the module into a text for `hlo-opt --stage`.
     """
-    author = _Author(name, compile)
+    plugin = _PluginPlatform(name, compile, registrant())
     if isinstance(operations, str) or isinstance(passes, str):
         raise HloError(f"platform {name}: operations and passes must be lists of names, not strings")
     opcodes = None if operations is None else list(operations)
@@ -43,23 +43,23 @@ def register_platform(
 
         root = module.entry.root
         results = Parameters("the caller", [(root.name, leaf) for leaf in root.shape.arrays()])
-        run = author.function_from(compile, module)
+        run = plugin.function_from(compile, module)
 
         def run_checked(args: list[Array]) -> list[Array]:
             given = run(args)
             try:
                 return results.conform(given)
             except HloError as error:
-                raise author.fault(f"gave results that do not fit {root.shape}: {error.message}") from None
+                raise plugin.fault(f"gave results that do not fit {root.shape}: {error.message}") from None
 
         return run_checked
 
     def make() -> Platform:
         from hlo_tools.platforms.custom.operations import module_platform
 
-        return module_platform(name, checked, operations=opcodes, passes=passes, stages=author.stages(stages))
+        return module_platform(name, checked, operations=opcodes, passes=passes, stages=plugin.stages(stages))
 
-    author.register(make)
+    plugin.register(make)
 
 
 def register_loop_platform(
@@ -73,25 +73,25 @@ def register_loop_platform(
 
     Each of `stages` turns the program into a text for `hlo-opt --stage`.
     """
-    author = _Author(name, load)
+    plugin = _PluginPlatform(name, load, registrant())
 
     def make() -> Platform:
         from hlo_tools.platforms.custom.loops import loop_platform
 
         return loop_platform(
-            name, lambda program: author.function_from(load, program), version=version, stages=author.stages(stages)
+            name, lambda program: plugin.function_from(load, program), version=version, stages=plugin.stages(stages)
         )
 
-    author.register(make)
+    plugin.register(make)
 
 
-class _Author:
+class _PluginPlatform:
     """Calls a platform's own code, and blames its faults on the plug-in that brought it."""
 
-    def __init__(self, name: str, function: object) -> None:
+    def __init__(self, name: str, function: object, plugin: str) -> None:
         if not isinstance(name, str) or not name.strip() or not callable(function):
             raise HloError(f"a platform needs a name and a function, but got {name!r} and {function!r}")
-        self._name, self._what, self._plugin = name, f"the platform {name}", origin_of(function)
+        self._name, self._what, self._plugin = name, f"the platform {name}", plugin
 
     def register(self, make: Callable[[], Platform]) -> None:
         """The platform is made on first use, so that other commands do not import the compiler for it."""
@@ -99,8 +99,8 @@ class _Author:
 
         commit(lambda: register_later(self._name, make))
 
-    def fault(self, deed: str) -> Exception:
-        return fault(self._what, self._plugin, deed)
+    def fault(self, problem: str) -> Exception:
+        return fault(self._what, self._plugin, problem)
 
     def blamed(self, function: Callable[_P, _T]) -> Callable[_P, _T]:
         def call(*args: _P.args, **keywords: _P.kwargs) -> _T:

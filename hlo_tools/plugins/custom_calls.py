@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from hlo_tools.errors import HloError
 from hlo_tools.plugins.blame import blaming
-from hlo_tools.plugins.loading import commit, origin_of
+from hlo_tools.plugins.loading import commit, registrant
 
 if TYPE_CHECKING:
     from hlo_tools.ir.types import Array
@@ -24,9 +24,10 @@ def register_custom_call(target: str) -> Callable[[_Function], _Function]:
     If it has the keywords, it also gets `config`, the text of the `backend_config`, and `shape`, the result's.
     """
     _check_name(target)
+    plugin = registrant()
 
     def declare(function: _Function) -> _Function:
-        commit(partial(_register, target, partial(_python_routine, function, origin_of(function))))
+        commit(partial(_register, target, partial(_python_routine, function, plugin)))
         return function
 
     return declare

@@ -60,9 +60,12 @@ def plugin_flags() -> list[str]:
     return [f"--plugin={path}" for path in _files]
 
 
-def origin_of(function: object) -> str:
-    """The name of the plug-in that is being imported, or else that of the function's module."""
-    return _importing[-1][0] if _importing else getattr(function, "__module__", None) or "__main__"
+def registrant() -> str:
+    """Who is calling the `register_*` function that calls this: the plug-in being loaded, or else the calling module.
+
+    Each registration records the name, for messages.
+    """
+    return _importing[-1][0] if _importing else str(sys._getframe(2).f_globals.get("__name__", "__main__"))
 
 
 def commit(register: Callable[[], None]) -> None:

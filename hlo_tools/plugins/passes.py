@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.plugins.blame import blaming, fault
-from hlo_tools.plugins.loading import commit, origin_of
+from hlo_tools.plugins.loading import commit, registrant
 
 if TYPE_CHECKING:
     from hlo_tools.building.builder import Builder
@@ -39,11 +39,11 @@ def register_pass(
     homes = [platforms] if isinstance(platforms, str) else list(platforms)
     if (before and after) or ((before or after) and not homes):
         raise HloError(f"the pass {name} may have one of `before` and `after`, and only together with `platforms`")
+    plugin = registrant()
 
     def declare(function: _Pass) -> _Pass:
         from hlo_tools.passes import registry
 
-        plugin = origin_of(function)
         entry = registry.Pass(name, _checked_pass(name, function, plugin), False, value_preserving, False, plugin)
 
         def register() -> None:
@@ -99,12 +99,13 @@ def register_rule(*opcodes: str, fast_math: bool = False) -> Callable[[_Rule], _
     for opcode in opcodes:
         if opcode not in OPCODES:
             raise HloError(f"unknown opcode {opcode!r}", hint=nearest_hint(opcode, OPCODES))
+    plugin = registrant()
 
     def declare(function: _Rule) -> _Rule:
         from hlo_tools.passes.rewriting import Licence, Rule
         from hlo_tools.passes.simplify.algebraic.simplifier import RULES
 
-        plugin, classes = origin_of(function), tuple(OPCODES[opcode] for opcode in opcodes)
+        classes = tuple(OPCODES[opcode] for opcode in opcodes)
         rule = Rule(_checked_rule(function, plugin), classes, Licence.REROUND if fast_math else None, plugin)
         commit(lambda: RULES.add(rule))
         return function

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-import hlo_tools
 from hlo_tools import formats
 from hlo_tools.errors import HloError, nearest_hint
+from hlo_tools.ir.verifier import verify
 from hlo_tools.passes.driver import Observer
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Recording(NamedTuple):
 
 
 def record(module: Module, platform: Platform, options: Options) -> Recording:
-    hlo_tools.verify(module)
+    verify(module)
     steps = [Step("input", None, module.to_text(large_constants=False))]
 
     class Recorder(Observer):

@@ -1,5 +1,6 @@
 """Whole compilations on disk: a hit runs no pass, and any difference that matters is a miss."""
 
+import dataclasses
 import gc
 import importlib.util
 import os
@@ -36,7 +37,6 @@ X = np.eye(64, dtype=np.float32)
 def builds(tmp_path, monkeypatch):
     """It gains an item each time that the passes run."""
     monkeypatch.setenv("HLO_TOOLS_CACHE", str(tmp_path))
-    monkeypatch.setattr(platform, "has_foreign_passes", lambda: False)  # other tests register some
     monkeypatch.setattr(_sources, "digest", lambda: "as imported")  # even if a file is edited meanwhile
     calls, run = [], driver.run_pipeline
     monkeypatch.setattr(driver, "run_pipeline", lambda *args: calls.append(args) or run(*args))
@@ -115,11 +115,16 @@ def test_an_alias_and_an_instruction_set_miss(builds):
     assert len(builds) == 3
 
 
-def test_a_pass_from_outside_is_noticed(monkeypatch):
-    monkeypatch.setattr(registry, "_TABLE", {"dce": registry.find_pass("dce")})
-    assert not registry.has_foreign_passes()
+def test_only_a_pass_in_the_pipeline_bypasses_the_cache(builds, monkeypatch):
+    registry.all_passes()
+    monkeypatch.setattr(registry, "_TABLE", dict(registry._TABLE))
+    compiled()
     registry.module_pass("mine")(lambda module: None)
-    assert registry.has_foreign_passes()
+    compiled()
+    assert len(builds) == 1
+    extended = dataclasses.replace(platform.PLATFORM, pipeline=("mine", *platform.PLATFORM.pipeline))
+    extended.build(hlo_tools.parse(MIXED), Options())
+    assert len(builds) == 2
 
 
 def test_a_damaged_program_is_a_miss(builds, tmp_path):

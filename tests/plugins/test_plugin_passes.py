@@ -1,3 +1,4 @@
+import copy
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools import plugins
+from hlo_tools.passes.registry import find_pass
 
 TANH = "HloModule m\nENTRY e {\n x = f32[8] parameter(0)\n t = f32[8] tanh(x)\n ROOT r = f32[8] multiply(t, x)\n}"
 WRONG = """
@@ -73,7 +75,6 @@ def test_bisection_names_the_culprit(with_plugin, tmp_path, source, culprit):
 @pytest.mark.parametrize("source", [WRONG, WRONG_RULE], ids=["pass", "rule"])
 def test_the_disk_cache_serves_nothing_stale(with_plugin, tmp_path, monkeypatch, source):
     monkeypatch.setenv("HLO_TOOLS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("hlo_tools.platforms.cpu.has_foreign_passes", lambda: False)  # other tests add some
     hlo_tools.compile(hlo_tools.parse(TANH))
     assert list((tmp_path / "cache/programs").iterdir())
     with_plugin(source, "run-hlo-module --platform=cpu", TANH, status=1)
@@ -151,3 +152,8 @@ def test_the_examples_of_the_manual(request):
     simpler = hlo_tools.run_passes(module, ["drop-barriers", "algsimp"], options=fast).to_text()
     assert "opt-barrier(" not in simpler and "divide(" not in simpler
     np.testing.assert_allclose(hlo_tools.compile(module, options=fast).run([np.float32(1)]), [3 / np.e], rtol=1e-6)
+
+
+def test_a_registration_records_who_made_it_and_not_where_its_function_is_from():
+    plugins.register_pass("borrowed")(copy.copy)
+    assert find_pass("borrowed").plugin == __name__

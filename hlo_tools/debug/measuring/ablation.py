@@ -64,7 +64,8 @@ def ablate(workload: Workload, side: Side, seconds: float) -> Ablation:
 def _without(pass_: Pass, platform: Platform, options: Options) -> Options | None:
     """None if the platform cannot do without the pass."""
     without = dataclasses.replace(options, xla_disable_hlo_passes=(*options.xla_disable_hlo_passes, pass_.name))
-    is_optional = not pass_.required and pass_.name in selected(platform, without)[0].xla_disable_hlo_passes
+    disabled = selected(platform.passes, without)[0].xla_disable_hlo_passes
+    is_optional = not pass_.required and pass_.name in disabled
     return without if is_optional else None
 
 

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from hlo_tools.errors import HloError
@@ -18,7 +18,7 @@ from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer
 from hlo_tools.passes.registry import Pass
 from hlo_tools.platforms.dumps.styles import styled_text
-from hlo_tools.platforms.platform import Platform
+from hlo_tools.platforms.selection import PlatformPipeline
 
 _LONGEST_NAME = 120  # in bytes; it leaves room for the rest of a file name
 _module_numbers = itertools.count()
@@ -51,9 +51,8 @@ class Dump:
     def write_module(self, label: str, module: Module, steps: Sequence[tuple[str, str]] = ()) -> None:
         """`steps` are the passes that led to it, each with the text that it left. Only a page shows them."""
         if self.takes_page:
-            from hlo_tools.report.html.page import dumped_page
-
-            self.write_text(f"{label}.html", dumped_page(module, steps))
+            assert self.options.html_renderer, "options with xla_dump_hlo_as_html come from user_options"
+            self.write_text(f"{label}.html", self.options.html_renderer(module, steps))
         if self.takes_text:
             self.write_text(f"{label}.txt", styled_text(module, self.options))
         if self.takes_binary and self.options.xla_dump_hlo_as_dot:
@@ -88,16 +87,18 @@ class Dump:
 
 
 class PassDumper(Observer):
-    """Dumps one module on its way through the pipeline of one platform."""
+    """Dumps one module on its way through the pipeline of one platform. `buffers` gives its buffer assignment."""
 
-    def __init__(self, dump: Dump, module: Module, platform: Platform) -> None:
-        self._dump, self._platform = dump, platform
+    def __init__(
+        self, dump: Dump, module: Module, pipeline: PlatformPipeline, buffers: Callable[[Module, Options], str] | None
+    ) -> None:
+        self._dump, self._pipeline, self._buffers = dump, pipeline, buffers
         self._steps = itertools.count()
         self._last_pass, self._changed = "pipeline-start", True
         self._texts = [("input", module.to_text(large_constants=False))] if dump.takes_page else []
         # XLA's compilers and its hlo-opt spell these two names differently.
-        self._final = f"{platform.name}_after_optimizations" if platform.compiles else "after_optimization"
-        dump.write_module("before_optimizations" if platform.compiles else "before_optimization", module)
+        self._final = f"{pipeline.platform}_after_optimizations" if pipeline.compiles else "after_optimization"
+        dump.write_module("before_optimizations" if pipeline.compiles else "before_optimization", module)
         if dump.takes_binary:
             dump.write("debug_options", "".join(_option_lines(dump.options)).encode(errors="surrogateescape"))
 
@@ -113,12 +114,11 @@ class PassDumper(Observer):
     def finish(self, module: Module) -> None:
         self._write_step("pipeline-end", module)
         self._dump.write_module(self._final, module, self._texts)
-        buffers = self._platform.stages.get("buffer-assignment")
-        if buffers and module.is_scheduled and self._dump.takes_text:
+        if (buffers := self._buffers) and module.is_scheduled and self._dump.takes_text:
             self._dump.write_text(f"{self._final}-buffer-assignment.txt", buffers(module.clone(), self._dump.options))
 
     def _write_step(self, next_pass: str, module: Module) -> None:
-        options, pipeline = self._dump.options, self._platform.pipeline_name
+        options, pipeline = self._dump.options, self._pipeline.name
         pattern = options.xla_dump_hlo_pass_re
         if not pattern or not _finds(options.xla_dump_hlo_pipeline_re, pipeline):
             return

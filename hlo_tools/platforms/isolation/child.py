@@ -17,7 +17,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
@@ -86,6 +86,12 @@ class Child:
         if self._process:
             self._process.disown()
         self._process, self._lock = None, threading.Lock()
+
+
+@cache
+def shared_child(platform: str) -> Child:
+    """All uses of a built-in platform share one process, since starting it may take seconds."""
+    return Child(platform)
 
 
 class _Process:

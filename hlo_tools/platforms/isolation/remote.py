@@ -19,7 +19,7 @@ from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.platforms.executable import Executable
-from hlo_tools.platforms.isolation.child import Child, call_host
+from hlo_tools.platforms.isolation.child import Child, call_host, shared_child
 from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.registry import is_built_in
 from hlo_tools.runtime.distributed.devices import Grid
@@ -40,18 +40,13 @@ def isolated(platform: Platform, timeout: float | None = None) -> Platform:
     return dataclasses.replace(platform, compile=_Compiler(_home_of(platform), timeout))
 
 
-def child_for(platform: Platform) -> Child:
-    """All uses of a platform share one process, since starting it may take seconds."""
-    return _home_of(platform).child
-
-
 class _Home:
     """The process of one compiler."""
 
     def __init__(self, platform: Platform) -> None:
         # Ours can be imported by a fresh process. Any other may be a closure, which only a fork inherits.
         name, compile, is_ours = platform.name, platform.compile, is_built_in(platform)
-        self.child = Child(name, forked=not is_ours)
+        self.child = shared_child(name) if is_ours else Child(name, forked=True)
         self.compile: _Compile | int = compile if is_ours else id(compile)
         self.dropped: deque[int] = deque()  # executables that the child may forget
         _inherited[id(compile)] = compile

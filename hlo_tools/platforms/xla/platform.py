@@ -93,9 +93,9 @@ def flags_of(options: Options) -> dict[str, str]:
 
 
 def _optimized(backend: str, module: Module, options: Options) -> str:
-    from hlo_tools.platforms.isolation.remote import child_for
+    from hlo_tools.platforms.isolation.child import shared_child
 
-    return child_for(platform_for(backend)).call(_optimized_here, backend, module.to_text(), options)
+    return shared_child(platform_for(backend).name).call(_optimized_here, backend, module.to_text(), options)
 
 
 def _optimized_here(backend: str, text: str, options: Options) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
-import hlo_tools
+from hlo_tools import formats
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
@@ -100,7 +100,7 @@ def _in_default_form(text: str) -> str:
     """The page reads only the form that we print. Most dumps have it, and so need not be parsed."""
     if _INSTRUCTION.search(text) and not _OPERAND_SHAPE.search(text):
         return _LARGE_CONSTANT.sub("{...}", text)
-    return hlo_tools.parse(text).to_text(large_constants=False)
+    return formats.parse(text).to_text(large_constants=False)
 
 
 def _asset(name: str) -> str:
