@@ -9,16 +9,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import hlo_tools
 from hlo_tools import formats
 from hlo_tools.errors import HloError, nearest_hint
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.verifier import verify
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from hlo_tools.formats.dump_folder import DumpedModule
     from hlo_tools.ir.graph import Instruction
-    from hlo_tools.ir.module import Module
     from hlo_tools.options import Options
     from hlo_tools.platforms.platform import Platform
     from hlo_tools.report.steps import Recording, Step
@@ -65,12 +65,12 @@ class Request:
         from hlo_tools.report.steps import find_step
 
         if step := self.flags.get("step"):
-            module = hlo_tools.parse(find_step(self.steps(), step)[1].text)
+            module = formats.parse(find_step(self.steps(), step)[1].text)
         elif self.platform:
             return self.platform.optimize(self._end(0), self.options)
         else:
             module = self._end(-1)
-        hlo_tools.verify(module)
+        verify(module)
         return module
 
     @property
@@ -97,7 +97,7 @@ class Request:
         """Those of the dump, unless there is none or a pipeline was asked for. No pass runs before they are read."""
         from hlo_tools.report.steps import dumped_steps
 
-        if self.platform or isinstance(self.origin, hlo_tools.Module):
+        if self.platform or isinstance(self.origin, Module):
             yield from self.recording.steps
         else:
             yield from dumped_steps(self.origin)
@@ -114,9 +114,9 @@ class Request:
     def _end(self, which: int) -> Module:
         """The module before compilation (0) or after it (-1). A file has only one."""
         origin = self.origin
-        if isinstance(origin, hlo_tools.Module):
+        if isinstance(origin, Module):
             return origin
-        return hlo_tools.load(origin.steps[which].path if origin.steps else origin.snapshots[0])
+        return formats.load(origin.steps[which].path if origin.steps else origin.snapshots[0])
 
 
 def requests(
