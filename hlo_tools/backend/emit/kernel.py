@@ -69,11 +69,11 @@ class PhaseBuilder(LoopBuilder):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel.target, (PTR, I64, PTR))
         self.kernel = kernel
-        self._buffers, self.task, self._scratch = self.parameters
+        self._addresses, self.task, self._scratch = self.parameters
         self._scratch_bytes = 0
 
     def operand(self, number: int) -> Value:
-        return self.load(self.offset(self._buffers, number, PTR), PTR, invariant=True)
+        return self.load(self.offset(self._addresses, number, PTR), PTR, invariant=True)
 
     def result(self, number: int) -> Value:
         return self.operand(self.kernel.operand_count + number)

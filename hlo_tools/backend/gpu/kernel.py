@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from hlo_tools.backend.emit.kernel import Kernel, Phase, PhaseBuilder
 from hlo_tools.backend.gpu.device import WARP, GpuModel
+from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, PTR, Type, Value
 from hlo_tools.errors import UnsupportedError
@@ -71,8 +72,8 @@ class GridBuilder(PhaseBuilder):
         buffers = kernel.operand_count + kernel.result_count + 1
         LoopBuilder.__init__(self, kernel.target, [PTR] * buffers)
         self.kernel, self.device, self.threads = kernel, kernel.device, threads
-        self.block = self.task = self._pure("block", I64, ())
-        self.thread = self._pure("thread", I64, ())
+        self.block = self.task = self._pure(nodes.BlockId(), I64)
+        self.thread = self._pure(nodes.ThreadId(), I64)
         self.shared_bytes = self._stack_bytes = 0
 
     @property
@@ -98,7 +99,7 @@ class GridBuilder(PhaseBuilder):
         """The address of that many new bytes, common to the threads of a block."""
         offset = self.shared_bytes
         self.shared_bytes += round_up(nbytes, SHARED_ALIGNMENT)
-        return self.offset(self._pure("shared", PTR, ()), offset)
+        return self.offset(self._pure(nodes.SharedMemory(), PTR), offset)
 
     def stack(self, nbytes: int) -> Value:
         self._stack_bytes += nbytes
@@ -109,25 +110,21 @@ class GridBuilder(PhaseBuilder):
 
     def load_aligned(self, pointer: Value, type: Type) -> Value:
         """A vector of up to 16 bytes in one access. The address must be a multiple of its size."""
-        result = self._effect("load", type, (pointer,), _vector_bytes(type))
-        assert result is not None
-        return result
+        return self._impure(nodes.Load(pointer, alignment=_vector_bytes(type)), type)
 
     def store_aligned(self, pointer: Value, x: Value) -> None:
-        self._effect("store", None, (pointer, x), _vector_bytes(x.type))
+        self._effect(nodes.Store(pointer, x, alignment=_vector_bytes(x.type)))
 
-    def atomic(self, name: str, pointer: Value, x: Value) -> Value:
+    def atomic(self, name: nodes.AtomicName, pointer: Value, x: Value) -> Value:
         """add, and, or, xor, min, max, umin, umax or xchg on an I32 or I64 in memory. Returns what was there."""
         assert x.type in (I32, I64), x.type
-        result = self._effect("atomic", x.type, (pointer, x), name)
-        assert result is not None
-        return result
+        return self._impure(nodes.Atomic(name, pointer, x), x.type)
 
     # Cooperation
 
     def barrier(self) -> None:
         """Wait for every thread of the block, and see what they wrote. All must reach this same barrier."""
-        self._effect("barrier", None, ())
+        self._effect(nodes.Barrier())
 
     def warp_shuffle(self, x: Value, lane: Value | int) -> Value:
         """The scalar `x` of another thread of this warp, `lane` modulo 32. All 32 must reach this same shuffle."""
@@ -144,9 +141,7 @@ class GridBuilder(PhaseBuilder):
 
     def _shuffle_word(self, x: Value, lane: Value | int) -> Value:
         word, source = (self.resize(value, I32, signed=False) for value in (x, self.index(lane)))
-        result = self._effect("warp_shuffle", I32, (word, source & WARP - 1))
-        assert result is not None
-        return result
+        return self._impure(nodes.WarpShuffle(word, source & WARP - 1), I32)
 
     # Launching
 

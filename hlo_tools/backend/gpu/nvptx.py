@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, Launch
 from hlo_tools.backend.llvm.render import Renderer
-from hlo_tools.backend.loop_ir.nodes import Simple, Type, Value
+from hlo_tools.backend.loop_ir import nodes
+from hlo_tools.backend.loop_ir.nodes import Effect, Expression, Type, Value
 from hlo_tools.errors import InternalError
 
 # The intrinsics that become exact instructions. Most others become calls to a C library, which end the process here.
@@ -16,7 +16,6 @@ _INTRINSICS = frozenset(
     {"abs", "smin", "smax", "umin", "umax", "popcount", "clz", "rotl"}
     | {"sqrt", "fma", "floor", "ceil", "trunc", "roundeven", "copysign", "minimum", "maximum"}
 )
-_HOST_ONLY = ("call", "prefetch")
 _WHOLE_WARP, _LAST_LANE = "i32 -1", "i32 31"
 
 
@@ -51,36 +50,41 @@ class _KernelRenderer(Renderer):
             ]
         return "ptr %table"
 
-    def simple(self, statement: Simple) -> None:
-        if statement.op in _HOST_ONLY:
-            raise InternalError(f"kernel {self._name} has a `{statement.op}`, which a GPU cannot do")
-        super().simple(statement)
-        if statement.op == "stack":  # it is of a fixed size only in the entry block, and no loop is open around it
+    def assign(self, result: Value, op: Expression) -> None:
+        super().assign(result, op)
+        if isinstance(op, nodes.Stack):  # it is of a fixed size only in the entry block, and no loop is open around it
             self.lines.insert(0, self.lines.pop())
 
-    def expression(self, statement: Simple, type: Type, name: str) -> str:
-        match statement.op:
-            case "block":
+    def expression(self, op: Expression, type: Type, name: str) -> str:
+        match op:
+            case nodes.BlockId():
                 return self._number("ctaid", self._launch.blocks, name)
-            case "thread":
+            case nodes.ThreadId():
                 return self._number("tid", self._launch.threads, name)
-            case "shared":
+            case nodes.SharedMemory():
                 memory, size = f"{self._name}_shared", max(1, self._launch.shared_bytes)
                 self.declarations[memory] = (
                     f"@{memory} = internal addrspace(3) global [{size} x i8] undef, align {SHARED_ALIGNMENT}"
                 )
                 return f"addrspacecast ptr addrspace(3) @{memory} to ptr"
-            case "warp_shuffle":
-                arguments = [_WHOLE_WARP, *map(self.typed, statement.operands), _LAST_LANE]
+            case nodes.WarpShuffle():
+                arguments = [_WHOLE_WARP, *map(self.typed, op), _LAST_LANE]
                 return self.call("i32", "llvm.nvvm.shfl.sync.idx.i32", arguments)
-        return super().expression(statement, type, name)
+        return super().expression(op, type, name)
 
-    def effect(self, op: str, operands: tuple[Value, ...], detail: Any) -> str:
-        if op == "barrier":
-            return self.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", ["i32 0"])
-        return super().effect(op, operands, detail)
+    def effect(self, op: Effect) -> None:
+        match op:
+            case nodes.Barrier():
+                self.lines.append(self.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", ["i32 0"]))
+            case nodes.Prefetch():
+                raise InternalError(f"kernel {self._name} has a `prefetch`, which a GPU cannot do")
+            case _:
+                super().effect(op)
 
-    def intrinsic(self, op: str, type: Type, operands: tuple[Value, ...]) -> str:
+    def call_operation(self, returns: str, op: nodes.Call) -> str:
+        raise InternalError(f"kernel {self._name} has a `call`, which a GPU cannot do")
+
+    def intrinsic(self, op: nodes.ArithmeticName, type: Type, operands: tuple[Value, ...]) -> str:
         if op not in _INTRINSICS:
             raise InternalError(f"kernel {self._name} has a `{op}`, which PTX has no exact instruction for")
         return super().intrinsic(op, type, operands)

@@ -11,7 +11,7 @@ from hlo_tools.backend.interface import Unit
 from hlo_tools.backend.llvm.cache import object_code, toolchain
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.llvm.render import module_text
-from hlo_tools.backend.loop_ir.nodes import Block, For, Function, If, While
+from hlo_tools.backend.loop_ir.nodes import Function, walk
 from hlo_tools.backend.target import Target
 from hlo_tools.runtime.cpu import native
 from hlo_tools.runtime.cpu.linker import NativeCode
@@ -50,7 +50,7 @@ class NativeAssembler:
             self._objects.append(self._submit({unit.name: function}, unit.inlined))
             return
         self._batch[unit.name] = function
-        self._batch_statements += _statement_count(function.body)
+        self._batch_statements += sum(1 for _ in walk(function.body))
         if self._batch_statements >= min(_FIRST_BATCH_STATEMENTS * (len(self._objects) + 1), _BATCH_STATEMENTS):
             self._flush()
 
@@ -70,14 +70,6 @@ class NativeAssembler:
         self, functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None
     ) -> Future[bytes]:
         return self._threads.submit(object_code, module_text(functions, inlined), self._target)
-
-
-def _statement_count(block: Block) -> int:
-    count = len(block.statements)
-    for statement in block.statements:
-        if isinstance(statement, For | While | If):
-            count += sum(_statement_count(part) for part in statement if isinstance(part, Block))
-    return count
 
 
 @cache

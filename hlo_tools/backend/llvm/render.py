@@ -6,11 +6,24 @@ import hashlib
 import struct
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from hlo_tools.backend.loop_ir.nodes import BOOL, Block, For, Function, If, Simple, Type, Value, While
+from hlo_tools.backend.loop_ir import nodes
+from hlo_tools.backend.loop_ir.nodes import (
+    BOOL,
+    Assign,
+    Block,
+    Effect,
+    Expression,
+    For,
+    Function,
+    If,
+    Type,
+    Value,
+    While,
+)
+from hlo_tools.errors import InternalError
 
 _FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
 _INSTRUCTIONS = {"add", "sub", "mul", "div", "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr"}
@@ -85,14 +98,16 @@ class Renderer:
 
     def block(self, block: Block) -> None:
         for statement in block.statements:
-            if isinstance(statement, Simple):
-                self.simple(statement)
+            if isinstance(statement, Assign):
+                self.assign(statement.result, statement.op)
             elif isinstance(statement, For):
                 self.for_loop(statement)
             elif isinstance(statement, While):
                 self.while_loop(statement)
-            else:
+            elif isinstance(statement, If):
                 self.branch(statement)
+            else:
+                self.effect(statement)
 
     def new_labels(self, *words: str) -> list[str]:
         self.labels += 1
@@ -110,7 +125,7 @@ class Renderer:
         ]
 
     def for_loop(self, loop: For) -> None:
-        """The test comes at the bottom, as no pass will rotate the loop for us."""
+        """The test comes at the bottom, since no pass of LLVM will rotate the loop."""
         body, done = self.new_labels("loop", "done")
         index, start, stop, before = self.name(loop.counter), self.name(loop.start), self.name(loop.stop), self.label
         first, last = loop.start.constant, loop.stop.constant
@@ -163,64 +178,80 @@ class Renderer:
 
     # Operations
 
-    def simple(self, statement: Simple) -> None:
-        op, result, operands, detail = statement
-        if result is None:
-            self.lines.append(self.effect(op, operands, detail))
-        elif op == "table":
-            self.names[result] = self.table(detail)
-        elif op in _INSTRUCTIONS:
-            x, y = operands
-            prefix = "f" if result.type.is_float else ""
-            self.lines.append(f"%v{result.number} = {prefix}{op} {type_text(x.type)} {self.name(x)}, {self.name(y)}")
+    def assign(self, result: Value, op: Expression) -> None:
+        if isinstance(op, nodes.Table):
+            self.names[result] = self.table(op.data)
         else:
-            text = self.expression(statement, result.type, f"%v{result.number}")
-            self.lines.append(f"%v{result.number} = {text}")
+            name = self.names[result] = f"%v{result.number}"
+            text = self.expression(op, result.type, name)
+            self.lines.append(f"{name} = {text}")
 
-    def expression(self, statement: Simple, type: Type, name: str) -> str:
-        op, _, operands, detail = statement
-        match op:
-            case "offset":
-                return f"getelementptr {type_text(detail)}, {self.typed(*operands)}"
-            case "load" | "gather":
-                return self.read(op, type, operands, name, detail)
-            case "atomic":
-                return f"atomicrmw {detail} {self.typed(*operands)} monotonic"
-            case "cast":
-                return f"{detail} {self.typed(*operands)} to {type_text(type)}"
-            case "compare":
-                x, y = operands
-                return f"{'f' if x.type.is_float else 'i'}cmp {detail} {self.typed(x)}, {self.name(y)}"
-            case "select" | "neg" | "extract" | "insert":
-                word = {"neg": "fneg", "extract": "extractelement", "insert": "insertelement"}.get(op, op)
-                return f"{word} {self.typed(*operands)}"
-            case "splat":
-                self.lines.append(
-                    f"{name}.one = insertelement {type_text(type)} poison, {self.typed(*operands)}, i64 0"
-                )
-                vectors = f"{type_text(type)} {name}.one, {type_text(type)} poison"
-                return f"shufflevector {vectors}, <{type.lanes} x i32> zeroinitializer"
-            case "shuffle":
+    def expression(self, op: Expression, type: Type, name: str) -> str:
+        """The right side of the line that defines `name`. Any lines that must come before it are added here."""
+        match op:  # the commonest first
+            case nodes.Binary() if op.name in _INSTRUCTIONS:
+                return f"{'f' * type.is_float}{op.name} {type_text(type)} {self.name(op.x)}, {self.name(op.y)}"
+            case nodes.Offset():
+                return f"getelementptr {type_text(op.element)}, {self.typed(op.pointer, op.distance)}"
+            case nodes.Load() if op.mask is None:
+                return f"load {type_text(type)}, {self.typed(op.pointer)}, align {op.alignment or type.bits // 8}"
+            case nodes.Convert():
+                return f"{op.name} {self.typed(op.x)} to {type_text(type)}"
+            case nodes.Fma():
+                return self.intrinsic("fma", type, op)
+            case nodes.Compare():
+                return f"{'f' if op.x.type.is_float else 'i'}cmp {op.predicate} {self.typed(op.x)}, {self.name(op.y)}"
+            case nodes.Select():
+                return f"select {self.typed(*op)}"
+            case nodes.Binary():
+                return self.intrinsic(op.name, type, (op.x, op.y))
+            case nodes.Unary():
+                return f"fneg {self.typed(op.x)}" if op.name == "neg" else self.intrinsic(op.name, type, (op.x,))
+            case nodes.Shuffle(x, y, lanes):
                 pattern = Type("i", 32, type.lanes)
-                return f"shufflevector {self.typed(*operands)}, {type_text(pattern)} {constant_text(pattern, detail)}"
-            case "stack":
-                return f"alloca [{detail} x i8], align 64"
-            case "call":
-                return self.call_statement(type_text(type), operands, detail)
-        return self.intrinsic(op, type, operands)
+                return f"shufflevector {self.typed(x, y)}, {type_text(pattern)} {constant_text(pattern, lanes)}"
+            case nodes.Splat(x):
+                vector = type_text(type)
+                self.lines.append(f"{name}.one = insertelement {vector} poison, {self.typed(x)}, i64 0")
+                return f"shufflevector {vector} {name}.one, {vector} poison, <{type.lanes} x i32> zeroinitializer"
+            case nodes.Extract():
+                return f"extractelement {self.typed(*op)}"
+            case nodes.Insert():
+                return f"insertelement {self.typed(*op)}"
+            case nodes.Load(pointer, mask):
+                return self.masked_read("load", type, *self.first_address(type, pointer), mask)
+            case nodes.Gather(pointer, offsets, mask):
+                return self.masked_read(
+                    "gather", type, *self.lane_addresses(type, pointer, offsets, f"{name}.at"), mask
+                )
+            case nodes.Atomic():
+                return f"atomicrmw {op.name} {self.typed(op.pointer, op.x)} monotonic"
+            case nodes.Stack(nbytes):
+                return f"alloca [{nbytes} x i8], align 64"
+            case nodes.Call():
+                return self.call_operation(type_text(type), op)
+        raise InternalError(f"this target has no {op.__class__.__name__}")
 
-    def effect(self, op: str, operands: tuple[Value, ...], detail: Any) -> str:
+    def effect(self, op: Effect) -> None:
         match op:
-            case "store" | "scatter":
-                return self.write(op, operands, detail)
-            case "copy":
-                return self.call("void", "llvm.memcpy.p0.p0.i64", [*map(self.typed, operands), "i1 0"])
-            case "prefetch":
-                return self.call("void", "llvm.prefetch.p0", [self.typed(*operands), "i32 0", "i32 3", "i32 1"])
-        assert op == "call", op
-        return self.call_statement("void", operands, detail)
+            case nodes.Store() if op.mask is None:
+                text = f"store {self.typed(op.x, op.pointer)}, align {op.alignment or op.x.type.bits // 8}"
+            case nodes.Store(pointer, x, mask):
+                text = self.masked_write("store", x, *self.first_address(x.type, pointer), mask)
+            case nodes.Scatter(pointer, offsets, x, mask):
+                addresses = self.lane_addresses(x.type, pointer, offsets, f"%{self.new_labels('at')[0]}")
+                text = self.masked_write("scatter", x, *addresses, mask)
+            case nodes.Copy():
+                text = self.call("void", "llvm.memcpy.p0.p0.i64", [*map(self.typed, op), "i1 0"])
+            case nodes.Prefetch(pointer):
+                text = self.call("void", "llvm.prefetch.p0", [self.typed(pointer), "i32 0", "i32 3", "i32 1"])
+            case nodes.Call():
+                text = self.call_operation("void", op)
+            case _:
+                raise InternalError(f"this target has no {op.__class__.__name__}")
+        self.lines.append(text)
 
-    def intrinsic(self, op: str, type: Type, operands: tuple[Value, ...]) -> str:
+    def intrinsic(self, op: nodes.ArithmeticName, type: Type, operands: tuple[Value, ...]) -> str:
         arguments = [self.typed(x) for x in operands]
         if op == "rotl":
             arguments.insert(0, arguments[0])
@@ -229,44 +260,30 @@ class Renderer:
         name = "fabs" if op == "abs" and type.is_float else _INTRINSIC_NAMES.get(op, op)
         return self.call(type_text(type), f"llvm.{name}.{_suffix(type)}", arguments)
 
-    def read(self, op: str, type: Type, operands: tuple[Value, ...], name: str, alignment: int | None) -> str:
-        if len(operands) == 1:
-            return f"load {type_text(type)}, {self.typed(*operands)}, align {alignment or type.bits // 8}"
-        if op == "gather":
-            (address, suffix), mask = self.lane_addresses(type, operands, f"{name}.at"), operands[2:]
-        else:
-            (address, suffix), mask = self.first_address(type, operands[0]), operands[1:]
+    def masked_read(self, kind: str, type: Type, address: str, suffix: str, mask: Value | None) -> str:
         arguments = [address, self.mask(type, mask), f"{type_text(type)} zeroinitializer"]
-        return self.call(type_text(type), f"llvm.masked.{op}.{suffix}", arguments)
+        return self.call(type_text(type), f"llvm.masked.{kind}.{suffix}", arguments)
 
-    def write(self, op: str, operands: tuple[Value, ...], alignment: int | None) -> str:
-        x, *mask = operands[2 if op == "scatter" else 1 :]
-        if op == "scatter":
-            address, suffix = self.lane_addresses(x.type, operands, f"%{self.new_labels('at')[0]}")
-        elif mask:
-            address, suffix = self.first_address(x.type, operands[0])
-        else:
-            return f"store {self.typed(x, operands[0])}, align {alignment or x.type.bits // 8}"
-        return self.call("void", f"llvm.masked.{op}.{suffix}", [self.typed(x), address, self.mask(x.type, mask)])
+    def masked_write(self, kind: str, x: Value, address: str, suffix: str, mask: Value | None) -> str:
+        return self.call("void", f"llvm.masked.{kind}.{suffix}", [self.typed(x), address, self.mask(x.type, mask)])
 
     def first_address(self, type: Type, pointer: Value) -> tuple[str, str]:
         """The address argument of a masked access, and the end of its intrinsic's name."""
         return f"ptr align {type.bits // 8} {self.name(pointer)}", f"{_suffix(type)}.p0"
 
-    def lane_addresses(self, type: Type, operands: tuple[Value, ...], name: str) -> tuple[str, str]:
-        """Likewise for a gather or a scatter, whose operands start with a pointer and its offsets."""
-        self.lines.append(f"{name} = getelementptr {type_text(type.scalar)}, {self.typed(*operands[:2])}")
+    def lane_addresses(self, type: Type, pointer: Value, offsets: Value, name: str) -> tuple[str, str]:
+        """Likewise for a gather or a scatter."""
+        self.lines.append(f"{name} = getelementptr {type_text(type.scalar)}, {self.typed(pointer, offsets)}")
         return f"<{type.lanes} x ptr> align {type.bits // 8} {name}", f"{_suffix(type)}.v{type.lanes}p0"
 
-    def mask(self, type: Type, given: Sequence[Value]) -> str:
-        assert type.lanes > 1, "only vectors can be masked"
+    def mask(self, type: Type, given: Value | None) -> str:
         every_lane = BOOL.vector(type.lanes)
-        return self.typed(*given) or f"{type_text(every_lane)} {constant_text(every_lane, 1)}"
+        return self.typed(given) if given else f"{type_text(every_lane)} {constant_text(every_lane, 1)}"
 
-    def call_statement(self, returns: str, operands: tuple[Value, ...], callee: str | None) -> str:
-        if callee is None:
-            return f"call {returns} {self.name(operands[0])}({self.typed(*operands[1:])})"
-        return self.call(returns, callee, [self.typed(x) for x in operands])
+    def call_operation(self, returns: str, op: nodes.Call) -> str:
+        if isinstance(op.callee, Value):
+            return f"call {returns} {self.name(op.callee)}({self.typed(*op.arguments)})"
+        return self.call(returns, op.callee, [self.typed(x) for x in op.arguments])
 
     def call(self, returns: str, callee: str, arguments: list[str]) -> str:
         if callee not in self.declarations:

@@ -5,26 +5,30 @@ docs/loop-ir.md is the specification. The form is released: a change to it needs
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from hlo_tools.backend.loop_ir.nodes import Block, For, Function, If, Simple, Statement, Type, Value, While
+from hlo_tools.backend.loop_ir import nodes
+from hlo_tools.backend.loop_ir.nodes import (
+    Assign,
+    Block,
+    For,
+    Function,
+    If,
+    Operation,
+    Statement,
+    Type,
+    Value,
+    While,
+    operands_of,
+)
+from hlo_tools.backend.loop_ir.printer import mnemonic
 
 VERSION = 1
 
 Data = dict[str, Any]
-
-# The key under which an operation keeps its detail. That of a cast is the name of the operation itself.
-_DETAILS: dict[str, Callable[[Any], Data]] = {
-    "call": lambda name: {"callee": _identifier(name)},
-    "compare": lambda predicate: {"predicate": predicate},
-    "cast": lambda name: {"op": name},
-    "offset": lambda element: {"stride": element.bits // 8},
-    "stack": lambda nbytes: {"bytes": nbytes},
-    "table": lambda data: {"hex": data.hex()},
-}
 
 
 def function_data(name: str, function: Function) -> Data:
@@ -41,9 +45,8 @@ def _block(block: Block) -> Data:
 
 def _statement(statement: Statement) -> Data:
     match statement:
-        case Simple(op, result, operands, detail):
-            data = {"op": op, "operands": _values(operands), "results": _values([result] if result else [])}
-            return data | _DETAILS[op](detail) if op in _DETAILS else data
+        case Assign(result, op):
+            return _operation(op, [result])
         case For(counter, start, stop, step, initial, carried, body, results):
             bounds = {"counter": _value(counter), "start": _value(start), "stop": _value(stop), "step": step}
             return _head("for", initial, results) | bounds | {"carried": _values(carried), "body": _block(body)}
@@ -52,6 +55,25 @@ def _statement(statement: Statement) -> Data:
             return _head("while", initial, results) | {"carried": _values(carried)} | blocks
         case If(condition, then, otherwise, results):
             return _head("if", [condition], results) | {"then": _block(then), "else": _block(otherwise)}
+    return _operation(statement, [])
+
+
+def _operation(op: Operation, results: list[Value]) -> Data:
+    data = _head(mnemonic(op), operands_of(op), results)
+    match op:
+        case nodes.Call(str(callee)):
+            return data | {"callee": _identifier(callee)}
+        case nodes.Compare(predicate):
+            return data | {"predicate": predicate}
+        case nodes.Convert(name):
+            return data | {"op": name}
+        case nodes.Offset(element=element):
+            return data | {"stride": element.bits // 8}
+        case nodes.Stack(nbytes):
+            return data | {"bytes": nbytes}
+        case nodes.Table(content):
+            return data | {"hex": content.hex()}
+    return data
 
 
 def _head(op: str, operands: Iterable[Value], results: Iterable[Value]) -> Data:

@@ -1,58 +1,60 @@
-"""The types, values and statements of the loop IR."""
+"""The data structures of the loop IR: types, values, operations, control flow and functions.
+
+`verifier.py` states the types that each operation takes and gives.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache
+from typing import Literal, NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from hlo_tools.backend.loop_ir.builder import LoopBuilder, Operand
+from hlo_tools.backend.target import Target
+
+# Types and values
 
 
 class Type(NamedTuple):
     """A scalar, or a vector of `lanes` scalars. Integers have no sign: the operations do."""
 
-    kind: str  # "i", "f" or "ptr"
+    kind: Literal["i", "f", "bf", "ptr"]
     bits: int
     lanes: int = 1
 
     @property
     def is_float(self) -> bool:
-        return self.kind == "f"
+        return self.kind in ("f", "bf")
+
+    @property
+    def is_16_bit_float(self) -> bool:
+        """f16 and bf16 can be loaded, stored, moved between lanes and converted. Arithmetic on them is done in f32."""
+        return self.bits == 16 and self.kind != "i"
 
     @property
     def scalar(self) -> Type:
-        return Type(self.kind, self.bits)
+        return _type(self.kind, self.bits, 1)
 
     @property
     def as_integer(self) -> Type:
-        return Type("i", self.bits, self.lanes)
+        return _type("i", self.bits, self.lanes)
 
     def vector(self, lanes: int) -> Type:
-        return Type(self.kind, self.bits, lanes)
+        return _type(self.kind, self.bits, lanes)
 
     def __str__(self) -> str:
         scalar = "ptr" if self.kind == "ptr" else f"{self.kind}{self.bits}"
         return scalar if self.lanes == 1 else f"{scalar}x{self.lanes}"
 
 
+_type = cache(Type)  # looking a type up is quicker than making one
+
 BOOL, I8, I16, I32, I64 = (Type("i", bits) for bits in (1, 8, 16, 32, 64))
 HALF, FLOAT, DOUBLE = (Type("f", bits) for bits in (16, 32, 64))
+BFLOAT = Type("bf", 16)
 PTR = Type("ptr", 64)
 
 Constant = int | float | tuple[int, ...] | tuple[float, ...]  # one number for all lanes, or one for each
-
-
-@dataclass(eq=False, slots=True)
-class Block:
-    """Statements in order, and the values that they hand to the statement that owns the block."""
-
-    builder: LoopBuilder
-    depth: int
-    floor: int  # nothing may be hoisted above the block at this depth: it is a branch
-    statements: list[Statement] = field(default_factory=list)
-    yields: tuple[Value, ...] = ()
-    is_open: bool = True
 
 
 class Value:
@@ -64,14 +66,18 @@ class Value:
         self.type = type
         self.block = block
         self.number = number
-        self.constant = constant  # integers are held as signed, but BOOL as 0 or 1
+        self.constant = constant  # a signed number for an integer, 0 or 1 for BOOL, the bits for a 16-bit float
 
     @property
     def lanes(self) -> int:
         return self.type.lanes
 
     def __repr__(self) -> str:
-        return f"%{self.number}" if self.constant is None else str(self.constant)
+        if self.constant is None:
+            return f"%{self.number}"
+        if self.type.is_16_bit_float and isinstance(self.constant, int):
+            return f"0x{self.constant & 0xFFFF:04x}"
+        return str(self.constant)
 
     def __add__(self, other: Operand) -> Value:
         return self.block.builder.op("add", self, other)
@@ -112,13 +118,230 @@ class Value:
     __radd__, __rmul__ = __add__, __mul__
 
 
-class Simple(NamedTuple):
-    """One operation. `detail` is what it needs beyond values: a predicate, a shuffle's pattern, a callee's name."""
+Operand = Value | int | float
 
-    op: str
-    result: Value | None
-    operands: tuple[Value, ...]
-    detail: Any = None
+# Operations on values. The names are LLVM's, where LLVM has the operation.
+
+# fmt: off
+UnaryName = Literal["abs", "popcount", "clz", "neg", "sqrt", "floor", "ceil", "trunc", "roundeven"]
+BinaryName = Literal[
+    "add", "sub", "mul",
+    "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr", "rotl", "smin", "smax", "umin", "umax",
+    "div", "copysign", "minimum", "maximum",
+]
+ArithmeticName = UnaryName | BinaryName | Literal["fma"]
+Predicate = Literal[
+    "eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge",
+    "oeq", "one", "olt", "ole", "ogt", "oge", "ord", "ueq", "une", "uno",
+]
+Conversion = Literal[
+    "zext", "sext", "trunc", "fpext", "fptrunc", "sitofp", "uitofp", "fptosi", "fptoui", "ptrtoint", "inttoptr",
+    "bitcast",
+]
+AtomicName = Literal["add", "and", "or", "xor", "min", "max", "umin", "umax", "xchg"]
+# fmt: on
+
+
+class Unary(NamedTuple):
+    name: UnaryName
+    x: Value
+
+
+class Binary(NamedTuple):
+    """Dividing an integer by zero, and shifting by the width or more, are undefined."""
+
+    name: BinaryName
+    x: Value
+    y: Value
+
+
+class Fma(NamedTuple):
+    """x * y + z, rounded once."""
+
+    x: Value
+    y: Value
+    z: Value
+
+
+class Compare(NamedTuple):
+    """For integers, `s` is signed and `u` unsigned. For floats, a NaN makes `o` false and `u` true."""
+
+    predicate: Predicate
+    x: Value
+    y: Value
+
+
+class Select(NamedTuple):
+    """A scalar condition may choose between two vectors."""
+
+    condition: Value
+    x: Value
+    y: Value
+
+
+class Convert(NamedTuple):
+    """Converts each lane to the result's type. Only a bitcast may change the number of lanes."""
+
+    name: Conversion
+    x: Value
+
+
+class Splat(NamedTuple):
+    """The scalar in every lane."""
+
+    x: Value
+
+
+class Shuffle(NamedTuple):
+    """Lane i is lane pattern[i] of the two vectors laid end to end."""
+
+    x: Value
+    y: Value
+    pattern: tuple[int, ...]
+
+
+class Extract(NamedTuple):
+    vector: Value
+    lane: Value
+
+
+class Insert(NamedTuple):
+    vector: Value
+    element: Value
+    lane: Value
+
+
+# Operations on memory. A lane that a mask leaves out touches no memory, and is loaded as 0.
+
+
+class Offset(NamedTuple):
+    """The address `distance` elements after `pointer`."""
+
+    pointer: Value
+    distance: Value
+    element: Type
+
+
+class Stack(NamedTuple):
+    """The address of memory that lasts until the function returns, aligned for any vector."""
+
+    nbytes: int
+
+
+class Table(NamedTuple):
+    """The address of constant data."""
+
+    data: bytes
+
+
+class Load(NamedTuple):
+    """Adjacent elements. The address is a multiple of `alignment`, which by default is the size of one element."""
+
+    pointer: Value
+    mask: Value | None = None
+    alignment: int | None = None
+
+
+class Store(NamedTuple):
+    pointer: Value
+    x: Value
+    mask: Value | None = None
+    alignment: int | None = None
+
+
+class Gather(NamedTuple):
+    """One element for each lane of `offsets`, which count elements and are signed."""
+
+    pointer: Value
+    offsets: Value
+    mask: Value | None = None
+
+
+class Scatter(NamedTuple):
+    """Where offsets repeat, the highest lane wins."""
+
+    pointer: Value
+    offsets: Value
+    x: Value
+    mask: Value | None = None
+
+
+class Copy(NamedTuple):
+    """The two areas do not overlap."""
+
+    to: Value
+    source: Value
+    nbytes: Value
+
+
+class Prefetch(NamedTuple):
+    pointer: Value
+
+
+class Atomic(NamedTuple):
+    """An atomic read-modify-write. It gives what the memory held before."""
+
+    name: AtomicName
+    pointer: Value
+    x: Value
+
+
+class Call(NamedTuple):
+    """Calls a function by its name or through a pointer."""
+
+    callee: str | Value
+    arguments: tuple[Value, ...]
+
+
+# Operations that only a GPU has
+
+
+class BlockId(NamedTuple):
+    """The number of this thread's block in the grid."""
+
+
+class ThreadId(NamedTuple):
+    """The number of this thread in its block."""
+
+
+class SharedMemory(NamedTuple):
+    """The address of the block's shared memory."""
+
+
+class Barrier(NamedTuple):
+    """Waits for every thread of the block, and makes their stores visible."""
+
+
+class WarpShuffle(NamedTuple):
+    """The `x` of the thread that has the number `lane` in this warp."""
+
+    x: Value
+    lane: Value
+
+
+# An expression gives a value, and an effect gives none.
+# fmt: off
+Expression = (
+    Unary | Binary | Fma | Compare | Select | Convert | Splat | Shuffle | Extract | Insert
+    | Offset | Stack | Table | Load | Gather | Atomic | Call | BlockId | ThreadId | SharedMemory | WarpShuffle
+)
+# fmt: on
+Effect = Store | Scatter | Copy | Prefetch | Call | Barrier
+Operation = Expression | Effect
+
+
+def operands_of(op: Operation) -> list[Value]:
+    """In the order of its fields."""
+    values = [x for x in op if isinstance(x, Value)]
+    return [*values, *op.arguments] if isinstance(op, Call) else values
+
+
+# Statements
+
+
+class Assign(NamedTuple):
+    result: Value
+    op: Expression
 
 
 class For(NamedTuple):
@@ -151,7 +374,30 @@ class If(NamedTuple):
     results: tuple[Value, ...]
 
 
-Statement = Simple | For | While | If
+ControlFlow = For | While | If
+Statement = Assign | Effect | ControlFlow
+
+
+def blocks_of(statement: ControlFlow) -> list[Block]:
+    return [part for part in statement if isinstance(part, Block)]
+
+
+class OperatorTarget(Protocol):
+    """Where the arithmetic operators of a value emit their statements: the builder."""
+
+    def op(self, name: ArithmeticName, *operands: Operand) -> Value: ...
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Statements in order, and the values that they hand to the statement that owns the block."""
+
+    builder: OperatorTarget
+    depth: int
+    branch_depth: int  # that of the innermost branch that it is in; no operation is hoisted out of a branch
+    statements: list[Statement] = field(default_factory=list)
+    yields: tuple[Value, ...] = ()
+    is_open: bool = True  # whether it is still being built
 
 
 class Function(NamedTuple):
@@ -159,3 +405,14 @@ class Function(NamedTuple):
 
     parameters: tuple[Value, ...]
     body: Block
+    target: Target
+    buffers: Mapping[Value, Type]  # the pointers that are known to address arrays, each with the type of the elements
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    """Every statement, those of nested blocks included, in the order of the text."""
+    for statement in block.statements:
+        yield statement
+        if isinstance(statement, ControlFlow):
+            for inner in blocks_of(statement):
+                yield from walk(inner)

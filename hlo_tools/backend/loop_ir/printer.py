@@ -4,12 +4,56 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from hlo_tools.backend.loop_ir.nodes import Block, For, Function, If, Simple, Statement, Value, While
+from hlo_tools.backend.loop_ir import nodes
+from hlo_tools.backend.loop_ir.nodes import (
+    Assign,
+    Block,
+    ControlFlow,
+    For,
+    Function,
+    If,
+    Operation,
+    Statement,
+    Value,
+    While,
+    operands_of,
+)
+
+_MNEMONICS: dict[type[Operation], str] = {
+    nodes.Convert: "cast",
+    nodes.BlockId: "block",
+    nodes.ThreadId: "thread",
+    nodes.SharedMemory: "shared",
+    nodes.WarpShuffle: "warp_shuffle",
+}
 
 
 def function_text(name: str, function: Function) -> str:
     lines = [f"function {name}({_typed(function.parameters)}):", *_block(function.body, "return")]
     return "\n".join(lines) + "\n"
+
+
+def mnemonic(op: Operation) -> str:
+    if isinstance(op, nodes.Unary | nodes.Binary):
+        return op.name
+    return _MNEMONICS.get(type(op)) or type(op).__name__.lower()
+
+
+def operation_text(op: Operation) -> str:
+    attribute = _attribute(op)
+    return f"{mnemonic(op)}{'' if attribute is None else f'<{attribute}>'} {_listed(operands_of(op))}".rstrip()
+
+
+def _attribute(op: Operation) -> object:
+    """The field that is not a value, if the operation has one."""
+    match op:
+        case nodes.Unary() | nodes.Binary():
+            return None
+        case nodes.Table(data):
+            return f"{len(data)} bytes"
+        case nodes.Call(callee):
+            return callee if isinstance(callee, str) else None
+    return next((x for x in op if x is not None and not isinstance(x, Value)), None)
 
 
 def _listed(values: Iterable[Value]) -> str:
@@ -26,19 +70,22 @@ def _carrying(statement: For | While) -> str:
 
 
 def _block(block: Block, closing: str = "yield") -> list[str]:
-    lines = [line for statement in block.statements for line in _statement(statement)]
+    lines = [line for statement in block.statements for line in statement_lines(statement)]
     if block.yields:
         lines.append(f"{closing} {_listed(block.yields)}")
     return [f"  {line}" for line in lines]
 
 
-def _statement(statement: Statement) -> Iterator[str]:
-    if isinstance(statement, Simple):
-        op, result, operands, detail = statement
-        shown = f"{len(detail)} bytes" if isinstance(detail, bytes) else detail
-        call = f"{op}{'' if detail is None else f'<{shown}>'} {_listed(operands)}".rstrip()
-        yield f"{_typed([result])} = {call}" if result else call
-        return
+def statement_lines(statement: Statement) -> Iterator[str]:
+    if isinstance(statement, Assign):
+        yield f"{_typed([statement.result])} = {operation_text(statement.op)}"
+    elif isinstance(statement, ControlFlow):
+        yield from _control_flow(statement)
+    else:
+        yield operation_text(statement)
+
+
+def _control_flow(statement: ControlFlow) -> Iterator[str]:
     assigned = f"{_typed(statement.results)} = " if statement.results else ""
     match statement:
         case For(index, start, stop, step):

@@ -8,8 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import I64, Block, For, Function, If, Simple, Type, Value, While
+from hlo_tools.backend.loop_ir.nodes import (
+    I64,
+    Assign,
+    Block,
+    ControlFlow,
+    Effect,
+    Expression,
+    Function,
+    If,
+    Type,
+    Value,
+    While,
+    operands_of,
+)
 from hlo_tools.ir.sizes import ceil_div
 
 _LIMB = 32
@@ -19,9 +33,9 @@ Parts = list[Value]
 
 
 def scalarized(function: Function) -> Function:
-    b = LoopBuilder(function.body.builder.target, [x.type for x in function.parameters])
-    rewriter = _Rewriter(b)
-    return b.finish(*rewriter.block(function.body, function.parameters, b.parameters))
+    b = LoopBuilder(function.target, [x.type for x in function.parameters])
+    scalarizer = _Scalarizer(b)
+    return b.finish(*scalarizer.block(function.body, function.parameters, b.parameters))
 
 
 def _has_limbs(type: Type) -> bool:
@@ -32,7 +46,7 @@ def _part_count(type: Type) -> int:
     return ceil_div(type.bits, _LIMB) if _has_limbs(type) else type.lanes
 
 
-class _Rewriter:
+class _Scalarizer:
     def __init__(self, b: LoopBuilder) -> None:
         self.b = b
         self._parts: dict[Value, Parts] = {}
@@ -57,13 +71,15 @@ class _Rewriter:
     def block(self, block: Block, inputs: Iterable[Value] = (), parts: Iterable[Value] = ()) -> Parts:
         self.bind(inputs, parts)
         for statement in block.statements:
-            if isinstance(statement, Simple):
-                self.bind([statement.result] if statement.result else [], self.simple(statement))
-            else:
+            if isinstance(statement, Assign):
+                self.bind([statement.result], self.expression(statement.op, statement.result.type))
+            elif isinstance(statement, ControlFlow):
                 self.bind(statement.results, self.control(statement))
+            else:
+                self.effect(statement)
         return self.flat(block.yields)
 
-    def control(self, s: For | While | If) -> Sequence[Value]:
+    def control(self, s: ControlFlow) -> Sequence[Value]:
         if isinstance(s, If):
             return self.b.choose(
                 self.parts(s.condition)[0], lambda: self.block(s.then), lambda: self.block(s.otherwise)
@@ -77,72 +93,83 @@ class _Rewriter:
         inputs = [s.counter, *s.carried]
         return self.b.for_loop(start, stop, s.step, initial, lambda i, x: self.block(s.body, inputs, [i, *x]))
 
-    def simple(self, s: Simple) -> Parts:
-        b, operands = self.b, [self.parts(x) for x in s.operands]
-        if s.op in ("load", "gather", "store", "scatter"):
-            return self.access(s, operands)
-        if s.op == "call":
-            result = b.call(s.detail, *self.flat(s.operands), returns=s.result.type if s.result else None)
-            return [result] if result else []
-        if s.op == "copy":
-            b.copy(*self.flat(s.operands))
-        if s.result is None:  # a prefetch is only a hint
-            return []
-        type = s.result.type
-        if s.detail == "bitcast" and s.operands[0].lanes != type.lanes:
-            return _regrouped(b, operands[0], s.operands[0].type, type)
-        if any(_has_limbs(x.type) for x in (s.result, *s.operands)):
-            return _on_limbs(b, s, operands, type)
-        match s.op, operands:
-            case "stack", _:
-                return [b.stack(s.detail)]
-            case "table", _:
-                return [b.table(s.detail)]
-            case "offset", ([pointer], [count]):
-                return [b.offset(pointer, count, s.detail)]
-            case "splat", (x,):
-                return x * type.lanes
-            case "shuffle", (x, y):
-                return [(x + y)[lane] for lane in s.detail]
-            case "extract", (x, [at]):
-                found = x[0]
-                for lane in range(1, len(x)):
-                    found = b.select(b.compare("eq", at, lane), x[lane], found)
+    def effect(self, op: Effect) -> None:
+        match op:
+            case nodes.Store() | nodes.Scatter():
+                self.access(op, op.x.type)
+            case nodes.Call(str(callee), arguments):
+                self.b.call(callee, *self.flat(arguments))
+            case nodes.Copy():
+                self.b.copy(*self.flat(op))
+            case _:
+                assert isinstance(op, nodes.Prefetch), op  # which is only a hint
+
+    def expression(self, op: Expression, type: Type) -> Parts:
+        b, values = self.b, operands_of(op)
+        operands = [self.parts(x) for x in values]
+        match op:
+            case nodes.Load() | nodes.Gather():
+                return self.access(op, type)
+            case nodes.Call(str(callee), arguments):
+                result = b.call(callee, *self.flat(arguments), returns=type)
+                return [result] if result else []
+            case nodes.Convert("bitcast", x) if x.lanes != type.lanes:
+                return _regrouped(b, operands[0], x.type, type)
+            case _ if _has_limbs(type) or any(_has_limbs(x.type) for x in values):
+                return _on_limbs(b, op, operands, type)
+            case nodes.Stack(nbytes):
+                return [b.stack(nbytes)]
+            case nodes.Table(data):
+                return [b.table(data)]
+            case nodes.Offset(element=element):
+                return [b.offset(operands[0][0], operands[1][0], element)]
+            case nodes.Splat():
+                return operands[0] * type.lanes
+            case nodes.Shuffle(pattern=pattern):
+                return [(operands[0] + operands[1])[lane] for lane in pattern]
+            case nodes.Extract():
+                (found, *others), (at,) = operands
+                for lane, other in enumerate(others, 1):
+                    found = b.select(b.compare("eq", at, lane), other, found)
                 return [found]
-            case "insert", (x, [new], [at]):
-                return [b.select(b.compare("eq", at, lane), new, old) for lane, old in enumerate(x)]
+            case nodes.Insert():
+                vector, (new,), (at,) = operands
+                return [b.select(b.compare("eq", at, lane), new, old) for lane, old in enumerate(vector)]
         lanes = zip(*(x * (type.lanes // len(x)) for x in operands), strict=True)
-        return [self.lane(s, type.scalar, *lane) for lane in lanes]
+        return [self.lane(op, type.scalar, *lane) for lane in lanes]
 
-    def lane(self, s: Simple, type: Type, *x: Value) -> Value:
-        match s.op:
-            case "cast":
-                return self.b.cast(s.detail, x[0], type)
-            case "compare":
-                return self.b.compare(s.detail, *x)
-            case "select":
+    def lane(self, op: Expression, type: Type, *x: Value) -> Value:
+        match op:
+            case nodes.Convert(conversion):
+                return self.b.cast(conversion, x[0], type)
+            case nodes.Compare(predicate):
+                return self.b.compare(predicate, *x)
+            case nodes.Select():
                 return self.b.select(*x)
-        return self.b.op(s.op, *x)
+            case nodes.Fma():
+                return self.b.op("fma", *x)
+        assert isinstance(op, nodes.Unary | nodes.Binary), op
+        return self.b.op(op.name, *x)
 
-    def access(self, s: Simple, operands: list[Parts]) -> Parts:
+    def access(self, op: nodes.Load | nodes.Gather | nodes.Store | nodes.Scatter, type: Type) -> Parts:
         """One access for each lane, behind a branch if there is a mask."""
-        b, rest = self.b, operands[1:]
-        offsets = rest.pop(0) if s.op in ("gather", "scatter") else None
-        stored = [] if s.result else rest.pop(0)
-        type = s.result.type.scalar if s.result else stored[0].type
+        b, scalar, (pointer,) = self.b, type.scalar, self.parts(op.pointer)
+        offsets = self.parts(op.offsets) if isinstance(op, nodes.Gather | nodes.Scatter) else None
+        stored = self.parts(op.x) if isinstance(op, nodes.Store | nodes.Scatter) else None
+        mask = self.parts(op.mask) if op.mask else None
 
         def touch(lane: int) -> Parts:
-            address = b.offset(operands[0][0], b.resize(offsets[lane], I64, signed=True) if offsets else lane, type)
-            if s.result:
-                return [b.load(address, type)]
+            address = b.offset(pointer, b.resize(offsets[lane], I64, signed=True) if offsets else lane, scalar)
+            if stored is None:
+                return [b.load(address, scalar)]
             b.store(address, stored[lane])
             return []
 
         def guarded(lane: int) -> Sequence[Value]:
-            skipped = [b.constant(type, 0)] if s.result else []
-            return b.choose(rest[0][lane], lambda: touch(lane), lambda: skipped) if rest else touch(lane)
+            skipped = [] if stored else [b.constant(scalar, 0)]
+            return b.choose(mask[lane], lambda: touch(lane), lambda: skipped) if mask else touch(lane)
 
-        return [x for lane in range(s.result.lanes if s.result else len(stored)) for x in guarded(lane)]
+        return [x for lane in range(type.lanes) for x in guarded(lane)]
 
 
 def _field(b: LoopBuilder, pieces: Parts, width: int, low: int, count: int) -> Value:
@@ -168,7 +195,7 @@ def _regrouped(b: LoopBuilder, parts: Parts, source: Type, type: Type) -> Parts:
     return _cut(b, pieces, _LIMB if _has_limbs(source) else source.bits, type)
 
 
-def _carried(b: LoopBuilder, columns: Parts) -> Parts:
+def _propagate_carries(b: LoopBuilder, columns: Parts) -> Parts:
     limbs, carry = [], b.index(0)
     for column in columns:
         limbs.append((column + carry) & _LIMB_MASK)
@@ -182,24 +209,24 @@ def _product(b: LoopBuilder, x: Parts, y: Parts) -> Parts:
         for j, right in enumerate(y[: len(x) - i]):
             columns[i + j] += left * right & _LIMB_MASK
             columns[i + j + 1] += b.op("lshr", left * right, _LIMB)
-    return _carried(b, columns[:-1])
+    return _propagate_carries(b, columns[:-1])
 
 
-def _on_limbs(b: LoopBuilder, s: Simple, operands: list[Parts], type: Type) -> Parts:
+def _on_limbs(b: LoopBuilder, op: Expression, operands: list[Parts], type: Type) -> Parts:
     """Unusual widths come from masks seen as numbers, and from the argument reduction of sine and cosine."""
-    x, y, constant = operands[0], operands[-1], s.operands[-1].constant
-    match s.op, s.detail, constant:
-        case "cast", "zext" | "trunc", _:
-            return _regrouped(b, x, s.operands[0].type, type)
-        case "compare", "ne", 0:
+    x, y = operands[0], operands[-1]
+    match op:
+        case nodes.Convert("zext" | "trunc", source):
+            return _regrouped(b, x, source.type, type)
+        case nodes.Compare("ne", _, Value(constant=0)):
             return [b.compare("ne", sum(x, b.index(0)), 0)]
-        case "add", _, _:
-            return _carried(b, [left + right for left, right in zip(x, y, strict=True)])
-        case "mul", _, _:
+        case nodes.Binary("add"):
+            return _propagate_carries(b, [left + right for left, right in zip(x, y, strict=True)])
+        case nodes.Binary("mul"):
             return _product(b, x, y)
-        case "shl" | "lshr", _, int(count):
-            return _cut(b, x, _LIMB, type, -count if s.op == "shl" else count)
-        case "ashr", _, int(count):
+        case nodes.Binary("shl" | "lshr" as name, _, Value(constant=int(count))):
+            return _cut(b, x, _LIMB, type, -count if name == "shl" else count)
+        case nodes.Binary("ashr", _, Value(constant=int(count))):
             sign = b.op("ashr", x[-1] << _LIMB, 63) & _LIMB_MASK
             return _cut(b, x + [sign] * len(x), _LIMB, type, count)
-    raise AssertionError(f"{s.op} has no rule for {s.operands[0].type}")
+    raise AssertionError(f"{op} has no rule for integers of an unusual width")

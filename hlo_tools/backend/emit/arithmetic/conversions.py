@@ -6,7 +6,7 @@ from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow, widen
 from hlo_tools.backend.emit.elements import Element, from_stored, held_type, stored_type, to_stored
 from hlo_tools.backend.emit.math.primitives import at_least, at_most, copysign, is_nan, less, magnitude, mantissa_bits
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, I32, Type, Value
+from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, I32, Conversion, Type, Value
 from hlo_tools.ir.types import PRED, ElementType
 
 
@@ -56,7 +56,7 @@ def _convert_real(b: LoopBuilder, x: Value, source: ElementType, target: Element
 def _integer_to_float(b: LoopBuilder, x: Value, source: ElementType, target: ElementType) -> Value:
     """Rounds once: a float on the way holds the integer exactly, or else remembers that it was inexact."""
     assert target.format is not None
-    name = "sitofp" if source.is_signed else "uitofp"
+    name: Conversion = "sitofp" if source.is_signed else "uitofp"
     if target.bits >= 32:
         return b.cast(name, x, held_type(target))
     if source.bits < 24 or target.format.bias < 24:  # whatever f32 would round overflows the target

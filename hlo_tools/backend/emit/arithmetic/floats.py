@@ -25,13 +25,13 @@ from hlo_tools.backend.emit.math.primitives import (
     to_bits,
 )
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import DOUBLE, Value
+from hlo_tools.backend.loop_ir.nodes import DOUBLE, ArithmeticName, BinaryName, Predicate, Value
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction, Ordering
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.types import BF16, F8E8M0FNU, ElementType, Specials
 
-_INSTRUCTIONS: dict[type[Op], str] = {
+_INSTRUCTIONS: dict[type[Op], ArithmeticName] = {
     ops.Add: "add",
     ops.Subtract: "sub",
     ops.Multiply: "mul",
@@ -71,6 +71,14 @@ FUNCTIONS: dict[type[Op], Callable[..., Value]] = {
     ops.Remainder: rounding.remainder,
     ops.RoundNearestAfz: rounding.round_away,
 }
+_PREDICATES: dict[Direction, Predicate] = {
+    Direction.EQ: "oeq",
+    Direction.NE: "une",
+    Direction.LT: "olt",
+    Direction.LE: "ole",
+    Direction.GT: "ogt",
+    Direction.GE: "oge",
+}
 _NEVER_ROUND = (ops.Maximum, ops.Minimum, ops.Floor, ops.Ceil, ops.RoundNearestEven, ops.Sign)
 
 
@@ -95,7 +103,7 @@ def apply(b: LoopBuilder, op: Op, type: ElementType, operands: Sequence[Value]) 
 
 
 def compare(b: LoopBuilder, direction: Direction, x: Value, y: Value) -> Value:
-    return b.compare("une" if direction is Direction.NE else "o" + direction.value.lower(), x, y)
+    return b.compare(_PREDICATES[direction], x, y)
 
 
 def total_order_key(b: LoopBuilder, type: ElementType, x: Value) -> Value:
@@ -112,7 +120,7 @@ def _unrounded(b: LoopBuilder, op: Op, type: ElementType, operands: Sequence[Val
     x = operands[0]
     match op:
         case ops.Maximum() | ops.Minimum():
-            return _extreme(b, op.opcode, *operands)
+            return _extreme(b, "maximum" if isinstance(op, ops.Maximum) else "minimum", *operands)
         case ops.Sign():
             return b.select(less(0, magnitude(x)), copysign(1, x), x)
         case ops.Imag():
@@ -145,15 +153,15 @@ def _fma_rounded_to_odd(b: LoopBuilder, x: Value, y: Value, z: Value) -> Value:
     return b.select(less(0, magnitude(error)), from_bits(truncated | 1), total)
 
 
-def _extreme(b: LoopBuilder, name: str, x: Value, y: Value) -> Value:
+def _extreme(b: LoopBuilder, name: BinaryName, x: Value, y: Value) -> Value:
     """IEEE's `maximum` or `minimum`: NaN wins, and -0 < +0. Against a constant, as in ReLU, one comparison does it."""
     if isinstance(x.constant, float):
         x, y = y, x
     if not isinstance(y.constant, float) or math.isnan(y.constant):
         return b.op(name, x, y)
     wins_ties = y.constant == 0 and (math.copysign(1, y.constant) > 0) == (name == "maximum")
-    predicate = ("ol" if name == "maximum" else "og") + ("e" if wins_ties else "t")
-    return b.select(b.compare(predicate, x, y), y, x)
+    strict, weak = (Direction.LT, Direction.LE) if name == "maximum" else (Direction.GT, Direction.GE)
+    return b.select(compare(b, weak if wins_ties else strict, x, y), y, x)
 
 
 def _reduce_precision(b: LoopBuilder, op: ops.ReducePrecision, type: ElementType, x: Value) -> Value:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from hlo_tools.backend.emit.elements import from_stored, to_stored
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, Type, Value
+from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, ArithmeticName, BinaryName, Predicate, Type, Value
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.types import PRED, ElementType
 
-_ON_PRED: dict[type[Op], str] = {ops.Add: "or", ops.Maximum: "or", ops.Multiply: "and", ops.Minimum: "and"}
-_INSTRUCTIONS: dict[type[Op], str] = {
+_ON_PRED: dict[type[Op], BinaryName] = {ops.Add: "or", ops.Maximum: "or", ops.Multiply: "and", ops.Minimum: "and"}
+_INSTRUCTIONS: dict[type[Op], ArithmeticName] = {
     ops.Add: "add",
     ops.Subtract: "sub",
     ops.Multiply: "mul",
@@ -21,6 +21,14 @@ _INSTRUCTIONS: dict[type[Op], str] = {
     ops.Or: "or",
     ops.Xor: "xor",
     ops.Abs: "abs",
+}
+_PREDICATES: dict[Direction, tuple[Predicate, Predicate]] = {  # signed, unsigned
+    Direction.EQ: ("eq", "eq"),
+    Direction.NE: ("ne", "ne"),
+    Direction.LT: ("slt", "ult"),
+    Direction.LE: ("sle", "ule"),
+    Direction.GT: ("sgt", "ugt"),
+    Direction.GE: ("sge", "uge"),
 }
 
 
@@ -34,8 +42,7 @@ def apply(b: LoopBuilder, op: Op, type: ElementType, operands: Sequence[Value]) 
 
 
 def compare(b: LoopBuilder, direction: Direction, x: Value, y: Value, *, signed: bool) -> Value:
-    name = direction.value.lower()
-    return b.compare(name if name in ("eq", "ne") else ("s" if signed else "u") + name, x, y)
+    return b.compare(_PREDICATES[direction][not signed], x, y)
 
 
 def _unwrapped(b: LoopBuilder, op: Op, type: ElementType, x: Value, y: Value) -> Value | None:
@@ -77,7 +84,7 @@ def _unwrapped(b: LoopBuilder, op: Op, type: ElementType, x: Value, y: Value) ->
     return None
 
 
-def _shift(b: LoopBuilder, name: str, type: ElementType, x: Value, count: Value) -> Value:
+def _shift(b: LoopBuilder, name: BinaryName, type: ElementType, x: Value, count: Value) -> Value:
     """A count that is negative, or the width or more, gives 0."""
     if isinstance(count.constant, int):
         return b.op(name, x, count) if 0 <= count.constant < type.bits else x & 0
@@ -98,10 +105,10 @@ def _divide(b: LoopBuilder, type: ElementType, x: Value, y: Value) -> Value:
 def _quotient(b: LoopBuilder, x: Value, y: Value, *, signed: bool) -> Value:
     if x.type.bits == 64 or x.lanes == y.lanes == 1:
         return b.op("sdiv" if signed else "udiv", x, y)
-    # There is no vector instruction for it. A float with bits to spare never rounds up to the next whole number.
+    # No CPU divides vectors of integers. The float is wide enough that a quotient never rounds up to an integer.
     wide = DOUBLE if x.type.bits == 32 else FLOAT
-    to_float, to_integer = ("sitofp", "fptosi") if signed else ("uitofp", "fptoui")
-    return b.cast(to_integer, b.cast(to_float, x, wide) / b.cast(to_float, y, wide), x.type)
+    dividend, divisor = (b.cast("sitofp" if signed else "uitofp", value, wide) for value in (x, y))
+    return b.cast("fptosi" if signed else "fptoui", dividend / divisor, x.type)
 
 
 def _power(b: LoopBuilder, type: ElementType, x: Value, y: Value) -> Value:

@@ -15,7 +15,7 @@ from hlo_tools.backend.emit.math.primitives import (
     shift_right,
     to_bits,
 )
-from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.builder import LoopBuilder, builder_of
 from hlo_tools.backend.loop_ir.nodes import FLOAT, HALF, I16, I32, Type, Value
 from hlo_tools.ir.types import BF16, F16, ElementType, FloatFormat, Specials
 
@@ -72,7 +72,7 @@ def top_half(b: LoopBuilder, bits: Value) -> Value:
 def add_rounding(bits: Value, dropped: int) -> Value:
     """Adds so much that cutting off the low bits then rounds to nearest, ties to even."""
     below_half, is_odd = (1 << (dropped - 1)) - 1, shift_right(bits, dropped) & 1
-    if dropped > 1 and bits.lanes > 1 and bits.block.builder.target.has_ternary_logic:
+    if dropped > 1 and bits.lanes > 1 and builder_of(bits).target.has_ternary_logic:
         return (bits | is_odd) + below_half  # setting the lowest bit lifts a tie over the half, and nothing else
     return bits + below_half + is_odd
 

@@ -25,8 +25,7 @@ from hlo_tools.backend.emit.math.primitives import (
     magnitude,
     select,
 )
-from hlo_tools.backend.loop_ir.builder import Operand
-from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.backend.loop_ir.nodes import Operand, Value
 
 _HUGE = 2.0**500  # the square of a larger f64 may overflow
 

@@ -9,7 +9,6 @@ from hlo_tools.backend.emit.math.exponentials import LN2, LN2_PARTS
 from hlo_tools.backend.emit.math.primitives import (
     INF,
     NAN,
-    builder,
     copysign,
     equal,
     exact_fma,
@@ -28,6 +27,7 @@ from hlo_tools.backend.emit.math.primitives import (
     sqrt,
     to_bits,
 )
+from hlo_tools.backend.loop_ir.builder import builder_of
 from hlo_tools.backend.loop_ir.nodes import I32, Value
 
 _TWO_THIRDS_PARTS = (2 / 3, 2.0**-53 / 3)
@@ -68,7 +68,7 @@ def _exponent_field(x: Value) -> Value:
 
 def _exponent(field: Value, x: Value) -> Value:
     """Goes through 32 bits, as AVX2 can neither shift nor convert signed 64-bit lanes."""
-    b, dropped = builder(x), x.type.bits - 32
+    b, dropped = builder_of(x), x.type.bits - 32
     top = b.cast("trunc", shift_right(field, dropped), I32)
     return b.cast("sitofp", shift_right(top, mantissa_bits(x.type) - dropped, signed=True), x.type)
 
@@ -83,7 +83,7 @@ def _log1p_near_zero(f: Value) -> Value:
 def with_log_edges(result: Value, x: Value) -> Value:
     """`result` where x is positive and finite, and log(x) elsewhere."""
     not_positive = select(equal(x, 0), like(x, -INF), NAN)
-    return select(builder(x).compare("ole", x, 0), not_positive, select(less(x, INF), result, x))
+    return select(builder_of(x).compare("ole", x, 0), not_positive, select(less(x, INF), result, x))
 
 
 def log_in_two_parts(x: Value) -> tuple[Value, Value]:

@@ -10,7 +10,6 @@ from hlo_tools.backend.emit.math.primitives import (
     NAN,
     at_least,
     at_most,
-    builder,
     copysign,
     equal,
     exact_product,
@@ -26,6 +25,7 @@ from hlo_tools.backend.emit.math.primitives import (
     select,
     sqrt,
 )
+from hlo_tools.backend.loop_ir.builder import builder_of
 from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, Value
 
 
@@ -63,12 +63,12 @@ def power(x: Value, y: Value) -> Value:
 
 
 def _is_whole(x: Value) -> Value:
-    return equal(builder(x).op("trunc", x), x)
+    return equal(builder_of(x).op("trunc", x), x)
 
 
 def _power_in_f64(x: Value, y: Value) -> Value:
     """For f32. The polynomials are no longer than an f32 result needs."""
-    b = builder(x)
+    b = builder_of(x)
     exponent, mantissa = split(x)
     exponent, mantissa, y = (b.cast("fpext", v, DOUBLE) for v in (with_log_edges(exponent, x), mantissa, y))
     s = (mantissa - 1) / (mantissa + 1)

@@ -8,14 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlo_tools.backend.loop_ir.builder import LoopBuilder, Operand
-from hlo_tools.backend.loop_ir.nodes import Type, Value
+from hlo_tools.backend.loop_ir.builder import builder_of
+from hlo_tools.backend.loop_ir.nodes import Operand, Type, Value
 
 INF, NAN = math.inf, math.nan
-
-
-def builder(*operands: Operand) -> LoopBuilder:
-    return next(x.block.builder for x in operands if isinstance(x, Value))
 
 
 def mantissa_bits(type: Type) -> int:
@@ -31,31 +27,31 @@ def by_width(x: Value, for_f32: float, for_f64: float) -> float:
 
 
 def like(x: Value, number: float) -> Value:
-    return builder(x).constant(x.type, number)
+    return builder_of(x).constant(x.type, number)
 
 
 def to_bits(x: Value) -> Value:
-    return builder(x).cast("bitcast", x, x.type.as_integer)
+    return builder_of(x).cast("bitcast", x, x.type.as_integer)
 
 
 def from_bits(x: Value) -> Value:
-    return builder(x).cast("bitcast", x, Type("f", x.type.bits))
+    return builder_of(x).cast("bitcast", x, Type("f", x.type.bits))
 
 
 def shift_right(x: Value, count: Operand, *, signed: bool = False) -> Value:
-    return builder(x).op("ashr" if signed else "lshr", x, count)
+    return builder_of(x).op("ashr" if signed else "lshr", x, count)
 
 
 def less(x: Operand, y: Operand) -> Value:
-    return builder(x, y).compare("olt", x, y)
+    return builder_of(x, y).compare("olt", x, y)
 
 
 def equal(x: Operand, y: Operand) -> Value:
-    return builder(x, y).compare("oeq", x, y)
+    return builder_of(x, y).compare("oeq", x, y)
 
 
 def is_nan(x: Value) -> Value:
-    return builder(x).compare("uno", x, x)
+    return builder_of(x).compare("uno", x, x)
 
 
 def is_infinite(x: Value) -> Value:
@@ -67,11 +63,11 @@ def is_finite(x: Value) -> Value:
 
 
 def has_sign_bit(x: Value) -> Value:
-    return builder(x).compare("slt", to_bits(x), 0)
+    return builder_of(x).compare("slt", to_bits(x), 0)
 
 
 def select(condition: Value, x: Operand, y: Operand) -> Value:
-    return builder(condition).select(condition, x, y)
+    return builder_of(condition).select(condition, x, y)
 
 
 def at_least(x: Value, low: Operand) -> Value:
@@ -84,11 +80,11 @@ def at_most(x: Value, high: Operand) -> Value:
 
 
 def magnitude(x: Value) -> Value:
-    return builder(x).op("abs", x)
+    return builder_of(x).op("abs", x)
 
 
 def copysign(x: Operand, sign: Value) -> Value:
-    return builder(sign).op("copysign", x, sign)
+    return builder_of(sign).op("copysign", x, sign)
 
 
 def times_sign(x: Value, sign: Value) -> Value:
@@ -97,17 +93,17 @@ def times_sign(x: Value, sign: Value) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    return builder(x).op("sqrt", x)
+    return builder_of(x).op("sqrt", x)
 
 
 def fma(x: Operand, y: Operand, z: Operand) -> Value:
     """x * y + z, where rounding the product would do little harm."""
-    return builder(x, y, z).fma(x, y, z)
+    return builder_of(x, y, z).fma(x, y, z)
 
 
 def exact_fma(x: Operand, y: Operand, z: Operand) -> Value:
     """x * y + z, rounded once. A processor without the instruction calls the C library for it."""
-    return builder(x, y, z).op("fma", x, y, z)
+    return builder_of(x, y, z).op("fma", x, y, z)
 
 
 def exact_product(x: Value, y: Operand) -> tuple[Value, Value]:

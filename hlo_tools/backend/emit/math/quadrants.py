@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from hlo_tools.backend.emit.math.coefficients import QUARTER_PI, TWO_OVER_PI
 from hlo_tools.backend.emit.math.primitives import (
     at_least,
-    builder,
     by_width,
     exact_fma,
     exponent_bias,
@@ -20,6 +19,7 @@ from hlo_tools.backend.emit.math.primitives import (
     shift_right,
     to_bits,
 )
+from hlo_tools.backend.loop_ir.builder import builder_of
 from hlo_tools.backend.loop_ir.nodes import I8, I64, Type, Value
 
 # pi / 2 as a sum of floats.
@@ -33,7 +33,7 @@ _TABLE = TWO_OVER_PI.to_bytes(_TABLE_BITS // 8 + 16, "little")  # the zeros on t
 
 def reduce_angle(x: Value) -> tuple[Value, Value]:
     """The n and r of x = n pi / 2 + r, for x >= 0, with |r| <= pi / 4. Only the low two bits of n mean anything."""
-    b, limit = builder(x), by_width(x, 2.0**15, 2.0**30)
+    b, limit = builder_of(x), by_width(x, 2.0**15, 2.0**30)
     n, quadrant = nearest_multiple(x, math.pi / 2)
     r = x
     for part in HALF_PI_PARTS[x.type.bits]:
@@ -57,7 +57,7 @@ def _reduce_huge(x: Value) -> tuple[Value, Value]:
 
     Bits of 2 / pi that would only add whole turns overflow out of the product, so a window of them is enough.
     """
-    b, precision, wide = builder(x), mantissa_bits(x.type), Type("i", 4 * x.type.bits)
+    b, precision, wide = builder_of(x), mantissa_bits(x.type), Type("i", 4 * x.type.bits)
     bits = b.cast("zext", to_bits(x), I64)
     mantissa = bits & ((1 << precision) - 1) | (1 << precision)
     exponent = (shift_right(bits, precision) & (2 * exponent_bias(x.type) + 1)) - (exponent_bias(x.type) + precision)
@@ -75,7 +75,7 @@ def _reduce_huge(x: Value) -> tuple[Value, Value]:
 
 def _fixed_to_float(fixed: Value, type: Type) -> Value:
     """A signed fraction with no whole bits. Near a multiple of pi / 2 the top is all sign, so it takes three pieces."""
-    b, precision = builder(fixed), mantissa_bits(type)
+    b, precision = builder_of(fixed), mantissa_bits(type)
     total = b.constant(type, 0)
     for i in range(3):
         piece = b.cast("trunc", shift_right(fixed, fixed.type.bits - (i + 1) * precision, signed=True), I64)

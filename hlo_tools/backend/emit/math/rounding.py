@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from hlo_tools.backend.emit.math.primitives import (
     NAN,
-    builder,
     copysign,
     exact_fma,
     exponent_bias,
@@ -16,17 +15,18 @@ from hlo_tools.backend.emit.math.primitives import (
     mantissa_bits,
     select,
 )
+from hlo_tools.backend.loop_ir.builder import builder_of
 from hlo_tools.backend.loop_ir.nodes import Value
 
 
 def round_away(x: Value) -> Value:
     """To the nearest whole number, ties away from 0. Adding exactly 1/2 would round up the float just below 1/2."""
-    return builder(x).op("trunc", x + copysign(0.5 - 2.0 ** -(mantissa_bits(x.type) + 2), x))
+    return builder_of(x).op("trunc", x + copysign(0.5 - 2.0 ** -(mantissa_bits(x.type) + 2), x))
 
 
 def remainder(x: Value, y: Value) -> Value:
     """C's `fmod`, by long division. A step takes a whole mantissa of the quotient, so one is nearly always enough."""
-    b, divisor = builder(x), magnitude(y)
+    b, divisor = builder_of(x), magnitude(y)
 
     def unfinished(carried: Sequence[Value]) -> Value:
         return b.any_lane(b.compare("oge", magnitude(carried[0]), divisor))

@@ -6,7 +6,6 @@ import math
 
 from hlo_tools.backend.emit.math import coefficients
 from hlo_tools.backend.emit.math.primitives import (
-    builder,
     copysign,
     equal,
     fma,
@@ -22,6 +21,7 @@ from hlo_tools.backend.emit.math.primitives import (
     times_sign,
 )
 from hlo_tools.backend.emit.math.quadrants import HALF_PI_PARTS, reduce_angle
+from hlo_tools.backend.loop_ir.builder import builder_of
 from hlo_tools.backend.loop_ir.nodes import Value
 
 
@@ -48,7 +48,7 @@ def _sine(quadrant: Value, r: Value) -> Value:
 
 
 def _is_odd(n: Value) -> Value:
-    return builder(n).compare("slt", n << (n.type.bits - 1), 0)
+    return builder_of(n).compare("slt", n << (n.type.bits - 1), 0)
 
 
 def tan(x: Value) -> Value:

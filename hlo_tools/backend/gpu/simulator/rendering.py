@@ -8,17 +8,35 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hlo_tools.backend.gpu.simulator.accesses import describe_access
 from hlo_tools.backend.llvm.render import Renderer
-from hlo_tools.backend.loop_ir.nodes import FLOAT, HALF, PTR, Block, Function, If, Simple, Type, Value
+from hlo_tools.backend.loop_ir import nodes
+from hlo_tools.backend.loop_ir.nodes import (
+    FLOAT,
+    HALF,
+    PTR,
+    Assign,
+    Block,
+    ControlFlow,
+    Effect,
+    Expression,
+    Function,
+    If,
+    Operation,
+    Type,
+    Value,
+    blocks_of,
+    operands_of,
+)
+from hlo_tools.backend.loop_ir.printer import mnemonic
 from hlo_tools.ir.sizes import round_up
 from hlo_tools.runtime.cuda.simulator_state import GridState, ThreadState
 from hlo_tools.runtime.program import ALIGNMENT
 
 # On a GPU, these give one NaN in f32, with all bits set but the sign. The host's would keep an operand's payload.
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", "minimum", "maximum"})
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sqrt", "minimum", "maximum"})
 _GPU_NAN = "0x7FFFFFFFE0000000"
 
 _FUNCTION = """define i64 @{name}(ptr %thread) nounwind {{
@@ -73,18 +91,22 @@ def host_kernel(name: str, function: Function) -> HostKernel:
     return HostKernel(text, renderer.stack_bytes, renderer.accesses)
 
 
+def _is_arithmetic(op: Operation) -> bool:
+    return isinstance(op, nodes.Fma) or (isinstance(op, nodes.Unary | nodes.Binary) and op.name in _ARITHMETIC)
+
+
 def _observed(block: Block) -> Iterator[Value]:
     """The values whose bits matter: those that are used by more than arithmetic and comparisons."""
     yield from block.yields
     for statement in block.statements:
-        if isinstance(statement, Simple):
-            if statement.op not in _ARITHMETIC and statement.op != "compare":
-                yield from statement.operands
-        else:
+        if isinstance(statement, ControlFlow):
             yield from () if isinstance(statement, If) else statement.initial
-            for part in statement:
-                if isinstance(part, Block):
-                    yield from _observed(part)
+            for inner in blocks_of(statement):
+                yield from _observed(inner)
+        else:
+            op = statement.op if isinstance(statement, Assign) else statement
+            if not (_is_arithmetic(op) or isinstance(op, nodes.Compare)):
+                yield from operands_of(op)
 
 
 class _HostRenderer(Renderer):
@@ -123,33 +145,33 @@ class _HostRenderer(Renderer):
 
     # Grid operations
 
-    def expression(self, statement: Simple, type: Type, name: str) -> str:
-        match statement.op:
-            case "block":
+    def expression(self, op: Expression, type: Type, name: str) -> str:
+        match op:
+            case nodes.BlockId():
                 return self.field("%grid", GridState, "block")
-            case "thread":
+            case nodes.ThreadId():
                 return self.field("%thread", ThreadState, "number")
-            case "shared":
+            case nodes.SharedMemory():
                 return self.field("%grid", GridState, "shared", "ptr")
-            case "stack":
+            case nodes.Stack(nbytes):
                 self.lines.append(f"{name}.base = {self.field('%thread', ThreadState, 'stack', 'ptr')}")
                 offset = self.stack_bytes
-                self.stack_bytes += round_up(statement.detail, ALIGNMENT)
+                self.stack_bytes += round_up(nbytes, ALIGNMENT)
                 return f"getelementptr i8, ptr {name}.base, i64 {offset}"
-            case "cast" if (statement.operands[0].type, type) == (HALF, FLOAT):
-                self.lines.append(f"{name}.bits = bitcast {self.typed(*statement.operands)} to i16")
+            case nodes.Convert(_, x) if (x.type, type) == (HALF, FLOAT):
+                self.lines.append(f"{name}.bits = bitcast {self.typed(x)} to i16")
                 return self.call("float", "widen_half", [f"i16 {name}.bits"])
-            case "cast" if (statement.operands[0].type, type) == (FLOAT, HALF):
-                self.lines.append(f"{name}.bits = {self.call('i16', 'narrow_half', [self.typed(*statement.operands)])}")
+            case nodes.Convert(_, x) if (x.type, type) == (FLOAT, HALF):
+                self.lines.append(f"{name}.bits = {self.call('i16', 'narrow_half', [self.typed(x)])}")
                 return f"bitcast i16 {name}.bits to half"
-            case "warp_shuffle":
-                for field, operand in zip(("offered", "source"), statement.operands, strict=True):
+            case nodes.WarpShuffle():
+                for field, operand in zip(("offered", "source"), op, strict=True):
                     self.lines.append(f"{name}.{field} = zext {self.typed(operand)} to i64")
                     self.set_field(field, f"{name}.{field}")
                 self.wait(-1)
                 self.lines.append(f"{name}.received = {self.field('%thread', ThreadState, 'received')}")
                 return f"trunc i64 {name}.received to i32"
-        return super().expression(statement, type, name)
+        return super().expression(op, type, name)
 
     def wait(self, sign: int) -> None:
         self.sites += 1
@@ -159,18 +181,23 @@ class _HostRenderer(Renderer):
         self.lines.append(f"switch i8 %{resumed}.how, label %leave [i8 0, label %{resumed}]")
         self.start(resumed)
 
-    def simple(self, statement: Simple) -> None:
-        op, result, operands, detail = statement
-        if op == "barrier":
-            return self.wait(+1)
-        if op in ("load", "store", "atomic") and len(operands) == (1 if op == "load" else 2):  # not masked
-            type = (result or operands[1]).type
-            address = self.checked(op, operands[0], type, detail if isinstance(detail, int) else None)
-            statement = statement._replace(operands=(address, *operands[1:]))
-        super().simple(statement)
-        if result is not None and result.type == PTR:
-            self.trace(op, result, operands, detail)
-        elif result is not None and result.type == FLOAT and op in _ARITHMETIC and result in self.observed:
+    def effect(self, op: Effect) -> None:
+        if isinstance(op, nodes.Barrier):
+            self.wait(+1)
+        elif isinstance(op, nodes.Store) and op.mask is None:
+            super().effect(op._replace(pointer=self.checked(op, op.x.type, op.alignment)))
+        else:
+            super().effect(op)
+
+    def assign(self, result: Value, op: Expression) -> None:
+        if isinstance(op, nodes.Load) and op.mask is None:
+            op = op._replace(pointer=self.checked(op, result.type, op.alignment))
+        elif isinstance(op, nodes.Atomic):
+            op = op._replace(pointer=self.checked(op, result.type, None))
+        super().assign(result, op)
+        if result.type == PTR:
+            self.trace(result, op)
+        elif result.type == FLOAT and _is_arithmetic(op) and result in self.observed:
             name = self.name(result)
             self.lines.append(f"{name}.nan = fcmp uno float {name}, {name}")
             self.lines.append(f"{name}.gpu = select i1 {name}.nan, float {_GPU_NAN}, float {name}")
@@ -178,23 +205,24 @@ class _HostRenderer(Renderer):
 
     # Checked memory
 
-    def trace(self, op: str, pointer: Value, operands: tuple[Value, ...], detail: Any) -> None:
-        if op == "offset" and operands[0] in self.origins:
-            self.origins[pointer] = self.origins[operands[0]]
-        elif op == "shared":
+    def trace(self, pointer: Value, op: Expression) -> None:
+        if isinstance(op, nodes.Offset) and op.pointer in self.origins:
+            self.origins[pointer] = self.origins[op.pointer]
+        elif isinstance(op, nodes.SharedMemory):
             self.origins[pointer] = _Origin("shared memory", "check_region", ("i64 0",))
-        elif op in ("stack", "table"):
-            size = detail if op == "stack" else len(detail)
-            self.origins[pointer] = _Origin(f"a {op}", "check_private", (self.typed(pointer), f"i64 {size}"))
+        elif isinstance(op, nodes.Stack | nodes.Table):
+            size = op.nbytes if isinstance(op, nodes.Stack) else len(op.data)
+            self.origins[pointer] = _Origin(f"a {mnemonic(op)}", "check_private", (self.typed(pointer), f"i64 {size}"))
             self.has_private = True
 
-    def checked(self, op: str, pointer: Value, type: Type, alignment: int | None) -> Value:
+    def checked(self, op: nodes.Load | nodes.Store | nodes.Atomic, type: Type, alignment: int | None) -> Value:
+        pointer, writes = op.pointer, isinstance(op, nodes.Store)
         unknown = _Origin("memory", "check_anywhere", (f"i64 {int(self.has_private)}",))
         origin = self.origins.get(pointer, unknown)
         size = max(1, type.bits // 8)
         # Atomic operations do not race with one another, and neither do reads.
-        access = describe_access(len(self.accesses), size * type.lanes, alignment or size, writes=op == "store")
-        self.accesses.append(f"{op} of {type} in {origin.description}")
+        access = describe_access(len(self.accesses), size * type.lanes, alignment or size, writes=writes)
+        self.accesses.append(f"{mnemonic(op)} of {type} in {origin.description}")
         call = self.call("ptr", origin.check, ["ptr %thread", self.typed(pointer), f"i64 {access}", *origin.arguments])
         address = Value(PTR, pointer.block, -1)
         self.names[address] = f"%{self.new_labels('checked')[0]}"
