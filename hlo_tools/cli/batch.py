@@ -22,7 +22,7 @@ from hlo_tools.report.progress import ProgressBar
 
 
 class _Transcript:
-    """A task's voice. What it says is kept for the report, and held back while other tasks are speaking."""
+    """A task's output. Its messages are kept for the report, and buffered while other tasks run."""
 
     def __init__(self, bar: ProgressBar, *, held: bool) -> None:
         self.said: list[str] = []
@@ -85,15 +85,17 @@ class _Batch:
         done: queue.SimpleQueue[tuple[Child, _Completion]] = queue.SimpleQueue()
         idle: list[Child] = []
         while self.waiting or len(idle) < len(self._workers):
-            if self._is_alone:  # a lone module can stop no other, so it is spared the start of a process
+            if self._is_alone:  # a crash can stop no other module, so no process is started
                 self._is_alone = False
                 yield self._attempt(self.waiting.popleft(), None)
             elif self._jobs == 1:
                 idle = idle or [self._new_worker()]
                 yield self._attempt(self.waiting.popleft(), idle[0])
             elif self.waiting and (idle or len(self._workers) < self._jobs):
-                turn = self.waiting.popleft(), idle.pop() if idle else self._new_worker()
-                threading.Thread(target=lambda x, w: done.put((w, self._attempt(x, w))), args=turn, daemon=True).start()
+                assignment = self.waiting.popleft(), idle.pop() if idle else self._new_worker()
+                threading.Thread(
+                    target=lambda x, w: done.put((w, self._attempt(x, w))), args=assignment, daemon=True
+                ).start()
             else:
                 worker, completion = done.get()
                 idle.append(worker)
@@ -135,7 +137,7 @@ class _Batch:
 # The rest runs in a worker.
 
 
-class _ParentsVoice:
+class _ParentOutput:
     def say(self, message: str, colour: str | None = None) -> None:
         call_host("say", message, colour)
 
@@ -144,8 +146,8 @@ class _ParentsVoice:
 
 
 def _start_up() -> None:
-    """To be called at all, it has the worker import this file and all that it needs."""
+    """Does nothing. Calling it makes the worker import this file and all that it needs."""
 
 
 def _perform(runner: Runner, task: Task) -> Outcome | list[Task]:
-    return runner.perform(task, _ParentsVoice())
+    return runner.perform(task, _ParentOutput())

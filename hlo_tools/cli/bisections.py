@@ -14,7 +14,7 @@ from hlo_tools import formats
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status
 from hlo_tools.debug.arguments import saved
-from hlo_tools.debug.bisection.compilers import Compiler
+from hlo_tools.debug.bisection.compilers import CompilerUnderTest
 from hlo_tools.debug.bisection.findings import Blame, Finding
 from hlo_tools.debug.bisection.folders import FolderBisector
 from hlo_tools.debug.bisection.modules import ModuleBisector
@@ -91,14 +91,14 @@ class Bisections:
         for finding, _ in self.reports:
             for remark in finding.remarks:
                 streams.warn(f"{finding.module}: {remark}" if len(self.reports) > 1 else remark)
-        gravest = max(self.reports, key=lambda report: (report[0].blame.is_fault, report[0].blame is not Blame.CLEAN))
+        worst = max(self.reports, key=lambda report: (report[0].blame.is_fault, report[0].blame is not Blame.CLEAN))
         if as_json:
-            streams.write_json(finding_json(*gravest) | {"modules": [finding_json(*x) for x in self.reports]})
+            streams.write_json(finding_json(*worst) | {"modules": [finding_json(*x) for x in self.reports]})
         else:
             streams.write_texts(finding_text(*report) for report in self.reports)
         if self._compared_nothing:
             raise HloError("nothing could be compared, so a fault is not ruled out")
-        return Status.CRASH if gravest[0].crash else Status.DIFFERENT if gravest[0].blame.is_fault else Status.FINE
+        return Status.CRASH if worst[0].crash else Status.DIFFERENT if worst[0].blame.is_fault else Status.FINE
 
     @property
     def _compared_nothing(self) -> bool:
@@ -134,9 +134,9 @@ class Bisections:
         options = self.options.without_dumps()  # there would be some for each of the many compilations
         reference = find("interpreter" if self.reference_platform.lower() == "default" else self.reference_platform)
         return ModuleBisector(
-            Compiler(find(self._platform), options, self._seconds, passes),
+            CompilerUnderTest(find(self._platform), options, self._seconds, passes),
             bounds,
-            None if reference is find("interpreter") else Compiler(reference, options, self._seconds),
+            None if reference is find("interpreter") else CompilerUnderTest(reference, options, self._seconds),
             self._reduce if self.reduce_seconds else None,
             streams.say,
         )

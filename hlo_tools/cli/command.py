@@ -169,7 +169,7 @@ class _Command(click.Command):
                 respelled.append(word)
             else:
                 raise HloError(f"unknown flag {written}", hint=self._hint(name))
-        with _leaving_quietly_if_unheard():
+        with _exiting_on_broken_pipe():
             return super().parse_args(ctx, respelled)
 
     def _hint(self, mistyped: str) -> str:
@@ -179,7 +179,7 @@ class _Command(click.Command):
         return f"did you mean {spellings[close[0]]!r}?" if close else f"{self.name} --help lists the flags"
 
     def main(self, *args: Any, **keywords: Any) -> Any:
-        gc.set_threshold(100_000)  # a module is very many objects that all live on; at the default, they are rescanned
+        gc.set_threshold(100_000)  # GC tuning: a module is many long-lived objects, which the default rescans
         atexit.register(gc.freeze)  # nor need they be scanned on the way out
         streams.replace_closed()
         keywords["standalone_mode"] = False  # or click would report errors, and with its own statuses
@@ -195,7 +195,7 @@ class _Command(click.Command):
         sys.exit(int(status or Status.FINE))
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _leaving_quietly_if_unheard():
+        with _exiting_on_broken_pipe():
             return super().invoke(ctx)
 
 
@@ -213,7 +213,7 @@ def _value(word: str, rest: Iterator[str], *, follows: bool) -> str:
 
 
 @contextlib.contextmanager
-def _leaving_quietly_if_unheard() -> Iterator[None]:
+def _exiting_on_broken_pipe() -> Iterator[None]:
     """When the reader closes the pipe, click would exit with 1, which here means that results differ."""
     try:
         yield

@@ -76,7 +76,7 @@ def json_report(help: str = "Print the report as JSON.") -> _Decorator[Any]:
 
 
 def array_files(name: str, help: str) -> _Decorator[Any]:
-    """The flag may be repeated, and a comma parts two names unless the whole is the name of a file."""
+    """The flag may be repeated, and a comma separates two names unless the whole is the name of a file."""
 
     def split(ctx: click.Context, flag: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(path for text in lists for path in ([text] if os.path.exists(text) else text.split(",")) if path)

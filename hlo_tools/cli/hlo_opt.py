@@ -101,19 +101,19 @@ def main(file: str | None, platform_name: str, output: str, options: Options, **
     modules = _load(file, flags["split_input_file"])
     if flags["verify_passes"] and not all(_keeps_results(x, _pipeline(x, platform, stage), options) for x in modules):
         return Status.DIFFERENT
-    watch = _Watch(flags["time_passes"], flags["print_changed"], flags["as_json"])
-    if watch.as_json and output == streams.STANDARD:
+    reports = _PassReports(flags["time_passes"], flags["print_changed"], flags["as_json"])
+    if reports.as_json and output == streams.STANDARD:
         output = os.devnull
     if stage == _PAGE_STAGE:
-        streams.write(_page(modules, platform, options, watch), output)
+        streams.write(_page(modules, platform, options, reports), output)
     elif stage in _HLO_STAGES:
-        modules = [_optimize(x, platform, stage, options, watch) for x in modules]
+        modules = [_optimize(x, platform, stage, options, reports) for x in modules]
         module_output.write_modules(modules, format, options, output)
     else:
-        modules = [_optimize(x, platform, stage, options, watch) for x in modules]
+        modules = [_optimize(x, platform, stage, options, reports) for x in modules]
         streams.write_texts([_code_text(x, platform, stage, options) for x in modules], output)
-    if watch.as_json:
-        streams.write_json({"modules": watch.times})
+    if reports.as_json:
+        streams.write_json({"modules": reports.times})
     return Status.FINE
 
 
@@ -177,7 +177,7 @@ def _keeps_results(module: Module, platform: Platform, options: Options) -> bool
     return change is None
 
 
-def _optimize(module: Module, platform: Platform, stage: str, options: Options, watch: _Watch) -> Module:
+def _optimize(module: Module, platform: Platform, stage: str, options: Options, reports: _PassReports) -> Module:
     pipeline = _pipeline(module, platform, stage)
     if platform.pipeline and not pipeline.pipeline:
         hlo_tools.verify(module)
@@ -185,7 +185,7 @@ def _optimize(module: Module, platform: Platform, stage: str, options: Options, 
             f"{module.name} is already scheduled, so it is left as it is; --stage=hlo-backend compiles it again"
         )
         return module
-    with watch.over(module) as observers:
+    with reports.over(module) as observers:
         module = pipeline.optimize(module, options, observers)
     for remark in module.remarks:
         streams.warn(remark)
@@ -194,7 +194,7 @@ def _optimize(module: Module, platform: Platform, stage: str, options: Options, 
     return module
 
 
-def _page(modules: list[Module], platform: Platform, options: Options, watch: _Watch) -> str:
+def _page(modules: list[Module], platform: Platform, options: Options, reports: _PassReports) -> str:
     """The HTML report of the module after the whole pipeline, with each step on the way."""
     from hlo_tools.report.html.page import html_page
     from hlo_tools.report.steps import record
@@ -203,15 +203,15 @@ def _page(modules: list[Module], platform: Platform, options: Options, watch: _W
         raise HloError(f"the stage html shows one module, but there are {len(modules)}")
     (module,) = modules
     if platform.foreign or (platform.compiles and module.is_scheduled):  # none of our passes is to run
-        return html_page(_optimize(module, platform, "hlo", options, watch))
-    if watch.timed or watch.diffs:  # in a run of their own, since recording the steps takes longer than many passes
-        _optimize(module, platform, _PAGE_STAGE, options.without_dumps(), watch)
+        return html_page(_optimize(module, platform, "hlo", options, reports))
+    if reports.timed or reports.diffs:  # in a run of their own, since recording the steps takes longer than many passes
+        _optimize(module, platform, _PAGE_STAGE, options.without_dumps(), reports)
     steps, result = record(module, platform, options)
     return html_page(result, steps, options, platform.name)
 
 
 @dataclass
-class _Watch:
+class _PassReports:
     """What is to be shown of the passes as they run."""
 
     timed: bool

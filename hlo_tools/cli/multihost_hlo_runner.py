@@ -19,7 +19,7 @@ from hlo_tools.options import Options
 from hlo_tools.report.dumps import user_options
 
 if TYPE_CHECKING:
-    from hlo_tools.debug.multihost.runner import Setup
+    from hlo_tools.debug.multihost.runner import MultihostSettings
     from hlo_tools.runtime.distributed.mpi import Job
 
 _ARGUMENT_MODES = [mode.value for mode in ArgumentMode]
@@ -128,13 +128,13 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
 
     Exit status: 0 fine; 2 bad usage or input; 3 the bug is ours. The first error in any task ends the whole job.
     """
-    from hlo_tools.cli.multihost_task import Conduct, run_files
+    from hlo_tools.cli.multihost_task import RunSettings, run_files
     from hlo_tools.runtime.distributed.mpi import join
 
     job = join()
     try:
         _refuse_conflicts(flags, job)
-        conduct = Conduct(
+        run_settings = RunSettings(
             repeats=flags["num_repeats"] if flags["run"] and not flags["compile_only"] else 0,
             output_mode=flags["output_mode"],
             literals_path=flags["dump_output_literal_to"],
@@ -144,7 +144,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
             csv_path=flags["append_profile_to_csv_file"],
         )
         paths = job.from_first(lambda: files or (streams.input_path(None),))
-        run_files(paths, _setup(flags, options, job), conduct, _mocked(flags) or job, selection())
+        run_files(paths, _settings(flags, options, job), run_settings, _mocked(flags) or job, selection())
     except BaseException as error:
         if job.tasks > 1:
             _end(job, error)
@@ -158,7 +158,7 @@ def _end(job: Job, error: BaseException) -> None:
     try:
         if isinstance(error, Exception):
             status, message = diagnose(error)
-            if job.task:  # most faults are the same in every task, and once is enough to hear of them
+            if job.task:  # most faults are the same in every task, so let task 0 report first
                 time.sleep(_HEAD_START_SECONDS)
             streams.say(f"task {job.task} of {job.tasks}: {message}")
     finally:
@@ -194,8 +194,8 @@ def _refuse_conflicts(flags: dict[str, Any], job: Job) -> None:
         raise HloError(f"{given} does not fit this process, which is task {job.task} of {job.tasks}", hint=hint)
 
 
-def _setup(flags: dict[str, Any], options: Options, job: Job) -> Setup:
-    from hlo_tools.debug.multihost.runner import Setup
+def _settings(flags: dict[str, Any], options: Options, job: Job) -> MultihostSettings:
+    from hlo_tools.debug.multihost.runner import MultihostSettings
 
     path = flags["execution_options_path"]
     execution = job.from_first(lambda: xla_flags.execution_options(path)) if path else {}
@@ -210,7 +210,7 @@ def _setup(flags: dict[str, Any], options: Options, job: Job) -> Setup:
     options = user_options(debug | dict(options.others) | options.changed() | turned_on)
     if flags["use_spmd_partitioning"] and not (no_passes or options.is_spmd_partitioned_module):
         options = dataclasses.replace(options, is_spmd_partitioned_module=False)
-    return Setup(
+    return MultihostSettings(
         platform=_platform(flags["platform"], flags["device_type"]),
         options=options.without_dumps() if job.task else options,
         replicas=flags["num_replicas"] or _count_in(execution, "num_replicas", path),

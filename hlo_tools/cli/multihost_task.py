@@ -1,4 +1,4 @@
-"""One task of `multihost-hlo-runner`: running its share of each module, and saying how it went."""
+"""One task of `multihost-hlo-runner`: running its local devices of each module, and reporting the results."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hlo_tools import formats
 from hlo_tools.cli import streams
-from hlo_tools.debug.multihost.runner import Setup, Share
+from hlo_tools.debug.multihost.runner import LocalRunner, MultihostSettings
 from hlo_tools.errors import HloError
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import Array
@@ -22,7 +22,7 @@ from hlo_tools.runtime.distributed.mpi import Job
 
 
 @dataclass(frozen=True)
-class Conduct:
+class RunSettings:
     """How often to run, and what to show of it."""
 
     repeats: int
@@ -34,46 +34,48 @@ class Conduct:
     csv_path: str | None
 
 
-def run_files(paths: Sequence[str], setup: Setup, conduct: Conduct, job: Job, selection: formats.Selection) -> None:
+def run_files(
+    paths: Sequence[str], settings: MultihostSettings, run_settings: RunSettings, job: Job, selection: formats.Selection
+) -> None:
     """Task 0 reads each file for all, so the hosts need no shared disk, and cannot run different modules."""
     runs: list[tuple[str, list[float]]] = []
     for path in paths:
         held = formats.load_bytes(*job.from_first(partial(formats.read_bytes, path)), selection)
-        if conduct.literals_path and len(paths) * len(held) > 1:
+        if run_settings.literals_path and len(paths) * len(held) > 1:
             raise HloError("--dump_output_literal_to takes the results of one module")
         for number, loaded in enumerate(held, 1):
             name = path if len(held) == 1 else f"{path}:{number}:{loaded.module.name}"
             if job.speaks:
-                streams.say(f"** {'Running' if conduct.repeats else 'Compiling'} {name} **")
-            share = Share(loaded, setup, job)
-            for warning in share.warnings if job.speaks else ():
+                streams.say(f"** {'Running' if run_settings.repeats else 'Compiling'} {name} **")
+            runner = LocalRunner(loaded, settings, job)
+            for warning in runner.warnings if job.speaks else ():
                 streams.warn(warning)
-            runs.append((name, _run(share, name, conduct, job) if conduct.repeats else []))
+            runs.append((name, _run(runner, name, run_settings, job) if run_settings.repeats else []))
     job.gather(None)  # a task that has left MPI might not be ended by another's failure
-    if conduct.as_json and job.speaks:
+    if run_settings.as_json and job.speaks:
         streams.write_json({"runs": [{"file": name, "run_seconds": times} for name, times in runs]})
-    if conduct.csv_path and conduct.repeats and job.speaks:
+    if run_settings.csv_path and run_settings.repeats and job.speaks:
         means = [(name, statistics.fmean(times[1:] or times)) for name, times in runs]  # the first run warms up
-        _append_profile(Path(conduct.csv_path.removesuffix(".csv") + ".csv"), means)
+        _append_profile(Path(run_settings.csv_path.removesuffix(".csv") + ".csv"), means)
 
 
-def _run(share: Share, name: str, conduct: Conduct, job: Job) -> list[float]:
-    entry, arguments, times = share.local.entry, share.arguments(), []
-    if conduct.logs:
+def _run(runner: LocalRunner, name: str, run_settings: RunSettings, job: Job) -> list[float]:
+    entry, arguments, times = runner.local.entry, runner.arguments(), []
+    if run_settings.logs:
         _log("argument", [shape for x in entry.parameters for shape in x.shape.arrays()], arguments)
     results: dict[int, list[Array]] = {}
-    for repeat in range(conduct.repeats):
+    for repeat in range(run_settings.repeats):
         results.clear()  # so that their memory serves again
-        results, seconds = share.run(arguments)
+        results, seconds = runner.run(arguments)
         times.append(seconds)
-        if conduct.profiles and job.speaks and not conduct.as_json:
+        if run_settings.profiles and job.speaks and not run_settings.as_json:
             streams.write(f"## Execution time, file={printable(name)} repeat={repeat} duration={seconds * 1e9:.0f}ns\n")
-    if conduct.output_mode != "return_outputs":
-        results = {0: results[0]} if conduct.output_mode == "return_device_0_outputs" and 0 in results else {}
-    if conduct.logs:
+    if run_settings.output_mode != "return_outputs":
+        results = {0: results[0]} if run_settings.output_mode == "return_device_0_outputs" and 0 in results else {}
+    if run_settings.logs:
         _log("result", entry.root.shape.arrays(), results)
-    if conduct.literals_path:
-        _save(f"{conduct.literals_path.removesuffix('.txt')}.task_{job.task}", entry.root.shape.arrays(), results)
+    if run_settings.literals_path:
+        _save(f"{run_settings.literals_path.removesuffix('.txt')}.task_{job.task}", entry.root.shape.arrays(), results)
     return times
 
 

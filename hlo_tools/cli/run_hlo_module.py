@@ -25,7 +25,7 @@ from hlo_tools.options import Options
 
 if TYPE_CHECKING:
     from hlo_tools.debug.differential.run import Side
-    from hlo_tools.debug.measuring.measurements import Plan
+    from hlo_tools.debug.measuring.measurements import MeasurementSettings
     from hlo_tools.report.differential import Outcome
 
 
@@ -92,7 +92,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
     from hlo_tools.cli.folders import module_files
     from hlo_tools.cli.runs import Runner
     from hlo_tools.debug.differential.compare import Bounds
-    from hlo_tools.debug.differential.run import Settings
+    from hlo_tools.debug.differential.run import DifferentialSettings
 
     platform, reference = _platform_names(flags)
     paths = module_files(files or (streams.input_path(None),))
@@ -101,7 +101,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
     if not options.dumps:  # which may yet make their folder
         for path in filter(None, _output_files(flags)):
             streams.check_writable(path)
-    settings = Settings(
+    settings = DifferentialSettings(
         test=_side(platform, options, flags["run_test_hlo_passes"]),
         reference=_side(reference, options, flags["run_reference_hlo_passes"]) if reference else None,
         bounds=Bounds(flags["abs_error_bound"], flags["rel_error_bound"]),
@@ -122,7 +122,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
         flags["print_literals"],
         flags["outputs"],
         flags["output_literals_file"],
-        _plan(flags, settings.test),
+        _measurement_settings(flags, settings.test),
         selection(settings.inputs, settings.input_literals_file),
     )
     return _report(run_batch(runner, paths, flags["jobs"], flags["timeout"]), platform, flags)
@@ -164,24 +164,24 @@ def _platform_names(flags: dict[str, Any]) -> tuple[str, str]:
     return "interpreter" if platform is None else platform, reference
 
 
-def _plan(flags: dict[str, Any], test: Side) -> Plan | None:
-    from hlo_tools.debug.measuring.measurements import Plan
+def _measurement_settings(flags: dict[str, Any], test: Side) -> MeasurementSettings | None:
+    from hlo_tools.debug.measuring.measurements import MeasurementSettings
     from hlo_tools.platforms.registry import find
 
-    plan = Plan(flags["benchmark"], flags["profile"], flags["ablate"], flags["benchmark_seconds"])
-    if not (plan.benchmark or plan.profile or plan.ablate):
+    measuring = MeasurementSettings(flags["benchmark"], flags["profile"], flags["ablate"], flags["benchmark_seconds"])
+    if not (measuring.benchmark or measuring.profile or measuring.ablate):
         return None
-    if plan.profile and test.platform != "cpu":
+    if measuring.profile and test.platform != "cpu":
         raise click.UsageError(f"--profile times the kernels of the cpu platform, not those of {test.platform}")
-    if plan.ablate and not find(test.platform).pipeline:
+    if measuring.ablate and not find(test.platform).pipeline:
         raise click.UsageError(f"--ablate leaves out passes of ours, and {test.platform} runs none")
-    if math.isinf(plan.seconds):
+    if math.isinf(measuring.seconds):
         raise click.UsageError("--benchmark_seconds must be finite")
     if flags["jobs"] > 1:
         raise click.UsageError("modules that run at the same time slow each other, so measure without --jobs")
     if streams.STANDARD in _output_files(flags):
         raise click.UsageError("the measurements go to stdout, so no output file can be named -")
-    return plan
+    return measuring
 
 
 def _output_files(flags: dict[str, Any]) -> list[str | None]:

@@ -1,4 +1,4 @@
-"""One task of `run-hlo-module`: running one module, here or in a worker process, and saying how it went."""
+"""One task of `run-hlo-module`: running one module, here or in a worker process, and reporting the outcome."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from hlo_tools import formats
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status, diagnose
 from hlo_tools.debug.arguments.saved import saved_results
-from hlo_tools.debug.differential.run import Settings, Trial, Verdict, run_trials
+from hlo_tools.debug.differential.run import DifferentialRun, DifferentialSettings, Verdict, differential_runs
 from hlo_tools.debug.execution.devices import Devices
-from hlo_tools.debug.measuring.measurements import Plan, measure
-from hlo_tools.debug.reduction.isolate import isolate_each
+from hlo_tools.debug.measuring.measurements import MeasurementSettings, measure
 from hlo_tools.errors import HloError, PlatformCrash
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.formats.selection import DEFAULT, Selection
@@ -26,7 +25,7 @@ from hlo_tools.report.differential import Outcome
 from hlo_tools.report.terminal import printable
 
 
-class Voice(Protocol):
+class Output(Protocol):
     def say(self, message: str, colour: str | None = None) -> None:
         """To stderr."""
 
@@ -45,15 +44,15 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Runner:
-    settings: Settings
+    settings: DifferentialSettings
     isolate_instructions: bool
     print_literals: bool
     outputs: str | None
     output_literals_file: str | None
-    plan: Plan | None = None
+    measuring: MeasurementSettings | None = None
     selection: Selection = DEFAULT
 
-    def perform(self, task: Task, voice: Voice) -> Outcome | list[Task]:
+    def perform(self, task: Task, out: Output) -> Outcome | list[Task]:
         """The task's outcome, or the tasks that it consists of."""
         try:
             if parts := self._parts(task):
@@ -61,16 +60,16 @@ class Runner:
             loaded = _modules(task.content, self.selection)[task.module or 0]
             if task.instruction is not None:
                 self._run(
-                    Loaded(_instructions(loaded, self.settings.test.options)[task.instruction]), task.outcome, voice
+                    Loaded(_instructions(loaded, self.settings.test.options)[task.instruction]), task.outcome, out
                 )
             elif self.isolate_instructions:
-                voice.say("** Ran nothing: the module has no instruction that computes. **")
+                out.say("** Ran nothing: the module has no instruction that computes. **")
             else:
-                self._run(loaded, task.outcome, voice)
+                self._run(loaded, task.outcome, out)
         except BrokenPipeError:
             raise
         except Exception as error:
-            record_error(task.outcome, error, voice)
+            record_error(task.outcome, error, out)
         return task.outcome
 
     def _parts(self, task: Task) -> list[Task]:
@@ -85,64 +84,64 @@ class Runner:
             return [Task(Outcome(file, name, x.name), task.content, number, i) for i, x in enumerate(alone)]
         return []
 
-    def _run(self, loaded: Loaded, outcome: Outcome, voice: Voice) -> None:
+    def _run(self, loaded: Loaded, outcome: Outcome, out: Output) -> None:
         module, kept = loaded.module, []
-        for trial in run_trials(loaded, self.settings):
-            outcome.add(module, trial)
+        for run in differential_runs(loaded, self.settings):
+            outcome.add(module, run)
             if self.print_literals:
-                literals = differential.literals_text(self._signature(module), trial)
-                voice.write(f"\n ** Running {printable(outcome.name)}** \n{literals}")
-            self._tell(module, trial, voice)
-            if self.output_literals_file or trial.iteration == self.settings.iterations:
-                kept.append(trial)
+                literals = differential.literals_text(self._signature(module), run)
+                out.write(f"\n ** Running {printable(outcome.name)}** \n{literals}")
+            self._tell(module, run, out)
+            if self.output_literals_file or run.iteration == self.settings.iterations:
+                kept.append(run)
         if self.output_literals_file:
             from hlo_tools.formats.proto import Iteration, literals_bytes
 
             runs = [Iteration(x.arguments, x.test.results, x.reference.results if x.reference else None) for x in kept]
-            _save(literals_bytes(self._signature(module), runs), self.output_literals_file, voice)
+            _save(literals_bytes(self._signature(module), runs), self.output_literals_file, out)
         if self.outputs:
-            _save(saved_results(kept[-1].test.results), self.outputs, voice)
-        if self.plan:
-            outcome.measurements = measure(module, kept[-1].arguments, self.settings, self.plan)
+            _save(saved_results(kept[-1].test.results), self.outputs, out)
+        if self.measuring:
+            outcome.measurements = measure(module, kept[-1].arguments, self.settings, self.measuring)
 
     def _signature(self, module: Module) -> Signature:
         return Devices.of(module, self.settings.test.options).signature()
 
-    def _tell(self, module: Module, trial: Trial, voice: Voice) -> None:
+    def _tell(self, module: Module, run: DifferentialRun, out: Output) -> None:
         if self.settings.iterations > 1:
-            voice.say(f"=== Iteration {trial.iteration}")
-        for execution in filter(None, (trial.test, trial.reference)):
-            voice.say(differential.timing_text(execution))
-        for warning in trial.warnings:
-            voice.say(f"warning: {warning}", "yellow")
-        for comparison in trial.comparisons:
-            subject = f"{comparison.of.capitalize()} on {trial.test.platform} and {comparison.against}"
+            out.say(f"=== Iteration {run.iteration}")
+        for execution in filter(None, (run.test, run.reference)):
+            out.say(differential.timing_text(execution))
+        for warning in run.warnings:
+            out.say(f"warning: {warning}", "yellow")
+        for comparison in run.comparisons:
+            subject = f"{comparison.of.capitalize()} on {run.test.platform} and {comparison.against}"
             if comparison.mismatches:
-                voice.say(f"** {subject} differ. **", "red")
-                voice.say(differential.mismatch_text(module, trial.test.platform, comparison))
+                out.say(f"** {subject} differ. **", "red")
+                out.say(differential.mismatch_text(module, run.test.platform, comparison))
             elif comparison.elements:
-                voice.say(f"** {subject} are close enough. **", "green")
-        if trial.nans:
-            voice.say("** The outputs are not all finite. **", "red")
-            voice.say(nans.findings_text(module, trial.nans))
-        elif trial.nans is not None:
-            voice.say("** No NaN or infinity reaches the outputs on the interpreter. **", "green")
-        elif trial.verdict is Verdict.RAN:
-            why = "the results hold no elements" if trial.comparisons else "there is no reference"
-            voice.say(f"** Ran, but compared nothing: {why}. **")
+                out.say(f"** {subject} are close enough. **", "green")
+        if run.nans:
+            out.say("** The outputs are not all finite. **", "red")
+            out.say(nans.findings_text(module, run.nans))
+        elif run.nans is not None:
+            out.say("** No NaN or infinity reaches the outputs on the interpreter. **", "green")
+        elif run.verdict is Verdict.RAN:
+            why = "the results hold no elements" if run.comparisons else "there is no reference"
+            out.say(f"** Ran, but compared nothing: {why}. **")
 
 
-def record_error(outcome: Outcome, error: Exception, voice: Voice) -> None:
+def record_error(outcome: Outcome, error: Exception, out: Output) -> None:
     status, outcome.error = diagnose(error)
     outcome.verdict = Verdict.CRASH if status is Status.CRASH else Verdict.ERROR
     if isinstance(error, PlatformCrash) and error.timed_out:
         outcome.verdict = Verdict.TIMEOUT
-    voice.say(outcome.error)
+    out.say(outcome.error)
 
 
-def _save(data: bytes, path: str, voice: Voice) -> None:
+def _save(data: bytes, path: str, out: Output) -> None:
     if path == streams.STANDARD:
-        voice.write(data)
+        out.write(data)
     else:
         streams.write(data, path)
 
@@ -155,5 +154,7 @@ def _modules(content: tuple[bytes, str], selection: Selection) -> list[Loaded]:
 
 @functools.lru_cache(maxsize=1)
 def _instructions(loaded: Loaded, options: Options) -> list[Module]:
+    from hlo_tools.debug.reduction.isolate import isolate_each
+
     verify(loaded.module)
     return list(isolate_each(loaded.module, options))

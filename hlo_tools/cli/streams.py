@@ -138,14 +138,14 @@ def _replace_file(path: str, data: bytes) -> None:
                 stream.write(data)
             return
         target = Path(os.path.realpath(path))
-        draft = target.with_name(f".hlo_tools.{os.urandom(6).hex()}")
+        temporary = target.with_name(f".hlo_tools.{os.urandom(6).hex()}")
         try:
-            draft.write_bytes(data)
+            temporary.write_bytes(data)
             if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
+                temporary.chmod(target.stat().st_mode)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except BrokenPipeError:
         raise
     except OSError as error:

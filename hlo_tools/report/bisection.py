@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from hlo_tools.debug.bisection.findings import Blame, Divergence, Finding, Step
+from hlo_tools.debug.bisection.findings import Blame, CompilationStep, Divergence, Finding
 from hlo_tools.debug.reduction.reproducer import Reproducer
 from hlo_tools.ir.shapes import braces
 from hlo_tools.report.literals import number_text
@@ -26,7 +26,7 @@ _VERDICTS = {
 
 
 def finding_json(finding: Finding, reproducer: Reproducer | None) -> dict[str, Any]:
-    step, divergence = finding.step or Step(""), finding.divergence
+    step, divergence = finding.step or CompilationStep(""), finding.divergence
     stack = divergence.stack if divergence else []
     return {
         "module": finding.module,
@@ -87,7 +87,7 @@ def _fault_rows(finding: Finding) -> Iterator[tuple[str, str]]:
         yield from _divergence_rows(finding.divergence)
 
 
-def _step_rows(step: Step) -> Iterator[tuple[str, str]]:
+def _step_rows(step: CompilationStep) -> Iterator[tuple[str, str]]:
     if step.pass_name:
         yield "pass", step.pass_name
     if step.rule:

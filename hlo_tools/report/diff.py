@@ -65,7 +65,7 @@ def _totals(module: Module) -> dict[str, Any]:
 
 
 def _entry(change: Change, first: Origins, second: Origins) -> dict[str, Any]:
-    """It goes by the second module, wherever the thing is in it."""
+    """Names and shapes are those of the second module, except for what was removed."""
     thing, origins = (change.first, first) if change.second is None else (change.second, second)
     entry: dict[str, Any] = {"name": "HloModule", "computation": None, "opcode": None, "shape": None, "source": None}
     if isinstance(thing, Instruction):

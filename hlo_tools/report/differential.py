@@ -1,4 +1,4 @@
-"""What a run of a module showed: its mismatches and values as text, and all of it as JSON."""
+"""What a differential run showed: its mismatches and values as text, and all of it as JSON."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hlo_tools.debug.differential.compare import Element, Mismatch
-from hlo_tools.debug.differential.run import Comparison, Execution, Trial, Verdict
+from hlo_tools.debug.differential.run import Comparison, DifferentialRun, Execution, Verdict
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Signature, braces
 from hlo_tools.report.literals import literal_text, number_json, number_text
@@ -51,10 +51,10 @@ class Outcome:
         lines = self.error.splitlines()
         return next((line.partition("error: ")[2] for line in lines if "error: " in line), lines[0])
 
-    def add(self, module: Module, trial: Trial) -> None:
-        if trial.verdict > self.verdict or (trial.verdict is self.verdict and self.finding in ("", _EXPLAINED)):
-            self.verdict, self.finding = trial.verdict, _finding_text(trial)
-        self.iterations.append(_trial_json(module, trial))
+    def add(self, module: Module, run: DifferentialRun) -> None:
+        if run.verdict > self.verdict or (run.verdict is self.verdict and self.finding in ("", _EXPLAINED)):
+            self.verdict, self.finding = run.verdict, _finding_text(run)
+        self.iterations.append(_run_json(module, run))
 
     def as_json(self) -> dict[str, Any]:
         shown = {key: value for key, value in vars(self).items() if key not in ("finding", "log", "measurements")}
@@ -76,15 +76,15 @@ def _clipped(text: str) -> str:
     return text if len(text) <= _REMARK_WIDTH else f"{text[: _REMARK_WIDTH - 1]}…"
 
 
-def _finding_text(trial: Trial) -> str:
-    judged = [comparison.rounding.get(x.result) for comparison in trial.comparisons for x in comparison.mismatches]
-    if any(x and x.unexplained for x in judged):
+def _finding_text(run: DifferentialRun) -> str:
+    assessed = [comparison.rounding.get(x.result) for comparison in run.comparisons for x in comparison.mismatches]
+    if any(x and x.unexplained for x in assessed):
         return "rounding does not explain the difference"
-    if judged:
-        return _EXPLAINED if all(judged) else "the results differ"
-    if trial.nans:
-        return f"{trial.nans[0].origin.value} from %{trial.nans[0].origin.instr.name}"
-    return next((warning.partition(";")[0] for warning in trial.warnings), "")
+    if assessed:
+        return _EXPLAINED if all(assessed) else "the results differ"
+    if run.nans:
+        return f"{run.nans[0].origin.value} from %{run.nans[0].origin.instr.name}"
+    return next((warning.partition(";")[0] for warning in run.warnings), "")
 
 
 def timing_text(x: Execution) -> str:
@@ -137,24 +137,24 @@ def _element_text(x: Element) -> str:
     return f"  actual {actual}, expected {expected}, index {braces(x.index)}, {errors}"
 
 
-def literals_text(signature: Signature, trial: Trial) -> str:
+def literals_text(signature: Signature, run: DifferentialRun) -> str:
     """The arguments and both results, under the headings that XLA's tool prints."""
-    arguments = iter(trial.arguments)
+    arguments = iter(run.arguments)
     parts = {f"Argument {i}": literal_text(x, arguments) for i, x in enumerate(signature.parameters)}
-    for role, execution in (("test", trial.test), ("reference", trial.reference)):
+    for role, execution in (("test", run.test), ("reference", run.reference)):
         if execution:
             text = literal_text(signature.result, iter(execution.results))
             parts[f"Result with {role} runner HloRunner"] = text
     return "".join(f"\n** {heading} **\n{text}\n" for heading, text in parts.items())
 
 
-def _trial_json(module: Module, trial: Trial) -> dict[str, Any]:
+def _run_json(module: Module, run: DifferentialRun) -> dict[str, Any]:
     return {
-        "test": _timing_json(trial.test),
-        "reference": trial.reference and _timing_json(trial.reference),
-        "warnings": trial.warnings,
-        "comparisons": [_comparison_json(comparison) for comparison in trial.comparisons],
-        "not_finite": trial.nans and [finding_json(module, finding) for finding in trial.nans],
+        "test": _timing_json(run.test),
+        "reference": run.reference and _timing_json(run.reference),
+        "warnings": run.warnings,
+        "comparisons": [_comparison_json(comparison) for comparison in run.comparisons],
+        "not_finite": run.nans and [finding_json(module, finding) for finding in run.nans],
     }
 
 
@@ -168,8 +168,8 @@ def _comparison_json(x: Comparison) -> dict[str, Any]:
 
 
 def _mismatch_json(x: Mismatch, rounding: Rounding | None) -> dict[str, Any]:
-    judged = rounding and _fields_json(rounding) | {"nearer": rounding.nearer, "explains": not rounding.unexplained}
-    return _fields_json(x) | {"worst": list(map(_fields_json, x.worst)), "rounding": judged}
+    assessed = rounding and _fields_json(rounding) | {"nearer": rounding.nearer, "explains": not rounding.unexplained}
+    return _fields_json(x) | {"worst": list(map(_fields_json, x.worst)), "rounding": assessed}
 
 
 def _fields_json(x: object) -> dict[str, Any]:

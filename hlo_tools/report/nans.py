@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hlo_tools.debug.nans.findings import Finding, Origin, Span
+from hlo_tools.debug.nans.findings import NanFinding, Origin, ValueRange
 from hlo_tools.ir import ops
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import braces
@@ -16,7 +16,7 @@ from hlo_tools.report.literals import number_json, number_text
 _SHOWN = 5
 
 
-def findings_text(module: Module, findings: Sequence[Finding]) -> str:
+def findings_text(module: Module, findings: Sequence[NanFinding]) -> str:
     lines: list[str] = []
     for finding in findings[:_SHOWN]:
         lines += _origin_lines(module, finding.origin)
@@ -31,7 +31,7 @@ def findings_text(module: Module, findings: Sequence[Finding]) -> str:
     return "\n".join(lines)
 
 
-def finding_json(module: Module, finding: Finding) -> dict[str, Any]:
+def finding_json(module: Module, finding: NanFinding) -> dict[str, Any]:
     return _origin_json(module, finding.origin) | {"outputs": finding.outputs}
 
 
@@ -40,7 +40,7 @@ def _origin_lines(module: Module, origin: Origin) -> Iterator[str]:
     verb = "comes in with" if isinstance(instr.op, ops.Parameter | ops.Constant | ops.Infeed) else "is made by"
     yield f"{number_text(origin.value)} {verb} {instr!r}{f', at index {braces(origin.index)}' * bool(origin.index)}"
     for name, value in zip(_operand_names(origin), origin.operands, strict=True):
-        yield f"  operand %{name} {_span_text(value) if isinstance(value, Span) else f'= {number_text(value)}'}"
+        yield f"  operand %{name} {_range_text(value) if isinstance(value, ValueRange) else f'= {number_text(value)}'}"
     for caller, iteration in reversed(origin.frames):
         within = "" if iteration is None else f"iteration {iteration} of "
         yield f"  in {within}{caller.op.opcode} %{caller.name}"
@@ -52,7 +52,7 @@ def _origin_lines(module: Module, origin: Origin) -> Iterator[str]:
 
 def _origin_json(module: Module, origin: Origin) -> dict[str, Any]:
     source = _source(module, origin)
-    held = [x._asdict() if isinstance(x, Span) else {"value": x} for x in origin.operands]
+    held = [x._asdict() if isinstance(x, ValueRange) else {"value": x} for x in origin.operands]
     return {
         "instruction": origin.instr.name,
         "opcode": origin.instr.op.opcode,
@@ -79,7 +79,7 @@ def _source(module: Module, origin: Origin) -> SourceLine | None:
     return next(filter(None, (source_line(module, instr) for instr in around)), None)
 
 
-def _span_text(span: Span) -> str:
+def _range_text(span: ValueRange) -> str:
     parts = [] if math.isnan(span.low) else [f"values from {span.low:.9g} to {span.high:.9g}"]
     parts += [f"{span.not_finite} element(s) that are not finite"] if span.not_finite else []
     return f"has {' and '.join(parts) or 'no elements'}"

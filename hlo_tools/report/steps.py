@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hlo_tools.platforms.platform import Platform
 
 
-class Step(NamedTuple):
+class PrintedStep(NamedTuple):
     """The module after the pass `name`."""
 
     name: str
@@ -29,23 +29,23 @@ class Step(NamedTuple):
 class Recording(NamedTuple):
     """One run of a pipeline."""
 
-    steps: list[Step]  # the input, and then the module after each pass that changed it
+    steps: list[PrintedStep]  # the input, and then the module after each pass that changed it
     result: Module
 
 
 def record(module: Module, platform: Platform, options: Options) -> Recording:
     verify(module)
-    steps = [Step("input", None, module.to_text(large_constants=False))]
+    steps = [PrintedStep("input", None, module.to_text(large_constants=False))]
 
     class Recorder(Observer):
         def after_pass(self, pass_: Pass, module: Module, changed: bool) -> None:
             if changed:
-                steps.append(Step(pass_.name, platform.pipeline_name, module.to_text(large_constants=False)))
+                steps.append(PrintedStep(pass_.name, platform.pipeline_name, module.to_text(large_constants=False)))
 
     return Recording(steps, platform.optimize(module, options, [Recorder()]))
 
 
-def dumped_steps(dumped: DumpedModule) -> Iterator[Step]:
+def dumped_steps(dumped: DumpedModule) -> Iterator[PrintedStep]:
     """XLA also dumps at the start of each pipeline. Such repeats of the step before are left out."""
     if not dumped.steps:
         raise HloError(f"{dumped.title} was dumped only as snapshots", hint="hlo-dump --capture --each_pass has steps")
@@ -53,14 +53,14 @@ def dumped_steps(dumped: DumpedModule) -> Iterator[Step]:
     for step in dumped.steps:
         if (text := _dumped_text(step)) != last:
             name = "input" if last is None and step.number is None else step.after or step.pipeline or step.label
-            yield Step(name, step.pipeline, last := text)
+            yield PrintedStep(name, step.pipeline, last := text)
 
 
 def _dumped_text(step: DumpedStep) -> str:
     return formats.read_source(step.text).text if step.text else formats.load(step.path).to_text(large_constants=False)
 
 
-def find_step(steps: Iterable[Step], wanted: str) -> tuple[Step, Step]:
+def find_step(steps: Iterable[PrintedStep], wanted: str) -> tuple[PrintedStep, PrintedStep]:
     """The step before, and the first step with that number or name."""
     names, before = [], None
     for number, step in enumerate(steps):

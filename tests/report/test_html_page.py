@@ -10,7 +10,7 @@ from hlo_tools.ir.strings import quote
 from hlo_tools.options import Options
 from hlo_tools.platforms import registry
 from hlo_tools.report.html.page import html_page
-from hlo_tools.report.steps import Step, record
+from hlo_tools.report.steps import PrintedStep, record
 from tests.report.chromium import Tab, find_chromium
 
 LAYER = """HloModule layer
@@ -95,7 +95,7 @@ def selected(tab):
 def test_steps_share_the_lines_that_they_leave_alone():
     module = hlo_tools.parse(LAYER)
     texts = [module.to_text(), module.to_text().replace(" tanh(", " negate(")]
-    data = data_of(html_page(module, [Step("a", None, text) for text in texts]))
+    data = data_of(html_page(module, [PrintedStep("a", None, text) for text in texts]))
     assert [text_of(data, step["runs"]) for step in data["steps"]] == [text.rstrip() for text in texts]
     assert len(data["lines"]) == len(set(texts[0].split("\n"))) + 1
 
@@ -103,7 +103,7 @@ def test_steps_share_the_lines_that_they_leave_alone():
 def test_a_step_in_another_style_is_printed_again():
     module = hlo_tools.parse(LAYER)
     styles = [LAYER, module.to_text().replace("tanh(%", "tanh(f32[64,16]{1,0} %")]
-    data = data_of(html_page(module, [Step("a", None, text) for text in styles]))
+    data = data_of(html_page(module, [PrintedStep("a", None, text) for text in styles]))
     assert [step["runs"] for step in data["steps"]] == [data["runs"]] * 2
 
 
@@ -197,7 +197,7 @@ def test_the_passes_tab_shows_fusion_happen(tab, show, layer_page):
 
 def test_a_pipeline_that_fails_is_explained(tab, show):
     def steps():
-        yield Step("input", None, LAYER)
+        yield PrintedStep("input", None, LAYER)
         raise HloError(f"cannot compile {MARKUP}")
 
     show(html_page(hlo_tools.parse(LAYER), steps()), "#passes")
@@ -208,7 +208,7 @@ def test_users_text_stays_text(tab, show):
     text = quote(MARKUP + "\x1b[31m")
     module = hlo_tools.parse(LAYER.replace('op_name="activation %x"', f"op_name={text} source_file={text}"))
     module.name = MARKUP
-    steps = [Step("input", None, LAYER), Step(MARKUP, MARKUP, LAYER.replace('"activation %x"', text))]
+    steps = [PrintedStep("input", None, LAYER), PrintedStep(MARKUP, MARKUP, LAYER.replace('"activation %x"', text))]
     page = html_page(module, steps)
     assert page.count("</script>") == 2 and "\x1b" not in page
     show(page, "#text//squashed")

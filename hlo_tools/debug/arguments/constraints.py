@@ -1,6 +1,6 @@
-"""What a module's uses demand of made-up values: an index should be in range, and a loop bound small.
+"""Constraints on fake values, inferred from their uses: an index should be in range, and a loop bound small.
 
-Each use puts a demand on a value. The demand then travels backwards, to the parameters and constants that supply it.
+Each use puts a requirement on a value. Backward dataflow carries it to the parameters and constants that supply it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape, ShapeIndex
 
 Leaf = tuple[Instruction, ShapeIndex]  # one array of an instruction's result
-_Demand = TypeVar("_Demand")
+_Requirement = TypeVar("_Requirement")
 
 _INDEXING = (ops.DynamicSlice, ops.DynamicUpdateSlice, ops.Gather, ops.Scatter)
 _LOOP_BOUND = range(1, 9)  # not 0, since the value may be the loop's step
@@ -26,38 +26,40 @@ class Constraint(NamedTuple):
     values: range | None = None
     sorted: bool = False
     distinct: bool = False
-    may_stray: bool = False  # it is only an index, so a value out of range has a meaning too
+    may_be_out_of_range: bool = False  # it is only an index, so a value out of range has a meaning too
 
     @property
     def is_strict(self) -> bool:
         """Whether the value must stay in its range, as the bound of a loop must."""
-        return bool(self.values) and not self.may_stray
+        return bool(self.values) and not self.may_be_out_of_range
 
 
 def find_constraints(module: Module) -> dict[Leaf, Constraint]:
     flow, instructions = _Flow(module), list(module.instructions())
-    ranges = [demand for instr in instructions for demand in _ranges(instr)]
+    ranges = [requirement for instr in instructions for requirement in _ranges(instr)]
     conditions = [((x.op.condition.root, ()), _LOOP_BOUND) for x in instructions if isinstance(x.op, ops.While)]
-    bounds = [(leaf, values) for leaf, values in _spread(conditions, flow.causes).items() if _is_integer(leaf)]
-    narrowest = _spread(sorted(ranges + bounds, key=lambda demand: len(demand[1])), flow.copies)
-    ordered = _spread([((x, ()), True) for instr in instructions for x in _sorted_indices(instr)], flow.copies)
-    distinct = _spread([((x, ()), True) for instr in instructions for x in _sort_keys(instr)], flow.copies)
-    others = [demand for x in instructions if not isinstance(x.op, _INDEXING) for demand in _ranges(x)]
-    strays = narrowest.keys() - _spread(others + bounds, flow.copies).keys()
+    bounds = [(leaf, values) for leaf, values in _propagate(conditions, flow.causes).items() if _is_integer(leaf)]
+    narrowest = _propagate(sorted(ranges + bounds, key=lambda requirement: len(requirement[1])), flow.copies)
+    ordered = _propagate([((x, ()), True) for instr in instructions for x in _sorted_indices(instr)], flow.copies)
+    distinct = _propagate([((x, ()), True) for instr in instructions for x in _sort_keys(instr)], flow.copies)
+    others = [requirement for x in instructions if not isinstance(x.op, _INDEXING) for requirement in _ranges(x)]
+    indices_only = narrowest.keys() - _propagate(others + bounds, flow.copies).keys()
     return {
-        leaf: Constraint(narrowest.get(leaf), leaf in ordered, leaf in distinct, leaf in strays)
+        leaf: Constraint(narrowest.get(leaf), leaf in ordered, leaf in distinct, leaf in indices_only)
         for leaf in (*narrowest, *ordered, *distinct)
     }
 
 
-def _spread(demands: Iterable[tuple[Leaf, _Demand]], sources: Callable[[Leaf], list[Leaf]]) -> dict[Leaf, _Demand]:
-    """Give each demand to its leaf and to all the leaf's sources. The first demand to arrive stays."""
-    reached: dict[Leaf, _Demand] = {}
-    for start, demand in demands:
+def _propagate(
+    requirements: Iterable[tuple[Leaf, _Requirement]], sources: Callable[[Leaf], list[Leaf]]
+) -> dict[Leaf, _Requirement]:
+    """Give each requirement to its leaf and to all the leaf's sources. The first requirement to arrive stays."""
+    reached: dict[Leaf, _Requirement] = {}
+    for start, requirement in requirements:
         work = [start]
         while work:
             if (leaf := work.pop()) not in reached:
-                reached[leaf] = demand
+                reached[leaf] = requirement
                 work += sources(leaf)
     return reached
 
@@ -138,7 +140,7 @@ class _Flow:
         return [(operands[0], index)] if instr.op.traits & Trait.MOVES_DATA else []
 
     def causes(self, leaf: Leaf) -> list[Leaf]:
-        """The leaves that this one is computed from. Arrays of floats end the trail: they are data, not counts."""
+        """The leaves that this one is computed from. Arrays of floats are left out: they are data, not counts."""
         found = self.copies(leaf) or [(x, index) for x in leaf[0].operands for index, _ in x.shape.leaves()]
         if isinstance(leaf[0].op, ops.Select):
             found.append((leaf[0].operands[0], ()))

@@ -1,4 +1,4 @@
-"""Made-up values for parameters, infeeds and elided constants, in the ranges that XLA's tools use."""
+"""Fake values for parameters, infeeds and elided constants, in the ranges that XLA's tools use."""
 
 from __future__ import annotations
 
@@ -52,12 +52,12 @@ class FakeData:
         require_memory(total_bytes(x.shape for x in (*entry.parameters, entry.root)), "the arguments and results")
         return [self._array(leaf, shape) for leaf, shape in self._argument_leaves()]
 
-    def steering(self) -> list[bool]:
+    def strictly_constrained(self) -> list[bool]:
         """For each argument, whether it must stay in its range."""
         return [self._constraint(leaf).is_strict for leaf, _ in self._argument_leaves()]
 
     def feeds(self, iteration: int) -> Feeds:
-        """Feeds whose infeed never runs out. Those of one iteration give the same entries, whoever asks."""
+        """Feeds whose infeed never runs out. Calls with the same iteration give the same entries."""
         own = copy.copy(self)
         own._random = np.random.default_rng((_INFEED_SEED, iteration))
         return _EndlessFeeds(lambda shape: own._array(None, shape))

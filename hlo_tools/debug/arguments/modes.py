@@ -1,4 +1,4 @@
-"""The ways to make up each device's arguments. The help of a command lists them, so this needs no NumPy."""
+"""The ways to generate each device's fake arguments. The help of a command lists them, so this needs no NumPy."""
 
 import enum
 

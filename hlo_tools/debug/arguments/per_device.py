@@ -1,4 +1,4 @@
-"""Made-up arguments for each device by itself, so that no process needs the memory for a global array."""
+"""Fake arguments for each device separately, so that no process needs the memory for a global array."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def parameter_tilings(local: Module) -> list[Tiling | None]:
 class DeviceData(FakeData):
     """Each shard has a seed of its own, so its values do not depend on which process makes it, or on what else it does.
 
-    `local` is the per-device form of `module`, or the module itself. Uses are traced in `module`, where they are plain.
+    `local` is the per-device form of `module`, or the module itself. Constraints are inferred from `module`.
     """
 
     def __init__(self, module: Module, local: Module, mode: ArgumentMode, seed: int) -> None:
@@ -53,7 +53,7 @@ class DeviceData(FakeData):
         return own._array(leaf, shape)
 
     def _identity(self, leaf: Leaf, tiling: Tiling | None, device: int) -> tuple[int, int]:
-        """It is the same on the devices that must hold equal values: copies of one shard, and the bounds of loops."""
+        """The device's part of the seed. It is equal where values must be: copies of one shard, and bounds of loops."""
         if self._mode is ArgumentMode.SHARED or self._constraint(leaf).is_strict:
             return 0, 0
         replica, partition = divmod(device, self._partitions)

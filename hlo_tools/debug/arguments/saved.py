@@ -29,7 +29,7 @@ _DAMAGE = (ValueError, TypeError, EOFError, OSError, RuntimeError, OverflowError
 
 @dataclass(frozen=True)
 class SavedSizes:
-    """Tells a reader the sizes of the real arguments, for a program with symbolic ones."""
+    """Gives the MLIR reader the sizes of the real arguments, for a program with symbolic sizes."""
 
     paths: tuple[str, ...]
     literals_path: str | None = None

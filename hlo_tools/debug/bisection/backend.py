@@ -1,4 +1,4 @@
-"""The first instruction that a backend gets wrong, by running ever shorter beginnings of the entry computation."""
+"""The first instruction that a backend gets wrong, by binary search over prefixes of the entry computation."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ _COMPUTE_NOTHING = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement)
 
 
 def first_wrong_instruction(case: Case, fails: Callable[[Case], bool]) -> Divergence:
-    """The last instruction of the shortest beginning that fails. The whole module is known to."""
+    """The last instruction of the shortest prefix that fails. The whole module is known to fail."""
     module, live = case.module, _live(case.module)
     order = [x for x in live if not isinstance(x.op, _COMPUTE_NOTHING)] or [module.entry.root]
-    position = bisect.bisect_left(order[:-1], True, key=lambda last: fails(_up_to(case, live.index(last))))
+    position = bisect.bisect_left(order[:-1], True, key=lambda last: fails(_prefix(case, live.index(last))))
     return Divergence(order[position], call_stack(module, order[position]))
 
 
@@ -28,8 +28,8 @@ def _live(module: Module) -> list[Instruction]:
     return post_order([module.entry.root], lambda instr: instr.operands)
 
 
-def _up_to(case: Case, last: int) -> Case:
-    """It gives only the values that the rest would use: more results would keep the backend from fusing as it did."""
+def _prefix(case: Case, last: int) -> Case:
+    """The instructions up to `last`. Only their live-out values are results: more would change what is fused."""
     module = case.module.clone()
     entry, order = module.entry, _live(module)
     rest = set(order[last + 1 :])

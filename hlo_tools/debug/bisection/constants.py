@@ -17,7 +17,7 @@ from hlo_tools.platforms.platform import elided_constants
 
 
 def copy_by_name(module: Module, known: Module) -> None:
-    """From the same step's proto, or from the step before: a pass that changes a constant makes a new one."""
+    """Copy from the same step's proto, or from the step before: a pass that changes a constant makes a new one."""
     literals = {x.name: x.op.literal for x in known.instructions() if isinstance(x.op, ops.Constant)}
     for instr in elided_constants(module):
         if (literal := literals.get(instr.name)) and literal.shape is instr.op.literal.shape:
@@ -25,7 +25,7 @@ def copy_by_name(module: Module, known: Module) -> None:
 
 
 def guess_by_order(module: Module, source: Module) -> None:
-    """From the StableHLO that the module was made of, whose constants have other names but are used in the same order.
+    """Copy values from the source StableHLO, whose constants have other names but are used in the same order.
 
     A guess may be wrong, so it can show that a step is right but never that it is wrong.
     """

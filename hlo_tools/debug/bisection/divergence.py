@@ -1,4 +1,4 @@
-"""The first instruction that a wrong step gives another value: one whose operands still have theirs.
+"""The point of divergence: the first instruction whose value a wrong step changed, though its operands are unchanged.
 
 Both modules are interpreted, and the walk goes from a wrong result towards the parameters for as long as it finds a
 pair of counterparts that differ. It enters a call, a branch or a loop with the values that were seen outside.
@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from hlo_tools.analysis.annotations import has_manual_regions
 from hlo_tools.debug.bisection.findings import Divergence
-from hlo_tools.debug.bisection.oracle import Judge
-from hlo_tools.debug.bisection.search import Change
+from hlo_tools.debug.bisection.oracle import Oracle
+from hlo_tools.debug.bisection.search import ModulePair
 from hlo_tools.debug.differential.compare import compare
 from hlo_tools.debug.execution.case import Values
 from hlo_tools.errors import HloError
@@ -45,15 +45,15 @@ class _Call(NamedTuple):
     iteration: tuple[int, ...] = ()
 
 
-def diverging(change: Change, judge: Judge) -> Divergence | None:
+def diverging(change: ModulePair, oracle: Oracle) -> Divergence | None:
     """The instruction is one of the module as the user gave it, if that has one with the same value.
 
     There is none if a side holds only shards of the other's arrays, or has regions that cannot be entered alone.
     """
-    if any(has_manual_regions(x) or not judge.has_same_devices(x) for x in change):
+    if any(has_manual_regions(x) or not oracle.has_same_devices(x) for x in change):
         return None
-    walk, path = _Walk(judge), list[_Pair]()
-    call: _Call | None = _Call(change.right.entry, change.wrong.entry, list(judge.case.arguments))
+    walk, path = _Walk(oracle), list[_Pair]()
+    call: _Call | None = _Call(change.right.entry, change.wrong.entry, list(oracle.case.arguments))
     iterations: tuple[int, ...] = ()
     try:
         while call:
@@ -61,9 +61,9 @@ def diverging(change: Change, judge: Judge) -> Divergence | None:
             path.append(pair)
             iterations, call = iterations + call.iteration, inner
         original = walk.original(path[-1].right, change.right)
-    except HloError:  # out of time, or a callee cannot run alone: the instruction around it is as near as we get
+    except HloError:  # out of time, or a callee cannot run alone: report the calling instruction instead
         path, original = path or [_Pair(change.right.entry.root, change.wrong.entry.root)], None
-    witnesses = [(judge.case.module, original)] if original else []
+    witnesses = [(oracle.case.module, original)] if original else []
     witnesses += [x for pair in reversed(path) for x in ((change.right, pair.right), (change.wrong, pair.wrong))]
     stack = next(filter(None, (call_stack(*witness) for witness in witnesses)), [])
     return Divergence(witnesses[0][1], stack, iterations)
@@ -74,14 +74,14 @@ def _form(instr: Instruction) -> list[object]:
 
 
 class _Walk:
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
-        self._check_time = judge.deadline()
-        self._program = cache(judge.devices.program)
+    def __init__(self, oracle: Oracle) -> None:
+        self._oracle = oracle
+        self._check_time = oracle.deadline()
+        self._program = cache(oracle.devices.program)
         self._values: Values = {}
 
     def within(self, call: _Call) -> tuple[_Pair, _Call | None]:
-        """Where two computations part, and the callees to go on with if that is at a call."""
+        """Where two computations diverge, and the callees to go on with if that is at a call."""
         for computation in (call.right, call.wrong):
             self._run(computation, call.arguments, self._values)
         by_name = {instr.name: instr for instr in call.wrong}
@@ -103,13 +103,13 @@ class _Walk:
                 yield _Pair(instr, by_name[instr.name])
 
     def _differs(self, pair: _Pair) -> bool:
-        """Values of different shapes are not counterparts, but what a rewrite has rearranged."""
+        """Values of different shapes are not counterparts: a rewrite has rearranged them."""
         if pair.right.shape.without_layout() is not pair.wrong.shape.without_layout():
             return False
         return all(x in self._values for x in pair) and not self._close(*(self._values[x] for x in pair))
 
     def _close(self, right: Value, wrong: Value) -> bool:
-        return not compare(flatten(wrong), flatten(right), self._judge.bounds)
+        return not compare(flatten(wrong), flatten(right), self._oracle.bounds)
 
     def _producer(self, pair: _Pair) -> Instruction:
         """Tuples and copies compute nothing, so look through them to what made the array that differs."""
@@ -144,13 +144,13 @@ class _Walk:
         return None
 
     def _wrong_iteration(self, right: ops.While, wrong: ops.While, state: list[Array]) -> _Call | None:
-        """Both bodies get the right state each time. If they never part, the loop as a whole is what differs."""
+        """Both bodies get the right state each time. If they never diverge, the loop as a whole is what differs."""
         iteration = 0
         while True:
-            goes_on = self._run(right.condition, state)
-            if not self._close(goes_on, self._run(wrong.condition, state)):
+            continues = self._run(right.condition, state)
+            if not self._close(continues, self._run(wrong.condition, state)):
                 return _Call(right.condition, wrong.condition, state, (iteration,))
-            if not goes_on.all():
+            if not continues.all():
                 return None
             following = self._run(right.body, state)
             if not self._close(following, self._run(wrong.body, state)):
@@ -159,22 +159,22 @@ class _Walk:
 
     def original(self, instr: Instruction, module: Module) -> Instruction | None:
         """Passes and imports rename instructions, so it is sought by its value, among those with its opcode."""
-        given = self._judge.case.module
+        given = self._oracle.case.module
         if module is given or instr not in self._values:
             return instr if module is given else None
-        devices, found = self._judge.devices, defaultdict[Instruction, set[int]](set)
+        devices, found = self._oracle.devices, defaultdict[Instruction, set[int]](set)
         expected = devices.lists(flatten(self._values[instr]))
 
         def watch(id: int, other: Instruction, value: Value) -> None:
             if other.op.opcode == instr.op.opcode and self._close(tuple(expected[id]), value):
                 found[other].add(id)
 
-        self._interpret(given.entry, self._judge.case.arguments, watch)
+        self._interpret(given.entry, self._oracle.case.arguments, watch)
         alike = [other for other, ids in found.items() if len(ids) == devices.grid.size]
         return max(alike, key=lambda x: (x.name == instr.name, x.metadata == instr.metadata), default=None)
 
     def _run(self, computation: Computation, arguments: Sequence[Array], kept: Values | None = None) -> Value:
-        seen = [Values() for _ in range(self._judge.devices.grid.size)]
+        seen = [Values() for _ in range(self._oracle.devices.grid.size)]
 
         def watch(id: int, instr: Instruction, value: Value) -> None:
             if kept is not None and instr.parent is computation:
@@ -182,7 +182,7 @@ class _Walk:
 
         results = self._interpret(computation, arguments, watch)
         if kept is not None:
-            kept |= self._judge.devices.stacked_values(seen)
+            kept |= self._oracle.devices.stacked_values(seen)
         return unflatten(computation.root.shape, iter(results))
 
     def _interpret(
@@ -197,5 +197,5 @@ class _Walk:
 
             return self._program(computation).run(own, feeds, timed_watch, device)
 
-        devices = self._judge.devices
-        return devices.stacked(devices.interpret(arguments, self._judge.feeds(), run))
+        devices = self._oracle.devices
+        return devices.stacked(devices.interpret(arguments, self._oracle.feeds(), run))

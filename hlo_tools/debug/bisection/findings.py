@@ -26,7 +26,7 @@ class Blame(enum.Enum):
         return self not in (Blame.CLEAN, Blame.INCONCLUSIVE)
 
 
-class Step(NamedTuple):
+class CompilationStep(NamedTuple):
     """A point in a compilation, named after what happened last."""
 
     label: str  # tells it from the other steps: a dump's name, or a number and a pass
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 
 class Skipped(NamedTuple):
-    step: Step
+    step: CompilationStep
     reason: str
 
 
@@ -56,9 +56,9 @@ class Finding:
     case: Case | None = None  # the module and the arguments that show the fault
     mismatches: list[Mismatch] = field(default_factory=list)
     crash: str | None = None  # why there was no result to compare
-    step: Step | None = None  # the first that is wrong
-    last_right: Step | None = None
-    suspects: list[Step] = field(default_factory=list)  # the skipped steps between those two
+    step: CompilationStep | None = None  # the first that is wrong
+    last_right: CompilationStep | None = None
+    suspects: list[CompilationStep] = field(default_factory=list)  # the skipped steps between those two
     skipped: list[Skipped] = field(default_factory=list)
     steps_compared: int = 0
     divergence: Divergence | None = None

@@ -1,4 +1,4 @@
-"""Bisecting the per-pass dumps that XLA wrote. Nothing says that the last is wrong, so each is judged in turn."""
+"""Bisecting the per-pass dumps that XLA wrote. The last need not be wrong, so the search is linear."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from hlo_tools.debug.arguments import saved
 from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.debug.bisection import constants
 from hlo_tools.debug.bisection.divergence import diverging
-from hlo_tools.debug.bisection.findings import Blame, Finding, Skipped, Step
-from hlo_tools.debug.bisection.oracle import Judge
-from hlo_tools.debug.bisection.repair import mend
-from hlo_tools.debug.bisection.search import Change
+from hlo_tools.debug.bisection.findings import Blame, CompilationStep, Finding, Skipped
+from hlo_tools.debug.bisection.oracle import Oracle
+from hlo_tools.debug.bisection.repair import repair_dump
+from hlo_tools.debug.bisection.search import ModulePair
 from hlo_tools.debug.differential.compare import Bounds, Mismatch, blind_spot
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import Devices
-from hlo_tools.debug.reduction.editor import Draft
+from hlo_tools.debug.reduction.editor import CaseEditor
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.formats.dump_folder import DumpedModule, DumpedStep
 from hlo_tools.ir.module import Module
@@ -43,7 +43,7 @@ class FolderBisector:
         remarks: list[str] = []
         for arguments, results in list(self._recorded(dumped, remarks)) or [(None, None)]:
             self.progress(f"interpreting the {len(dumped.steps)} steps of {dumped.title}")
-            finding = _Scan(self, dumped, arguments).run(results)
+            finding = _LinearSearch(self, dumped, arguments).run(results)
             if finding.blame.is_fault:
                 break
         finding.remarks += remarks
@@ -61,19 +61,19 @@ class FolderBisector:
                 yield snapshot.arguments, snapshot.results
 
 
-class _Scan:
+class _LinearSearch:
     """One walk over the steps of a module. The first that can run sets the results for the rest."""
 
     def __init__(self, settings: FolderBisector, dumped: DumpedModule, arguments: list[Array] | None) -> None:
         self._settings, self._dumped, self._arguments = settings, dumped, arguments
         self._finding = Finding(dumped.title, Blame.INCONCLUSIVE)
-        self._judge: Judge | None = None
+        self._oracle: Oracle | None = None
         self._right: Module | None = None  # the last step that was right; its constants are known
 
     def run(self, recorded: list[Array] | None) -> Finding:
         finding = self._finding
         for dump in self._dumped.steps:
-            step = Step(dump.label, dump.after)
+            step = CompilationStep(dump.label, dump.after)
             try:
                 module, mismatches = self._examine(dump)
             except HloError as error:
@@ -87,22 +87,22 @@ class _Scan:
 
     def _examine(self, dump: DumpedStep) -> tuple[Module, list[Mismatch]]:
         module = formats.load(dump.path)
-        mend(module, self._right)
+        repair_dump(module, self._right)
         guessed = bool(elided_constants(module)) and self._fill_constants(module, dump)
         constants.require_known(module)
-        if self._judge is None:
+        if self._oracle is None:
             self._start(module)
             return module, []
-        outputs = self._judge.outputs_of(module)
-        if guessed and self._judge.mismatches(outputs):
+        outputs = self._oracle.outputs_of(module)
+        if guessed and self._oracle.mismatches(outputs):
             raise UnsupportedError("the values of its elided constants are unknown")
         self._finding.steps_compared += 1
-        return module, self._beyond_rounding(self._judge, outputs, dump.label)
+        return module, self._beyond_rounding(self._oracle, outputs, dump.label)
 
-    def _beyond_rounding(self, judge: Judge, outputs: list[Array], label: str) -> list[Mismatch]:
-        """XLA's passes reorder sums and keep excess precision, and nobody has said that these results are wrong."""
-        mismatches = judge.mismatches(outputs)
-        if not mismatches or not judge.is_rounding(outputs):
+    def _beyond_rounding(self, oracle: Oracle, outputs: list[Array], label: str) -> list[Mismatch]:
+        """XLA's passes reorder sums and keep excess precision, so a mismatch that rounding explains is no fault."""
+        mismatches = oracle.mismatches(outputs)
+        if not mismatches or not oracle.is_rounding(outputs):
             return mismatches
         if not self._finding.remarks:
             self._finding.remarks.append(f"the results are past the bounds at {label}, but rounding explains it")
@@ -122,7 +122,7 @@ class _Scan:
         elif self._dumped.stablehlo:
             source = formats.load(self._dumped.stablehlo)
             constants.guess_by_order(module, source)
-            self._start(source)  # so that there is something to hold the guess against
+            self._start(source)  # so that there is something to check the guess against
         return True
 
     def _start(self, module: Module) -> None:
@@ -134,45 +134,45 @@ class _Scan:
         else:
             arguments = devices.fake_arguments(FakeData(module)) if self._arguments is None else self._arguments
         case = Case.of(module, devices.real_arguments(arguments), options)
-        self._judge = Judge(case, self._settings.bounds, self._settings.seconds, options)
+        self._oracle = Oracle(case, self._settings.bounds, self._settings.seconds, options)
 
-    def _blame(self, step: Step, module: Module, mismatches: list[Mismatch]) -> Finding:
-        assert self._judge is not None
+    def _blame(self, step: CompilationStep, module: Module, mismatches: list[Mismatch]) -> Finding:
+        assert self._oracle is not None
         finding = self._finding
-        finding.blame, finding.step, finding.mismatches, finding.case = Blame.PASS, step, mismatches, self._judge.case
-        finding.divergence = diverging(Change(self._right or finding.case.module, module), self._judge)
-        finding.wrong_dump = _wrong_part(module, mismatches[0].result, self._judge)
+        finding.blame, finding.step, finding.mismatches, finding.case = Blame.PASS, step, mismatches, self._oracle.case
+        finding.divergence = diverging(ModulePair(self._right or finding.case.module, module), self._oracle)
+        finding.wrong_dump = _wrong_part(module, mismatches[0].result, self._oracle)
         if step.pass_name is None:
             finding.remarks.append("to learn which pass it was, dump again with --xla_dump_hlo_pass_re=.*")
         return finding
 
     def _conclude(self, recorded: list[Array] | None) -> Finding:
         """No step is wrong. A snapshot also tells what the hardware made of the last one."""
-        finding, judge = self._finding, self._judge
-        if judge and recorded is not None:
+        finding, oracle = self._finding, self._oracle
+        if oracle and recorded is not None:
             finding.mismatches = self._beyond_rounding(
-                judge, recorded + judge.expected[len(recorded) :], "the snapshot"
+                oracle, recorded + oracle.expected[len(recorded) :], "the snapshot"
             )
-        if judge and finding.mismatches:
-            finding.blame, finding.case = Blame.UNPLACED if finding.suspects else Blame.BACKEND, judge.case
+        if oracle and finding.mismatches:
+            finding.blame, finding.case = Blame.UNPLACED if finding.suspects else Blame.BACKEND, oracle.case
             return finding
-        if judge and (recorded is not None or (finding.steps_compared and not finding.suspects)):
+        if oracle and (recorded is not None or (finding.steps_compared and not finding.suspects)):
             finding.blame = Blame.CLEAN
-            finding.remarks += filter(None, [blind_spot(judge.expected, judge.bounds)])
+            finding.remarks += filter(None, [blind_spot(oracle.expected, oracle.bounds)])
         finding.suspects = []
         return finding
 
 
-def _wrong_part(module: Module, position: int, judge: Judge) -> formats.Loaded:
-    """Only what one wrong result depends on, and its right value. Any other cut would need the compiler to judge it."""
+def _wrong_part(module: Module, position: int, oracle: Oracle) -> formats.Loaded:
+    """Only what one wrong result depends on, and its right value. To reduce it further needs the compiler."""
     whole, results = (
-        Case(module, judge.case.arguments, judge.case.grid, judge.case.identities),
-        judge.expected[: len(module.entry.root.shape.arrays())],
+        Case(module, oracle.case.arguments, oracle.case.grid, oracle.case.identities),
+        oracle.expected[: len(module.entry.root.shape.arrays())],
     )
-    if position < len(results) and judge.has_same_devices(module):  # not an outfeed
+    if position < len(results) and oracle.has_same_devices(module):  # not an outfeed
         with contextlib.suppress(HloError):
-            draft = Draft(whole, judge.seconds)
-            draft.set_outputs([draft.outputs()[position]])
-            part = draft.finish()
+            editor = CaseEditor(whole, oracle.seconds)
+            editor.set_outputs([editor.outputs()[position]])
+            part = editor.finish()
             return formats.Loaded(part.module, list(part.arguments), [results[position]])
     return formats.Loaded(module, list(whole.arguments), results)

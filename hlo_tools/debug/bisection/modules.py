@@ -1,4 +1,4 @@
-"""Bisecting one module on a platform: is it wrong, which step is to blame, and how little shows the same fault."""
+"""Bisecting one module on a platform: check its results, find the step to blame, and reduce the case."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hlo_tools.debug.bisection.backend import first_wrong_instruction
-from hlo_tools.debug.bisection.compilers import Compiler
+from hlo_tools.debug.bisection.compilers import CompilerUnderTest
 from hlo_tools.debug.bisection.divergence import diverging
 from hlo_tools.debug.bisection.findings import Blame, Finding
-from hlo_tools.debug.bisection.oracle import Judge, draws_numbers
-from hlo_tools.debug.bisection.search import Change, place_blame
+from hlo_tools.debug.bisection.oracle import Oracle, draws_numbers
+from hlo_tools.debug.bisection.search import ModulePair, place_blame
 from hlo_tools.debug.differential.compare import Bounds, blind_spot, compare
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import Devices
@@ -25,25 +25,25 @@ Reducer = Callable[[Case, Callable[[Case], bool], list[str]], Case]
 
 @dataclass
 class ModuleBisector:
-    compiler: Compiler
+    compiler: CompilerUnderTest
     bounds: Bounds
-    reference: Compiler | None = None  # None for the interpreter
+    reference: CompilerUnderTest | None = None  # None for the interpreter
     reduce: Reducer | None = None
     progress: Callable[[str], None] = lambda _: None
 
     def bisect(self, case: Case) -> Finding:
-        judge = self._first_judge(case)
-        finding = self._try(judge, explain=True)
+        oracle = self._first_oracle(case)
+        finding = self._try(oracle, explain=True)
         if self.reference and not finding.crash:
-            if not self._differs_from_reference(judge, self.reference):
+            if not self._differs_from_reference(oracle, self.reference):
                 return Finding(case.module.name, Blame.CLEAN, remarks=finding.remarks)
             if not finding.blame.is_fault:
-                return self._turn_to_reference(case, self.reference)
+                return self._bisect_reference(case, self.reference)
         if not finding.blame.is_fault:
             return finding
         self.progress(f"{'no result' if finding.crash else 'the results differ'}; looking for the first wrong step")
-        if change := self._place(finding, judge):
-            finding.divergence = diverging(change, judge)
+        if change := self._place(finding, oracle):
+            finding.divergence = diverging(change, oracle)
         self._reduce(case, finding)
         if not finding.divergence:
             # On the reduced case this takes few runs, and calls no longer hide the instructions in them.
@@ -70,49 +70,49 @@ class ModuleBisector:
             finding.reduced = self.reduce(case, lambda smaller: self._has_fault(smaller, finding), suspects)
 
     def _changes_devices(self, case: Case) -> bool:
-        """A part of a global module does if it was cut out of a manual region: each device would need arguments."""
+        """True of a part of a global module that was taken from a manual region: each device would need arguments."""
         return Devices.of(case.module, self.compiler.options).grid != case.grid
 
-    def _judge(self, case: Case) -> Judge:
-        return Judge(case, self.bounds, self.compiler.seconds, self.compiler.options)
+    def _oracle(self, case: Case) -> Oracle:
+        return Oracle(case, self.bounds, self.compiler.seconds, self.compiler.options)
 
-    def _first_judge(self, case: Case) -> Judge:
+    def _first_oracle(self, case: Case) -> Oracle:
         """A module that never ends on its arguments is a hang, as it is for `run-hlo-module`."""
         start = time.monotonic()
         try:
-            return self._judge(case)
+            return self._oracle(case)
         except HloError as error:
             if time.monotonic() - start < self.compiler.seconds:
                 raise
             hint = "--inputs gives real arguments, and --timeout more time"
             raise PlatformCrash(f"{error.message}; {hint}", timed_out=True) from None
 
-    def _try(self, judge: Judge, explain: bool = False) -> Finding:
+    def _try(self, oracle: Oracle, explain: bool = False) -> Finding:
         """One run, against the interpreter."""
-        finding = Finding(judge.case.module.name, Blame.UNPLACED, judge.case)
+        finding = Finding(oracle.case.module.name, Blame.UNPLACED, oracle.case)
         try:
-            results = self.compiler.run(judge.case, judge.feeds(), finding.remarks)
+            results = self.compiler.run(oracle.case, oracle.feeds(), finding.remarks)
         except (PlatformCrash, InternalError) as error:
             finding.crash = str(error)
             return finding
-        finding.mismatches = judge.mismatches(results)
+        finding.mismatches = oracle.mismatches(results)
         if not finding.mismatches:
             finding.blame = Blame.CLEAN if any(x.size for x in results) else Blame.INCONCLUSIVE
-        if explain and (remark := _caveat(judge, results)):
+        if explain and (remark := _caveat(oracle, results)):
             finding.remarks.append(remark)
         return finding
 
-    def _place(self, finding: Finding, judge: Judge) -> Change | None:
-        change = place_blame(finding, self.compiler.stages(judge.case.module), judge)
+    def _place(self, finding: Finding, oracle: Oracle) -> ModulePair | None:
+        change = place_blame(finding, self.compiler.checkpoints(oracle.case.module), oracle)
         if finding.crash and finding.blame is Blame.BACKEND and self.compiler.platform.foreign:
             finding.remarks.append(f"XLA may also have crashed in a pass; its last dump is {_label(finding)}")
         return change
 
-    def _differs_from_reference(self, judge: Judge, reference: Compiler) -> bool:
-        sides = (side.run(judge.case, judge.feeds(), []) for side in (self.compiler, reference))
+    def _differs_from_reference(self, oracle: Oracle, reference: CompilerUnderTest) -> bool:
+        sides = (side.run(oracle.case, oracle.feeds(), []) for side in (self.compiler, reference))
         return bool(compare(next(sides), next(sides), self.bounds))
 
-    def _turn_to_reference(self, case: Case, reference: Compiler) -> Finding:
+    def _bisect_reference(self, case: Case, reference: CompilerUnderTest) -> Finding:
         finding = dataclasses.replace(self, compiler=reference, reference=None).bisect(case)
         finding.in_reference = True
         names = self.compiler.platform.name, reference.platform.name
@@ -121,28 +121,28 @@ class ModuleBisector:
 
     def _fails(self, case: Case) -> bool:
         try:
-            return not self._changes_devices(case) and self._try(self._judge(case)).blame.is_fault
+            return not self._changes_devices(case) and self._try(self._oracle(case)).blame.is_fault
         except HloError:
             return False
 
     def _has_fault(self, case: Case, sought: Finding) -> bool:
-        """A smaller module may well fail for another reason, and would then send its reader to the wrong pass."""
+        """A smaller module may well fail for another reason, and its reproducer would then point to the wrong pass."""
         if self._changes_devices(case):
             return False
-        judge = self._judge(case)
-        finding = self._try(judge)
+        oracle = self._oracle(case)
+        finding = self._try(oracle)
         if not finding.blame.is_fault:
             return False
-        self._place(finding, judge)
+        self._place(finding, oracle)
         return finding.is_same_fault(sought)
 
 
-def _caveat(judge: Judge, results: list[Array]) -> str | None:
-    if judge.mismatches(results):
-        return "rounding explains this difference, so it need not be a bug" if judge.is_rounding(results) else None
-    if compare(results, judge.expected, Bounds()):
+def _caveat(oracle: Oracle, results: list[Array]) -> str | None:
+    if oracle.mismatches(results):
+        return "rounding explains this difference, so it need not be a bug" if oracle.is_rounding(results) else None
+    if compare(results, oracle.expected, Bounds()):
         return "the results do differ by run-hlo-module's bounds; to bisect that, add --abs_error=1e-3 --rel_error=1e-3"
-    return blind_spot(results, judge.bounds)
+    return blind_spot(results, oracle.bounds)
 
 
 def _label(finding: Finding) -> str:

@@ -1,4 +1,4 @@
-"""Whether a module, at some point of its compilation, still gives the results that it gave at the start."""
+"""The test oracle: whether a module, at some point of its compilation, still gives its original results."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.debug.differential.compare import Bounds, Mismatch, compare
 from hlo_tools.debug.differential.rounding import RoundingStudy
 from hlo_tools.debug.execution.case import Case
-from hlo_tools.debug.execution.devices import as_partitioned_from, global_signature, outfed, settled
+from hlo_tools.debug.execution.devices import as_partitioned_from, global_signature, outfed, pin_partitioning
 from hlo_tools.debug.execution.interpreting import deadline
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.interpreter.evaluator import Watcher
@@ -26,12 +26,12 @@ from hlo_tools.platforms.interpreter import PLATFORM, Interpreted
 from hlo_tools.runtime.feeds import Feeds
 
 
-class Judge:
-    """Holds modules against the interpreter's results for one case. What cannot be judged raises HloError."""
+class Oracle:
+    """Compares modules with the interpreter's results for one case. It raises HloError if it cannot compare."""
 
     def __init__(self, case: Case, bounds: Bounds, seconds: float, options: Options | None = None) -> None:
         self.case, self.bounds, self.seconds = case, bounds, seconds
-        self.options = settled(case.module, options or Options())
+        self.options = pin_partitioning(case.module, options or Options())
         self.devices = case.devices
         self._fake = FakeData(case.module)
         self.expected = self._interpret(case.module)
@@ -72,7 +72,7 @@ class Judge:
         if len(outputs) != len(self.expected) or self._rounding is None:
             return False
         verdicts = (
-            self._rounding.judge("results", x.result, outputs[x.result], self.expected[x.result], self.bounds)
+            self._rounding.assess("results", x.result, outputs[x.result], self.expected[x.result], self.bounds)
             for x in mismatches
         )
         return all(verdict and not verdict.unexplained for verdict in verdicts)

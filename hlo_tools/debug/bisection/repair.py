@@ -1,4 +1,4 @@
-"""Making a dumped step fit to be judged, where one of XLA's passes has left it invalid or incomplete on purpose."""
+"""Repairing a dumped step that one of XLA's passes has left invalid or incomplete on purpose, so that it can run."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import compatible
 
 
-def mend(module: Module, earlier: Module | None) -> None:
+def repair_dump(module: Module, earlier: Module | None) -> None:
     """Edit a step that has not been verified, given the last right one. Other faults are left for the verifier."""
     if earlier is not None:
         _restore_result_sharding(module, earlier)
@@ -35,6 +35,6 @@ def _sort_window_dims(computation: Computation, scatter: Instruction[ops.Scatter
         return
     if all(set(window) <= set(range(x.array.rank)) for x in updates):
         b = Builder(computation, scatter)
-        turned = [b.transpose(x, (sources.get(d, d) for d in range(x.array.rank))) for x in updates]
+        transposed = [b.transpose(x, (sources.get(d, d) for d in range(x.array.rank))) for x in updates]
         op = scatter.op.replace(update_window_dims=tuple(sources))
-        computation.update(scatter, op=op, operands=[*scatter.operands[:first], *turned])
+        computation.update(scatter, op=op, operands=[*scatter.operands[:first], *transposed])

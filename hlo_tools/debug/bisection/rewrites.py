@@ -6,8 +6,8 @@ import contextlib
 import math
 from functools import partial
 
-from hlo_tools.debug.bisection.findings import Step
-from hlo_tools.debug.bisection.search import Stage
+from hlo_tools.debug.bisection.findings import CompilationStep
+from hlo_tools.debug.bisection.search import Checkpoint
 from hlo_tools.errors import InternalError
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
@@ -20,18 +20,18 @@ from hlo_tools.platforms.platform import Platform
 class _Recorder(Limit):
     def __init__(self) -> None:
         super().__init__(math.inf)
-        self.steps: list[Step] = []
-        self.running: list[Step] = []  # those of the pass that has started last
+        self.steps: list[CompilationStep] = []
+        self.running: list[CompilationStep] = []  # those of the pass that has started last
 
     def before_pass(self, pass_: Pass, module: Module) -> bool:
         super().before_pass(pass_, module)
-        self.running = [Step(f"step {self.count} ({pass_.name})", pass_.name, limit=self.count)]
+        self.running = [CompilationStep(f"step {self.count} ({pass_.name})", pass_.name, limit=self.count)]
         return True
 
     def before_rewrite(self, rule: str, instr: Instruction) -> bool:
         super().before_rewrite(rule, instr)
         name = self.running[0].pass_name
-        self.running.append(Step(f"step {self.count} ({name}: {rule})", name, rule, instr.name, self.count))
+        self.running.append(CompilationStep(f"step {self.count} ({name}: {rule})", name, rule, instr.name, self.count))
         return True
 
     def after_pass(self, pass_: Pass, module: Module, changed: bool) -> None:
@@ -39,13 +39,13 @@ class _Recorder(Limit):
         self.running = []
 
 
-def stages_of(platform: Platform, module: Module, options: Options) -> list[Stage]:
+def checkpoints_of(platform: Platform, module: Module, options: Options) -> list[Checkpoint]:
     """No module is kept: each is made by running the pipeline again, as far as its step."""
     recorder = _Recorder()
     with contextlib.suppress(Exception):  # if a pass fails, the search finds the step at which it does
         platform.optimize(module, options, [recorder])
     steps = recorder.steps + recorder.running
-    return [Stage(step, partial(_replay, platform, module, options, step.limit or 0)) for step in steps]
+    return [Checkpoint(step, partial(_replay, platform, module, options, step.limit or 0)) for step in steps]
 
 
 def _replay(platform: Platform, module: Module, options: Options, limit: int) -> Module:

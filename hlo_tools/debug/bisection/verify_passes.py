@@ -11,7 +11,7 @@ import numpy as np
 
 from hlo_tools.debug.arguments.fake import FakeData, fill_elided_constants
 from hlo_tools.debug.differential.compare import Bounds, mismatching, shape_text
-from hlo_tools.debug.execution.devices import Devices, global_signature, outfed, settled
+from hlo_tools.debug.execution.devices import Devices, global_signature, outfed, pin_partitioning
 from hlo_tools.errors import HloError
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.literal import Literal
@@ -27,7 +27,7 @@ from hlo_tools.platforms.platform import Platform
 _SPECIAL_DRAWS = 3  # a scalar is special in half of the draws, and has five ways to be
 
 
-class Change(NamedTuple):
+class Miscompilation(NamedTuple):
     """A pass after which the module gave something else."""
 
     pass_name: str
@@ -39,16 +39,18 @@ class Change(NamedTuple):
         return f"the pass {self.pass_name} changed a result{culprit}\n  {self.difference}"
 
 
-def first_change(module: Module, platform: Platform, options: Options, warn: Callable[[str], None]) -> Change | None:
+def first_change(
+    module: Module, platform: Platform, options: Options, warn: Callable[[str], None]
+) -> Miscompilation | None:
     """Run the platform's pipeline on a copy of a verified module, and stop at a pass that changes what it computes."""
-    module, options = module.clone(), settled(module, options.without_dumps())
+    module, options = module.clone(), pin_partitioning(module, options.without_dumps())
     for warning in fill_elided_constants(module):
         warn(warning)
     checker = _Checker(_Reference(module, options), warn)
     try:
         platform.optimize(module, options, [checker])
     except _Found as found:
-        return Change(found.pass_.name, found.difference, _guilty_rewrite(module, platform, options, checker))
+        return Miscompilation(found.pass_.name, found.difference, _wrong_rewrite(module, platform, options, checker))
     return None
 
 
@@ -62,13 +64,13 @@ class _Reference:
         ordinary, special = FakeData(module), FakeData(module, special_values=True)
         kinds = [("ordinary arguments", ordinary), *[("special values", special)] * _SPECIAL_DRAWS * self._exact]
         self._devices = Devices.of(module, options)
-        self._trials = [(kind, fake, self._devices.fake_arguments(fake)) for kind, fake in kinds]
+        self._argument_sets = [(kind, fake, self._devices.fake_arguments(fake)) for kind, fake in kinds]
         self._expected = self._outputs(module)
 
     def difference(self, module: Module) -> str | None:
         """How the module's outputs differ. If they are close, they become the ones to expect from now on."""
         outputs = self._outputs(module)
-        for (kind, _, _), actual, expected in zip(self._trials, outputs, self._expected, strict=True):
+        for (kind, _, _), actual, expected in zip(self._argument_sets, outputs, self._expected, strict=True):
             if len(actual) != len(expected):
                 return f"with {kind}, there were {len(expected)} results and outfeeds, and there are {len(actual)}"
             for name, array in actual.items():
@@ -79,7 +81,7 @@ class _Reference:
 
     def _outputs(self, module: Module) -> list[dict[str, Array]]:
         interpreted, outputs = PLATFORM.build(module, self.options), []
-        for number, (_, fake, arguments) in enumerate(self._trials):
+        for number, (_, fake, arguments) in enumerate(self._argument_sets):
             feeds = fake.feeds(number)
             named = {f"result {n}": x for n, x in enumerate(self._devices.run(interpreted, arguments, feeds))}
             outputs.append(named | {f"outfeed {n}": x for n, x in enumerate(outfed(feeds))})
@@ -116,7 +118,7 @@ class _Checker(Limit):
             raise _Found(pass_, difference)
 
 
-def _guilty_rewrite(module: Module, platform: Platform, options: Options, checker: _Checker) -> str | None:
+def _wrong_rewrite(module: Module, platform: Platform, options: Options, checker: _Checker) -> str | None:
     """Bisect the rewrites of the pass that the checker stopped at."""
 
     def is_wrong(count: int) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from hlo_tools.debug.diff.hashes import Colours, Palette
+from hlo_tools.debug.diff.hashes import Interner, StructuralHashes
 from hlo_tools.debug.diff.matching import match
 from hlo_tools.ir.attribute_text import shape_text
 from hlo_tools.ir.general_attributes import HEADER_ATTRIBUTES
@@ -39,9 +39,9 @@ def differences(a: Module, b: Module, *, ignore_shape: bool = False) -> list[Cha
     An entry stands for all that follows from it: the users of a new instruction are not listed for using it, nor its
     callees for being new, nor a caller for a change in its callee.
     """
-    palette = Palette()
-    first = Colours(a, palette, ignore_shape=ignore_shape)
-    second = Colours(b.clone() if b is a else b, palette, ignore_shape=ignore_shape)
+    interner = Interner()
+    first = StructuralHashes(a, interner, ignore_shape=ignore_shape)
+    second = StructuralHashes(b.clone() if b is a else b, interner, ignore_shape=ignore_shape)
     changes = [*_header_changes(first, second)]
     uncalled, unpaired = _pair_uncalled(first, second)
     work = deque([(a.entry, second.module.entry), *uncalled])
@@ -60,7 +60,11 @@ def differences(a: Module, b: Module, *, ignore_shape: bool = False) -> list[Cha
 
 
 def _body_changes(
-    first: Colours, a: Computation, second: Colours, b: Computation, pairs: dict[Instruction, Instruction]
+    first: StructuralHashes,
+    a: Computation,
+    second: StructuralHashes,
+    b: Computation,
+    pairs: dict[Instruction, Instruction],
 ) -> Iterator[Change]:
     back = {y: x for x, y in pairs.items()}
     ours, theirs = ({"execution_thread": x.execution_thread, **dict(x.extras)} for x in (a, b))
@@ -76,7 +80,9 @@ def _body_changes(
             yield Change("changed", x, y, details)
 
 
-def _fact_details(first: Colours, x: Instruction, second: Colours, y: Instruction) -> Iterator[Detail]:
+def _fact_details(
+    first: StructuralHashes, x: Instruction, second: StructuralHashes, y: Instruction
+) -> Iterator[Detail]:
     if first.label[x] == second.label[y] and x.op.opcode != "parameter":
         return
     ours, theirs = first.facts(x), second.facts(y)
@@ -110,7 +116,7 @@ def _names(instrs: tuple[Instruction, ...]) -> str:
     return ", ".join(instr.name for instr in instrs)
 
 
-def _pair_uncalled(first: Colours, second: Colours) -> tuple[list[_Bodies], list[Change]]:
+def _pair_uncalled(first: StructuralHashes, second: StructuralHashes) -> tuple[list[_Bodies], list[Change]]:
     """Of the computations that nothing calls and that the other module lacks: those to compare, and the others."""
     ours, theirs = _uncalled(first), _uncalled(second)
     gone, new = _surplus(first, ours, second, theirs), _surplus(second, theirs, first, ours)
@@ -119,12 +125,14 @@ def _pair_uncalled(first: Colours, second: Colours) -> tuple[list[_Bodies], list
     return [], [*(Change("removed", x, None) for x in gone), *(Change("added", None, y) for y in new)]
 
 
-def _uncalled(side: Colours) -> list[Computation]:
+def _uncalled(side: StructuralHashes) -> list[Computation]:
     called = {side.module.entry, *(callee for computation in side.order for callee in computation.callees())}
     return [computation for computation in side.order if computation not in called]
 
 
-def _surplus(side: Colours, ours: list[Computation], other: Colours, theirs: list[Computation]) -> list[Computation]:
+def _surplus(
+    side: StructuralHashes, ours: list[Computation], other: StructuralHashes, theirs: list[Computation]
+) -> list[Computation]:
     left, surplus = Counter(other.of_computation[computation] for computation in theirs), []
     for computation in ours:
         left[side.of_computation[computation]] -= 1
@@ -133,10 +141,10 @@ def _surplus(side: Colours, ours: list[Computation], other: Colours, theirs: lis
     return surplus
 
 
-def _header_changes(first: Colours, second: Colours) -> Iterator[Change]:
+def _header_changes(first: StructuralHashes, second: StructuralHashes) -> Iterator[Change]:
     ours, theirs = _header(first), _header(second)
     for name in ours.keys() ^ theirs.keys():
-        if name.startswith("allow_spmd"):  # XLA's protos do not hold these, so silence is no difference
+        if name.startswith("allow_spmd"):  # XLA's protos do not hold these, so their absence is no difference
             (ours if name in ours else theirs).pop(name)
     # Where the parameters or the root differ, their own entries say so.
     if first.module.entry.signature == second.module.entry.signature and not first.ignore_shape:
@@ -150,7 +158,7 @@ def _details(ours: Mapping[str, str], theirs: Mapping[str, str]) -> tuple[Detail
     return tuple(Detail(name, ours.get(name, ""), theirs.get(name, "")) for name in _differing(ours, theirs))
 
 
-def _header(side: Colours) -> dict[str, str]:
+def _header(side: StructuralHashes) -> dict[str, str]:
     module = side.module
     extras = {name: text for name, text in module.extras if text not in ("false", "{false}", "{}")}
     aliases = (

@@ -1,4 +1,4 @@
-"""Numbers that are equal for equal structure, whatever the names, the listed order and the metadata."""
+"""Structural hashes: numbers that are equal for equal structure, whatever the names, order and metadata."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ CONTROL = -1  # the position of a control edge
 Edge = tuple[int, Instruction]  # an operand position, and the instruction at the other end
 
 
-class Palette:
-    """Gives each distinct value a small number. Unlike hashes, two of these never collide."""
+class Interner:
+    """Gives each distinct value a small number (hash consing), so that structural hashes never collide."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
@@ -26,15 +26,15 @@ class Palette:
         return self._numbers.setdefault(parts, len(self._numbers))
 
 
-class Colours:
-    """The colours of one module's instructions. Two modules can be compared if they share a palette.
+class StructuralHashes:
+    """The structural hashes of one module's instructions. Two modules can be compared if they share an interner.
 
     An edit changes `down` only for what follows it and `up` only for what precedes it. So after a single edit, every
     other instruction has kept one of the two.
     """
 
-    def __init__(self, module: Module, palette: Palette, *, ignore_shape: bool = False) -> None:
-        self.module, self.palette, self.ignore_shape = module, palette, ignore_shape
+    def __init__(self, module: Module, interner: Interner, *, ignore_shape: bool = False) -> None:
+        self.module, self.interner, self.ignore_shape = module, interner, ignore_shape
         self._shardy = ShardyNames(module)
         self.order: dict[Computation, list[Instruction]] = {}
         self.uses: dict[Instruction, list[Edge]] = {}
@@ -44,7 +44,7 @@ class Colours:
         self.full: dict[Instruction, int] = {}  # with its place in the whole computation
         self.of_computation: dict[Computation, int] = {}
         for computation in module.computations():
-            self._paint(computation)
+            self._hash(computation)
 
     def facts(self, instr: Instruction) -> dict[str, Hashable]:
         """All that counts about an instruction, apart from its operands and what its callees hold."""
@@ -71,8 +71,8 @@ class Colours:
             for key, value in frontend_entries(text)
         }
 
-    def _paint(self, computation: Computation) -> None:
-        paint, root = self.palette, computation.root
+    def _hash(self, computation: Computation) -> None:
+        intern, root = self.interner, computation.root
         label, down, up, full, uses = self.label, self.down, self.up, self.full, self.uses
         order = self.order[computation] = post_order([root, *computation.parameters, *computation], predecessors)
         for instr in order:
@@ -80,15 +80,15 @@ class Colours:
             for position, before in inputs(instr):
                 uses[before].append((position, instr))
             facts = self.facts(instr)
-            number = facts.pop("number", None)  # so that one more parameter does not make strangers of the later ones
-            label[instr] = paint(*facts.items())
+            number = facts.pop("number", None)  # so that one more parameter does not change the labels of later ones
+            label[instr] = intern(*facts.items())
             callees = [self.of_computation[callee] for callee in instr.op.callees]
-            down[instr] = paint(label[instr], number, *callees, *sorted([(i, down[x]) for i, x in inputs(instr)]))
+            down[instr] = intern(label[instr], number, *callees, *sorted([(i, down[x]) for i, x in inputs(instr)]))
         for instr in reversed(order):
-            up[instr] = paint(label[instr], instr is root, *sorted([(i, up[x]) for i, x in uses[instr]]))
-            full[instr] = paint(down[instr], instr is root, *sorted([(i, full[x]) for i, x in uses[instr]]))
+            up[instr] = intern(label[instr], instr is root, *sorted([(i, up[x]) for i, x in uses[instr]]))
+            full[instr] = intern(down[instr], instr is root, *sorted([(i, full[x]) for i, x in uses[instr]]))
         rows = sorted((full[instr], *sorted([(i, full[x]) for i, x in inputs(instr)])) for instr in order)
-        self.of_computation[computation] = paint(computation.execution_thread, computation.extras, *rows)
+        self.of_computation[computation] = intern(computation.execution_thread, computation.extras, *rows)
 
 
 def inputs(instr: Instruction) -> Iterator[Edge]:

@@ -1,6 +1,6 @@
 """Pairing the instructions of two computations, in time near-linear in their size.
 
-The surest evidence goes first: instructions whose colour nothing else has. Each pair then spreads to neighbours that
+The surest evidence goes first: instructions whose structural hash is unique. Each pair then spreads to neighbours that
 look alike, as a text diff grows a run from a unique line. Weaker evidence only gets what is left.
 """
 
@@ -9,41 +9,43 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 
-from hlo_tools.debug.diff.hashes import Colours, Edge, inputs
+from hlo_tools.debug.diff.hashes import Edge, StructuralHashes, inputs
 from hlo_tools.ir.graph import Computation, Instruction
 
-_Key = Callable[[Colours, Instruction], Hashable]
+_Key = Callable[[StructuralHashes, Instruction], Hashable]
 _Pair = tuple[Instruction, Instruction]
 _WIDEST_CONTEXT = 4
 
 
-def match(first: Colours, a: Computation, second: Colours, b: Computation) -> dict[Instruction, Instruction]:
+def match(
+    first: StructuralHashes, a: Computation, second: StructuralHashes, b: Computation
+) -> dict[Instruction, Instruction]:
     """For each instruction of `a` that has one, its counterpart in `b`."""
     return _Matcher(first, a, second, b).run()
 
 
-def _full(side: Colours, x: Instruction) -> Hashable:
+def _full(side: StructuralHashes, x: Instruction) -> Hashable:
     return side.full[x]
 
 
-def _down(side: Colours, x: Instruction) -> Hashable:
+def _down(side: StructuralHashes, x: Instruction) -> Hashable:
     return side.down[x]
 
 
-def _up(side: Colours, x: Instruction) -> Hashable:
+def _up(side: StructuralHashes, x: Instruction) -> Hashable:
     return side.up[x]
 
 
-def _label(side: Colours, x: Instruction) -> Hashable:
+def _label(side: StructuralHashes, x: Instruction) -> Hashable:
     return side.label[x]
 
 
-def _opcode(side: Colours, x: Instruction) -> Hashable:
+def _opcode(side: StructuralHashes, x: Instruction) -> Hashable:
     return str(x.op.opcode)
 
 
 class _Matcher:
-    def __init__(self, first: Colours, a: Computation, second: Colours, b: Computation) -> None:
+    def __init__(self, first: StructuralHashes, a: Computation, second: StructuralHashes, b: Computation) -> None:
         self._sides = (first, second)
         self._orders = (first.order[a], second.order[b])
         self._roots = (a.root, b.root)
@@ -68,23 +70,23 @@ class _Matcher:
         self._seed(self._place)
         return dict(self._pairs)
 
-    def _computed(self, side: Colours, x: Instruction) -> Hashable:
+    def _computed(self, side: StructuralHashes, x: Instruction) -> Hashable:
         """A leaf's `down` says little: parameters get renumbered, and constants repeat. Its users place it better."""
         return side.down[x] if x.operands else None
 
-    def _anchored(self, side: Colours, x: Instruction, edges: Iterable[Edge]) -> Hashable:
+    def _anchored(self, side: StructuralHashes, x: Instruction, edges: Iterable[Edge]) -> Hashable:
         """An instruction with those of its neighbours that are paired, if there are any."""
         anchors = frozenset((i, self._number[y]) for i, y in edges if y in self._number)
         return (side.label[x], anchors) if anchors else None
 
-    def _place(self, side: Colours, x: Instruction) -> Hashable:
+    def _place(self, side: StructuralHashes, x: Instruction) -> Hashable:
         """Another operation on the same operands for the same users is a change, not a removal and an addition."""
         neighbours = [y for _, y in (*inputs(x), *side.uses[x])]
         is_held = (side.uses[x] or x in self._roots) and all(y in self._number for y in neighbours)
         return self._context(side, x, _label)[1:] if is_held else None
 
-    def _context(self, side: Colours, x: Instruction, key: _Key) -> tuple[Hashable, ...]:
-        """An instruction's key with those of its neighbours. A neighbour that has a counterpart goes by its pair."""
+    def _context(self, side: StructuralHashes, x: Instruction, key: _Key) -> tuple[Hashable, ...]:
+        """An instruction's key with those of its neighbours. A matched neighbour's key is its pair's number."""
 
         def seen(edges: Iterable[Edge]) -> Hashable:
             return tuple(
@@ -94,7 +96,7 @@ class _Matcher:
         return key(side, x), seen(inputs(x)), seen(side.uses[x])
 
     def _seed_by_context(self) -> None:
-        """Between two edits no long-range colour survives, but the surroundings within a few edges do."""
+        """Between two edits both `down` and `up` have changed, but the neighbourhood within a few edges has not."""
         levels: list[_Key] = [_label]
         for _ in range(_WIDEST_CONTEXT):
             known = {x: hash(self._context(side, x, levels[-1])) for side, free in self._free() for x in free}
@@ -104,7 +106,7 @@ class _Matcher:
         for key in reversed(levels[1:]):
             self._seed(key, ties=True)
 
-    def _free(self) -> list[tuple[Colours, list[Instruction]]]:
+    def _free(self) -> list[tuple[StructuralHashes, list[Instruction]]]:
         """Users before their operands: a user's pair decides those of its operands, but not the other way round."""
         return [
             (side, [x for x in reversed(order) if x not in self._number])
@@ -144,7 +146,7 @@ class _Matcher:
                         if (q := others.get(value)) and p not in self._number and q not in self._number:
                             work.append(self._pair(p, q))
 
-    def _lone(self, side: Colours, edges: list[Edge], key: _Key) -> dict[Hashable, Instruction]:
+    def _lone(self, side: StructuralHashes, edges: list[Edge], key: _Key) -> dict[Hashable, Instruction]:
         found: dict[Hashable, Instruction | None] = {}
         for position, x in edges:
             if x not in self._number:

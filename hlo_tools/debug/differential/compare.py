@@ -25,7 +25,7 @@ class Bounds(NamedTuple):
         if not type.is_inexact:
             return 0.0, 0.0
         step = 2.0**-type.format.mantissa_bits if type.format else 0.0
-        # The caps leave something to catch in the coarsest types, where two steps would be the whole value.
+        # Capped, since in the coarsest types two units in the last place are as large as the value.
         absolute = min(max(step, _DEFAULT_BOUND), 0.01) if self.absolute is None else self.absolute
         relative = min(max(2 * step, _DEFAULT_BOUND), 0.5) if self.relative is None else self.relative
         return absolute, relative
@@ -69,7 +69,7 @@ def mismatching(actual: Array, expected: Array, bounds: Bounds) -> Array:
 
 
 def blind_spot(results: Sequence[Array], bounds: Bounds) -> str | None:
-    """A warning if results that match say next to nothing, because nearly any others would have matched too."""
+    """A warning if the comparison is vacuous: nearly any other results would have matched too."""
     arrays = [(array, type) for array in results if array.size and (type := type_of(array.dtype))]
     with np.errstate(all="ignore"):
         sizes = [(np.abs(_widened(x, type)), bounds.for_type(type)[0]) for x, type in arrays if type.is_inexact]

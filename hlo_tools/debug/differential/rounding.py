@@ -1,7 +1,7 @@
 """Telling rounding from bugs.
 
-The module is evaluated in f64, which shows the side that is nearer to the truth. Then it is evaluated a few times in
-its own precision, with every inexact step rounded at random, which shows how far rounding can carry each element.
+The module is evaluated in f64, to see which side is nearer to the exact result. Then it is evaluated a few times in
+its own precision with random rounding (Monte Carlo arithmetic), which shows how far rounding can move each element.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from hlo_tools.ir.types import F32, F64, Array, ElementType
 from hlo_tools.runtime.feeds import Feeds
 
 _SAMPLES = 4
-_MARGIN = 8  # so few samples may all fall short of the spread, and a math function may be some steps off
+_MARGIN = 8  # so few samples may all fall short of the spread, and a math function may be off by some ulps
 _ARITHMETIC = (ops.Add, ops.Subtract, ops.Multiply, ops.Divide, ops.Power, ops.Sqrt)
 _SUMS = (
     ops.Dot,
@@ -38,7 +38,7 @@ _SUMS = (
     ops.BatchNormTraining,
     ops.BatchNormGrad,
 )
-_FOLDS = (ops.Reduce, ops.ReduceWindow, ops.Scatter)
+_REDUCTIONS = (ops.Reduce, ops.ReduceWindow, ops.Scatter)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Rounding:
 
     test_error: float  # the distance from the wide result
     expected_error: float
-    spread: float  # how far random rounding strays from the wide result
+    spread: float  # how far random rounding deviates from the wide result
     unexplained: int  # the elements at which a side is further off than rounding accounts for
     overflows: bool  # the module's own types give NaN or an infinity where f64 does not
     is_wider: bool  # False for a module that is in f64 already
@@ -69,7 +69,7 @@ class RoundingStudy:
     def __init__(
         self, devices: Devices, arguments: Sequence[Array], feeds: Callable[[], Feeds], seconds: float
     ) -> None:
-        devices = devices.expanded()  # so that the arithmetic inside library calls is widened and disturbed too
+        devices = devices.expanded()  # so that the arithmetic inside library calls is widened and perturbed too
         entry, originals = widened(devices.module)
         wide = [convert(x, wide_type(element_type(x))) for x in arguments]
         self._is_wider = any(new.shape.nbytes != old.shape.nbytes for new, old in originals.items())
@@ -79,7 +79,7 @@ class RoundingStudy:
             for seed in range(_SAMPLES)
         ]
 
-    def judge(self, of: str, position: int, test: Array, expected: Array, bounds: Bounds) -> Rounding | None:
+    def assess(self, of: str, position: int, test: Array, expected: Array, bounds: Bounds) -> Rounding | None:
         """None if the arrays have no common shape. `of` is "results" or "outfeeds"."""
         runs = [run[of][position : position + 1] for run in (self._wide, *self._samples)]
         if any(not run or run[0].shape != test.shape for run in runs):
@@ -88,9 +88,9 @@ class RoundingStudy:
         with np.errstate(all="ignore"):
             wide, *samples = (run[0].reshape(-1)[where] for run in runs)
             samples = [convert(x, type) for x in samples]
-            strays = np.nan_to_num([_distance(x, wide) for x in samples], posinf=0).max(axis=0)
-            # By chance an element strays little in every sample, so a float may also go as far as the typical one.
-            reach = _MARGIN * np.maximum(strays, np.median(strays)) if type.is_inexact else strays
+            deviations = np.nan_to_num([_distance(x, wide) for x in samples], posinf=0).max(axis=0)
+            # An element may deviate little in every sample by chance, so a float is also allowed the median deviation.
+            reach = _MARGIN * np.maximum(deviations, np.median(deviations)) if type.is_inexact else deviations
             errors, explained = [], np.ones(len(where), bool)
             for side in (test.reshape(-1)[where], expected.reshape(-1)[where]):
                 errors.append(_distance(side, wide))
@@ -98,7 +98,7 @@ class RoundingStudy:
             overflows = any((np.isfinite(widest(wide)) & ~np.isfinite(widest(x))).any() for x in samples)
         test_error, expected_error = (float(x.max()) for x in errors)
         return Rounding(
-            test_error, expected_error, float(strays.max()), int((~explained).sum()), overflows, self._is_wider
+            test_error, expected_error, float(deviations.max()), int((~explained).sum()), overflows, self._is_wider
         )
 
 
@@ -141,7 +141,7 @@ class _RandomlyRounded(Evaluator):
 
         def rounded(run: Run, *operands: Value) -> Value:
             if sum_error:  # a sum in any order is the exact sum of slightly different terms
-                operands = tuple(self._disturbed(x, sum_error) for x in operands)
+                operands = tuple(self._perturbed_operand(x, sum_error) for x in operands)
             results = map(np.asarray, flatten(step(run, *operands)))
             return unflatten(instr.shape, map(self._rounded, results, types))
 
@@ -151,18 +151,20 @@ class _RandomlyRounded(Evaluator):
         if not type.is_inexact:
             return x
         held = F32 if type.real is F64 else type.real  # with nothing wider, only a short value is known to be exact
-        return widest(convert(self._shaken(x, _epsilon(type), lambda part: widest(convert(part, held)) == part), type))
+        return widest(
+            convert(self._perturbed(x, _epsilon(type), lambda part: widest(convert(part, held)) == part), type)
+        )
 
-    def _disturbed(self, x: Value, error: float) -> Value:
+    def _perturbed_operand(self, x: Value, error: float) -> Value:
         """Small whole numbers stay, since counts and masks add up exactly."""
         if not isinstance(x, np.ndarray) or not element_type(x).is_inexact:
             return x
-        return self._shaken(x, error, lambda part: (part == np.rint(part)) & (np.abs(part) <= 1024))
+        return self._perturbed(x, error, lambda part: (part == np.rint(part)) & (np.abs(part) <= 1024))
 
-    def _shaken(self, x: Array, error: float, is_exact: Callable[[Array], Array]) -> Array:
+    def _perturbed(self, x: Array, error: float, is_exact: Callable[[Array], Array]) -> Array:
         """Each element is off by up to `error` of itself. The noise is a hash of the value, so that ties stay ties."""
         if x.dtype.kind == "c":
-            return make_complex(self._shaken(x.real, error, is_exact), self._shaken(x.imag, error, is_exact))
+            return make_complex(self._perturbed(x.real, error, is_exact), self._perturbed(x.imag, error, is_exact))
         mixed = np.asarray(np.abs(x)).view(np.uint64) + np.uint64(self._seed + 1) * np.uint64(0x9E3779B97F4A7C15)
         for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64
             mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(factor)
@@ -184,7 +186,7 @@ def _sums(instr: Instruction) -> bool:
     op = instr.op
     if not any(leaf.type.is_inexact for leaf in instr.shape.arrays()):
         return False
-    if isinstance(op, _FOLDS):
+    if isinstance(op, _REDUCTIONS):
         return any(map(_is_arithmetic, op.to_apply))
     return isinstance(op, _SUMS) or (isinstance(op, ops.CustomCall) and op.custom_call_target.startswith("lapack_"))
 

@@ -1,4 +1,4 @@
-"""Running a module on one platform, and holding the results against those of another or against saved ones."""
+"""A differential run: a module runs on one platform, and is compared with another platform or with saved results."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hlo_tools.debug.arguments import saved
 from hlo_tools.debug.arguments.fake import FakeData, fill_elided_constants
 from hlo_tools.debug.differential.compare import Bounds, Mismatch, blind_spot, compare
 from hlo_tools.debug.execution.devices import Devices, outfed
-from hlo_tools.debug.nans.findings import Finding
+from hlo_tools.debug.nans.findings import NanFinding
 from hlo_tools.errors import HloError
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.ir import ops
@@ -35,7 +35,7 @@ _Pair = tuple[str, str, list[Array], list[Array]]  # what is compared, against w
 
 
 class Verdict(enum.IntEnum):
-    """From good to bad, so that the verdict on several trials is the highest."""
+    """From good to bad, so that the verdict on several runs is the highest."""
 
     RAN = enum.auto()  # but nothing was compared
     MATCHED = enum.auto()
@@ -59,7 +59,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Settings:
+class DifferentialSettings:
     test: Side
     reference: Side | None
     bounds: Bounds = field(default_factory=Bounds)
@@ -98,8 +98,8 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One set of arguments, and what each side made of it."""
+class DifferentialRun:
+    """One set of arguments, the results of each side, and their comparison."""
 
     iteration: int  # from 1
     arguments: list[Array]
@@ -107,7 +107,7 @@ class Trial:
     reference: Execution | None
     comparisons: list[Comparison]
     warnings: list[str]
-    nans: list[Finding] | None = None  # None unless they were traced
+    nans: list[NanFinding] | None = None  # None unless they were traced
 
     @property
     def verdict(self) -> Verdict:
@@ -118,7 +118,7 @@ class Trial:
         return Verdict.MATCHED if any(comparison.elements for comparison in self.comparisons) else Verdict.RAN
 
 
-class _Runner:
+class _CompiledSide:
     def __init__(self, module: Module, side: Side) -> None:
         start = time.perf_counter()
         platform = find(side.platform)
@@ -140,7 +140,7 @@ class _Runner:
         return Execution(self._name, results, outfed(feeds), compile_seconds, run_seconds)
 
 
-def run_trials(loaded: Loaded, settings: Settings) -> Iterator[Trial]:
+def differential_runs(loaded: Loaded, settings: DifferentialSettings) -> Iterator[DifferentialRun]:
     """Compile once, then run each iteration. Those that have no real arguments get new fake ones."""
     module = loaded.module
     verify(module)
@@ -164,8 +164,8 @@ def run_trials(loaded: Loaded, settings: Settings) -> Iterator[Trial]:
         arguments = real[iteration - 1] if iteration <= len(real) else devices.fake_arguments(fake)
         seeded = _reseeded(module, iteration) if settings.different_random_seeds else module
         if seeded is not compiled:
-            compiled, run_test = seeded, _Runner(seeded, settings.test)
-            run_reference = _Runner(seeded, settings.reference) if settings.reference else None
+            compiled, run_test = seeded, _CompiledSide(seeded, settings.test)
+            run_reference = _CompiledSide(seeded, settings.reference) if settings.reference else None
             warnings += [remark for runner in filter(None, (run_test, run_reference)) for remark in runner.remarks]
         feeds = partial(fake.feeds, iteration)
         test = run_test(arguments, feeds())
@@ -175,47 +175,47 @@ def run_trials(loaded: Loaded, settings: Settings) -> Iterator[Trial]:
             Comparison(against, sum(x.size for x in right), compare(left, right, settings.bounds), of)
             for of, against, left, right in pairs
         ]
-        trial = Trial(iteration, arguments, test, reference, comparisons, warnings)
+        run = DifferentialRun(iteration, arguments, test, reference, comparisons, warnings)
         on_devices = devices._replace(module=seeded)
-        if trial.verdict is Verdict.MATCHED:
+        if run.verdict is Verdict.MATCHED:
             warnings += filter(None, [blind_spot(test.results + test.outfeed, settings.bounds)])
-        elif trial.verdict is Verdict.MISMATCH and settings.explain_mismatches:
-            _weigh_rounding(on_devices, trial, pairs, feeds, settings.bounds)
-        yield _traced(on_devices, trial, feeds()) if settings.trace_nan else trial
+        elif run.verdict is Verdict.MISMATCH and settings.explain_mismatches:
+            _assess_rounding(on_devices, run, pairs, feeds, settings.bounds)
+        yield _traced(on_devices, run, feeds()) if settings.trace_nan else run
         warnings = []
 
 
-def _weigh_rounding(
-    devices: Devices, trial: Trial, pairs: list[_Pair], feeds: Callable[[], Feeds], bounds: Bounds
+def _assess_rounding(
+    devices: Devices, run: DifferentialRun, pairs: list[_Pair], feeds: Callable[[], Feeds], bounds: Bounds
 ) -> None:
-    """Add to each comparison what wider precision says of its mismatches, or to the trial why it says nothing."""
+    """Add to each comparison whether rounding explains its mismatches, or to the run why that is unknown."""
     from hlo_tools.debug.differential.rounding import RoundingStudy
 
-    seconds = max(_LEAST_STUDY_SECONDS, 30 * (trial.reference or trial.test).run_seconds)
+    seconds = max(_LEAST_STUDY_SECONDS, 30 * (run.reference or run.test).run_seconds)
     try:
-        study = RoundingStudy(devices, trial.arguments, feeds, seconds)
+        study = RoundingStudy(devices, run.arguments, feeds, seconds)
     except (HloError, MemoryError) as error:
         reason = error.message if isinstance(error, HloError) else "there is not enough memory"
-        trial.warnings.append(f"rounding could not be told from a bug: {reason}")
+        run.warnings.append(f"rounding could not be told from a bug: {reason}")
         return
-    for comparison, (of, _, left, right) in zip(trial.comparisons, pairs, strict=True):
+    for comparison, (of, _, left, right) in zip(run.comparisons, pairs, strict=True):
         for position in (x.result for x in comparison.mismatches if x.count):
-            if rounding := study.judge(of, position, left[position], right[position], bounds):
+            if rounding := study.assess(of, position, left[position], right[position], bounds):
                 comparison.rounding[position] = rounding
 
 
-def _traced(devices: Devices, trial: Trial, feeds: Feeds) -> Trial:
+def _traced(devices: Devices, run: DifferentialRun, feeds: Feeds) -> DifferentialRun:
     from hlo_tools.debug.nans.trace import not_finite, trace_on_devices
 
-    nans = trace_on_devices(devices, trial.arguments, feeds)
-    if not nans and any(not_finite(x).any() for x in (*trial.test.results, *trial.test.outfeed)):
-        name = trial.test.platform
-        trial.warnings.append(f"only {name} gives NaN or an infinity; hlo-bisect --platform={name} finds where")
-    return dataclasses.replace(trial, nans=nans)
+    nans = trace_on_devices(devices, run.arguments, feeds)
+    if not nans and any(not_finite(x).any() for x in (*run.test.results, *run.test.outfeed)):
+        name = run.test.platform
+        run.warnings.append(f"only {name} gives NaN or an infinity; hlo-bisect --platform={name} finds where")
+    return dataclasses.replace(run, nans=nans)
 
 
 def _real_values(
-    loaded: Loaded, settings: Settings, devices: Devices
+    loaded: Loaded, settings: DifferentialSettings, devices: Devices
 ) -> tuple[list[list[Array]], dict[str, list[Array]]]:
     """The arguments of the first iterations, and each set of results that is expected, under its name."""
     arguments, expected = [], {}
@@ -225,7 +225,7 @@ def _real_values(
         arguments = saved.load_literals(settings.input_literals_file)
     elif (recorded := devices.recorded_arguments(loaded)) is not None:
         arguments = [recorded] * settings.iterations
-        if loaded.results is not None and not devices.are_several:  # or else it tells of one device, and not which
+        if loaded.results is not None and not devices.are_several:  # with several, it does not say whose they are
             expected["the snapshot"] = loaded.results
     if settings.expected_outputs:
         expected[", ".join(settings.expected_outputs)] = saved.load_results(settings.expected_outputs, loaded.module)

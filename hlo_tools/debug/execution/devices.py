@@ -39,7 +39,7 @@ _Result = TypeVar("_Result")
 
 
 class Devices(NamedTuple):
-    """Those of a verified module that take arguments of their own. With only one, arrays have no further axis."""
+    """The devices of a module that take arguments of their own. With only one, arrays have no further axis."""
 
     module: Module
     grid: Grid
@@ -79,11 +79,13 @@ class Devices(NamedTuple):
         owners = [x for x in self.module.entry.parameters for _ in x.shape.arrays()]
         tilings = parameter_tilings(self.module) if self.grid.partitions > 1 else [None] * len(owners)
         arguments = []
-        for drawn, owner, tiling, steers in zip(draws, owners, tilings, fake.steering(), strict=True):
+        for drawn, owner, tiling, is_strict in zip(draws, owners, tilings, fake.strictly_constrained(), strict=True):
             is_shared = "true" in dict(owner.extras).get("parameter_replication", "")
             replicas = [0 if is_shared else replica for replica in range(self.grid.replicas)]
             places = tiling.used.positions if tiling else range(self.grid.partitions)
-            ids = [0 if steers else replica * self.grid.partitions + place for replica in replicas for place in places]
+            ids = [
+                0 if is_strict else replica * self.grid.partitions + place for replica in replicas for place in places
+            ]
             arguments.append(np.stack([drawn[id] for id in ids]))
         return arguments
 
@@ -119,7 +121,7 @@ class Devices(NamedTuple):
         return [np.stack(parts) for parts in zip(*lists, strict=True)]
 
     def owners(self, each: Sequence[_Result]) -> Sequence[_Result]:
-        """From something for each running device, that of each device with arguments of its own."""
+        """Given an item for each running device, keep one for each device that takes arguments of its own."""
         return each[:: len(each) // self.grid.size]
 
     def stacked_values(self, each: Sequence[Mapping[Instruction, Value]]) -> dict[Instruction, Value]:
@@ -166,7 +168,7 @@ class Devices(NamedTuple):
     def interpret(
         self, arguments: Sequence[Array], feeds: Feeds, work: Callable[[list[Array], Feeds, Device], _Result]
     ) -> list[_Result]:
-        """Do on each running device some work that drives the interpreter itself, and so sees the values inside."""
+        """Call `work` on each running device. It drives the interpreter itself, so it can observe every value."""
         if (grid := self.running).size == 1:
             return [work(list(arguments), feeds, Device())]
         lists = [own for own in self.lists(arguments) for _ in range(grid.size // self.grid.size)]
@@ -201,15 +203,15 @@ def outfed(feeds: Feeds) -> list[Array]:
     return [leaf for entry in feeds.outfeed for leaf in entry]
 
 
-def settled(module: Module, options: Options) -> Options:
-    """A pass may remove all that shows a module to be per device, so these options say it."""
+def pin_partitioning(module: Module, options: Options) -> Options:
+    """Options that say if the module is partitioned, since a pass may remove all that shows it to be."""
     return dataclasses.replace(options, is_spmd_partitioned_module=True) if is_partitioned(module, options) else options
 
 
 def first_arguments(
     loaded: Loaded, inputs: Sequence[str], options: Options, warn: Callable[[str], None]
 ) -> list[Array]:
-    """From files, as recorded, or else made up. Then elided constants are given values too, in place."""
+    """From files, or as recorded, or else fake. With fake ones, elided constants get values too, in place."""
     devices = Devices.of(loaded.module, options)
     if inputs:
         return devices.real_arguments(load_arguments(inputs, loaded.module))

@@ -1,4 +1,4 @@
-"""What each optional pass is worth: the run time of a module that is compiled without it."""
+"""Pass ablation: the run time of a module that is compiled without each optional pass."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.registry import find
 from hlo_tools.platforms.selection import selected
 
-_TURNS = 3
+_ROUNDS = 3
 
 
 class Omission(NamedTuple):
@@ -24,7 +24,7 @@ class Omission(NamedTuple):
 
     name: str
     run_seconds: float
-    baseline_seconds: float  # with every pass, measured in turns with it so that both meet the same load
+    baseline_seconds: float  # with every pass; the two timings are interleaved, so both see the same load
     temp_bytes: int
 
     @property
@@ -54,7 +54,7 @@ def ablate(workload: Workload, side: Side, seconds: float) -> Ablation:
         without = _without(pass_, platform, options)
         if without and changed:
             executable = platform.build(workload.module, without)
-            run_seconds, baseline_seconds = _in_turns([workload.timer(executable), baseline], seconds)
+            run_seconds, baseline_seconds = _interleaved([workload.timer(executable), baseline], seconds)
             omissions.append(Omission(pass_.name, run_seconds, baseline_seconds, executable.temp_bytes))
         elif without:
             idle.append(pass_.name)
@@ -69,8 +69,8 @@ def _without(pass_: Pass, platform: Platform, options: Options) -> Options | Non
     return without if is_optional else None
 
 
-def _in_turns(timers: list[Timer], seconds: float) -> list[float]:
-    """For each timer, the median of its best turn."""
-    share = seconds / _TURNS / len(timers)
-    turns = [[statistics.median(samples(timer, share)) for timer in timers] for _ in range(_TURNS)]
-    return [min(medians) for medians in zip(*turns, strict=True)]
+def _interleaved(timers: list[Timer], seconds: float) -> list[float]:
+    """For each timer, the median of its best round."""
+    each = seconds / _ROUNDS / len(timers)
+    rounds = [[statistics.median(samples(timer, each)) for timer in timers] for _ in range(_ROUNDS)]
+    return [min(medians) for medians in zip(*rounds, strict=True)]

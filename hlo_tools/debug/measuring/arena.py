@@ -22,7 +22,7 @@ def looks_compiled_here(module: Module) -> bool:
 
 
 class ArenaUse:
-    """Of a module that has been through their pipeline. Arguments and results have their memory all along."""
+    """For a module after that platform's pipeline. Arguments and results are live for the whole run."""
 
     def __init__(self, module: Module, options: Options, platform: str = "cpu") -> None:
         from hlo_tools.backend.buffers.assignment import Kind

@@ -1,4 +1,4 @@
-"""The measurements of speed that one may ask for along with a trial."""
+"""The measurements of speed that can be asked for along with a differential run."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from hlo_tools.debug.differential.run import Settings
+    from hlo_tools.debug.differential.run import DifferentialSettings
     from hlo_tools.debug.measuring.ablation import Ablation
     from hlo_tools.debug.measuring.benchmark import Benchmark
     from hlo_tools.debug.measuring.profile import Profile
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hlo_tools.ir.types import Array
 
 
-class Plan(NamedTuple):
+class MeasurementSettings(NamedTuple):
     benchmark: bool
     profile: bool
     ablate: bool
@@ -27,7 +27,9 @@ class Measurements(NamedTuple):
     ablation: Ablation | None
 
 
-def measure(module: Module, arguments: Sequence[Array], settings: Settings, plan: Plan) -> Measurements:
+def measure(
+    module: Module, arguments: Sequence[Array], settings: DifferentialSettings, measuring: MeasurementSettings
+) -> Measurements:
     from hlo_tools.debug.arguments.fake import fill_elided_constants
     from hlo_tools.debug.measuring.ablation import ablate
     from hlo_tools.debug.measuring.benchmark import Workload, benchmark
@@ -37,7 +39,7 @@ def measure(module: Module, arguments: Sequence[Array], settings: Settings, plan
     fill_elided_constants(module)
     workload = Workload(module, arguments, settings.test.options)
     return Measurements(
-        [benchmark(module, arguments, side, plan.seconds) for side in settings.sides if plan.benchmark],
-        profile(workload, settings.test.options, plan.seconds) if plan.profile else None,
-        ablate(workload, settings.test, plan.seconds) if plan.ablate else None,
+        [benchmark(module, arguments, side, measuring.seconds) for side in settings.sides if measuring.benchmark],
+        profile(workload, settings.test.options, measuring.seconds) if measuring.profile else None,
+        ablate(workload, settings.test, measuring.seconds) if measuring.ablate else None,
     )

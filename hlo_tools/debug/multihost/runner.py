@@ -1,4 +1,4 @@
-"""One task's share of running a module on many devices: its own devices, with their own arguments."""
+"""What one MPI task runs of a module on many devices: its local devices, with their arguments."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from hlo_tools.runtime.memory import require_memory, total_bytes
 
 
 @dataclass(frozen=True)
-class Setup:
+class MultihostSettings:
     platform: str
     options: Options
     replicas: int | None = None  # these two override the module's own counts
@@ -39,24 +39,24 @@ class Setup:
     only_device: int | None = None
 
 
-class Share:
+class LocalRunner:
     """A module, compiled for the devices of this task. All tasks must call `run` equally often."""
 
-    def __init__(self, loaded: Loaded, setup: Setup, job: Job) -> None:
-        self._loaded, self._setup, self._job = loaded, setup, job
-        self._module, warnings = _prepared(loaded, setup)
+    def __init__(self, loaded: Loaded, settings: MultihostSettings, job: Job) -> None:
+        self._loaded, self._settings, self._job = loaded, settings, job
+        self._module, warnings = _prepared(loaded, settings)
         self._count = self._module.replica_count * self._module.num_partitions
-        self.devices = _own_devices(self._count, setup.only_device, job)
+        self.devices = _own_devices(self._count, settings.only_device, job)
         # Even the interpreter gets a partitioned module here, since no task may hold a global array.
-        is_local = self._module.num_partitions == 1 or is_partitioned(self._module, setup.options)
-        self.local = self._module if is_local else partition(self._module, setup.options)
-        if setup.mocks_peers:
+        is_local = self._module.num_partitions == 1 or is_partitioned(self._module, settings.options)
+        self.local = self._module if is_local else partition(self._module, settings.options)
+        if settings.mocks_peers:
             mock_peers(self.local)
             warnings.append("the peers are mocked, so the results mean nothing")
-        options = dataclasses.replace(setup.options, is_spmd_partitioned_module=True)
-        self._executable = find(setup.platform).build_for_devices(self.local, options)
+        options = dataclasses.replace(settings.options, is_spmd_partitioned_module=True)
+        self._executable = find(settings.platform).build_for_devices(self.local, options)
         self.warnings = list(dict.fromkeys([*warnings, *self.local.remarks, *self._executable.remarks]))
-        self._fake = DeviceData(self._module, self.local, setup.argument_mode, setup.seed)
+        self._fake = DeviceData(self._module, self.local, settings.argument_mode, settings.seed)
 
     def arguments(self) -> dict[int, list[Array]]:
         """Those that a snapshot recorded, or else fake ones."""
@@ -88,20 +88,20 @@ class Share:
         return [tiling.shard_of(x, place) if tiling else x for x, tiling in zip(arrays, tilings, strict=True)]
 
 
-def _prepared(loaded: Loaded, setup: Setup) -> tuple[Module, list[str]]:
+def _prepared(loaded: Loaded, settings: MultihostSettings) -> tuple[Module, list[str]]:
     """A verified copy with its true counts of devices and the edits that were asked for, and any warnings."""
     module = loaded.module.clone()
-    module.replica_count = setup.replicas or module.replica_count
-    module.num_partitions = setup.partitions or module.num_partitions
+    module.replica_count = settings.replicas or module.replica_count
+    module.num_partitions = settings.partitions or module.num_partitions
     verify(module)
     module.replica_count, module.num_partitions = grid = grid_of(module)
-    if (setup.replicas or grid.replicas, setup.partitions or grid.partitions) != grid:
+    if (settings.replicas or grid.replicas, settings.partitions or grid.partitions) != grid:
         needed = f"{grid.replicas} replica(s) and {grid.partitions} partition(s)"
         raise HloError(f"{module.name} needs {needed}", hint="leave out --num_replicas and --num_partitions")
-    if setup.removes_feeds:
+    if settings.removes_feeds:
         remove_feeds(module)
-    if setup.trip_count:
-        fix_trip_counts(module, setup.trip_count)
+    if settings.trip_count:
+        fix_trip_counts(module, settings.trip_count)
     return module, fill_elided_constants(module) if loaded.arguments is None else []
 
 

@@ -1,4 +1,4 @@
-"""Making every loop run a given number of times, so that a module can be timed on made-up arguments."""
+"""Making every loop run a given number of times, so that a module can be timed on fake arguments."""
 
 from __future__ import annotations
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from hlo_tools.ir.graph import Instruction
 
 
-class Frame(NamedTuple):
+class CallFrame(NamedTuple):
     caller: Instruction
     iteration: int | None  # of a loop, from 0
 
 
-class Span(NamedTuple):
+class ValueRange(NamedTuple):
     """What an operand held, where no single element of it made the result."""
 
     low: float  # of the finite elements, or of their magnitudes if they are complex
@@ -26,16 +26,16 @@ class Origin:
     """One element that is not finite, at the instruction that made it so."""
 
     instr: Instruction
-    frames: tuple[Frame, ...]  # the calls and loops around it, outermost first
+    frames: tuple[CallFrame, ...]  # the calls and loops around it, outermost first
     index: tuple[int, ...]
     value: complex
-    operands: tuple[complex | Span, ...]
+    operands: tuple[complex | ValueRange, ...]
     cause: Origin | None  # for a NaN that was made of an infinity, where that came from
 
 
 @dataclass(frozen=True)
-class Finding:
+class NanFinding:
     """An instruction whose NaNs or infinities reach the outputs, with the first element that does."""
 
     origin: Origin
-    outputs: dict[str, int]  # such as "result 0", with the number of elements that it spoils there
+    outputs: dict[str, int]  # such as "result 0", with the number of elements that it makes non-finite there

@@ -1,7 +1,7 @@
-"""Finding the instruction that made a NaN or an infinity which reaches the output.
+"""NanFinding the instruction that made a NaN or an infinity which reaches the output.
 
-The interpreter runs the module, and each such element carries a tag that says where it was made. A tag follows its
-element and ends with it, so one that a `select` masks, a `slice` drops or `exp` turns into 0 is never reported.
+This is taint tracking: the interpreter runs the module, and each such element carries a tag that says where it was
+made. A tag ends with its element, so one that a `select` masks, a `slice` drops or `exp` makes 0 is never reported.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 
 from hlo_tools.debug.execution.devices import Devices
 from hlo_tools.debug.execution.interpreting import with_library_calls
-from hlo_tools.debug.nans.findings import Finding, Frame, Origin, Span
+from hlo_tools.debug.nans.findings import CallFrame, NanFinding, Origin, ValueRange
 from hlo_tools.interpreter.evaluator import Evaluator, evaluate_op
 from hlo_tools.interpreter.numbers import element_type, widen
 from hlo_tools.interpreter.rules import PreparedRule, Run, Value, flatten, step_for, unflatten
@@ -39,16 +39,16 @@ class _Event:
 
     first: int
     instr: Instruction
-    frames: tuple[Frame, ...]
+    frames: tuple[CallFrame, ...]
     dims: tuple[int, ...]
     positions: Array
     values: Array
-    operands: list[Array | Span]
+    operands: list[Array | ValueRange]
     causes: Array
 
 
-def trace_on_devices(devices: Devices, arguments: Sequence[Array], feeds: Feeds) -> list[Finding]:
-    """Each maker once, as the first device saw it. To a device that only receives a NaN, a collective makes it."""
+def trace_on_devices(devices: Devices, arguments: Sequence[Array], feeds: Feeds) -> list[NanFinding]:
+    """Each origin once, as the first device saw it. On a device that receives a NaN, the collective is its origin."""
     if devices.running != devices.grid:  # a tag cannot follow its element into a manual region and out again
         devices, arguments = devices.partitioned(arguments)
     traces = devices.interpret(arguments, feeds, partial(trace_nan, devices.module, identities=devices.identities))
@@ -56,10 +56,10 @@ def trace_on_devices(devices: Devices, arguments: Sequence[Array], feeds: Feeds)
         return traces[0]
     if not any(name.startswith(("result", "outfeed")) for trace in traces for x in trace for name in x.outputs):
         return []  # whatever was sent is dropped on arrival
-    found: dict[Instruction, Finding] = {}
+    found: dict[Instruction, NanFinding] = {}
     for id, trace in enumerate(traces):
         for finding in trace:
-            outputs = found.setdefault(finding.origin.instr, Finding(finding.origin, {})).outputs
+            outputs = found.setdefault(finding.origin.instr, NanFinding(finding.origin, {})).outputs
             outputs.update({f"{name} on device {id}": count for name, count in finding.outputs.items()})
     return sorted(found.values(), key=lambda x: isinstance(x.origin.instr.op, _RECEIVERS))
 
@@ -70,8 +70,8 @@ def trace_nan(
     feeds: Feeds | None = None,
     device: Device | None = None,
     identities: Collection[str] = (),
-) -> list[Finding]:
-    """The makers of all that is not finite in the results and outfeeds of a verified module, earliest first."""
+) -> list[NanFinding]:
+    """The origins of all that is not finite in the results and outfeeds of a verified module, earliest first."""
     tracer, arguments = _Tracer(module.entry, identities), [x.view() for x in arguments]  # each an object of its own
     owners = [parameter for parameter in module.entry.parameters for _ in parameter.shape.arrays()]
     for parameter, argument in zip(owners, arguments, strict=True):
@@ -89,7 +89,7 @@ def _is_nan(x: Array) -> Array:
 
 
 class _Tracer(Evaluator):
-    """Tags are kept by the identity of their array, so they need no help through tuples, calls and loops."""
+    """Tags are kept by the identity of their array, so they pass through tuples, calls and loops unchanged."""
 
     def __init__(self, entry: Computation, identities: Collection[str]) -> None:
         self.outfed: list[tuple[str, Array]] = []
@@ -97,7 +97,7 @@ class _Tracer(Evaluator):
         self._events: list[_Event] = []
         self._firsts: list[int] = []
         self._next_tag = 0
-        self._frames: list[Frame] = []
+        self._frames: list[CallFrame] = []
         self._inside = False  # of an op's own work, such as a reducer
         super().__init__(entry, with_library_calls(step_for, identities))
 
@@ -116,15 +116,15 @@ class _Tracer(Evaluator):
         if not_finite(x).any():
             self._keep(instr, x, np.full(x.shape, _UNTAGGED), [])
 
-    def findings(self, outputs: list[tuple[str, Array]]) -> list[Finding]:
+    def findings(self, outputs: list[tuple[str, Array]]) -> list[NanFinding]:
         found: dict[Instruction, tuple[int, dict[str, int]]] = {}
         for name, tags in outputs:
             tags = np.sort(tags[tags != _UNTAGGED])
             _, starts, counts = np.unique(self._event_numbers(tags), return_index=True, return_counts=True)
             for tag, count in zip(tags[starts].tolist(), counts.tolist(), strict=True):
-                earliest, spoiled = found.get(instr := self._event(tag).instr, (tag, {}))
-                found[instr] = min(earliest, tag), spoiled | {name: spoiled.get(name, 0) + count}
-        return [Finding(self._origin(tag), spoiled) for tag, spoiled in sorted(found.values(), key=lambda x: x[0])]
+                earliest, affected = found.get(instr := self._event(tag).instr, (tag, {}))
+                found[instr] = min(earliest, tag), affected | {name: affected.get(name, 0) + count}
+        return [NanFinding(self._origin(tag), affected) for tag, affected in sorted(found.values(), key=lambda x: x[0])]
 
     def _step(self, instr: Instruction) -> PreparedRule:
         step = super()._step(instr)
@@ -143,14 +143,14 @@ class _Tracer(Evaluator):
 
     def _call(self, instr: Instruction, step: PreparedRule, run: Run, operands: tuple[Value, ...]) -> Value:
         if not isinstance(instr.op, ops.While):
-            self._frames.append(Frame(instr, None))
+            self._frames.append(CallFrame(instr, None))
             state = step(run, *operands)
         else:
-            self._frames.append(Frame(instr, 0))
+            self._frames.append(CallFrame(instr, 0))
             state, iteration = operands[0], 0
             while run.call(instr.op.condition, state):
                 state, iteration = run.call(instr.op.body, state), iteration + 1
-                self._frames[-1] = Frame(instr, iteration)
+                self._frames[-1] = CallFrame(instr, iteration)
         self._frames.pop()
         return state
 
@@ -188,40 +188,40 @@ class _Tracer(Evaluator):
             stand_ins = [self.tags_of(x) if element_type(x).is_inexact else x for x in operands]
             return np.array(evaluate_op(instr.op, instr.array.with_type(S64), stand_ins))
         for is_kind in (_is_nan, _is_infinite):
-            if not (spoiled := is_kind(result)).any():
+            if not (affected := is_kind(result)).any():
                 continue
             suspects = [np.where(is_kind(x), self.tags_of(x), _UNTAGGED) for x in operands]
             if not moves and _is_aligned(instr, operands, result):
-                tags = np.where(spoiled, _least(suspects), tags)
+                tags = np.where(affected, _least(suspects), tags)
             else:
-                tags = np.where(spoiled, self._probed(operands, suspects, spoiled, evaluate, is_kind), tags)
+                tags = np.where(affected, self._probed(operands, suspects, affected, evaluate, is_kind), tags)
         return tags
 
     def _probed(
         self,
         operands: list[Array],
         suspects: list[Array],
-        spoiled: Array,
+        affected: Array,
         evaluate: Callable[[list[Array]], Array],
         is_kind: Callable[[Array], Array],
     ) -> Array:
         """By experiment, for any op: the suspects become 1, and those of one event after another are put back."""
         events = [np.where(tags == _UNTAGGED, -1, self._event_numbers(tags)) for tags in suspects]
 
-        def spoiled_by(event: int) -> Array:
+        def affected_by(event: int) -> Array:
             probes = [
                 np.where((own < 0) | (own == event), x, np.ones((), x.dtype))
                 for x, own in zip(operands, events, strict=True)
             ]
             return is_kind(evaluate(probes))
 
-        tags, left = np.full(spoiled.shape, _UNTAGGED), spoiled & ~spoiled_by(-1)
+        tags, left = np.full(affected.shape, _UNTAGGED), affected & ~affected_by(-1)
         firsts = self._first_of_each_event(suspects)
         for event, tag in firsts:
             if left.any():
-                hit = left & spoiled_by(event) if len(firsts) > 1 else left
+                hit = left & affected_by(event) if len(firsts) > 1 else left
                 tags, left = np.where(hit, tag, tags), left & ~hit
-        # What no event spoils alone, as with a maximum of infinities, goes to the first operand that has a suspect.
+        # What no single event causes, as with a maximum of infinities, goes to the first operand that has a suspect.
         return np.where(left, next((x.min() for x in suspects if (x != _UNTAGGED).any()), _UNTAGGED), tags)
 
     def _first_of_each_event(self, suspects: list[Array]) -> list[tuple[int, int]]:
@@ -233,12 +233,12 @@ class _Tracer(Evaluator):
         """Give new tags to the elements that inherit none, and keep the tags for as long as the array lives."""
         new = not_finite(result) & (tags == _UNTAGGED)
         if count := int(new.sum()):
-            seen: list[Array | Span]
+            seen: list[Array | ValueRange]
             if _is_aligned(instr, operands, result):
                 seen = [np.broadcast_to(widen(x), new.shape)[new] for x in operands]
                 causes = np.broadcast_to(_least([self.tags_of(x) for x in operands]), new.shape)[new]
             else:
-                seen = list(map(_span, operands))
+                seen = list(map(_value_range, operands))
                 causes = np.full(
                     count, _least([self.tags_of(x)[_is_infinite(x)].min(initial=_UNTAGGED) for x in operands])
                 )
@@ -260,7 +260,7 @@ class _Tracer(Evaluator):
         event = self._event(tag)
         own = tag - event.first
         index = tuple(map(int, np.unravel_index(event.positions[own], event.dims)))
-        operands = tuple(x if isinstance(x, Span) else x[own].item() for x in event.operands)
+        operands = tuple(x if isinstance(x, ValueRange) else x[own].item() for x in event.operands)
         value, cause = event.values[own].item(), int(event.causes[own])
         made_of_infinity = np.isnan(value) and cause != _UNTAGGED
         return Origin(
@@ -286,8 +286,8 @@ def _least(tags: Sequence[Array]) -> Array:
     return reduce(np.minimum, tags, np.asarray(_UNTAGGED))
 
 
-def _span(x: Array) -> Span:
+def _value_range(x: Array) -> ValueRange:
     finite = widen(x)[~not_finite(x)]
     finite = np.abs(finite) if finite.dtype.kind == "c" else finite
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (np.nan, np.nan)
-    return Span(low, high, x.size - finite.size)
+    return ValueRange(low, high, x.size - finite.size)

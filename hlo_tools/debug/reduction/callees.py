@@ -1,4 +1,4 @@
-"""Simplifying in any computation, above all in the loops and calls that the fault needs."""
+"""Transformations that simplify any computation, above all the loops and calls that the fault needs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 from hlo_tools.analysis.call_graph import owns_callees
 from hlo_tools.debug.execution.case import Case
-from hlo_tools.debug.reduction.editor import Draft, Step, builder_at, elements, renumber_parameters, tuple_of
+from hlo_tools.debug.reduction.editor import (
+    CaseEditor,
+    Transformation,
+    builder_at,
+    elements,
+    renumber_parameters,
+    tuple_of,
+)
 from hlo_tools.interpreter.rules import Value
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
@@ -27,9 +34,9 @@ def _instructions(case: Case) -> Iterator[Instruction]:
             yield instr
 
 
-def _by_name(draft: Draft, parts: Sequence[_Part]) -> Iterator[tuple[Instruction, set[int]]]:
+def _by_name(editor: CaseEditor, parts: Sequence[_Part]) -> Iterator[tuple[Instruction, set[int]]]:
     for name, group in itertools.groupby(parts, lambda part: part[0]):
-        yield draft.named[name], {position for _, position in group}
+        yield editor.named[name], {position for _, position in group}
 
 
 def _replace(old: Instruction, new: Instruction) -> None:
@@ -40,7 +47,7 @@ def _replace(old: Instruction, new: Instruction) -> None:
     computation.remove(old)
 
 
-def _stand_ins(instr: Instruction) -> list[Instruction | None]:
+def _replacements(instr: Instruction) -> list[Instruction | None]:
     match instr:
         case Instruction(ops.GetTupleElement(index), [Instruction(ops.Tuple(), parts)]):
             return [parts[index]]
@@ -48,15 +55,15 @@ def _stand_ins(instr: Instruction) -> list[Instruction | None]:
 
 
 def _bypasses(case: Case) -> list[_Part]:
-    sites = [(x.name, position) for x in _instructions(case) for position, new in enumerate(_stand_ins(x)) if new]
+    sites = [(x.name, position) for x in _instructions(case) for position, new in enumerate(_replacements(x)) if new]
     return sorted(sites, key=lambda site: site[1])
 
 
-def _bypass(draft: Draft, sites: Sequence[_Part]) -> None:
+def _bypass(editor: CaseEditor, sites: Sequence[_Part]) -> None:
     """Put an operand of the same shape in the place of an instruction."""
     for name, position in sites:
-        instr = draft.named[name]
-        if instr.parent and (new := _stand_ins(instr)[position]):
+        instr = editor.named[name]
+        if instr.parent and (new := _replacements(instr)[position]):
             _replace(instr, new)
 
 
@@ -65,12 +72,12 @@ def _computed_in_callees(case: Case) -> list[str]:
     return [instr.name for instr in inner if instr.operands and not isinstance(instr.op, ops.Tuple)]
 
 
-def _freeze(draft: Draft, names: Sequence[str]) -> None:
+def _freeze(editor: CaseEditor, names: Sequence[str]) -> None:
     """Replace instructions by the values that they have the first time."""
-    frozen = [draft.named[name] for name in names]
-    values = draft.values(frozen)
+    frozen = [editor.named[name] for name in names]
+    values = editor.values(frozen)
     for instr in frozen:
-        _replace(instr, draft.constant(builder_at(instr), instr.shape, values.get(instr)))
+        _replace(instr, editor.constant(builder_at(instr), instr.shape, values.get(instr)))
 
 
 def _tuple_parts(case: Case, *op_classes: type) -> list[_Part]:
@@ -90,46 +97,46 @@ def _refilled(narrow: Instruction, fillers: dict[int, Instruction]) -> Instructi
     return tuple_of(builder_at(narrow), parts)
 
 
-def _narrow_parameter(draft: Draft, callee: Computation, dropped: Collection[int], value: Value) -> None:
+def _narrow_parameter(editor: CaseEditor, callee: Computation, dropped: Collection[int], value: Value) -> None:
     (old,) = callee.parameters
     assert isinstance(old.shape, TupleShape)
     b, shapes = Builder(callee), old.shape.elements
     shape = TupleShape(element for index, element in enumerate(shapes) if index not in dropped)
-    fillers = {index: draft.constant(b, shapes[index], value and value[index]) for index in dropped}
+    fillers = {index: editor.constant(b, shapes[index], value and value[index]) for index in dropped}
     _replace(old, _refilled(b.emit(old.op, shape=shape, name=old.name), fillers))
 
 
-def _callers_last(draft: Draft, parts: Sequence[_Part]) -> list[tuple[Instruction, set[int]]]:
+def _callers_last(editor: CaseEditor, parts: Sequence[_Part]) -> list[tuple[Instruction, set[int]]]:
     """An edit copies the callees, which others may share, so it must come after the edits within them."""
-    return list(_by_name(draft, parts))[::-1]
+    return list(_by_name(editor, parts))[::-1]
 
 
-def _drop_state(draft: Draft, parts: Sequence[_Part]) -> None:
+def _drop_state(editor: CaseEditor, parts: Sequence[_Part]) -> None:
     """Take elements out of the states of loops. They keep their initial values."""
-    loops = _callers_last(draft, parts)
+    loops = _callers_last(editor, parts)
     states = {loop: loop.op.condition.parameters[0] for loop, _ in loops}
-    values = draft.values(states.values())
+    values = editor.values(states.values())
     for loop, dropped in loops:
         op = loop.op.map_callees(Computation.clone)
         for callee in op.callees:
-            _narrow_parameter(draft, callee, dropped, values.get(states[loop]))
+            _narrow_parameter(editor, callee, dropped, values.get(states[loop]))
         op.body.root = _without(op.body.root, dropped)
         initial, start = elements(loop.operands[0]), _without(loop.operands[0], dropped)
         narrow = builder_at(loop).emit(op, start, shape=start.shape, name=loop.name)
         fillers = {index: initial[index] for index in dropped}
-        _replace(loop, narrow if loop is draft.entry.root else _refilled(narrow, fillers))
+        _replace(loop, narrow if loop is editor.entry.root else _refilled(narrow, fillers))
 
 
-def _drop_results(draft: Draft, parts: Sequence[_Part]) -> None:
+def _drop_results(editor: CaseEditor, parts: Sequence[_Part]) -> None:
     """Take elements out of the results of calls and conditionals. Any user gets zeros."""
-    for caller, dropped in _callers_last(draft, parts):
+    for caller, dropped in _callers_last(editor, parts):
         b, op = builder_at(caller), caller.op.map_callees(Computation.clone)
         for callee in op.callees:
             callee.root = _without(callee.root, dropped)
         narrow = b.emit(op, *caller.operands, shape=op.callees[0].root.shape, name=caller.name)
         narrow.backend_config = caller.backend_config
-        fillers = {index: draft.constant(b, caller.shape.at((index,)), None) for index in dropped}
-        _replace(caller, narrow if caller is draft.entry.root else _refilled(narrow, fillers))
+        fillers = {index: editor.constant(b, caller.shape.at((index,)), None) for index in dropped}
+        _replace(caller, narrow if caller is editor.entry.root else _refilled(narrow, fillers))
 
 
 def _unused_operands(case: Case) -> list[_Part]:
@@ -140,8 +147,8 @@ def _unused_operands(case: Case) -> list[_Part]:
     ]
 
 
-def _drop_operands(draft: Draft, parts: Sequence[_Part]) -> None:
-    for caller, dropped in _callers_last(draft, parts):
+def _drop_operands(editor: CaseEditor, parts: Sequence[_Part]) -> None:
+    for caller, dropped in _callers_last(editor, parts):
         op = caller.op.map_callees(Computation.clone)
         (callee,) = op.callees
         for parameter in callee.parameters:
@@ -152,8 +159,8 @@ def _drop_operands(draft: Draft, parts: Sequence[_Part]) -> None:
         builder_at(caller).computation.update(caller, op=op, operands=operands)
 
 
-BYPASS = Step(_bypasses, _bypass)
-FREEZE = Step(_computed_in_callees, _freeze)
-DROP_STATE = Step(lambda case: _tuple_parts(case, ops.While), _drop_state)
-DROP_RESULTS = Step(lambda case: _tuple_parts(case, ops.Call, ops.Fusion, ops.Conditional), _drop_results)
-DROP_OPERANDS = Step(_unused_operands, _drop_operands)
+BYPASS = Transformation(_bypasses, _bypass)
+FREEZE = Transformation(_computed_in_callees, _freeze)
+DROP_STATE = Transformation(lambda case: _tuple_parts(case, ops.While), _drop_state)
+DROP_RESULTS = Transformation(lambda case: _tuple_parts(case, ops.Call, ops.Fusion, ops.Conditional), _drop_results)
+DROP_OPERANDS = Transformation(_unused_operands, _drop_operands)

@@ -1,4 +1,4 @@
-"""The search: delta debugging over each kind of edit, until none makes the case smaller or the time is up."""
+"""Delta debugging over each kind of transformation, until none makes the case smaller or the time is up."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.reduction import callees, inlining, removal, shrinking
-from hlo_tools.debug.reduction.editor import Draft, Step
+from hlo_tools.debug.reduction.editor import CaseEditor, Transformation
 from hlo_tools.errors import HloError
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation
@@ -23,14 +23,14 @@ _PLUMBING = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Af
 _SPARE_TRIPS = 16  # an edit that adds more iterations than this has probably made a loop endless
 _INTERPRETER_SHARE = 0.25  # of the time limit, for any one run
 
-_FINE_STEPS = (
+_FINE_GRAINED = (
     callees.DROP_STATE,
     callees.DROP_RESULTS,
     callees.FREEZE,
     callees.BYPASS,
     callees.DROP_OPERANDS,
-    removal.CUT_GLUE_TOO,
-    removal.CUT_TO_CONSTANTS,
+    removal.REMOVE_SUPPORT_TOO,
+    removal.REPLACE_BY_CONSTANTS,
     shrinking.SHRINK,
 )
 
@@ -64,11 +64,11 @@ def reduce_case(
     the instructions named in `suspects` are tried first. `progress` sees each smaller case. With `any_entry`, each
     computation is first tried as the entry, even reducers and those that nothing calls.
     """
-    openings = [inlining.ENTER] if any_entry else []
-    return _Search(case, still_fails, seconds, progress).run([*openings, removal.around(suspects)])
+    initial = [inlining.ENTER] if any_entry else []
+    return _Reducer(case, still_fails, seconds, progress).run([*initial, removal.around(suspects)])
 
 
-class _Search:
+class _Reducer:
     def __init__(self, case: Case, still_fails: Predicate, seconds: float, progress: Progress | None) -> None:
         self._deadline = time.monotonic() + seconds
         self._run_seconds = seconds * _INTERPRETER_SHARE
@@ -80,41 +80,41 @@ class _Search:
         self._best.module.name_uniquely()  # sites name instructions
         self._size = self._measure(self._best, math.inf)
 
-    def run(self, openings: Sequence[Step]) -> Case:
-        """The coarse steps come first, since each call of the predicate costs less the smaller the case is."""
+    def run(self, initial: Sequence[Transformation]) -> Case:
+        """Coarse transformations come first, since the predicate costs less on a smaller case."""
         start = self._best
-        coarse = (removal.CUT, removal.DROP_OUTPUTS, inlining.UNWRAP, inlining.loop_starts(self._run_seconds))
+        coarse = (removal.REMOVE, removal.DROP_OUTPUTS, inlining.INLINE, inlining.loop_starts(self._run_seconds))
         with contextlib.suppress(_TimeUp):
-            self._round(openings)
-            while self._round(coarse) or self._round(_FINE_STEPS):
+            self._round(initial)
+            while self._round(coarse) or self._round(_FINE_GRAINED):
                 pass
         return self._given if self._best is start else self._best
 
-    def _round(self, steps: Sequence[Step]) -> bool:
+    def _round(self, transformations: Sequence[Transformation]) -> bool:
         before = self._best
-        for step in steps:
-            self._sweep(step)
+        for transformation in transformations:
+            self._sweep(transformation)
         return self._best is not before
 
-    def _sweep(self, step: Step) -> None:
+    def _sweep(self, transformation: Transformation) -> None:
         """Edit all sites at once, then each half of them, each quarter, and so on."""
-        sites = step.sites(self._best)
-        group = len(sites) if step.in_groups else 1
+        sites = transformation.sites(self._best)
+        group = len(sites) if transformation.in_groups else 1
         while group:
             first = 0
             while first < len(sites):
-                if self._attempt(step, sites[first : first + group]):
-                    sites = step.sites(self._best)
+                if self._attempt(transformation, sites[first : first + group]):
+                    sites = transformation.sites(self._best)
                 else:
                     first += group
             group = 0 if group == 1 else (min(group, len(sites)) + 1) // 2
 
-    def _attempt(self, step: Step, sites: Sequence[Any]) -> bool:
+    def _attempt(self, transformation: Transformation, sites: Sequence[Any]) -> bool:
         self._check_time()
         try:
-            draft = Draft(self._best, self._run_seconds)
-            step.edit(draft, sites)
-            candidate = draft.finish()
+            editor = CaseEditor(self._best, self._run_seconds)
+            transformation.edit(editor, sites)
+            candidate = editor.finish()
             if not 0 < _work(candidate) <= self._size.work or not self._is_new(candidate):
                 return False
             size = self._measure(candidate, _SPARE_TRIPS + self._size.trips)

@@ -1,4 +1,4 @@
-"""A copy of a case under edit, and what makes an edited copy a valid case again."""
+"""Editing a copy of a case, and making a valid case of the result."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ from hlo_tools.ir.verifier import verify
 _LARGEST_CONSTANT = 4096  # elements
 
 
-class Step(NamedTuple):
+class Transformation(NamedTuple):
     """One kind of edit. A site is a place in a case where it could be made; it names instructions by their names."""
 
     sites: Callable[[Case], Sequence[Any]]
-    edit: Callable[[Draft, Sequence[Any]], None]
+    edit: Callable[[CaseEditor, Sequence[Any]], None]
     in_groups: bool = True  # whether several sites can be edited at once
 
 
-class Draft:
+class CaseEditor:
     """An edit may leave dead code and tuples that are only taken apart, or raise HloError where it cannot be made."""
 
     def __init__(self, case: Case, seconds: float) -> None:
@@ -72,7 +72,7 @@ class Draft:
         return _assemble(b, shape, self.on_first_device(value), array)
 
     def argument(self, shape: Shape, value: Value, name: str) -> Instruction:
-        """A value that comes from new parameters of the entry, one for each array. None asks for made-up values."""
+        """A value that comes from new parameters of the entry, one for each array. None asks for fake values."""
 
         def parameter(leaf: ArrayShape, array: Value) -> Instruction:
             instr = Builder(self.entry).emit(ops.Parameter(len(self.arguments)), shape=leaf, name=name)
@@ -117,12 +117,12 @@ class Draft:
         values = [self.arguments[x] for x in parameters]
         if any(value is None for value in values):
             leaves = iter(Devices(module, self.case.grid).fake_arguments(FakeData(module)))
-            made_up = [unflatten(x.shape, leaves) for x in parameters]
-            values = [fake if value is None else value for value, fake in zip(values, made_up, strict=True)]
+            fakes = [unflatten(x.shape, leaves) for x in parameters]
+            values = [fake if value is None else value for value, fake in zip(values, fakes, strict=True)]
         return self.case.with_module(module, flatten(tuple(values)))
 
     def _cancel_new_tuples(self, computation: Computation) -> None:
-        """Those that the case had are left to a step of their own, since the fault may need them."""
+        """Those that the case had are left to a transformation of their own, since the fault may need them."""
         for instr in computation.post_order():
             match instr:
                 case Instruction(ops.GetTupleElement(index), [Instruction(ops.Tuple(), parts) as whole]):

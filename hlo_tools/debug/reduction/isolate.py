@@ -1,4 +1,4 @@
-"""Cutting one instruction out of a module, as a module of its own."""
+"""Extracting one instruction from a module, as a module of its own."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ def _isolate(module: Module, instr: Instruction, height: int, is_local: bool) ->
 
 
 def _make_local(module: Module) -> None:
-    """What was cut out of a manual region is a program for each partition, where shardings mean nothing."""
+    """What was extracted from a manual region is a program for each partition, where shardings mean nothing."""
     module.entry.name += "_spmd"
     for computation in module.computations():
         for instr in list(computation):

@@ -1,4 +1,4 @@
-"""The user's own program as the judge of whether a case fails, as with `--script` of XLA's hlo_bisect."""
+"""The user's program as the interestingness test of a reduction, as with `--script` of XLA's hlo_bisect."""
 
 from __future__ import annotations
 

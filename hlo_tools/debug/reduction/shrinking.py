@@ -1,4 +1,4 @@
-"""Making arrays smaller.
+"""A transformation that makes arrays smaller.
 
 All dimensions of one size shrink together, which keeps most operands in agreement without knowing which dimensions
 belong together. Shapes that follow from others are inferred anew, and the verifier refuses what still does not fit.
@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hlo_tools.debug.execution.case import Case
-from hlo_tools.debug.reduction.editor import Draft, Step
+from hlo_tools.debug.reduction.editor import CaseEditor, Transformation
 from hlo_tools.errors import ShapeError
 from hlo_tools.interpreter.rules import Value
 from hlo_tools.ir import ops
@@ -47,24 +47,26 @@ class _Shrink(NamedTuple):
 
 
 def _shrinks(case: Case) -> list[_Shrink]:
-    """The boldest first."""
+    """The largest reductions in size first."""
     arrays = [array for instr in case.module.instructions() for array in instr.shape.arrays()]
     if any(array.dynamic for array in arrays):
         return []
     sizes = sorted({size for array in arrays for size in array.dims if size > 1}, reverse=True)
-    plans = [dict.fromkeys(sizes, new) for new in (1, 2) if sizes]
+    mappings = [dict.fromkeys(sizes, new) for new in (1, 2) if sizes]
     for size in sizes:
-        plans += [{size: new} for new in dict.fromkeys((1, (size + 1) // 2, size * 3 // 4))]
-    return [_Shrink(plan, keeps_end) for plan in plans for keeps_end in (False, True)]
+        mappings += [{size: new} for new in dict.fromkeys((1, (size + 1) // 2, size * 3 // 4))]
+    return [_Shrink(mapping, keeps_end) for mapping in mappings for keeps_end in (False, True)]
 
 
-def _shrink(draft: Draft, sites: Sequence[_Shrink]) -> None:
+def _shrink(editor: CaseEditor, sites: Sequence[_Shrink]) -> None:
     (shrink,) = sites
-    for computation in draft.module.computations():
+    for computation in editor.module.computations():
         for instr in computation.post_order():
             computation.update(instr, op=_fitted_op(instr, shrink))
             computation.update(instr, shape=_fitted_shape(instr, shrink))
-    draft.arguments = {x: shrink.value(value, draft.case.devices.are_several) for x, value in draft.arguments.items()}
+    editor.arguments = {
+        x: shrink.value(value, editor.case.devices.are_several) for x, value in editor.arguments.items()
+    }
 
 
 def _fitted_op(instr: Instruction, shrink: _Shrink) -> Op:
@@ -118,4 +120,4 @@ def _resized(array: ArrayShape, dims: Sequence[int]) -> ArrayShape:
     return ArrayShape(array.type, dims, array.layout)
 
 
-SHRINK = Step(_shrinks, _shrink, in_groups=False)
+SHRINK = Transformation(_shrinks, _shrink, in_groups=False)

@@ -18,7 +18,7 @@ from hlo_tools import formats
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
-from hlo_tools.report.steps import Step
+from hlo_tools.report.steps import PrintedStep
 from hlo_tools.report.terminal import printable
 from hlo_tools.report.views.cost import cost_data
 from hlo_tools.report.views.memory import memory_data
@@ -39,11 +39,11 @@ def html_view(request: Request) -> str:
 
 def dumped_page(module: Module, steps: Iterable[tuple[str, str]]) -> str:
     """For `--xla_dump_hlo_as_html`, whose steps are the names of passes and the texts after them."""
-    return html_page(module, (Step(name, None, text) for name, text in steps))
+    return html_page(module, (PrintedStep(name, None, text) for name, text in steps))
 
 
 def html_page(
-    module: Module, steps: Iterable[Step] = (), options: Options | None = None, compiled_for: str = ""
+    module: Module, steps: Iterable[PrintedStep] = (), options: Options | None = None, compiled_for: str = ""
 ) -> str:
     """The report of a verified module. If the steps end in an error, the page has those before it and says why."""
     pool = _LinePool()
@@ -83,7 +83,7 @@ class _LinePool:
         return runs
 
 
-def _steps_data(steps: Iterable[Step], pool: _LinePool) -> dict[str, Any]:
+def _steps_data(steps: Iterable[PrintedStep], pool: _LinePool) -> dict[str, Any]:
     listed = []
     try:
         for step in steps:

@@ -81,7 +81,7 @@ def _tables(data: dict[str, Any], top: int) -> Iterator[RenderableType]:
     labels = {"Operands": "shape", "Groups": "groups", "Runs": "executions", "Source line": "source"}
     yield from ranking({"Instruction": "name", **labels}, sent, rows, top)
     notes = [
-        "Bytes are those of a ring algorithm. A loop of unknown length counts as one turn.",
+        "Bytes are those of a ring algorithm. A loop of unknown length counts as one iteration.",
         "'8 of 2 {0,8},…' is 8 groups of 2 devices, of which the first is {0,8}.",
     ] * bool(rows)
     if data["awaits_partitioning"]:

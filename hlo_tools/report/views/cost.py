@@ -23,7 +23,7 @@ _AMOUNTS = ("flops", "transcendentals", "bytes")
 
 
 def cost_data(module: Module) -> dict[str, Any]:
-    """The total takes the dearest branch of a conditional, while the lists hold the instructions of every branch."""
+    """The total takes the costliest branch of a conditional, while the lists hold the instructions of every branch."""
     expansions = Expansions()
     costs = Costs(expansions)
     origins, total = Origins(module, costs), costs.total(module.entry)
@@ -89,8 +89,8 @@ def _tables(data: dict[str, Any], top: int) -> Iterator[RenderableType]:
 def _notes(data: dict[str, Any]) -> Iterator[str]:
     if loops := data["unknown_loops"]:
         first = f"%{loops[0]['name']}" + (f" at {loops[0]['source']}" if loops[0]["source"] else "")
-        yield f"{len(loops)} loop(s) of unknown length count as one turn, such as {first}."
+        yield f"{len(loops)} loop(s) of unknown length count as one iteration, such as {first}."
     if data["has_branches"]:
-        yield "The total takes the dearest branch of each conditional. The tables list every branch."
+        yield "The total takes the costliest branch of each conditional. The tables list every branch."
     if calls := data["unknown_calls"]:
         yield f"The arithmetic inside {calls:,} custom call(s) is unknown, and counts as none."

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _FORMATS = {".svg": "svg", ".png": "png"}
 _MOST_NODES = 3000  # Graphviz's time grows faster than the square of this, and it cannot be interrupted
 _MOST_TIDY_NODES = 300
-_HASTY = {"nslimit": "1", "nslimit1": "1", "mclimit": "0.1", "splines": "line"}
+_FAST_LAYOUT = {"nslimit": "1", "nslimit1": "1", "mclimit": "0.1", "splines": "line"}
 _PNG = {"dpi": "110", "size": "100,100"}  # the size is a limit, in inches
 
 
@@ -42,7 +42,7 @@ def picture(drawing: Drawing, format: str) -> str | bytes:
         hint = "pip install 'hlo_tools[graph]', or write DOT, which needs nothing"
         raise HloError(f"drawing {format.upper()} needs pygraphviz", hint=hint) from None
     graph = pygraphviz.AGraph(string=drawing.text)
-    graph.graph_attr.update(_HASTY if drawing.size > _MOST_TIDY_NODES else {})
+    graph.graph_attr.update(_FAST_LAYOUT if drawing.size > _MOST_TIDY_NODES else {})
     graph.graph_attr.update(_PNG if format == "png" else {})
     data: bytes = graph.draw(format=format, prog="dot")
     return data.decode() if format == "svg" else data

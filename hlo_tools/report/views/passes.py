@@ -15,7 +15,7 @@ from rich.console import RenderableType
 
 import hlo_tools
 from hlo_tools.ir.sources import source_line
-from hlo_tools.report.steps import Step, find_step
+from hlo_tools.report.steps import PrintedStep, find_step
 from hlo_tools.report.tables import heading, note, plain, source_text, table
 from hlo_tools.report.views.request import Report, Request
 
@@ -49,7 +49,7 @@ class _Listing:
         return lines.most_common(1)[0][0] if lines else None
 
 
-def steps_data(steps: Iterable[Step]) -> dict[str, Any]:
+def steps_data(steps: Iterable[PrintedStep]) -> dict[str, Any]:
     rows, old = [], None
     for number, step in enumerate(steps):
         new = _Listing(step.text)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hlo_tools.ir.graph import Instruction
     from hlo_tools.options import Options
     from hlo_tools.platforms.platform import Platform
-    from hlo_tools.report.steps import Recording, Step
+    from hlo_tools.report.steps import PrintedStep, Recording
 
 _ROWS = 10
 
@@ -93,7 +93,7 @@ class Request:
 
         return record(self._end(0), self.platform or registry.find("cpu"), self.options)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[PrintedStep]:
         """Those of the dump, unless there is none or a pipeline was asked for. No pass runs before they are read."""
         from hlo_tools.report.steps import dumped_steps
 

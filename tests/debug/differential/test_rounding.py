@@ -25,10 +25,10 @@ ENTRY e {
 EXACT = Bounds(0, 0)
 
 
-def judge(text, arguments, test, seconds=60):
+def assess(text, arguments, test, seconds=60):
     module = hlo_tools.parse(text)
     (expected,) = hlo_tools.compile(module, platform="interpreter").run(arguments)
-    return RoundingStudy(Devices.of(module, Options()), arguments, Feeds, seconds).judge(
+    return RoundingStudy(Devices.of(module, Options()), arguments, Feeds, seconds).assess(
         "results", 0, test, expected, EXACT
     )
 
@@ -36,30 +36,30 @@ def judge(text, arguments, test, seconds=60):
 @pytest.mark.parametrize(("type", "dtype", "large"), [("f32", np.float32, 1e6), ("f64", np.float64, 1e15)])
 def test_cancellation_is_rounding_but_a_larger_error_is_not(type, dtype, large):
     x, y = np.full(64, large, dtype), np.random.default_rng(0).uniform(1, 2, 64).astype(dtype)
-    simplified = judge(CANCEL.replace("f32", type), [x, y], y)
+    simplified = assess(CANCEL.replace("f32", type), [x, y], y)
     assert (simplified.unexplained, simplified.is_wider) == (0, type == "f32")
     assert simplified.nearer == ("test" if type == "f32" else "expected")
     wrong = y.copy()
     wrong[5] += 10
-    assert judge(CANCEL.replace("f32", type), [x, y], wrong).unexplained == 1
+    assert assess(CANCEL.replace("f32", type), [x, y], wrong).unexplained == 1
 
 
 def test_another_order_of_summing_is_rounding_but_a_lost_term_is_not():
     x = np.random.default_rng(0).normal(size=(8, 4096)).astype(np.float32)
-    one_by_one = judge(SUM, [x], np.cumsum(x, axis=1)[:, -1])
+    one_by_one = assess(SUM, [x], np.cumsum(x, axis=1)[:, -1])
     assert (one_by_one.unexplained, one_by_one.nearer) == (0, "expected")
-    assert judge(SUM, [x], x[:, 1:].sum(axis=1)).unexplained == 8
+    assert assess(SUM, [x], x[:, 1:].sum(axis=1)).unexplained == 8
 
 
 def test_rounding_excuses_neither_a_nan_nor_an_error_in_exact_arithmetic():
     x = np.arange(64, dtype=np.float32)
-    assert judge(CANCEL, [x, x], np.nextafter(x, np.float32(100))).unexplained == 64
-    assert judge(CANCEL, [x / 7, x], np.full(64, np.nan, np.float32)).unexplained == 64
+    assert assess(CANCEL, [x, x], np.nextafter(x, np.float32(100))).unexplained == 64
+    assert assess(CANCEL, [x / 7, x], np.full(64, np.nan, np.float32)).unexplained == 64
 
 
 def test_an_overflow_that_f64_does_not_have_is_pointed_out():
     x = np.full(64, 3e38, np.float32)
-    avoided = judge(CANCEL, [x, x], x)
+    avoided = assess(CANCEL, [x, x], x)
     assert (avoided.overflows, avoided.nearer, avoided.expected_error) == (True, "test", np.inf)
 
 
@@ -72,7 +72,7 @@ def test_a_narrowing_convert_and_a_bitcast_keep_their_meaning():
       ROOT y = f32[1] convert(again)
     }"""
     x = np.float32([1 / 3])
-    skipped = judge(text, [x], x)
+    skipped = assess(text, [x], x)
     assert (skipped.unexplained, skipped.expected_error) == (1, 0)
 
 
@@ -81,7 +81,7 @@ def test_a_loop_that_ends_only_by_rounding_is_given_up():
     grows { x = f32[] parameter(0) y = f32[] call(x), to_apply=grow ROOT go = pred[] compare(y, x), direction=GT }
     ENTRY e { x = f32[] parameter(0) ROOT w = f32[] while(x), condition=grows, body=grow }"""
     with pytest.raises(HloError, match="did not finish"):
-        judge(text, [np.array(2**24 - 2, np.float32)], np.array(0, np.float32), seconds=0.05)
+        assess(text, [np.array(2**24 - 2, np.float32)], np.array(0, np.float32), seconds=0.05)
 
 
 def test_special_values_spare_loop_bounds_and_initial_values():

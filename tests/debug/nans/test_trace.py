@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import hlo_tools
-from hlo_tools.debug.nans.findings import Span
+from hlo_tools.debug.nans.findings import ValueRange
 from hlo_tools.debug.nans.trace import trace_nan
 
 ADD = "add { a = f32[] parameter(0) b = f32[] parameter(1) ROOT c = f32[] add(a, b) }"
@@ -85,7 +85,7 @@ def test_an_infinity_that_becomes_finite_is_harmless():
 
 def test_a_sum_that_overflows_shows_the_range_of_its_terms():
     (finding,) = trace("ROOT y = f32[] reduce(x, zero), dimensions={0}, to_apply=add", [2.0**127, 2.0**127, 1])
-    assert (finding.origin.value, finding.origin.operands[0]) == (np.inf, Span(1, 2.0**127, 0))
+    assert (finding.origin.value, finding.origin.operands[0]) == (np.inf, ValueRange(1, 2.0**127, 0))
 
 
 def test_each_maker_is_listed_with_an_argument_first():
