@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hlo_tools.errors import HloError, InternalError
@@ -32,6 +32,16 @@ class Observer:
     def before_rewrite(self, rule: str, instr: Instruction) -> bool:
         """A rule of the running pass is about to replace `instr`. False leaves it as it is."""
         return True
+
+
+class RewriteFilter(Observer):
+    """Lets the rules rewrite only the instructions that `allows` accepts."""
+
+    def __init__(self, allows: Callable[[Instruction], bool]) -> None:
+        self._allows = allows
+
+    def before_rewrite(self, rule: str, instr: Instruction) -> bool:
+        return self._allows(instr)
 
 
 def run_pipeline(module: Module, specs: Iterable[str], options: Options, observers: Sequence[Observer] = ()) -> None:

@@ -18,7 +18,7 @@ from hlo_tools.ir.shapes import UNBOUNDED
 from hlo_tools.ir.types import PRED
 from hlo_tools.ir.verifier import verify
 from hlo_tools.options import Options
-from hlo_tools.passes.driver import Observer, run_pipeline
+from hlo_tools.passes.driver import RewriteFilter, run_pipeline
 from hlo_tools.passes.expand.asynchronous import SYNCHRONOUS
 from hlo_tools.passes.inlining import drop_unused_computations
 from hlo_tools.passes.patterns import has_static_shapes
@@ -88,16 +88,6 @@ _ON_STATIC_SHAPES = (
 )
 
 
-class _Only(Observer):
-    """Keeps a pass away from the instructions that StableHLO can express."""
-
-    def __init__(self, applies: _Test) -> None:
-        self._applies = applies
-
-    def before_rewrite(self, rule: str, instr: Instruction) -> bool:
-        return self._applies(instr)
-
-
 def stablehlo_text(module: Module, options: Options, warn: Callable[[str], None]) -> str:
     """`warn` hears of each change of form. Raises UnsupportedError, which names an instruction that has no form."""
     verify(module)
@@ -152,7 +142,7 @@ def _take(legalization: _Legalization, module: Module) -> bool:
     if not (found := list(filter(legalization.applies, module.instructions()))):
         return False
     if isinstance(legalization.remedy, str):
-        run_pipeline(module, [legalization.remedy], Options(), [_Only(legalization.applies)])
+        run_pipeline(module, [legalization.remedy], Options(), [RewriteFilter(legalization.applies)])
     else:
         for instr in found:
             assert instr.parent is not None

@@ -9,7 +9,7 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import PRED
 from hlo_tools.options import Options
-from hlo_tools.passes.driver import Observer, run_pipeline
+from hlo_tools.passes.driver import RewriteFilter, run_pipeline
 from hlo_tools.passes.expand import math_functions
 from hlo_tools.passes.inlining import drop_unused_computations
 from hlo_tools.passes.library.expander import expansion_of
@@ -39,37 +39,31 @@ _SUSPECT_OPCODES = frozenset().union(*_EXPANDERS.values())
 
 def expand_what_is_lacking(module: Module, backend: str) -> list[str]:
     """Edit the module, and give a remark that names what was expanded."""
-    gaps = _Gaps(backend)
-    if not (lacking := list(filter(gaps.is_lacking, module.instructions()))):
+    expanded: set[str] = set()
+
+    def is_lacking(instr: Instruction) -> bool:
+        return _is_suspect(instr) and probes.lacks(backend, instr)
+
+    def allow_and_note(instr: Instruction) -> bool:
+        if allowed := is_lacking(instr):
+            expanded.add(_form(instr))
+        return allowed
+
+    if not (lacking := list(filter(is_lacking, module.instructions()))):
         return []
     if not all(map(has_static_shapes, lacking)):
         pad_inside(module)
     opcodes = {instr.op.opcode for instr in lacking}
-    run_pipeline(module, [name for name, its in _EXPANDERS.items() if opcodes.intersection(its)], Options(), [gaps])
+    expanders = [name for name, its in _EXPANDERS.items() if opcodes.intersection(its)]
+    run_pipeline(module, expanders, Options(), [RewriteFilter(allow_and_note)])
     drop_unused_computations(module)
     for instr in module.instructions():
         if probes.crashes(backend, instr):
             message = f"{instr.op.opcode} %{instr.name}: XLA lacks it on {backend}, and it has no expansion here"
             raise UnsupportedError(message, place=instr.place)
-    names = ", ".join(sorted(gaps.expanded))
+    names = ", ".join(sorted(expanded))
     remark = f"the installed jaxlib lacks these on {backend}, so XLA gets our expansion of each: {names}"
     return [remark] if names else []
-
-
-class _Gaps(Observer):
-    """Holds the expanders back from all that XLA has, and notes what they rewrite."""
-
-    def __init__(self, backend: str) -> None:
-        self._backend = backend
-        self.expanded: set[str] = set()
-
-    def is_lacking(self, instr: Instruction) -> bool:
-        return _is_suspect(instr) and probes.lacks(self._backend, instr)
-
-    def before_rewrite(self, rule: str, instr: Instruction) -> bool:
-        if is_lacking := self.is_lacking(instr):
-            self.expanded.add(_form(instr))
-        return is_lacking
 
 
 def _is_suspect(instr: Instruction) -> bool:
