@@ -27,6 +27,9 @@ PANEL_BYTES = 64  # in a row of a prepacked panel of weights: a cache line, and 
 _LEAST_PRODUCTS = 32768  # in all; fewer do not repay the time to compile a tiled kernel
 _LEAST_MATRIX_PRODUCTS = 2048  # in each GEMM of a batch
 
+VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.DynamicSlice, ops.Reverse, ops.Broadcast)  # of their first operand
+_CONVERTS_OR_MOVES = (ops.Convert, ops.Pad, *VIEWS)
+
 
 class GemmOperand(NamedTuple):
     """An operand, padded and converted to the accumulator's type, and the point at which the loops read it."""
@@ -34,6 +37,14 @@ class GemmOperand(NamedTuple):
     instr: Instruction
     point: Point
     free: Loops  # the loops that the other operand does not have: M or N
+
+    @property
+    def source_type(self) -> ElementType:
+        """The type that its elements have before they are converted, such as bf16 for a sum in f32."""
+        x = self.instr
+        while isinstance(x.op, _CONVERTS_OR_MOVES):
+            x = x.operands[0]
+        return x.array.type
 
 
 class Contraction(NamedTuple):
@@ -44,7 +55,6 @@ class Contraction(NamedTuple):
     batch: Loops
     k: Loops  # the loops that are summed over
     result: Point
-    is_paired: bool = False  # each element of an operand holds two consecutive elements along K, in its halves
 
     @property
     def m(self) -> Loops:

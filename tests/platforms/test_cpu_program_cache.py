@@ -115,6 +115,14 @@ def test_an_alias_and_an_instruction_set_miss(builds):
     assert len(builds) == 3
 
 
+def test_other_caches_or_cores_are_a_miss(builds, monkeypatch):
+    host = program_cache.host_target()
+    for changes in ({}, {}, {"l1_bytes": 1}, {"l2_bytes": 1}, {"cores": host.cores + 1}):
+        monkeypatch.setattr(program_cache, "host_target", lambda isa, x=changes: dataclasses.replace(host, **x))
+        compiled("ENTRY main {\nx = s32[4] parameter(0)\nROOT y = s32[4] negate(x)\n}")
+    assert len(builds) == 4
+
+
 def test_only_a_pass_in_the_pipeline_bypasses_the_cache(builds, monkeypatch):
     registry.all_passes()
     monkeypatch.setattr(registry, "_TABLE", dict(registry._TABLE))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hlo_tools.analysis.fusions import hero_of
-from hlo_tools.backend.cpu.contraction import emit_contraction
+from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
 from hlo_tools.backend.cpu.maps import emit_map, emit_update
 from hlo_tools.backend.cpu.scan import emit_scan
 from hlo_tools.backend.cpu.scatter import emit_scatter
@@ -41,7 +41,7 @@ def _unscheduled(emit: Callable[[Kernel, Computation, Instruction], None]) -> Ke
     return KernelShape(Default, lambda *_: Default(), lambda kernel, body, hero, _: emit(kernel, body, hero))
 
 
-_CONTRACTION = _unscheduled(emit_contraction)
+_CONTRACTION = KernelShape(GemmSchedule, choose_contraction, emit_contraction)
 
 _MAP = _unscheduled(lambda kernel, body, _: emit_map(kernel, body))
 HERO_KERNELS: dict[type[Op], KernelShape] = {

@@ -1,18 +1,16 @@
-"""The loops around the register tile: over the blocks of a task, and over the boxes of depth of a block."""
+"""Applying a GEMM's schedule: the loops around the microkernel, over a task's output blocks and the blocks of K."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from hlo_tools.analysis.affine import ZERO, Index, Point, Var, flattened, unflattened
+from hlo_tools.analysis.affine import ZERO, Index, Point, flattened, unflattened
 from hlo_tools.analysis.contractions import contraction_of, loops_in, substituted
-from hlo_tools.analysis.fusions import outputs_of
-from hlo_tools.backend.cpu.contraction import packing, tiles
-from hlo_tools.backend.cpu.contraction.blocking import Blocking, choose_blocking
-from hlo_tools.backend.cpu.contraction.boxes import place
-from hlo_tools.backend.cpu.contraction.packing import Starts
-from hlo_tools.backend.cpu.contraction.pairs import in_pairs
+from hlo_tools.backend.cpu.contraction import layouts, packing, pmaddwd
+from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock, LoopValues, advanced
+from hlo_tools.backend.cpu.contraction.microkernel import Microkernel, OutputBlock, call_microkernel, tiled_regions
+from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule
 from hlo_tools.backend.cpu.nest import emit_nest
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, stored_type
@@ -20,67 +18,113 @@ from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.iteration_space import ElementStore, output_stores
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
+from hlo_tools.backend.schedules import ScheduleError, require
+from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div
 
+# Far more than is ever worth having. They bound the memory that a schedule can ask for.
+_MAX_BLOCK_ELEMENTS = 1 << 22
+_MAX_PARTIAL_SUMS = 1 << 26
 
-def emit_contraction(kernel: Kernel, body: Computation, hero: Instruction) -> None:
-    contraction = in_pairs(kernel.target, contraction_of(hero))
-    plan = choose_blocking(kernel.target, contraction, [flattened(contraction.result, hero.array.dims)])
-    if plan.splits == 1:
-        _Phase(kernel, body, hero, plan).whole_blocks()
+
+def emit_contraction(kernel: Kernel, body: Computation, hero: Instruction, schedule: GemmSchedule) -> None:
+    gemm = _blocked_gemm(hero, schedule)
+    _check(gemm, schedule, kernel.target)
+    first = _GemmPhase(kernel, body, hero, gemm, schedule)
+    if schedule.split_k == 1:
+        first.compute_blocks()
         return
-    first = _Phase(kernel, body, hero, plan)
-    offset = kernel.reserve_workspace(plan.blocks * plan.splits * first.block_size * first.type.itemsize)
-    first.partial_blocks(offset)
-    _Phase(kernel, body, hero, plan).join_blocks(offset)
+    offset = kernel.reserve_workspace(gemm.output_blocks * schedule.split_k * first.block_size * first.type.itemsize)
+    first.compute_partial_sums(offset)
+    _GemmPhase(kernel, body, hero, gemm, schedule).add_partial_sums(offset)
 
 
-class _Phase:
-    def __init__(self, kernel: Kernel, body: Computation, hero: Instruction, plan: Blocking) -> None:
+def _blocked_gemm(hero: Instruction, schedule: GemmSchedule) -> BlockedGemm:
+    c = contraction_of(hero)
+    if schedule.pmaddwd:
+        if (loop := pmaddwd.packable_loop(c)) is None:
+            raise ScheduleError("pmaddwd needs 32-bit sums of 16-bit integers, and a loop of K that can be halved")
+        c = pmaddwd.with_packed_halves(c, loop)
+    if schedule.swap_operands:
+        c = c.swapped()
+    return BlockedGemm(
+        c,
+        CacheBlock.of_size(c.m, schedule.m_block, "m_block"),
+        CacheBlock.of_size(c.n, schedule.n_block, "n_block"),
+        CacheBlock.of_size(c.k, schedule.k_block, "k_block"),
+    )
+
+
+def _check(gemm: BlockedGemm, schedule: GemmSchedule, target: Target) -> None:
+    """The layouts are checked where they are used."""
+    _, m, n, k = gemm
+    largest = max(m.size * n.size, m.size * k.size, k.size * n.size)
+    require(
+        largest <= _MAX_BLOCK_ELEMENTS, f"a cache block may hold at most {_MAX_BLOCK_ELEMENTS} elements of an array"
+    )
+    require(1 <= schedule.split_k <= k.count, f"split_k must be from 1 to {k.count}, the number of blocks of K")
+    parts = gemm.output_blocks * schedule.split_k
+    require(1 <= schedule.tasks <= parts, f"tasks must be from 1 to {parts}, the output blocks times split_k")
+    if schedule.split_k > 1:
+        require(parts * m.size * n.size <= _MAX_PARTIAL_SUMS, f"split_k may give at most {_MAX_PARTIAL_SUMS} sums")
+        require(not schedule.accumulate_in_result, "split-K cannot accumulate in the result")
+    require(schedule.tiles, "there must be a tile")
+    for tile in schedule.tiles:
+        fits = tile.rows >= 1 and tile.vectors >= 1 and tile.rows * tile.vectors <= target.vector_registers
+        require(fits, f"a tile must have from 1 to {target.vector_registers} accumulators")
+        require(0 <= tile.edge_rows <= tile.rows, "a tile's edge_rows must be from 0 to its rows")
+
+
+class _GemmPhase:
+    """Builds one phase. There is one for a plain GEMM, and two for split-K."""
+
+    def __init__(
+        self, kernel: Kernel, body: Computation, hero: Instruction, gemm: BlockedGemm, schedule: GemmSchedule
+    ) -> None:
         self.b = PhaseBuilder(kernel)
         self.e = Emitter(self.b)
-        self.body, self.hero, self.plan, self.contraction = body, hero, plan, plan.contraction
-        self.type = plan.contraction.lhs.instr.array.type
+        self.body, self.hero, self.gemm, self.schedule = body, hero, gemm, schedule
+        self.type = gemm.contraction.accumulator
         self.lanes = kernel.target.lanes(self.type.itemsize)
-        self.pitch = packing.padded_pitch(self.e, self.type, plan.columns.size)
-        self.block_size = plan.rows.size * self.pitch
+        self.row_stride = packing.padded_row_stride(self.e, self.type, gemm.n.size)  # of the sums of an output block
+        self.block_size = gemm.m.size * self.row_stride
 
-    def whole_blocks(self) -> None:
-        e, plan = self.e, self.plan
-        with self._task(plan.blocks, plan.tasks) as block:
-            starts = self._starts(block)
-            if result := self._result_matrix(starts):
-                self._sum(starts, ZERO, result)
+    def compute_blocks(self) -> None:
+        with self._task_loop(self.gemm.output_blocks, self.schedule.tasks) as block:
+            origin = self._origin(block)
+            if self.schedule.accumulate_in_result:
+                self._multiply(origin, ZERO, self._block_of_result(origin))
             else:
-                sums = packing.scratch_matrix(e, self.type, plan.rows.size, plan.columns.size)
-                self._sum(starts, ZERO, tiles.Matrix(sums.pointer, self.b.index(self.pitch)))
-                self._epilogue(starts, sums)
+                sums = packing.scratch_matrix(self.e, self.type, self.gemm.m.size, self.gemm.n.size)
+                self._multiply(origin, ZERO, OutputBlock(sums.pointer, self.b.index(self.row_stride)))
+                self._epilogue(origin, sums)
 
-    def partial_blocks(self, offset: int) -> None:
-        """Where there are too few blocks to share, tasks share the depth, and leave their sums in the workspace."""
-        plan = self.plan
-        with self._task(plan.blocks * plan.splits, plan.tasks) as part:
-            sums = tiles.Matrix(self._partial(offset, part).pointer, self.b.index(self.pitch))
-            self._sum(self._starts(part // plan.splits), part % plan.splits, sums)
+    def compute_partial_sums(self, offset: int) -> None:
+        """The first phase of split-K leaves the sums over each part of K in the workspace, at this offset."""
+        split_k = self.schedule.split_k
+        with self._task_loop(self.gemm.output_blocks * split_k, self.schedule.tasks) as part:
+            sums = OutputBlock(self._partial_sums(offset, part).pointer, self.b.index(self.row_stride))
+            self._multiply(self._origin(part // split_k), part % split_k, sums)
 
-    def join_blocks(self, offset: int) -> None:
-        e, plan = self.e, self.plan
-        with self._task(plan.blocks, plan.blocks) as block:
-            total = self._partial(offset, block * plan.splits)
-            with e.loop(plan.splits - 1) as split, e.loop(self.block_size // self.lanes) as vector:
+    def add_partial_sums(self, offset: int) -> None:
+        """The second phase adds them in order, and runs the epilogue."""
+        e, split_k = self.e, self.schedule.split_k
+        with self._task_loop(self.gemm.output_blocks, self.gemm.output_blocks) as block:
+            total = self._partial_sums(offset, block * split_k)
+            with e.loop(split_k - 1) as split, e.loop(self.block_size // self.lanes) as vector:
                 point = (ZERO, vector * self.lanes + e.lanes(self.lanes))
-                flat = total._replace(dims=(plan.splits, self.block_size))
+                flat = total._replace(dims=(split_k, self.block_size))
                 (x,), (y,) = e.load(flat, point), e.load(flat, (split + 1, point[1]))
                 e.store(flat, point, (x + y,))
-            self._epilogue(self._starts(block), total)
+            self._epilogue(self._origin(block), total)
 
-    def _partial(self, offset: int, part: Index) -> Array:
+    def _partial_sums(self, offset: int, part: Index) -> Array:
         pointer = self.b.offset(self.b.workspace(offset), self.e.value(part * self.block_size), stored_type(self.type))
-        return Array(pointer, self.type, (self.plan.rows.size, self.pitch))
+        return Array(pointer, self.type, (self.gemm.m.size, self.row_stride))
 
     @contextmanager
-    def _task(self, count: int, tasks: int) -> Iterator[Index]:
+    def _task_loop(self, count: int, tasks: int) -> Iterator[Index]:
         """The whole phase: a loop over this task's share of `count` items."""
         with self._share(self.e.variable(self.b.task, tasks), tasks, count) as (item, _):
             yield item
@@ -88,7 +132,7 @@ class _Phase:
 
     @contextmanager
     def _share(self, part: Index, parts: int, count: int) -> Iterator[tuple[Index, Index]]:
-        """A loop over one of several nearly equal runs of the numbers below `count`. Also gives the run's first."""
+        """A loop over one of several nearly equal ranges of the numbers below `count`. Also gives the range's first."""
         first, end = part * count // parts, (part + 1) * count // parts
         if parts == count:
             yield first, first
@@ -96,60 +140,51 @@ class _Phase:
         with self.b.loop(self.e.value(first), self.e.value(end)) as counter:
             yield self.e.variable(counter, count), first
 
-    def _starts(self, block: Index) -> Starts:
-        plan, batch = self.plan, self.contraction.batch
-        *matrix, row, column = unflattened(block, [*(loop.size for loop in batch), plan.rows.count, plan.columns.count])
-        starts = dict(zip(batch, matrix, strict=True))
-        return starts | place(self.e, plan.rows, row).starts | place(self.e, plan.columns, column).starts
+    def _origin(self, block: Index) -> LoopValues:
+        """Where the output block of this number begins in the loops of the batch, M and N."""
+        c, m, n, _ = self.gemm
+        *matrix, row, column = unflattened(block, [*(loop.size for loop in c.batch), m.count, n.count])
+        return dict(zip(c.batch, matrix, strict=True)) | m.origin(self.e, row)[0] | n.origin(self.e, column)[0]
 
-    def _result_matrix(self, starts: Starts) -> tiles.Matrix | None:
-        """The block in the result itself, if there is no epilogue and whole vectors fit there."""
-        rows, columns = self.plan.rows, self.plan.columns
-        if outputs_of(self.body) != (self.hero,) or self.hero.array.type is not self.type:
-            return None
-        # Blocks that overlap may both store a finished sum, but not both add to it.
-        if columns.size % self.lanes or not (self.plan.depth.count == 1 or (rows.is_exact and columns.is_exact)):
-            return None
-        (result,), (steps, values) = self.e.results(self.body), packing.steps_in(starts, rows, columns)
-        offset = flattened(substituted(self.contraction.result, values), result.dims)
-        view = packing.view_of(self.e, result, offset, steps)
-        if view is None or view.pitch(columns) != 1 or (pitch := view.pitch(rows)) is None:
-            return None
-        return tiles.Matrix(view.pointer, self.b.index(pitch))
+    def _block_of_result(self, origin: LoopValues) -> OutputBlock:
+        if (row_stride := layouts.result_row_stride(self.gemm, self.body, self.hero, self.lanes)) is None:
+            raise ScheduleError("accumulate_in_result needs no epilogue, and disjoint blocks of contiguous vectors")
+        (result,) = self.e.results(self.body)
+        offset = flattened(substituted(self.gemm.contraction.result, origin), result.dims)
+        return OutputBlock(self.e.address(result, offset)[0], self.b.index(row_stride))
 
-    def _sum(self, starts: Starts, split: Index, sums: tiles.Matrix) -> None:
-        e, b, scalar = self.e, self.b, stored_type(self.type)
-        c, rows, columns, depth, splits, *_ = self.plan
-        lane = tiles.Lane(scalar, c.is_paired)
-        with self._share(split, splits, depth.count) as (number, first):
-            placed = place(e, depth, number)
-            right, widest = packing.right_factor(e, c.rhs, starts | placed.starts, depth, columns, rows.size)
-            left = packing.left_factor(e, c.lhs, starts | placed.starts, rows, depth, columns.size)
-            skipped = e.value(placed.repeated)
-            left = left._replace(steps=b.offset(left.steps, skipped, skipped.type))
-            right = right._replace(pointer=b.offset(right.pointer, skipped * right.pitch, scalar))
-            for region in tiles.regions(rows.size, ceil_div(columns.size, self.lanes), widest):
-                tiles.multiply(b, lane, region, left, right, sums, depth.size - skipped, e.value(number - first))
+    def _multiply(self, origin: LoopValues, split: Index, sums: OutputBlock) -> None:
+        """Sum one output block over one part of K: for each block of K, pack the operands and call the microkernels."""
+        e, b, gemm, schedule, scalar = self.e, self.b, self.gemm, self.schedule, stored_type(self.type)
+        with self._share(split, schedule.split_k, gemm.k.count) as (number, first):
+            k_origin, overlap = gemm.k.origin(e, number)
+            rhs = packing.rhs_block(e, gemm, schedule, origin | k_origin)
+            lhs = packing.lhs_block(e, gemm, schedule, origin | k_origin)
+            skipped = e.value(overlap)  # the block before has already added these products
+            lhs = lhs._replace(k_offsets=b.offset(lhs.k_offsets, skipped, skipped.type))
+            rhs = rhs._replace(pointer=b.offset(rhs.pointer, skipped * rhs.row_stride, scalar))
+            for region in tiled_regions(schedule.tiles, gemm.m.size, ceil_div(gemm.n.size, self.lanes)):
+                tile = Microkernel(scalar.vector(self.lanes), region.rows.step, region.vectors.step, schedule.pmaddwd)
+                call_microkernel(b, tile, region, lhs, rhs, sums, gemm.k.size - skipped, e.value(number - first))
 
-    def _epilogue(self, starts: Starts, sums: Array) -> None:
+    def _epilogue(self, origin: LoopValues, sums: Array) -> None:
         """Round the sums, and run the hero's users on them while they are still in the cache."""
-        e, hero, plan = self.e, self.hero, self.plan
-        extents = plan.rows.extents | plan.columns.extents
-        loops = [loop for loop in loops_in(self.contraction.result) if loop in extents]
+        e, hero, (c, m, n, _) = self.e, self.hero, self.gemm
+        extents = m.extents | n.extents
+        loops = [loop for loop in loops_in(c.result) if loop in extents]
         # The nest does not see the gaps between rows of sums, and would gather across them as if they were one row.
-        has_gaps = self.pitch > plan.columns.size >= self.lanes and loops[-1] in plan.columns.extents
-        inner = [loop for loop in loops if loop in plan.columns.extents or not has_gaps]
+        has_gaps = self.row_stride > n.size >= self.lanes and loops[-1] in n.extents
+        inner = [loop for loop in loops if loop in n.extents or not has_gaps]
         results = e.results(self.body)
-        steps: dict[Var, Index] = {}
+        steps: LoopValues = {}
 
         def stores(point: Point) -> list[ElementStore]:
             steps.update(zip(inner, point, strict=True))
-            at = substituted(self.contraction.result, packing.moved(starts, steps, steps.values()))
-            return output_stores(self.body, results, at, hero.array.dims)
+            return output_stores(self.body, results, substituted(c.result, advanced(origin, steps)), hero.array.dims)
 
         def rounded(_: Point) -> Element:
             """Fusion lets an epilogue read its hero only at the point that is being stored."""
-            element = e.load(sums, (packing.position(plan.rows, steps), packing.position(plan.columns, steps)))
+            element = e.load(sums, (m.position(steps), n.position(steps)))
             return arithmetic.convert(self.b, element, self.type, hero.array.type)
 
         e.bind(hero, rounded)

@@ -1,0 +1,242 @@
+"""Choosing a GEMM's schedule. Every tile size, block size and layout is decided here.
+
+The order of a sum decides how it rounds, so it is chosen first, without a look at the target's caches or cores: results
+are the same on every processor with the same vector registers. The rest is then fitted to the target.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from hlo_tools.analysis.affine import flattened
+from hlo_tools.analysis.contractions import Contraction, Loops, contraction_of
+from hlo_tools.backend.cpu.contraction import layouts, pmaddwd
+from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock
+from hlo_tools.backend.cpu.contraction.cost_model import GemmCostModel, GemmWork, OperandReads, operand_budget
+from hlo_tools.backend.cpu.contraction.packing import CONFLICT_STRIDE_BYTES
+from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule, LhsLayout, RegisterTile, RhsLayout
+from hlo_tools.backend.target import Target
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.sizes import ceil_div, round_up
+
+# The register tile
+_TILE_ROWS = 6  # MR
+_NARROW_TILE_ROWS = 8  # MR where NR is one vector: two FMA units with a latency of four cycles need eight accumulators
+_LEAST_TILE_ROWS = 4  # fewer take as long, since each iteration waits for the one before
+_TOLERATED_OVERHANG = 0.02  # of a block's rows
+
+# The candidates for cache blocks are the largest within each of these limits.
+_M_LIMITS = (512, 256, 128, 48)
+_M_LIMIT_IN_PLACE = 1024  # rows that are read in place take no scratch memory
+_N_LIMITS = (32, 16, 8, 4)  # in vectors
+_K_LIMITS = (600, 64)
+
+# Split-K
+_MAX_SPLIT_TASKS = 64
+_MAX_PARTIAL_SUM_BYTES = 512 * 1024
+
+# Packing does not pay for an operand whose elements are hardly used again.
+_FEW_ROWS = 12  # use each element of the rhs
+_FEW_COLUMNS = 16  # use each element of the lhs
+
+# The order of a sum may not depend on the target's cores, so it is chosen for all of these counts alike.
+_CORE_COUNTS = (1, 2, 4, 8, 16)
+_LEAST_GAIN = 1.05  # of blocks for one core count over those that suit any; less is within the error of the estimates
+
+
+class _Candidate(NamedTuple):
+    cycles: float
+    tasks: int
+    split_k: int
+    gemm: BlockedGemm
+    model: GemmCostModel
+
+
+def choose_contraction(body: Computation, hero: Instruction, target: Target) -> GemmSchedule:
+    c = contraction_of(hero)
+    halved = pmaddwd.packable_loop(c) if target.triple.startswith("x86_64") else None
+    if halved is not None:
+        c = pmaddwd.with_packed_halves(c, halved)
+    portable = _choose_summation_order(c, hero, target)
+    _, tasks, split_k, gemm, model = _fit_to_target(portable, target)
+    gemm = _with_unpacked_rhs(gemm, model)
+    rhs, tile_vectors = _rhs_layout(gemm, model.lanes, _tile_vectors(target))
+    return GemmSchedule(
+        pmaddwd=halved is not None,
+        swap_operands=gemm.contraction is not c,
+        m_block=gemm.m.size,
+        n_block=gemm.n.size,
+        k_block=gemm.k.size,
+        tiles=_register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile_vectors),
+        lhs=_lhs_layout(gemm),
+        rhs=rhs,
+        accumulate_in_result=split_k == 1 and layouts.result_row_stride(gemm, body, hero, model.lanes) is not None,
+        split_k=split_k,
+        tasks=min(tasks, gemm.output_blocks * split_k),
+    )
+
+
+# Register tiles
+
+
+def _tile_vectors(target: Target) -> int:
+    """NR, in vectors: as many as leave registers for a row of the rhs and one broadcast element of the lhs."""
+    return (target.vector_registers - 1) // (_TILE_ROWS + 1)
+
+
+@lru_cache(maxsize=1024)
+def _register_tiles(rows: int, vectors: int, tile_vectors: int) -> tuple[RegisterTile, ...]:
+    """For an output block: a full tile, and a narrower one for the columns that are left over."""
+    widths = [width for width in (tile_vectors, vectors % tile_vectors) if 0 < width <= vectors]
+    heights = [_TILE_ROWS if width > 1 else _NARROW_TILE_ROWS for width in widths]
+    return tuple(RegisterTile(mr, nr, _edge_rows(rows, mr)) for mr, nr in zip(heights, widths, strict=True))
+
+
+def _edge_rows(rows: int, tile_rows: int) -> int:
+    """A lower tile for the last rows is quicker than one that overhangs, but is one more microkernel to compile."""
+    rest = rows % tile_rows
+    edge = max(round_up(rest, 2), _LEAST_TILE_ROWS)
+    is_tolerated = tile_rows - max(rest, _LEAST_TILE_ROWS) <= rows * _TOLERATED_OVERHANG
+    return 0 if rest == 0 or edge == tile_rows or is_tolerated else edge
+
+
+# Cache blocks, split-K and tasks
+
+
+def _choose_summation_order(c: Contraction, hero: Instruction, target: Target) -> _Candidate:
+    """The best candidate for default caches and any number of cores. Its operand order, KC and split-K are final."""
+    generic = dataclasses.replace(target, l1_bytes=Target.l1_bytes, l2_bytes=Target.l2_bytes)
+    lhs, rhs = OperandReads.of(c.lhs), OperandReads.of(c.rhs)
+    result, lanes = flattened(c.result, hero.array.dims), target.lanes(c.accumulator.itemsize)
+
+    def candidates(model: GemmCostModel) -> Iterator[_Candidate]:
+        m_blocks = _m_blocks(model)
+        for n in _n_blocks(model, generic):
+            fitting = operand_budget(generic) // (n.size * model.itemsize)
+            for k in _blocks(model.contraction.k, [min(limit, fitting) for limit in _K_LIMITS], 1):
+                for gemm in (BlockedGemm(model.contraction, m, n, k) for m in m_blocks):
+                    if _fits_l2(gemm, generic):
+                        work = _work(model, gemm, generic)
+                        for split_k in _split_ks(gemm):
+                            yield _Candidate(*work.divided(split_k, _CORE_COUNTS), split_k, gemm, model)
+
+    models = GemmCostModel(c, lhs, rhs, result, lanes), GemmCostModel(c.swapped(), rhs, lhs, result, lanes)
+    return min((x for model in models for x in candidates(model)), key=lambda x: x.cycles)
+
+
+def _fit_to_target(portable: _Candidate, target: Target) -> _Candidate:
+    """Choose MC, NC and the tasks again, for the target's own caches and cores."""
+    model, split_k = portable.model, portable.split_k
+
+    def estimated(gemm: BlockedGemm) -> _Candidate:
+        return _Candidate(*_work(model, gemm, target).divided(split_k, (target.cores,)), split_k, gemm, model)
+
+    m_blocks = _m_blocks(model)
+    gemms = [portable.gemm._replace(m=m, n=n) for n in _n_blocks(model, target) for m in m_blocks]
+    fitting = [gemm for gemm in gemms if _fits_l2(gemm, target)] or gemms[-1:]
+    best, incumbent = min(map(estimated, fitting), key=lambda x: x.cycles), estimated(portable.gemm)
+    return incumbent if _fits_l2(portable.gemm, target) and incumbent.cycles <= best.cycles * _LEAST_GAIN else best
+
+
+def _work(model: GemmCostModel, gemm: BlockedGemm, target: Target) -> GemmWork:
+    tiles = _register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), _tile_vectors(target))
+    return model.work(gemm, tiles, target)
+
+
+def _fits_l2(gemm: BlockedGemm, target: Target) -> bool:
+    """The block of the rhs is read again for each row of tiles, and the sums for each block of K."""
+    row_bytes = gemm.n.size * gemm.contraction.accumulator.itemsize
+    return gemm.k.size * row_bytes <= operand_budget(target) and gemm.m.size * row_bytes <= target.l2_bytes // 2
+
+
+def _split_ks(gemm: BlockedGemm) -> list[int]:
+    """1, and further powers of two if the result has too few blocks to occupy many cores."""
+    blocks = gemm.output_blocks
+    result_bytes = blocks * gemm.m.size * gemm.n.size * gemm.contraction.accumulator.itemsize
+    most = min(gemm.k.count, _MAX_SPLIT_TASKS // blocks, _MAX_PARTIAL_SUM_BYTES // result_bytes)
+    return [1 << power for power in range(max(most, 1).bit_length())]
+
+
+def _m_blocks(model: GemmCostModel) -> list[CacheBlock]:
+    return _blocks(model.contraction.m, (_M_LIMIT_IN_PLACE, *_M_LIMITS) if model.lhs.is_view else _M_LIMITS, _TILE_ROWS)
+
+
+def _n_blocks(model: GemmCostModel, target: Target) -> list[CacheBlock]:
+    return _blocks(model.contraction.n, [n * model.lanes for n in _N_LIMITS], _tile_vectors(target) * model.lanes)
+
+
+def _blocks(loops: Loops, limits: Sequence[int], tile: int) -> list[CacheBlock]:
+    """A block within each limit, from large to small. `tile` is the register tile's size in this dimension."""
+    blocks: list[CacheBlock] = []
+    for limit in limits:
+        if not blocks or blocks[-1].size > limit:
+            blocks.append(_block_within(loops, limit, tile))
+    return blocks
+
+
+def _block_within(loops: Loops, limit: int, tile: int) -> CacheBlock:
+    extents, inner = dict.fromkeys(loops, 1), 1
+    for loop in reversed(loops):
+        if inner * loop.size > limit:
+            extents[loop] = _least_wasteful_extent(loop.size, max(limit // inner, 1), inner, tile)
+            break
+        extents[loop] = loop.size
+        inner *= loop.size
+    return CacheBlock.of(extents)
+
+
+def _least_wasteful_extent(size: int, most: int, inner: int, tile: int) -> int:
+    """For a loop with `inner` elements in each iteration. Overlapping blocks and overhanging tiles both waste work."""
+    unit, fewest = tile // math.gcd(inner, tile), ceil_div(size, most)
+    even = [ceil_div(size, parts) for parts in range(fewest, min(2 * fewest, fewest + 8))]
+    rounded = [round_up(n, unit) for n in even if round_up(n, unit) <= most]
+
+    def tiles(extent: int) -> int:
+        return ceil_div(size, extent) * (
+            ceil_div(extent * inner, tile) + 1
+        )  # beginning a block costs as much as a tile
+
+    return min([*even, *rounded], key=tiles)
+
+
+# Packing
+
+
+def _with_unpacked_rhs(gemm: BlockedGemm, model: GemmCostModel) -> BlockedGemm:
+    """With few rows, packing the rhs takes as long as the products. Whole vectors of columns need no packing."""
+    lanes = model.lanes
+    if gemm.m.size > _FEW_ROWS or not model.rhs.is_view or model.rhs_n_run <= lanes:
+        return gemm
+    loop, extent = list(gemm.n.extents.items())[-1]
+    if extent % lanes == 0 or extent != gemm.n.size or loop.size < lanes:
+        return gemm
+    wider = round_up(extent, lanes)
+    if wider >= loop.size:  # two blocks that overlap cover the loop instead
+        wider = round_up(ceil_div(loop.size, 2), lanes)
+    return gemm._replace(n=CacheBlock.of(gemm.n.extents | {loop: wider}))
+
+
+def _lhs_layout(gemm: BlockedGemm) -> LhsLayout:
+    c = gemm.contraction
+    if (strides := layouts.strides_in_place(gemm, c.lhs, gemm.m, gemm.k)) is None:
+        return "packed"
+    k_stride = min((abs(strides[loop]) for loop, extent in gemm.k.extents.items() if extent > 1), default=0)
+    is_dense = k_stride * c.accumulator.itemsize <= CONFLICT_STRIDE_BYTES
+    return "in_place" if is_dense or gemm.n.size <= _FEW_COLUMNS else "packed"
+
+
+def _rhs_layout(gemm: BlockedGemm, lanes: int, tile_vectors: int) -> tuple[RhsLayout, int]:
+    """Also gives NR in vectors, which prepacked panels may narrow."""
+    c, width = gemm.contraction, gemm.n.innermost_extent
+    if (strides := layouts.strides_in_place(gemm, c.rhs, gemm.k, gemm.n)) is not None:
+        if matrix := layouts.rhs_as_matrix(gemm, strides, lanes):
+            is_dense = abs(matrix.row) * c.accumulator.itemsize <= CONFLICT_STRIDE_BYTES // 2
+            if is_dense or gemm.m.size <= _FEW_ROWS:
+                return "in_place", tile_vectors
+        if width <= tile_vectors * lanes and layouts.rhs_as_panels(gemm, strides, lanes):
+            return "prepacked_panels", width // lanes
+    return "packed_matrix" if width % (tile_vectors * lanes) else "packed_panels", tile_vectors

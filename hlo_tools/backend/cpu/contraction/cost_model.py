@@ -1,0 +1,144 @@
+"""Estimates of the cycles that a blocked GEMM takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from hlo_tools.analysis.accesses import Trace
+from hlo_tools.analysis.affine import Index
+from hlo_tools.analysis.contractions import PANEL_BYTES, Contraction, GemmOperand, Loops
+from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm
+from hlo_tools.backend.cpu.contraction.layouts import viewed_parameter
+from hlo_tools.backend.cpu.contraction.microkernel import tiled_regions
+from hlo_tools.backend.cpu.contraction.schedule import RegisterTile
+from hlo_tools.backend.target import Target
+from hlo_tools.ir.sizes import ceil_div
+from hlo_tools.ir.types import ElementType
+
+# In cycles, of one core
+_VECTOR_COPY = 2.5
+_TRANSPOSED_ELEMENT = 0.8
+_GATHERED_ELEMENT = 2
+_PREFETCH_MISS = 30  # for a jump to memory that is not being prefetched
+_TILE_OVERHEAD = 20
+_BLOCK_OVERHEAD = 100
+_STRIDED_LHS = 1.5  # for each iteration of a microkernel whose lhs then needs a new line from the L2 cache
+_FMA_LATENCY = 4
+_LEAST_TASK = 12_000  # less than this is done sooner than another thread can be handed it
+_SECOND_PHASE = 3_000  # to wait for every task of split-K
+
+_IMBALANCE = 0.1  # of a task: cores are never quite in step
+_MAX_TASKS = 256
+
+
+def operand_budget(target: Target) -> int:
+    """The bytes of the L2 cache for a block of one operand. The other operand and the sums need the rest."""
+    return target.l2_bytes * 5 // 16
+
+
+class OperandReads(NamedTuple):
+    """What it takes to read an element of an operand."""
+
+    offsets: list[Index]  # of the loads
+    operations: float
+    type: ElementType  # before it is widened to the accumulator's
+    is_view: bool
+
+    @staticmethod
+    def of(operand: GemmOperand) -> OperandReads:
+        trace = Trace([(operand.instr, operand.point)], lambda instr, point: False)
+        offsets, is_view = [access.offset for access in trace.accesses], viewed_parameter(operand) is not None
+        return OperandReads(offsets, sum(trace.work.values()), operand.source_type, is_view)
+
+
+class GemmWork(NamedTuple):
+    """The cycles of a blocked GEMM, before they are divided among tasks."""
+
+    gemm: BlockedGemm
+    block_product: float  # to pack and multiply one block of each operand
+    epilogue: float  # for the whole result
+
+    def divided(self, split_k: int, core_counts: tuple[int, ...]) -> tuple[float, int]:
+        """The elapsed cycles, as the mean over processors with these numbers of cores; and the number of tasks."""
+        parts = self.gemm.output_blocks * split_k
+        cycles = parts * ceil_div(self.gemm.k.count, split_k) * self.block_product + self.epilogue
+        tasks = max(1, min(parts, _MAX_TASKS, int(cycles // _LEAST_TASK)))
+        second_phase = _SECOND_PHASE + split_k * self.epilogue if split_k > 1 else 0
+        return cycles * _busiest_share(tasks, core_counts) + second_phase, tasks
+
+
+class GemmCostModel:
+    """For one order of the operands. A `run` is a number of iterations over which memory is contiguous."""
+
+    def __init__(self, c: Contraction, lhs: OperandReads, rhs: OperandReads, result: Index, lanes: int) -> None:
+        """`result` is the offset of the element that the epilogue stores."""
+        self.contraction, self.lhs, self.rhs = c, lhs, rhs
+        self.itemsize, self.lanes = c.accumulator.itemsize, lanes
+        self.lhs_m_run, self.lhs_k_run = _contiguous_run(lhs.offsets, c.m), _contiguous_run(lhs.offsets, c.k)
+        self.rhs_n_run, self.rhs_k_run = _contiguous_run(rhs.offsets, c.n), _contiguous_run(rhs.offsets, c.k)
+        self.result_run = _contiguous_run([result], c.n)
+        self.has_windows = any(len(index.terms) > 1 for index in c.lhs.point)
+        self.is_prepacked = (  # by `while-loop-weight-packing`
+            rhs.is_view
+            and self.rhs_n_run * rhs.type.itemsize == PANEL_BYTES
+            and _contiguous_run(rhs.offsets, (*c.k, *c.n[-1:])) > self.rhs_n_run
+        )
+
+    def work(self, gemm: BlockedGemm, tiles: tuple[RegisterTile, ...], target: Target) -> GemmWork:
+        m, n, k = gemm.m.size, gemm.n.size, gemm.k.size
+        tile_count, iteration = _microkernel_cycles(tiles, m, ceil_div(n, self.lanes))
+        if self.lhs_k_run == 1 and k * (m + n) * self.itemsize > 4 * target.l1_bytes:
+            iteration += tile_count * _STRIDED_LHS
+        producers = (m * self.lhs.operations + n * self.rhs.operations) / self.lanes / 2
+        per_k = iteration + m * self._lhs_element(m, k, target) + n * self._rhs_element(n) + producers
+        epilogue = gemm.output_blocks * m * n * self._copy(self.result_run, n, _GATHERED_ELEMENT)
+        return GemmWork(gemm, k * per_k + tile_count * _TILE_OVERHEAD + _BLOCK_OVERHEAD, epilogue)
+
+    def _lhs_element(self, m: int, k: int, target: Target) -> float:
+        if self.lhs_k_run == 1:
+            return self._copy(self.lhs_m_run, m, _GATHERED_ELEMENT)
+        cycles = self._copy(self.lhs_k_run, k, _GATHERED_ELEMENT)
+        if self.lhs.is_view:
+            return cycles / 4  # it is read in place, while the microkernel computes
+        if self.has_windows:
+            return cycles / 2  # windows that overlap are packed once
+        return cycles * 2 if m * k * self.itemsize > operand_budget(target) else cycles
+
+    def _rhs_element(self, n: int) -> float:
+        strided = _TRANSPOSED_ELEMENT if min(self.rhs_k_run, n) >= self.lanes else _GATHERED_ELEMENT
+        return self._copy(self.rhs_n_run, n, strided) / (4 if self.is_prepacked else 1)
+
+    def _copy(self, run: int, extent: int, strided: float) -> float:
+        """For each element, when `extent` of a run are wanted. At most `strided`, the cost of scalar loads."""
+        piece = min(run, extent)
+        cycles = _VECTOR_COPY * ceil_div(piece, self.lanes) + _PREFETCH_MISS * (piece < run)
+        return min(strided, cycles / piece)
+
+
+def _contiguous_run(offsets: Sequence[Index], loops: Loops) -> int:
+    """For how many iterations of the innermost loops each of these offsets advances by one element, or stays."""
+    run = 1
+    for loop in reversed(loops):
+        if any(offset.stride(loop) not in (0, run) for offset in offsets):
+            break
+        run *= loop.size
+    return run
+
+
+@lru_cache(maxsize=1024)
+def _microkernel_cycles(tiles: tuple[RegisterTile, ...], rows: int, vectors: int) -> tuple[int, float]:
+    """The number of tiles in an output block, and the cycles that they all take for one iteration along K."""
+    count, cycles = 0, 0.0
+    for down, across in tiled_regions(tiles, rows, vectors):
+        fmas, loads = down.step * across.step, down.step + across.step + 1
+        count += len(down) * len(across)
+        cycles += len(down) * len(across) * max(fmas / 2, loads / 2, _FMA_LATENCY)  # a core starts two of each a cycle
+    return count, cycles
+
+
+@lru_cache(maxsize=1024)
+def _busiest_share(tasks: int, core_counts: tuple[int, ...]) -> float:
+    """The part of the work that the busiest core does."""
+    return sum((ceil_div(tasks, cores) + _IMBALANCE * (cores > 1)) / tasks for cores in core_counts) / len(core_counts)

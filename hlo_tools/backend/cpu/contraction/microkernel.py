@@ -1,0 +1,157 @@
+"""The microkernel: the innermost loops of every dot and convolution.
+
+It keeps a register tile of accumulators. Each iteration along K loads one row of the rhs, and multiplies it by one
+broadcast element of the lhs for each row of the tile. A microkernel knows no array's shape, so a process compiles it
+once. It finds the elements of the lhs through two tables of offsets, as in XNNPACK's indirect convolution; those are
+all that tells a convolution from a dot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from hlo_tools.backend.cpu.contraction.pmaddwd import multiply_add_halves
+from hlo_tools.backend.cpu.contraction.schedule import RegisterTile
+from hlo_tools.backend.emit.kernel import PhaseBuilder
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import I64, PTR, Function, Type, Value
+from hlo_tools.backend.schedules import require
+from hlo_tools.backend.target import Target
+
+
+class LhsBlock(NamedTuple):
+    """Element (m, k) lies `m_offsets[m] + k_offsets[k]` elements after `pointer`. Both tables hold I64."""
+
+    pointer: Value
+    m_offsets: Value
+    k_offsets: Value
+
+
+class RhsBlock(NamedTuple):
+    """Element (k, n) of the tile at column j lies `j * column_stride + k * row_stride + n` elements after `pointer`."""
+
+    pointer: Value
+    row_stride: Value
+    column_stride: Value
+
+
+class OutputBlock(NamedTuple):
+    """The sum (m, n) lies `m * row_stride + n` elements after `pointer`."""
+
+    pointer: Value
+    row_stride: Value
+
+
+class TiledRegion(NamedTuple):
+    """A part of an output block that tiles of one shape cover. The steps of the ranges are the tile's sizes."""
+
+    rows: range
+    vectors: range
+
+
+class Microkernel(NamedTuple):
+    vector: Type
+    rows: int
+    vectors: int
+    pmaddwd: bool
+
+    @property
+    def name(self) -> str:
+        return f"multiply{'.pairs' * self.pmaddwd}.{self.vector}.{self.rows}x{self.vectors}"
+
+
+def tiled_regions(tiles: Sequence[RegisterTile], rows: int, vectors: int) -> list[TiledRegion]:
+    """How the tiles cover an output block of this many rows, each of this many vectors."""
+    regions, first = [], 0
+    for tile in tiles:
+        if end := (vectors - first) // tile.vectors * tile.vectors:
+            regions += [TiledRegion(x, range(first, first + end, tile.vectors)) for x in _row_ranges(tile, rows) if x]
+            first += end
+    require(first == vectors, f"the tiles cover only {first} of the {vectors} vectors in a row of a cache block")
+    return regions
+
+
+def _row_ranges(tile: RegisterTile, rows: int) -> list[range]:
+    rest = rows % tile.rows
+    if not (rest and tile.edge_rows):
+        return [range(0, rows, tile.rows)]
+    if rows > tile.rows and tile.rows + rest <= 2 * tile.edge_rows:  # two edge tiles replace a full one and an edge one
+        rest += tile.rows
+    return [range(0, rows - rest, tile.rows), range(rows - rest, rows, tile.edge_rows)]
+
+
+def call_microkernel(
+    b: PhaseBuilder,
+    microkernel: Microkernel,
+    region: TiledRegion,
+    lhs: LhsBlock,
+    rhs: RhsBlock,
+    output: OutputBlock,
+    k: Value,
+    accumulate: Value,
+) -> None:
+    """Write a region of the product to `output`, or add it to what is there if `accumulate` is not 0."""
+    scalar, lanes = microkernel.vector.scalar, microkernel.vector.lanes
+    b.kernel.routines[microkernel.name] = partial(_microkernel_function, b.target, microkernel)
+    first_row, first_column = region.rows.start, region.vectors.start * lanes
+    lhs = lhs._replace(m_offsets=b.offset(lhs.m_offsets, first_row, I64))
+    rhs = rhs._replace(pointer=b.offset(rhs.pointer, rhs.column_stride * first_column, scalar))
+    output = output._replace(pointer=b.offset(output.pointer, output.row_stride * first_row + first_column, scalar))
+    m, n = region.rows.stop - first_row, region.vectors.stop * lanes - first_column
+    b.call(microkernel.name, *lhs, *rhs, *output, b.index(m), b.index(n), k, accumulate)
+
+
+def _microkernel_function(target: Target, microkernel: Microkernel) -> Function:
+    """It loops over the tiles of a region. A few rows of the lhs stay in L1, while the rhs streams from L2."""
+    vector = microkernel.vector
+    b = LoopBuilder(target, (PTR, PTR, PTR, PTR, I64, I64, PTR, I64, I64, I64, I64, I64))
+    lhs, rhs, output = LhsBlock(*b.parameters[:3]), RhsBlock(*b.parameters[3:6]), OutputBlock(*b.parameters[6:8])
+    m, n, k, accumulate = b.parameters[8:]
+    with b.loop(0, m, microkernel.rows) as top, b.loop(0, n, microkernel.vectors * vector.lanes) as column:
+        # A tile that overhangs the last row computes that row several times.
+        rows = [top, *(b.op("smin", top + i, m - 1) for i in range(1, microkernel.rows))]
+        offsets = [b.load(b.offset(lhs.m_offsets, row, I64), I64, invariant=True) for row in rows]
+        lhs_rows = [b.offset(lhs.pointer, offset, vector) for offset in offsets]
+        panel = rhs._replace(pointer=b.offset(rhs.pointer, rhs.column_stride * column, vector))
+        outputs = [b.offset(b.offset(output.pointer, output.row_stride * row, vector), column, vector) for row in rows]
+        for pointer in outputs:
+            b.prefetch(pointer)
+        sums = _k_loop(b, microkernel, lhs_rows, lhs.k_offsets, panel, k)
+        pointers = [b.offset(row, j * vector.lanes, vector) for row in outputs for j in range(microkernel.vectors)]
+        _store_tile(b, pointers, sums, accumulate)
+    return b.finish()
+
+
+def _k_loop(
+    b: LoopBuilder, microkernel: Microkernel, lhs_rows: Sequence[Value], k_offsets: Value, panel: RhsBlock, k: Value
+) -> Sequence[Value]:
+    """The accumulators of one tile, row by row. Each iteration adds an outer product to them."""
+    vector = microkernel.vector
+    multiply_add: Callable[[Value, Value, Value], Value]
+    multiply_add = partial(multiply_add_halves, b) if microkernel.pmaddwd else b.fma
+
+    def iteration(number: Value, carried: Sequence[Value]) -> list[Value]:
+        rhs_row, *before = carried
+        offset = b.load(b.offset(k_offsets, number, I64), I64)
+        ys = [b.load(b.offset(rhs_row, j * vector.lanes, vector), vector) for j in range(microkernel.vectors)]
+        after: list[Value] = []
+        for lhs_row in lhs_rows:
+            x = b.load(b.offset(lhs_row, offset, vector), vector.scalar)
+            for y in ys:
+                after.append(multiply_add(x, y, before[len(after)]))
+        return [b.offset(rhs_row, panel.row_stride, vector), *after]
+
+    zeros = [b.constant(vector, 0)] * (microkernel.rows * microkernel.vectors)
+    return b.for_loop(0, k, 1, [panel.pointer, *zeros], iteration)[1:]
+
+
+def _store_tile(b: LoopBuilder, pointers: Sequence[Value], sums: Sequence[Value], accumulate: Value) -> None:
+    """Each block of K is summed from zero and then added to the earlier ones, which keeps long sums accurate."""
+
+    def added() -> list[Value]:
+        return [b.load(pointer, x.type) + x for pointer, x in zip(pointers, sums, strict=True)]
+
+    for pointer, x in zip(pointers, b.choose(b.compare("ne", accumulate, 0), added, lambda: sums), strict=True):
+        b.store(pointer, x)

@@ -1,0 +1,49 @@
+"""The choices that say how a GEMM is computed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hlo_tools.backend.schedules import Schedule
+
+LhsLayout = Literal["in_place", "packed"]
+RhsLayout = Literal[
+    "in_place",  # read where it lies, as a matrix whose rows are contiguous
+    "prepacked_panels",  # read where it lies, as the panels that `while-loop-weight-packing` stores
+    "packed_panels",  # copied to scratch memory, as one contiguous panel for each register tile's columns
+    "packed_matrix",  # copied to scratch memory, as a row-major matrix
+]
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    """The accumulators of one microkernel: MR is `rows`, and NR is `vectors` times the lanes of a vector."""
+
+    rows: int
+    vectors: int
+    # The height of the tiles for the rows left over at the end of a cache block. With 0, a full tile overhangs.
+    edge_rows: int = 0
+
+
+@dataclass(frozen=True)
+class GemmSchedule(Schedule):
+    """`k_block` and `split_k` fix the order of each sum. No other field changes the rounding of a result."""
+
+    kind = "gemm"
+
+    pmaddwd: bool  # multiply 16-bit integers two at a time, which halves K
+    swap_operands: (
+        bool  # compute the transposed GEMM. Vectors always run along N; the fields below apply after the swap
+    )
+    # The cache block, in elements: MC, NC and KC.
+    m_block: int
+    n_block: int
+    k_block: int
+    # Each tile in turn covers as many of the block's remaining columns as it fits into.
+    tiles: tuple[RegisterTile, ...]
+    lhs: LhsLayout
+    rhs: RhsLayout
+    accumulate_in_result: bool  # otherwise in scratch memory or the workspace, from where the epilogue reads the sums
+    split_k: int  # into how many parts K is cut. A second phase adds their partial sums
+    tasks: int  # among which the parts of all blocks of the result are divided
