@@ -65,7 +65,7 @@ def test_each_signature_gets_its_own_program():
     assert [scale(x, 2).dtype, scale(x, 2.0).dtype] == [np.int32, np.float32]
     assert scale(x, n=3).tolist() == scale(x, 3).tolist() == [0, 3, 6]
     scale(jnp.asarray(x), 2)
-    assert len(scale._programs) == 4
+    assert len(scale._by_signature) == 4
     with jax.enable_x64(True):
         assert scale(x << 40, 2).tolist() == [0, 1 << 41, 1 << 42]
 

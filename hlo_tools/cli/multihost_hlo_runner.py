@@ -20,7 +20,7 @@ from hlo_tools.report.dumps import user_options
 
 if TYPE_CHECKING:
     from hlo_tools.debug.multihost.runner import MultihostSettings
-    from hlo_tools.runtime.distributed.mpi import Job
+    from hlo_tools.runtime.distributed.mpi import ProcessGroup
 
 _ARGUMENT_MODES = [mode.value for mode in ArgumentMode]
 _DEVICE_TYPES = {"host": ("cpu", "interpreter", "cuda-sim"), "gpu": ("cuda", "cuda-sim")}  # the first is the default
@@ -152,7 +152,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
     return Status.FINE
 
 
-def _end(job: Job, error: BaseException) -> None:
+def _end(job: ProcessGroup, error: BaseException) -> None:
     """Merely exiting would not do: MPI would wait at exit for the other tasks, which wait for this one."""
     status = Status.INTERRUPTED
     try:
@@ -165,17 +165,17 @@ def _end(job: Job, error: BaseException) -> None:
         job.abort(status)
 
 
-def _mocked(flags: dict[str, Any]) -> Job | None:
-    from hlo_tools.runtime.distributed.mpi import Job
+def _mocked(flags: dict[str, Any]) -> ProcessGroup | None:
+    from hlo_tools.runtime.distributed.mpi import ProcessGroup
 
-    return Job(flags["task_id"] or 0, flags["num_nodes"] or 1) if _mocks_peers(flags) else None
+    return ProcessGroup(flags["task_id"] or 0, flags["num_nodes"] or 1) if _mocks_peers(flags) else None
 
 
 def _mocks_peers(flags: dict[str, Any]) -> bool:
     return bool(flags["enable_mock_nccl"]) or flags["run_single_shard_id"] is not None
 
 
-def _refuse_conflicts(flags: dict[str, Any], job: Job) -> None:
+def _refuse_conflicts(flags: dict[str, Any], job: ProcessGroup) -> None:
     tasks, task, literals = flags["num_nodes"], flags["task_id"], flags["dump_output_literal_to"]
     if literals and not literals.endswith(".txt"):
         raise HloError(f"--dump_output_literal_to writes text, so {literals} must end in .txt")
@@ -194,7 +194,7 @@ def _refuse_conflicts(flags: dict[str, Any], job: Job) -> None:
         raise HloError(f"{given} does not fit this process, which is task {job.task} of {job.tasks}", hint=hint)
 
 
-def _settings(flags: dict[str, Any], options: Options, job: Job) -> MultihostSettings:
+def _settings(flags: dict[str, Any], options: Options, job: ProcessGroup) -> MultihostSettings:
     from hlo_tools.debug.multihost.runner import MultihostSettings
 
     path = flags["execution_options_path"]

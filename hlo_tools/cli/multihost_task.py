@@ -18,7 +18,7 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import Array
 from hlo_tools.report.literals import literal_text
 from hlo_tools.report.terminal import printable
-from hlo_tools.runtime.distributed.mpi import Job
+from hlo_tools.runtime.distributed.mpi import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,11 @@ class RunSettings:
 
 
 def run_files(
-    paths: Sequence[str], settings: MultihostSettings, run_settings: RunSettings, job: Job, selection: formats.Selection
+    paths: Sequence[str],
+    settings: MultihostSettings,
+    run_settings: RunSettings,
+    job: ProcessGroup,
+    selection: formats.Selection,
 ) -> None:
     """Task 0 reads each file for all, so the hosts need no shared disk, and cannot run different modules."""
     runs: list[tuple[str, list[float]]] = []
@@ -45,21 +49,21 @@ def run_files(
             raise HloError("--dump_output_literal_to takes the results of one module")
         for number, loaded in enumerate(held, 1):
             name = path if len(held) == 1 else f"{path}:{number}:{loaded.module.name}"
-            if job.speaks:
+            if job.is_lead:
                 streams.say(f"** {'Running' if run_settings.repeats else 'Compiling'} {name} **")
             runner = LocalRunner(loaded, settings, job)
-            for warning in runner.warnings if job.speaks else ():
+            for warning in runner.warnings if job.is_lead else ():
                 streams.warn(warning)
             runs.append((name, _run(runner, name, run_settings, job) if run_settings.repeats else []))
     job.gather(None)  # a task that has left MPI might not be ended by another's failure
-    if run_settings.as_json and job.speaks:
+    if run_settings.as_json and job.is_lead:
         streams.write_json({"runs": [{"file": name, "run_seconds": times} for name, times in runs]})
-    if run_settings.csv_path and run_settings.repeats and job.speaks:
+    if run_settings.csv_path and run_settings.repeats and job.is_lead:
         means = [(name, statistics.fmean(times[1:] or times)) for name, times in runs]  # the first run warms up
         _append_profile(Path(run_settings.csv_path.removesuffix(".csv") + ".csv"), means)
 
 
-def _run(runner: LocalRunner, name: str, run_settings: RunSettings, job: Job) -> list[float]:
+def _run(runner: LocalRunner, name: str, run_settings: RunSettings, job: ProcessGroup) -> list[float]:
     entry, arguments, times = runner.local.entry, runner.arguments(), []
     if run_settings.logs:
         _log("argument", [shape for x in entry.parameters for shape in x.shape.arrays()], arguments)
@@ -68,7 +72,7 @@ def _run(runner: LocalRunner, name: str, run_settings: RunSettings, job: Job) ->
         results.clear()  # so that their memory serves again
         results, seconds = runner.run(arguments)
         times.append(seconds)
-        if run_settings.profiles and job.speaks and not run_settings.as_json:
+        if run_settings.profiles and job.is_lead and not run_settings.as_json:
             streams.write(f"## Execution time, file={printable(name)} repeat={repeat} duration={seconds * 1e9:.0f}ns\n")
     if run_settings.output_mode != "return_outputs":
         results = {0: results[0]} if run_settings.output_mode == "return_device_0_outputs" and 0 in results else {}

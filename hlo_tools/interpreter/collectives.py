@@ -16,7 +16,7 @@ from hlo_tools.ir.ops.collectives import Reducing
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.distributed.collectives import (
     MOVING_OPS,
-    Meeting,
+    Rendezvous,
     check_group_size,
     cut,
     joined,
@@ -51,7 +51,7 @@ def prepare_start(instr: Instruction) -> PreparedRule:
 @prepares(ops.AllReduce, ops.AllReduceStart, ops.ReduceScatter, ops.CollectiveReduce)
 def prepare_reduction(instr: Instruction[Reducing]) -> PreparedRule:
     """Every member combines the same values in the same order, that of the group, so all get the same bits."""
-    op, at = instr.op, Meeting.at(instr)
+    op, at = instr.op, Rendezvous.at(instr)
     is_static = not any(x.array.dynamic for x in instr.operands)
 
     def totals(run: Run, stacks: Sequence[Array]) -> list[Array]:

@@ -17,7 +17,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.module import Module
 from hlo_tools.jax.copies import restore_copies
-from hlo_tools.jax.kernels import Kernels
+from hlo_tools.jax.kernels import Legalizer
 from hlo_tools.jax.layouts import custom_call_results, settle_layouts
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer, run_pipeline
@@ -63,15 +63,15 @@ def _use_disk_cache(enabled: bool) -> None:
 
 def _transform(specs: Sequence[str], options: Options, proto: bytes) -> bytes | None:
     """None tells XLA that nothing changed."""
-    module, changes = read_binary(proto, "<module from XLA>").module, _Changes()
-    kernels, results = Kernels(module), custom_call_results(module)
+    module, changes = read_binary(proto, "<module from XLA>").module, _ChangeDetector()
+    legalizer, results = Legalizer(module), custom_call_results(module)
     run_pipeline(module, specs, options, [changes])
     if not changes.seen:
         return None
-    kernels.lower(options)
+    legalizer.lower(options)
     flatten_call_graph(module)  # XLA gives each computation one set of buffers
     settle_layouts(module, results)
-    changed = kernels.changed()
+    changed = legalizer.changed()
     restore_copies(module, changed)
     _forget_trip_counts(changed)
     module.is_scheduled = False
@@ -87,7 +87,7 @@ def _forget_trip_counts(changed: Iterable[Computation]) -> None:
                 instr.backend_config = ""
 
 
-class _Changes(Observer):
+class _ChangeDetector(Observer):
     seen = False
 
     def after_pass(self, pass_: Pass, module: Module, changed: bool) -> None:

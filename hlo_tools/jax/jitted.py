@@ -12,13 +12,13 @@ import jax
 
 from hlo_tools.errors import HloError
 from hlo_tools.jax import internals, lowering
-from hlo_tools.jax.program import Program
+from hlo_tools.jax.compiled import CompiledFunction
 from hlo_tools.platforms import registry
 from hlo_tools.report.dumps import user_options
 
 
 class Jitted:
-    """JAX traces and lowers, so it judges the arguments too. A call with a known signature does not enter it."""
+    """JAX traces and lowers, so it checks the arguments too. A call with a known signature skips JAX."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Jitted:
         self._function, self._platform, self._options = function, registry.find(platform), user_options(options)
         self._traceable = _jax_jit(function, jax_options)
         self._static_positions, self._static_names = internals.static_arguments(self._traceable)
-        self._programs: dict[Hashable, Program] = {}
+        self._by_signature: dict[Hashable, CompiledFunction] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else types.MethodType(self, instance)
@@ -45,14 +45,14 @@ class Jitted:
         leaves, tree = jax.tree_util.tree_flatten(dynamic)
         try:
             signature = (static, tree, internals.trace_context(), *map(_leaf_signature, leaves))
-            program = self._programs.get(signature)
+            compiled = self._by_signature.get(signature)
         except (TypeError, OverflowError):
             self._traceable.trace(*args, **kwargs)  # JAX's own error names the argument
             raise
-        if program is None:
+        if compiled is None:
             lowered = lowering.lowered(self._traceable, args, kwargs)
-            program = self._programs[signature] = Program(lowered, leaves, self._platform, self._options)
-        return program.run(leaves)
+            compiled = self._by_signature[signature] = CompiledFunction(lowered, leaves, self._platform, self._options)
+        return compiled.run(leaves)
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[object, ...], object]:
         """The static arguments, with their types since 1 == 1.0, and the rest."""

@@ -1,4 +1,4 @@
-"""Leaving only what XLA:CPU can emit, after passes that may build anything.
+"""Legalization: leaving only what XLA:CPU can emit, after passes that may build anything.
 
 XLA has done all its lowering by the time it hands a module over, and on a form that it never builds itself, such as a
 `gather` in a fusion without simplified indices, its emitters may end the process.
@@ -84,7 +84,7 @@ def part_of_real(instr: Instruction, b: Builder) -> Instruction | None:
     return x if isinstance(instr.op, ops.Real) else b.zeros(instr.array)
 
 
-class Kernels(Observer):
+class Legalizer(Observer):
     """Remembers what XLA made, so as to lower only what is new."""
 
     def __init__(self, module: Module) -> None:

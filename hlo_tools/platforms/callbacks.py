@@ -1,4 +1,4 @@
-"""Settling, alike for every platform, which Python callbacks are skipped and which stop a run that reaches them."""
+"""Deciding, for every platform, which Python callbacks are skipped and which stop a run that reaches them."""
 
 from __future__ import annotations
 
@@ -48,16 +48,16 @@ def users_line(module: Module, instr: Instruction) -> SourceLine | None:
 def _skip(instr: Instruction) -> None:
     assert instr.parent is not None
     tokens = [x for x in instr.operands if x.shape is TOKEN]
-    instr.parent.replace_uses(instr, _stand_in(Builder(instr.parent, instr), instr.shape, tokens))
+    instr.parent.replace_uses(instr, _placeholder(Builder(instr.parent, instr), instr.shape, tokens))
     instr.parent.remove(instr)
 
 
-def _stand_in(b: Builder, shape: Shape, tokens: Sequence[Instruction]) -> Instruction:
+def _placeholder(b: Builder, shape: Shape, tokens: Sequence[Instruction]) -> Instruction:
     """Its tokens keep the effects before and after the callback in order. Nothing needs its arrays."""
     from hlo_tools.passes.shorthands import blank
 
     if isinstance(shape, TupleShape):
-        return b.tuple_of([_stand_in(b, element, tokens) for element in shape.elements])
+        return b.tuple_of([_placeholder(b, element, tokens) for element in shape.elements])
     return b.emit(ops.AfterAll(), *tokens) if shape is TOKEN else blank(b, shape)
 
 

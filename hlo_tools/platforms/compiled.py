@@ -56,7 +56,7 @@ class Compiler(Generic[Code]):
             return compile_module(module, backend, run_passes, _given_schedules(options, backend), profiled=profiled)
 
     def executable(self, module: Module, program: Program[Code]) -> Executable:
-        return _Loaded(module, program, self.load(program))
+        return _ProgramExecutable(module, program, self.load(program))
 
     def stages(self, own: Iterable[str]) -> dict[str, Stage]:
         """Those that every backend has, and its `own`."""
@@ -111,10 +111,10 @@ class CompiledPlatform(Platform):
         """The pipeline turns dynamic parameters and results into static ones, which the caller should never see."""
         parameters, result = module.entry.signature
         is_dynamic = any(leaf.dynamic for leaf in TupleShape((*parameters, result)).arrays())
-        return _Padded(module, executable) if is_dynamic else executable
+        return _PaddingExecutable(module, executable) if is_dynamic else executable
 
 
-class _Loaded(Executable):
+class _ProgramExecutable(Executable):
     def __init__(self, module: Module, program: Program[Any], executor: Executor) -> None:
         super().__init__(module)
         self._executor, self.temp_bytes, self.remarks = executor, executor.temp_bytes, tuple(program.remarks)
@@ -129,7 +129,7 @@ class _Loaded(Executable):
         return self._executor.run_on(device, args, feeds)
 
 
-class _Padded(Executable):
+class _PaddingExecutable(Executable):
     def __init__(self, module: Module, static: Executable) -> None:
         super().__init__(module)
         parameters, result = module.entry.signature

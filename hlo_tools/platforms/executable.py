@@ -73,7 +73,7 @@ class Executable(abc.ABC):
 
 
 def feeds_by_device(args: object, feeds: Sequence[Feeds] | None) -> Sequence[Feeds]:
-    """Check the outline of a call of `run_devices`."""
+    """Check that `run_devices` got a list for each device, and give the feeds of each."""
     if not isinstance(args, (list, tuple)) or not args:
         raise HloError(f"run_devices takes a list with a list of arrays for each device, but got {_described(args)}")
     if feeds is None:

@@ -18,36 +18,36 @@ class Insertion(NamedTuple):
     after: str | None
 
 
-_WANTED: dict[str, tuple[Pass, Sequence[Insertion]]] = {}
+_INSERTIONS: dict[str, tuple[Pass, Sequence[Insertion]]] = {}
 
 
 def insert(entry: Pass, places: Sequence[Insertion]) -> None:
-    _WANTED.pop(canonical(entry.name), None)
+    _INSERTIONS.pop(canonical(entry.name), None)
     if places:
-        _WANTED[canonical(entry.name)] = entry, places
+        _INSERTIONS[canonical(entry.name)] = entry, places
 
 
 def extended(name: str, pipeline: tuple[str, ...], resolve: Callable[[str], str | None]) -> tuple[str, ...]:
-    """The pipeline of the platform `name` with its guests, in the order of their registration where they share a place.
+    """The pipeline of the platform `name` with the inserted passes. Those at one place are in order of registration.
 
     `resolve` gives the true name of a platform, or None if there is no such one to insert into.
     """
-    steps, guests = list(pipeline), set[str]()
-    for entry, places in _WANTED.values():
+    steps, inserted = list(pipeline), set[str]()
+    for entry, places in _INSERTIONS.values():
         for place in places:
-            if (home := resolve(place.platform)) is None:
+            if (target := resolve(place.platform)) is None:
                 _warn(entry, f"{place.platform} is not a platform that has a pipeline")
-            elif home == name and find_pass(entry.name) is entry:
-                if (position := _position(steps, guests, place)) is None:
+            elif target == name and find_pass(entry.name) is entry:
+                if (position := _position(steps, inserted, place)) is None:
                     known = ", ".join(map(_name_of, steps))
                     _warn(entry, f"the pipeline of {name} has no step {place.before or place.after!r}, only {known}")
                 else:
                     steps.insert(position, entry.name)
-                    guests.add(entry.name)
+                    inserted.add(entry.name)
     return tuple(steps)
 
 
-def _position(steps: list[str], guests: set[str], place: Insertion) -> int | None:
+def _position(steps: list[str], inserted: set[str], place: Insertion) -> int | None:
     names = [canonical(_name_of(spec)) for spec in steps]
     anchor = canonical(place.before or place.after or "")
     if anchor and anchor not in names:
@@ -55,7 +55,7 @@ def _position(steps: list[str], guests: set[str], place: Insertion) -> int | Non
     if place.before:
         return names.index(anchor)
     position = names.index(anchor) + 1 if anchor else 0
-    while position < len(steps) and steps[position] in guests:
+    while position < len(steps) and steps[position] in inserted:
         position += 1
     return position
 

@@ -1,4 +1,4 @@
-"""The NumPy interpreter as a platform. It judges the others, so only library calls are rewritten before it runs."""
+"""The NumPy interpreter as a platform. It is the reference, so only library calls are rewritten before it runs."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Interpreting manual regions (`shard_map`) in a module that is not partitioned.
 
 Every partition runs the whole module. Outside the regions all hold the same global arrays, so partition 0 computes
-those and hands them round. At the start of a region each takes its own piece, and at the end they exchange the pieces.
+those and broadcasts them. At the start of a region each takes its own piece, and at the end they exchange the pieces.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from hlo_tools.ir.types import Array
 from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.sharding.tiling import Tiling
 
-# Quicker to repeat than to hand round.
+# Quicker to recompute than to broadcast.
 _TRIVIAL = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement)
 
 
@@ -72,15 +72,15 @@ def _assembled(device: Device, instr: Instruction, cut: Tiling, piece: Array, sh
     regions, places = cut.manual.positions, (cut.tiles * cut.unreduced).positions
     members = [p for p, region in enumerate(regions) if region == regions[device.partition]]
     peers = _peers(device, members)
-    parcels = device.exchange(f"region {instr.serial}", instr.name, dict.fromkeys(peers, (piece,)), peers)
-    pieces = {places[member]: parcel[0] for member, parcel in reversed(list(zip(members, parcels, strict=True)))}
+    payloads = device.exchange(f"region {instr.serial}", instr.name, dict.fromkeys(peers, (piece,)), peers)
+    pieces = {places[member]: payload[0] for member, payload in reversed(list(zip(members, payloads, strict=True)))}
     return cut.assemble([pieces[place] for place in places], shape)
 
 
 def _computed_once(instr: Instruction, step: PreparedRule) -> PreparedRule:
     key = f"global {instr.serial}"
 
-    def hand_round(run: Run, *operands: Value) -> Value:
+    def broadcast(run: Run, *operands: Value) -> Value:
         device = run.device
         first, *others = _peers(device, range(device.grid.partitions))
         if device.id != first:
@@ -91,13 +91,13 @@ def _computed_once(instr: Instruction, step: PreparedRule) -> PreparedRule:
         device.exchange(key, instr.name, dict.fromkeys(others, flatten(value)), others)
         return value
 
-    return hand_round
+    return broadcast
 
 
 def _global_instructions(module: Module) -> set[Instruction]:
-    """Those that all partitions reach in step, with the same operands, and that need no other partition."""
+    """Those that all partitions reach in lockstep, with the same operands, and that need no other partition."""
     depths: dict[Instruction, int] = {}
-    aware: set[Instruction] = set()  # of the device that they run on, or they call one that is
+    aware: set[Instruction] = set()  # their result depends on the device, directly or through a callee
     aware_bodies: set[Computation] = set()
     computations = module.computations()
     for computation in computations:
@@ -107,14 +107,14 @@ def _global_instructions(module: Module) -> set[Instruction]:
                 aware.add(instr)
                 aware_bodies.add(computation)
     found: set[Instruction] = set()
-    out_of_step: set[Computation] = set()
+    divergent: set[Computation] = set()
     for computation in reversed(computations):
         for instr in computation:
-            is_uniform = computation not in out_of_step and not depths[instr]
+            is_uniform = computation not in divergent and not depths[instr]
             if is_uniform and instr not in aware:
                 found.add(instr)
             if not (is_uniform and instr in aware and instr.op.traits & Trait.CONTROL_FLOW):
-                out_of_step.update(instr.op.callees)
+                divergent.update(instr.op.callees)
     return found
 
 

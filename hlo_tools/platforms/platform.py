@@ -44,7 +44,7 @@ class Platform:
     required: frozenset[str] = frozenset()  # the passes of the pipeline that no option switches off
     stages: Mapping[str, Stage] = field(default_factory=dict)  # besides `hlo`, which every platform has
     foreign: bool = False  # the compiler is not ours: it has passes of its own, and may crash
-    divides: Callable[[Module], bool] = lambda module: False  # whether each partition of this global module runs
+    divides: Callable[[Module], bool] = lambda module: False  # whether a global module runs on all partitions
     partitioner: tuple[str, ...] = ()  # the passes that come first if so; with none, each gets the whole module
     own_calls: tuple[str, ...] = ()  # the library calls that it runs itself, so that they are not expanded
 
@@ -97,7 +97,7 @@ class Platform:
     def _compile_or_explain(
         self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
     ) -> Executable:
-        """A library call that could not be expanded is refused as unknown. Its expansion can say more."""
+        """A library call that could not be expanded fails as unknown. Expanding it again gives a better error."""
         try:
             return self._compile(module, options, observers, dump)
         except HloError as error:
@@ -159,7 +159,7 @@ class Platform:
         return dataclasses.replace(self, pipeline=(spec, *self.pipeline))
 
     def for_running(self, options: Options) -> Options:
-        """The options with what only the hardware can tell. Raises HloError if this machine cannot run the platform."""
+        """The options, completed from the hardware. Raises HloError if this machine cannot run the platform."""
         return options
 
     def with_signature(self, module: Module, executable: Executable) -> Executable:

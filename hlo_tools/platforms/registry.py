@@ -17,8 +17,8 @@ def transforms(specs: Iterable[str] = ()) -> Platform:
     return Platform("transforms", compile_nothing, tuple(specs))
 
 
-def _imported(home: str, attribute: str = "PLATFORM") -> Callable[[], Platform]:
-    return lambda: getattr(importlib.import_module(f"hlo_tools.platforms.{home}"), attribute)
+def _imported(file: str, attribute: str = "PLATFORM") -> Callable[[], Platform]:
+    return lambda: getattr(importlib.import_module(f"hlo_tools.platforms.{file}"), attribute)
 
 
 # Each is made when it is first asked for, so that a command imports only the compiler that it uses.
@@ -49,7 +49,7 @@ def register_later(name: str, make: Callable[[], Platform]) -> None:
 def find(name: str) -> Platform:
     """The platform of that name, in any letter case, with the passes that plug-ins have put into its pipeline."""
     platform = _as_registered(name)
-    pipeline = extended(platform.name.lower(), platform.pipeline, _host_of_passes)
+    pipeline = extended(platform.name.lower(), platform.pipeline, _extensible_name)
     return platform if pipeline == platform.pipeline else dataclasses.replace(platform, pipeline=pipeline)
 
 
@@ -63,8 +63,8 @@ def _true_name(name: str) -> str:
     return _SYNONYMS.get(name.lower(), name.lower())
 
 
-def _host_of_passes(name: str) -> str | None:
-    """The interpreter is the judge, so it runs no pass."""
+def _extensible_name(name: str) -> str | None:
+    """The true name of a platform that takes inserted passes. The interpreter is the reference, so it takes none."""
     name = _true_name(name)
     return name if name.partition(":")[0] in _PLATFORMS.keys() - {"interpreter", "transforms"} else None
 

@@ -14,7 +14,7 @@ _SHOWN_FRAMES = 6
 
 @contextlib.contextmanager
 def blaming(what: str, plugin: str) -> Iterator[None]:
-    """Whatever the block raises is the plug-in's fault, but for an HloError of its own, which refuses the input."""
+    """Turn what the block raises into a PluginError. An HloError that the plug-in raises itself rejects the input."""
     try:
         yield
     except (PluginError, PlatformCrash, MemoryError):
@@ -26,8 +26,8 @@ def blaming(what: str, plugin: str) -> Iterator[None]:
         raise fault(what, plugin, f"raised {described(error)}") from error
 
 
-def fault(what: str, plugin: str, deed: str) -> PluginError:
-    return PluginError(f"{what} of the plug-in {plugin} {deed}")
+def fault(what: str, plugin: str, problem: str) -> PluginError:
+    return PluginError(f"{what} of the plug-in {plugin} {problem}")
 
 
 def described(error: BaseException) -> str:

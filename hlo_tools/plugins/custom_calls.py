@@ -13,7 +13,7 @@ from hlo_tools.plugins.loading import commit, registrant
 
 if TYPE_CHECKING:
     from hlo_tools.ir.types import Array
-    from hlo_tools.runtime.host.libraries import Call, Routine
+    from hlo_tools.runtime.host.libraries import CustomCallSite, Routine
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -49,7 +49,7 @@ def _check_name(target: object) -> None:
         raise HloError(f"{target!r} cannot name a custom-call target", hint='write @register_custom_call("my_target")')
 
 
-def _register(target: str, prepare: Callable[[Call], Routine]) -> None:
+def _register(target: str, prepare: Callable[[CustomCallSite], Routine]) -> None:
     from hlo_tools.interpreter.calls import BUILT_IN_TARGETS
     from hlo_tools.runtime.host import libraries
 
@@ -58,7 +58,7 @@ def _register(target: str, prepare: Callable[[Call], Routine]) -> None:
     libraries.FOREIGN_TARGETS[target] = prepare
 
 
-def _python_routine(function: Callable[..., object], plugin: str, call: Call) -> Routine:
+def _python_routine(function: Callable[..., object], plugin: str, call: CustomCallSite) -> Routine:
     from hlo_tools.plugins.results import checked_arrays
 
     what = f"the custom-call target {call.op.custom_call_target!r}"

@@ -20,7 +20,7 @@ GROUP = "hlo_tools.plugins"
 _lock = threading.RLock()
 _discovered = False
 _files: list[str] = []
-_importing: list[tuple[str, list[Callable[[], None]]]] = []  # each plug-in on the way, with what it has registered
+_importing: list[tuple[str, list[Callable[[], None]]]] = []  # each plug-in being imported, with what it has registered
 
 
 def discover() -> None:
@@ -44,7 +44,7 @@ def discover() -> None:
 
 
 def load_file(path: str) -> None:
-    """Load a Python file, once. It comes after the installed plug-ins, so that it may stand in for one."""
+    """Load a Python file, once. It comes after the installed plug-ins, so that it may override one."""
     discover()
     whole = os.path.realpath(path)
     if not os.path.isfile(whole):
@@ -69,7 +69,7 @@ def registrant() -> str:
 
 
 def commit(register: Callable[[], None]) -> None:
-    """Register something: at once, or when the plug-in that is being imported has come to its end."""
+    """Register something: at once, or when the plug-in that is being imported has been imported without error."""
     if _importing:
         _importing[-1][1].append(register)
     else:

@@ -1,4 +1,4 @@
-"""Passes and simplifier rules from plug-ins. Each is checked as it returns, so that no later pass takes the blame."""
+"""Passes and simplifier rules from plug-ins. Each is checked as it returns, so that an error names the right pass."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ def register_pass(
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise HloError(f"{name!r} cannot name a pass", hint='write @register_pass("my-pass")')
-    homes = [platforms] if isinstance(platforms, str) else list(platforms)
-    if (before and after) or ((before or after) and not homes):
+    targets = [platforms] if isinstance(platforms, str) else list(platforms)
+    if (before and after) or ((before or after) and not targets):
         raise HloError(f"the pass {name} may have one of `before` and `after`, and only together with `platforms`")
     plugin = registrant()
 
@@ -50,7 +50,7 @@ def register_pass(
             from hlo_tools.platforms.insertions import Insertion, insert
 
             registry.register(entry)
-            insert(entry, [Insertion(home, before, after) for home in homes])
+            insert(entry, [Insertion(target, before, after) for target in targets])
 
         commit(register)
         return function

@@ -21,7 +21,7 @@ from hlo_tools.runtime.program import COPY, FINISHED, Action, Program, Space
 Launcher = Callable[[list[int], int], None]
 
 
-class _Allocation:
+class _DeviceAllocation:
     """Device memory, which is freed once nothing refers to this."""
 
     def __init__(self, driver: Memory, nbytes: int) -> None:
@@ -29,10 +29,10 @@ class _Allocation:
         weakref.finalize(self, driver.free, self.address).atexit = False  # by then the driver may have shut down
 
 
-class _Frame(NamedTuple):
+class _DeviceFrame(NamedTuple):
     """The memory of one run at a time, and the addresses in it."""
 
-    memory: _Allocation
+    memory: _DeviceAllocation
     table: list[int]
     arguments: list[int]
     results: list[int]
@@ -46,18 +46,18 @@ class HostDrivenExecutor:
         self._driver, self._launchers, self._result_shapes = driver, launchers, program.results
         self._host_functions = [(HostFunction(call.instr), call.slot) for call in program.host_calls]
         self._constant_offsets, constant_bytes = _end_to_end(map(len, program.constants), 0)
-        self._constants = _Allocation(driver, constant_bytes)
+        self._constants = _DeviceAllocation(driver, constant_bytes)
         for offset, data in zip(self._constant_offsets, program.constants, strict=True):
             driver.upload(self._constants.address + offset, np.frombuffer(data, np.uint8))
         self._argument_offsets, end = _end_to_end(program.argument_bytes, program.arena_bytes)
-        # The device has its own copy of each argument, so a result may always take the place that it is offered.
+        # The device has its own copy of each argument, so a result may always overwrite the argument it aliases.
         donors = program.donations
         sizes = [shape.nbytes * (donor is None) for shape, donor in zip(program.results, donors, strict=True)]
         own, self._frame_bytes = _end_to_end(sizes, end)
         self._result_offsets = [
             at if x is None else self._argument_offsets[x] for at, x in zip(own, donors, strict=True)
         ]
-        self._idle_frames: list[_Frame] = []
+        self._idle_frames: list[_DeviceFrame] = []
         self.temp_bytes = program.arena_bytes + program.scratch_bytes
 
     def run(self, args: list[Array], donate: bool, feeds: Feeds | None) -> list[Array]:
@@ -122,11 +122,11 @@ class HostDrivenExecutor:
             self._driver.download(array, address)
         return arrays
 
-    def _take_frame(self) -> _Frame:
+    def _take_frame(self) -> _DeviceFrame:
         try:
             return self._idle_frames.pop()
         except IndexError:
-            memory = _Allocation(self._driver, self._frame_bytes)
+            memory = _DeviceAllocation(self._driver, self._frame_bytes)
         listed = {
             Space.CONSTANT: [self._constants.address + offset for offset in self._constant_offsets],
             Space.ARGUMENT: [memory.address + offset for offset in self._argument_offsets],
@@ -134,7 +134,7 @@ class HostDrivenExecutor:
         }
         bases = {Space.NUMBER: 0, Space.ARENA: memory.address}
         table = [listed[space][at] if space in listed else bases[space] + at for space, at in self._table]
-        return _Frame(memory, table, listed[Space.ARGUMENT], listed[Space.RESULT])
+        return _DeviceFrame(memory, table, listed[Space.ARGUMENT], listed[Space.RESULT])
 
 
 def _end_to_end(sizes: Iterable[int], end: int) -> tuple[list[int], int]:

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from hlo_tools.errors import HloError
-from hlo_tools.runtime.distributed.mpi import _Bytes, join
+from hlo_tools.runtime.distributed.mpi import _RawArray, join
 
 MPIEXEC = shutil.which("mpiexec.gforker", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpich")
@@ -133,7 +133,7 @@ def test_results_do_not_depend_on_the_number_of_tasks(shell, start, tasks, platf
 def test_arrays_of_any_type_travel_outside_the_pickle(dtype):
     x, buffers = (np.arange(6000).reshape(2, -1) % 7).astype(dtype), []
     parcel = [x, x[:, ::2], x[1, 1, ...], x[:0]]
-    message = pickle.dumps(list(map(_Bytes, parcel)), 5, buffer_callback=buffers.append)
+    message = pickle.dumps(list(map(_RawArray, parcel)), 5, buffer_callback=buffers.append)
     received = pickle.loads(message, buffers=buffers)
     assert len(message) < 1000
     assert np.shares_memory(received[0], x)

@@ -8,7 +8,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools import Feeds, HloError
-from hlo_tools.runtime.distributed.devices import _Team
+from hlo_tools.runtime.distributed.devices import _DeviceScheduler
 
 pytestmark = pytest.mark.parametrize("platform", ["interpreter", "cpu"])
 
@@ -191,8 +191,10 @@ def test_transfers_with_the_host_use_the_feeds(platform, header):
 
 @pytest.mark.parametrize(("devices", "size"), [(32, 3), (32, 1001), (4, 10001)])
 def test_an_all_reduce_sends_little_and_keeps_its_order(platform, devices, size, monkeypatch):
-    sent, post = [], _Team.post
-    monkeypatch.setattr(_Team, "post", lambda team, x: (sent.extend(x.parcels.values()), post(team, x)))
+    sent, post = [], _DeviceScheduler.post
+    monkeypatch.setattr(
+        _DeviceScheduler, "post", lambda scheduler, x: (sent.extend(x.payloads.values()), post(scheduler, x))
+    )
     rows = tree = np.random.default_rng(0).standard_normal((devices, size), np.float32)
     while len(tree) > 1:
         tree = tree[::2] - tree[1::2]

@@ -72,8 +72,8 @@ def loop():
 
 def test_the_host_drives_a_loop_and_leaves_the_arguments_alone(loop):
     x = X.copy()
-    for turns in (0, 1, 4):
-        np.testing.assert_array_equal(loop.run([np.int32(turns), x])[0], X[:: (-1) ** turns] * 2**turns)
+    for iterations in (0, 1, 4):
+        np.testing.assert_array_equal(loop.run([np.int32(iterations), x])[0], X[:: (-1) ** iterations] * 2**iterations)
     np.testing.assert_array_equal(x, X)
 
 
@@ -106,7 +106,7 @@ def test_arrays_stay_in_one_arena_that_is_reused_and_freed():
     before = driver.calls.copy()
     executable.run([np.int32(9), X])
     moved = driver.calls - before
-    assert (moved["allocate"], moved["upload"], moved["download"]) == (0, 2, 10 + 1)  # each verdict, and the result
+    assert (moved["allocate"], moved["upload"], moved["download"]) == (0, 2, 10 + 1)  # each predicate, and the result
     freed = []
     driver = Counting()
     driver.free = freed.append

@@ -22,7 +22,7 @@ def forget_plugins(monkeypatch):
     for owner, name in [
         (passes, "_TABLE"),
         (platforms, "_PLATFORMS"),
-        (insertions, "_WANTED"),
+        (insertions, "_INSERTIONS"),
         (libraries, "FOREIGN_TARGETS"),
         (child, "PREPARATIONS"),
         (loading, "_files"),

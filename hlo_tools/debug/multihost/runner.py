@@ -21,7 +21,7 @@ from hlo_tools.ir.verifier import verify
 from hlo_tools.options import Options
 from hlo_tools.platforms.distributed import MOST_DEVICES
 from hlo_tools.platforms.registry import find
-from hlo_tools.runtime.distributed.mpi import Job
+from hlo_tools.runtime.distributed.mpi import ProcessGroup
 from hlo_tools.runtime.memory import require_memory, total_bytes
 
 
@@ -42,7 +42,7 @@ class MultihostSettings:
 class LocalRunner:
     """A module, compiled for the devices of this task. All tasks must call `run` equally often."""
 
-    def __init__(self, loaded: Loaded, settings: MultihostSettings, job: Job) -> None:
+    def __init__(self, loaded: Loaded, settings: MultihostSettings, job: ProcessGroup) -> None:
         self._loaded, self._settings, self._job = loaded, settings, job
         self._module, warnings = _prepared(loaded, settings)
         self._count = self._module.replica_count * self._module.num_partitions
@@ -105,7 +105,7 @@ def _prepared(loaded: Loaded, settings: MultihostSettings) -> tuple[Module, list
     return module, fill_elided_constants(module) if loaded.arguments is None else []
 
 
-def _own_devices(count: int, only: int | None, job: Job) -> range:
+def _own_devices(count: int, only: int | None, job: ProcessGroup) -> range:
     if count > MOST_DEVICES * job.tasks:
         raise HloError(f"{count} devices are too many for {job.tasks} task(s): each runs at most {MOST_DEVICES}")
     if only is not None:

@@ -107,12 +107,12 @@ class _Expansion:
         ]
 
     def _collect(self, operands: Sequence[Instruction], scatters: bool) -> list[Instruction]:
-        from hlo_tools.runtime.distributed.collectives import COLLECT_TARGET, Meeting, collect_config
+        from hlo_tools.runtime.distributed.collectives import COLLECT_TARGET, Rendezvous, collect_config
 
         shape = TupleShape(x.array.with_dims((self._sizes[-1], *x.array.dims[scatters:])) for x in operands)
         op = ops.CustomCall(COLLECT_TARGET, custom_call_has_side_effect=True)
         call = self._b.emit(op, *operands, shape=shape.without_layout())
-        call.backend_config = collect_config(Meeting.at(self._instr), self._groups, scatters)
+        call.backend_config = collect_config(Rendezvous.at(self._instr), self._groups, scatters)
         self.collects.append(call)
         return [self._b.element(call, i) for i in range(len(operands))]
 

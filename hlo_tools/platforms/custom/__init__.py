@@ -1,1 +1,1 @@
-"""The two ways in for a backend from outside: a list of the operations that it has, or the loop IR."""
+"""Plug-in platforms. One compiles modules of the operations that it lists, and one renders the loop IR."""

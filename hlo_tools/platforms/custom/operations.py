@@ -24,8 +24,8 @@ from hlo_tools.runtime.feeds import Feeds
 if TYPE_CHECKING:
     from hlo_tools.platforms.dumps.files import Dump
 
-Running = Callable[[list[Array]], list[Array]]
-Compiler = Callable[[Module], Running]
+RunFunction = Callable[[list[Array]], list[Array]]
+CompileFunction = Callable[[Module], RunFunction]
 
 _GIVEN = frozenset(op.opcode for op in (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement))
 
@@ -68,7 +68,7 @@ _PIPELINE = ("prepare-for-codegen", *_LOWERING, "call-inliner", "tuple-simplifie
 
 def module_platform(
     name: str,
-    compile: Compiler,
+    compile: CompileFunction,
     *,
     operations: Iterable[str] | None = None,
     passes: Sequence[str] = (),
@@ -77,7 +77,7 @@ def module_platform(
     """Without `operations`, the module goes through `passes` alone."""
 
     def build(module: Module, options: Options) -> Executable:
-        return _Foreign(module, compile)
+        return _PluginExecutable(module, compile)
 
     def of_module(render: Callable[[Module], str]) -> Stage:
         return lambda module, options: render(module)
@@ -90,17 +90,17 @@ def module_platform(
         hint = nearest_hint(unknown, OPCODES)
         raise HloError(f"platform {name} lists {unknown!r}, which is not an opcode", hint=hint)
     required = frozenset(spec.partition("{")[0] for spec in _PIPELINE)
-    return _Restricted(name, build, (*_PIPELINE, *passes), required, shown, operations=had | _GIVEN)
+    return _RestrictedPlatform(name, build, (*_PIPELINE, *passes), required, shown, operations=had | _GIVEN)
 
 
 @dataclass(frozen=True)
-class _Restricted(CompiledPlatform):
+class _RestrictedPlatform(CompiledPlatform):
     divides: Callable[[Module], bool] = lambda module: False  # it has one device
     operations: frozenset[str] = frozenset()
 
     def _optimize(self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None) -> Module:
         present = {instr.op.opcode for instr in module.instructions()}
-        module = super()._optimize(module, options, [*observers, _Keeper(self.operations)], dump)
+        module = super()._optimize(module, options, [*observers, _ExpansionFilter(self.operations)], dump)
         lacking = {x.op.opcode: x for x in module.instructions() if x.op.opcode not in self.operations}
         for opcode, instr in lacking.items():
             needed = opcode if opcode in present else f"{opcode}, which the expansion of this instruction needs"
@@ -109,8 +109,8 @@ class _Restricted(CompiledPlatform):
         return module
 
 
-class _Keeper(Observer):
-    """Holds the expanders back from the operations that the platform has."""
+class _ExpansionFilter(Observer):
+    """Stops the expanders from rewriting the operations that the platform has."""
 
     def __init__(self, operations: frozenset[str]) -> None:
         self._operations = operations
@@ -125,8 +125,8 @@ class _Keeper(Observer):
         return instr.op.opcode not in self._kept
 
 
-class _Foreign(Executable):
-    def __init__(self, module: Module, compile: Compiler) -> None:
+class _PluginExecutable(Executable):
+    def __init__(self, module: Module, compile: CompileFunction) -> None:
         super().__init__(module)
         self._run = compile(module)
 

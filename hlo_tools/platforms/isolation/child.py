@@ -25,12 +25,12 @@ from hlo_tools.errors import HloError, InternalError, PlatformCrash
 
 _Result = TypeVar("_Result")
 
-_LAST_WORDS = 12  # how many lines of a dead child's stderr its verdict quotes
+_STDERR_LINES = 12  # of a crashed child, quoted in the error
 _LONGEST_WAIT = 1e6  # in seconds; much more overflows the system call
 _BOOT = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve(*map(int, sys.argv[1:3]))"
 _CALLBACK = b"?"  # it starts a message that is a call to the parent, not a reply; no pickle starts so
 
-# What a child does before each call, to come by what its parent has loaded. Each must pickle, and bear repeating.
+# What a child does before each call, to load what its parent has loaded. Each must pickle and be idempotent.
 PREPARATIONS: dict[str, Callable[[], None]] = {}
 
 
@@ -67,12 +67,12 @@ class Child:
                 raise PlatformCrash(f"{self.name} timed out after {timeout:g} s", timed_out=True) from None
             except (EOFError, OSError):
                 self._process = None
-                raise PlatformCrash(f"{self.name} crashed: {process.obituary()}") from None
+                raise PlatformCrash(f"{self.name} crashed: {process.crash_report()}") from None
             except BaseException:  # as on Ctrl-C; its reply would be taken for that of the next call
                 self.close()
                 raise
-            if said := process.take_stderr():
-                sys.stderr.write(said)
+            if text := process.take_stderr():
+                sys.stderr.write(text)
         result: _Result = _unwrap(reply)
         return result
 
@@ -81,10 +81,10 @@ class Child:
         if process:
             process.end()
 
-    def _disown(self) -> None:
+    def _detach(self) -> None:
         """In a fork of the parent, which must neither talk to the process nor keep it alive."""
         if self._process:
-            self._process.disown()
+            self._process.detach()
         self._process, self._lock = None, threading.Lock()
 
 
@@ -131,19 +131,19 @@ class _Process:
 
     def take_stderr(self) -> str:
         self._stderr.seek(0)
-        said = self._stderr.read()
+        text = self._stderr.read()
         self._stderr.seek(0)
         self._stderr.truncate()
-        return said.decode(errors="replace")
+        return text.decode(errors="replace")
 
-    def obituary(self) -> str:
-        """How the process ended, and the last that it said, stack frames aside."""
+    def crash_report(self) -> str:
+        """How the process ended, and the last lines of its stderr, without stack frames."""
         lines = [line for line in self.take_stderr().splitlines() if not line.lstrip().startswith("@")]
         status = self.end() or 0
         cause = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-        return "\n  ".join([cause, *(line[:400] for line in lines[-_LAST_WORDS:])])
+        return "\n  ".join([cause, *(line[:400] for line in lines[-_STDERR_LINES:])])
 
-    def disown(self) -> None:
+    def detach(self) -> None:
         self.end.detach()
         self._connection.close()
         self._held.close()
@@ -161,16 +161,16 @@ _parents: list[Connection] = []  # ours is the last; a fork inherits those of it
 _children: weakref.WeakSet[Child] = weakref.WeakSet()
 
 
-def _disown_children() -> None:
+def _detach_children() -> None:
     for child in _children:
-        child._disown()
+        child._detach()
 
 
-os.register_at_fork(after_in_child=_disown_children)
+os.register_at_fork(after_in_child=_detach_children)
 
 
 def serve(channel: int, lifeline: int) -> NoReturn:
-    """The life of the child."""
+    """The child's main loop."""
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to both, and the parent decides
         _die_with_parent(lifeline)

@@ -1,4 +1,4 @@
-"""Anyone's LLVM IR to PTX. LLVM ends the process on IR that it cannot compile, so it gets a process of its own."""
+"""A user's LLVM IR to PTX. LLVM ends the process on IR that it cannot compile, so it gets a process of its own."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hlo_tools.platforms.isolation.child import Child
 
 _BITCODE = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 _PTX_VERSION = 87  # later than our own kernels need, since others may use recent intrinsics
-_COMPLAINT = re.compile(r"^\s*(?:LLVM ERROR|error): (.*)", re.MULTILINE)
+_DIAGNOSTIC = re.compile(r"^\s*(?:LLVM ERROR|error): (.*)", re.MULTILINE)
 
 
 def foreign_ptx(data: bytes, name: str, device: GpuModel, *, level: int = 3, timeout: float | None = None) -> str:
@@ -22,12 +22,12 @@ def foreign_ptx(data: bytes, name: str, device: GpuModel, *, level: int = 3, tim
     try:
         return child.call(_compile, data, name, device, level, timeout=timeout)
     except PlatformCrash as crash:
-        if not (complaint := _COMPLAINT.search(str(crash))):
+        if not (diagnostic := _DIAGNOSTIC.search(str(crash))):
             raise
         hint = None
-        if "libcall" in complaint[1] or "external symbol" in complaint[1].lower():
+        if "libcall" in diagnostic[1] or "external symbol" in diagnostic[1].lower():
             hint = "a GPU has no C library: link a definition in, or use an llvm.nvvm.* intrinsic"
-        raise HloError(f"{name} cannot be compiled for {device.arch}: {complaint[1]}", hint=hint) from None
+        raise HloError(f"{name} cannot be compiled for {device.arch}: {diagnostic[1]}", hint=hint) from None
     finally:
         child.close()
 

@@ -1,4 +1,4 @@
-"""Any platform with its compiler and its runs in a child process, where a crash or a hang is only a verdict.
+"""Any platform with its compiler and its runs in a child process, where a crash or a hang becomes a PlatformCrash.
 
 Our passes are Python, so they stay here, and with them their observers and dumps. The module travels as text.
 """
@@ -37,10 +37,10 @@ def guarded(platform: Platform, timeout: float | None = None) -> Platform:
 
 def isolated(platform: Platform, timeout: float | None = None) -> Platform:
     """It raises PlatformCrash if the child dies, or if one compilation or one run takes over `timeout` seconds."""
-    return dataclasses.replace(platform, compile=_Compiler(_home_of(platform), timeout))
+    return dataclasses.replace(platform, compile=_RemoteCompiler(_process_of(platform), timeout))
 
 
-class _Home:
+class _CompilerProcess:
     """The process of one compiler."""
 
     def __init__(self, platform: Platform) -> None:
@@ -52,35 +52,35 @@ class _Home:
         _inherited[id(compile)] = compile
 
 
-_homes: dict[int, _Home] = {}
+_processes: dict[int, _CompilerProcess] = {}
 _inherited: dict[int, _Compile] = {}
 _handles = itertools.count()
 
 
-def _home_of(platform: Platform) -> _Home:
-    if isinstance(platform.compile, _Compiler):
-        return platform.compile.home
-    if id(platform.compile) not in _homes:
-        _homes[id(platform.compile)] = _Home(platform)
-    return _homes[id(platform.compile)]
+def _process_of(platform: Platform) -> _CompilerProcess:
+    if isinstance(platform.compile, _RemoteCompiler):
+        return platform.compile.process
+    if id(platform.compile) not in _processes:
+        _processes[id(platform.compile)] = _CompilerProcess(platform)
+    return _processes[id(platform.compile)]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Compiler:
-    home: _Home
+class _RemoteCompiler:
+    process: _CompilerProcess
     timeout: float | None
 
     def __call__(self, module: Module, options: Options) -> Executable:
-        return _Remote(self, module, options)
+        return _RemoteExecutable(self, module, options)
 
 
-class _Order(NamedTuple):
+class _CompileRequest(NamedTuple):
     compile: _Compile | int
     text: str
     options: Options
 
 
-class _Queues(NamedTuple):
+class _FeedServer(NamedTuple):
     """What the child calls for the feeds of its devices."""
 
     feeds: Mapping[int, Feeds]
@@ -92,23 +92,23 @@ class _Queues(NamedTuple):
         self.feeds[device].put(leaves)
 
 
-class _Remote(Executable):
+class _RemoteExecutable(Executable):
     """Stands for an executable in the child, which is compiled again if the child has been replaced."""
 
-    def __init__(self, compiler: _Compiler, module: Module, options: Options) -> None:
+    def __init__(self, compiler: _RemoteCompiler, module: Module, options: Options) -> None:
         super().__init__(module)
-        self._home, self._timeout, self._handle = compiler.home, compiler.timeout, next(_handles)
-        self._order = _Order(self._home.compile, module.to_text(), options)
+        self._process, self._timeout, self._handle = compiler.process, compiler.timeout, next(_handles)
+        self._request = _CompileRequest(self._process.compile, module.to_text(), options)
         self._places = {instr.name: instr.place for instr in module.instructions()}
-        weakref.finalize(self, self._home.dropped.append, self._handle)
+        weakref.finalize(self, self._process.dropped.append, self._handle)
         self._compile()
 
     def _compile(self) -> None:
-        dropped = [self._home.dropped.popleft() for _ in range(len(self._home.dropped))]
-        self.temp_bytes, self.remarks = self._call("compiling", _compile_there, self._order, dropped)
+        dropped = [self._process.dropped.popleft() for _ in range(len(self._process.dropped))]
+        self.temp_bytes, self.remarks = self._call("compiling", _compile_in_child, self._request, dropped)
 
     def _execute(self, args: list[Array], donate: bool, feeds: Feeds | None) -> list[Array]:
-        while (results := self._call("running", _run_there, args, host=_Queues({0: feeds or Feeds()}))) is None:
+        while (results := self._call("running", _run_in_child, args, host=_FeedServer({0: feeds or Feeds()}))) is None:
             self._compile()
         return results
 
@@ -117,13 +117,13 @@ class _Remote(Executable):
     ) -> list[list[Array]]:
         if transport:
             raise HloError("a platform in a child process cannot reach the devices of other processes")
-        while (results := self._call("running", _run_devices_there, grid, args, host=_Queues(feeds))) is None:
+        while (results := self._call("running", _run_devices_in_child, grid, args, host=_FeedServer(feeds))) is None:
             self._compile()
         return results
 
     def _call(self, doing: str, function: Callable[..., _Result], *args: object, host: object = None) -> _Result:
         try:
-            return self._home.child.call(function, self._handle, *args, timeout=self._timeout, host=host)
+            return self._process.child.call(function, self._handle, *args, timeout=self._timeout, host=host)
         except PlatformCrash as crash:
             raise PlatformCrash(f"{doing} {self._name}: {crash}", crash.timed_out) from None
         except HloError as error:
@@ -142,19 +142,19 @@ class _Remote(Executable):
 _executables: dict[int, Executable] = {}
 
 
-def _compile_there(handle: int, order: _Order, dropped: list[int]) -> tuple[int, tuple[str, ...]]:
+def _compile_in_child(handle: int, request: _CompileRequest, dropped: list[int]) -> tuple[int, tuple[str, ...]]:
     for old in dropped:
         _executables.pop(old, None)
-    compile = _inherited[order.compile] if isinstance(order.compile, int) else order.compile
-    executable = _executables[handle] = compile(parse_module(order.text, "<module>"), order.options)
+    compile = _inherited[request.compile] if isinstance(request.compile, int) else request.compile
+    executable = _executables[handle] = compile(parse_module(request.text, "<module>"), request.options)
     return executable.temp_bytes, executable.remarks
 
 
-def _run_there(handle: int, args: list[Array]) -> list[Array] | None:
+def _run_in_child(handle: int, args: list[Array]) -> list[Array] | None:
     return _executables[handle].run(args, feeds=_ParentFeeds()) if handle in _executables else None
 
 
-def _run_devices_there(handle: int, grid: Grid, args: Mapping[int, list[Array]]) -> list[list[Array]] | None:
+def _run_devices_in_child(handle: int, grid: Grid, args: Mapping[int, list[Array]]) -> list[list[Array]] | None:
     if handle not in _executables:
         return None
     return _executables[handle]._execute_devices(grid, args, {id: _ParentFeeds(id) for id in args}, None)

@@ -15,7 +15,7 @@ from hlo_tools.runtime.host.callbacks import is_callback, reached_error
 
 
 class Callbacks:
-    """Making it edits the module. Each function stops the run."""
+    """The constructor edits the module. Each function raises an error that ends the run."""
 
     def __init__(self, module: Module, backend: str) -> None:
         self.functions: list[Callable[..., object]] = []

@@ -1,4 +1,4 @@
-"""Expanding what the installed jaxlib lacks, and nothing else: XLA is the one on trial."""
+"""Expanding what the installed jaxlib lacks, and nothing else: XLA is the compiler under test."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def expand_what_is_lacking(module: Module, backend: str) -> list[str]:
 
 
 def _is_suspect(instr: Instruction) -> bool:
-    """Only these cost a probe."""
+    """Only these need a probe compilation."""
     match instr.op:
         case ops.CustomCall():
             return instr.op.custom_call_target.startswith("cpu_") and expansion_of(instr) is not None

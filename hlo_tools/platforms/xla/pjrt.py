@@ -26,7 +26,7 @@ _WRONG_TYPE = re.compile(r"While setting option (\w+)")
 _LONGEST_MESSAGE = 1000  # XLA's may quote the whole module
 
 
-class Program:
+class PjrtExecutable:
     """An HloModuleProto compiled for the first devices of a backend. Tuples are flattened both ways."""
 
     def __init__(

@@ -46,10 +46,10 @@ class XlaExecutable(Executable):
         self._callbacks = Callbacks(module, backend)
         # Not as text: XLA prints the constant -0.0 as `-0`, as we do, but reads that as +0.0.
         proto = module.to_proto_bytes()
-        self.program = pjrt.Program(proto, backend, flags_of(options), grid, shardy, self._callbacks.functions)
-        self._shards = Shards(module, grid, *self.program.shardings())
-        self.remarks = (*remarks, *(f"XLA has no compile option {name}" for name in self.program.ignored_flags))
-        self.temp_bytes = self.program.temp_bytes
+        self.loaded = pjrt.PjrtExecutable(proto, backend, flags_of(options), grid, shardy, self._callbacks.functions)
+        self._shards = Shards(module, grid, *self.loaded.shardings())
+        self.remarks = (*remarks, *(f"XLA has no compile option {name}" for name in self.loaded.ignored_flags))
+        self.temp_bytes = self.loaded.temp_bytes
 
     def _execute(self, args: list[Array], donate: bool, feeds: Feeds | None) -> list[Array]:
         return self._run([args])[0]
@@ -64,7 +64,7 @@ class XlaExecutable(Executable):
 
     def _run(self, replicas: Sequence[list[Array]]) -> list[list[Array]]:
         with self._callbacks.reporting():
-            results = self._shards.assemble(self.program.run(self._for_devices(replicas)))
+            results = self._shards.assemble(self.loaded.run(self._for_devices(replicas)))
         return [trim_results(self._results, own) for own in results]
 
     def _for_devices(self, replicas: Sequence[list[Array]]) -> list[list[Array]]:
@@ -72,7 +72,7 @@ class XlaExecutable(Executable):
 
     def timer(self, replicas: Sequence[list[Array]]) -> Callable[[], float]:
         """`run` copies its arrays both ways, which a benchmark must not count."""
-        return self.program.timer(self._for_devices(replicas))
+        return self.loaded.timer(self._for_devices(replicas))
 
 
 @cache
@@ -101,7 +101,7 @@ def _optimized(backend: str, module: Module, options: Options) -> str:
 def _optimized_here(backend: str, text: str, options: Options) -> str:
     from hlo_tools.formats.text import parse_module
 
-    return XlaExecutable(backend, parse_module(text, "<module>"), options).program.optimized_text()
+    return XlaExecutable(backend, parse_module(text, "<module>"), options).loaded.optimized_text()
 
 
 PLATFORM = platform_for("cpu")

@@ -1,4 +1,4 @@
-"""Making a module fit the one way into XLA that jaxlib offers, which leads through StableHLO."""
+"""Preparing a module for jaxlib, which converts it to StableHLO and back before XLA compiles it."""
 
 from __future__ import annotations
 

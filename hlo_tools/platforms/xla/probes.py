@@ -88,10 +88,10 @@ def _module_of(example: str) -> Module:
     return parse_module(f"HloModule probe {_CALLEES} ENTRY main {{ x = f32[2] parameter(0)  {example} }}", "<probe>")
 
 
-def _compiled(backend: str, module: Module) -> pjrt.Program | None:
+def _compiled(backend: str, module: Module) -> pjrt.PjrtExecutable | None:
     drop_unused_computations(module)
     module.name_uniquely()
     try:
-        return pjrt.Program(module.to_proto_bytes(), backend, _NO_DUMPS, Grid(1, 1), shardy=False)
+        return pjrt.PjrtExecutable(module.to_proto_bytes(), backend, _NO_DUMPS, Grid(1, 1), shardy=False)
     except UnsupportedError:
         return None

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.cpu.frames import Frame, Layout
-from hlo_tools.runtime.cpu.interrupts import run_aside
+from hlo_tools.runtime.cpu.frames import FrameLayout, RunFrame
+from hlo_tools.runtime.cpu.interrupts import run_interruptibly
 from hlo_tools.runtime.cpu.linker import NativeCode, link
 from hlo_tools.runtime.cpu.native import PAUSED, address_of, runtime_from
 from hlo_tools.runtime.cpu.stopwatch import Stopwatch
@@ -30,9 +30,9 @@ class CpuExecutor:
         self._is_parallel = any(step.action == Action.LAUNCH for step in program.steps)
         self.stopwatch = Stopwatch(program.timed)
         threads = self._runtime.threads if self._is_parallel else 1
-        self._layout = Layout.of(program, addresses | self._runtime.functions, self.stopwatch.address, threads)
+        self._layout = FrameLayout.of(program, addresses | self._runtime.functions, self.stopwatch.address, threads)
         self._name, self._results, self._donations = program.name, program.results, program.donations
-        self._idle_frames: list[Frame] = []
+        self._idle_frames: list[RunFrame] = []
         self._is_brief = False  # as far as the runs so far tell
         self.temp_bytes = self._layout.temp_bytes
 
@@ -48,11 +48,11 @@ class CpuExecutor:
             raise self._memory_error() from None
         arrays = (*args, *results)
         if not self._is_brief:
-            self._run_aside(frame, arrays, feeds or Feeds(), None, Device())
+            self._run_interruptibly(frame, arrays, feeds or Feeds(), None, Device())
         elif (request := self._runtime.start_on_arrays(frame.call, arrays)) != FINISHED:
             feeds, device = feeds or Feeds(), Device()
             if not self._serve(request, frame, feeds, time.monotonic() + _BRIEF_SECONDS, device):
-                self._run_aside(frame, arrays, feeds, PAUSED, device)
+                self._run_interruptibly(frame, arrays, feeds, PAUSED, device)
         self._idle_frames.append(frame)  # not after an interrupt, when a task may still be using it
         return results
 
@@ -69,13 +69,13 @@ class CpuExecutor:
         """Run on memory that the caller owns: the address of each argument, and then of each result."""
         self._run_in(self._take_frame(), addresses, Feeds(), Device())
 
-    def _run_in(self, frame: Frame, addresses: Sequence[int], feeds: Feeds, device: Device) -> None:
+    def _run_in(self, frame: RunFrame, addresses: Sequence[int], feeds: Feeds, device: Device) -> None:
         frame.buffers[:] = addresses
         self._serve(self._runtime.start(frame.address, address_of(frame.buffers)), frame, feeds, math.inf, device)
         self._idle_frames.append(frame)
 
-    def _run_aside(
-        self, frame: Frame, arrays: tuple[Array, ...], feeds: Feeds, request: int | None, device: Device
+    def _run_interruptibly(
+        self, frame: RunFrame, arrays: tuple[Array, ...], feeds: Feeds, request: int | None, device: Device
     ) -> None:
         """Start or resume a run that may be long. A thread costs too much for those that are known to be brief."""
 
@@ -84,10 +84,10 @@ class CpuExecutor:
             self._serve(first, frame, feeds, math.inf, device)
 
         self._is_brief, started = False, time.monotonic()
-        run_aside(work, frame.stop)
+        run_interruptibly(work, frame.stop)
         self._is_brief = request is None and time.monotonic() - started < _BRIEF_SECONDS
 
-    def _serve(self, request: int, frame: Frame, feeds: Feeds, deadline: float, device: Device) -> bool:
+    def _serve(self, request: int, frame: RunFrame, feeds: Feeds, deadline: float, device: Device) -> bool:
         """Native code returns for each host call, and now and then in a long loop. False if time ran out first."""
         while request != FINISHED:
             if request != PAUSED:
@@ -99,7 +99,7 @@ class CpuExecutor:
             request = self._runtime.resume(frame.address)
         return True
 
-    def _take_frame(self) -> Frame:
+    def _take_frame(self) -> RunFrame:
         pool = self._runtime.pool() if self._is_parallel else 0
         try:
             while (frame := self._idle_frames.pop()).pool != pool:  # it was made before a fork
@@ -107,7 +107,7 @@ class CpuExecutor:
         except IndexError:
             if self._needed_bytes() > memory_bytes():
                 raise self._memory_error() from None
-            frame = Frame(self._layout, self._results, pool)
+            frame = RunFrame(self._layout, self._results, pool)
         return frame
 
     def _needed_bytes(self) -> int:

@@ -20,7 +20,7 @@ _KEPT_BLOCKS = 3  # a caller that feeds each result to the next run needs two, a
 
 
 @dataclass(frozen=True)
-class Layout:
+class FrameLayout:
     """What all the frames of one executable have in common."""
 
     steps: Array
@@ -34,7 +34,7 @@ class Layout:
     threads: int
 
     @staticmethod
-    def of(program: Program[Any], addresses: Mapping[str, int], stopwatch: int, threads: int) -> Layout:
+    def of(program: Program[Any], addresses: Mapping[str, int], stopwatch: int, threads: int) -> FrameLayout:
         """`addresses` has those of the functions that the steps name."""
         steps = [(act, slot, addresses[to] if isinstance(to, str) else to, n) for act, slot, to, n in program.steps]
         constants = [np.frombuffer(data, np.uint8) for data in program.constants]
@@ -43,7 +43,7 @@ class Layout:
         table[is_constant] = np.array(list(map(address_of, constants)), np.int64)[table[is_constant]]
         table[spaces == Space.STOPWATCH] = stopwatch
         table[spaces == Space.RESULT] += len(program.argument_bytes)
-        return Layout(
+        return FrameLayout(
             steps=np.array(steps, np.int64),
             table=table,
             temporaries=np.flatnonzero(spaces == Space.ARENA),
@@ -60,12 +60,12 @@ class Layout:
         return self.arena_bytes + self.scratch_bytes * self.threads
 
 
-class Frame:
+class RunFrame:
     """One run at a time uses a frame. `address` is that of program.ll's %Frame, and `call` of python.ll's %Call."""
 
-    def __init__(self, layout: Layout, results: Sequence[ArrayShape], pool: int) -> None:
+    def __init__(self, layout: FrameLayout, results: Sequence[ArrayShape], pool: int) -> None:
         self.pool = pool
-        self.new_results = [_Recycler(x).take if x.nbytes >= _POOLED_BYTES else _allocator(x) for x in results]
+        self.new_results = [_ResultPool(x).take if x.nbytes >= _POOLED_BYTES else _allocator(x) for x in results]
         self._memory, offset = _aligned_block(layout.temp_bytes)
         arena = address_of(self._memory) + offset
         self.table = layout.table.copy()
@@ -83,7 +83,7 @@ class Frame:
         self._fields[-1] = 1
 
 
-class _Recycler:
+class _ResultPool:
     """Gives arrays of one shape, in the memory of an earlier one if nothing refers to that any longer."""
 
     def __init__(self, shape: ArrayShape) -> None:

@@ -1,4 +1,4 @@
-"""Letting Ctrl-C through. Python handles a signal on its main thread, and only while that is not in native code."""
+"""Interruptible runs. Python handles Ctrl-C on its main thread, and only while that is not in native code."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable
 
 _POLL_SECONDS = 0.05  # a signal that another thread receives does not wake the main one
-_PATIENCE_SECONDS = 0.3
+_JOIN_SECONDS = 0.3
 
 
-def run_aside(work: Callable[[], None], stop: Callable[[], None]) -> None:
+def run_interruptibly(work: Callable[[], None], stop: Callable[[], None]) -> None:
     """Do the work on a thread of its own, and wait for it here. If the wait is interrupted, call `stop`.
 
     Native code sees a request to stop between two tasks. A task that is very long ends by itself after we have left,
@@ -35,7 +35,7 @@ def run_aside(work: Callable[[], None], stop: Callable[[], None]) -> None:
             pass
     except BaseException:
         stop()
-        done.wait(_PATIENCE_SECONDS)
+        done.wait(_JOIN_SECONDS)
         raise
     thread.join()  # until then it refers to the results, whose memory could not be recycled
     if errors:

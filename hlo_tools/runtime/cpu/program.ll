@@ -45,7 +45,7 @@ run:
   ret i64 %request
 }
 
-; Gives the target of the RETURN step that it reaches, or -1 if loops have run for so long that the caller should look up.
+; Gives the target of the RETURN step that it reaches, or -1 if loops have run for so long that the caller should check for signals.
 define i64 @program_resume(ptr %frame) nounwind {
 entry:
   %fields = load %Frame, ptr %frame

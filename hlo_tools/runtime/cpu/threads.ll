@@ -1,5 +1,5 @@
 ; The thread pool. A job is `tasks` calls of one function. Each thread has its own share of the task numbers, so that
-; from one job to the next it tends to meet the same data, and it helps with the others' shares once its own is done.
+; from one job to the next it tends to meet the same data, and it steals tasks from the others once its own are done.
 ;
 ; The job's fields are read only by a thread that has claimed a task and not yet reported it done. The job cannot
 ; end before that, so the caller never has to wait for a worker that is slow to wake.
@@ -224,7 +224,7 @@ rise:
   br label %look
 }
 
-; One turn of a spin. Now and then it offers the core, which the thread that we wait for may need.
+; One iteration of a spin-wait. Now and then it yields the core, which the thread that we wait for may need.
 define internal void @relax(i64 %spins) nounwind {
 entry:
   %low = and i64 %spins, 1023

@@ -14,8 +14,8 @@ from hlo_tools.ir.types import Array
 from hlo_tools.runtime.cpu.linker import Library
 from hlo_tools.runtime.cuda.code import SimulatedKernel, SimulatorCode
 from hlo_tools.runtime.cuda.executor import KernelFault, LoadedKernel, host_address, load_on
-from hlo_tools.runtime.cuda.simulator_memory import Allocation, Heap
-from hlo_tools.runtime.cuda.simulator_state import ENDED, Fault, GridState, Region, ThreadState
+from hlo_tools.runtime.cuda.simulator_memory import Heap, PoisonedAllocation
+from hlo_tools.runtime.cuda.simulator_state import ENDED, Fault, GridState, MemoryRegion, ThreadState
 from hlo_tools.runtime.host_driven import HostDrivenExecutor
 from hlo_tools.runtime.program import ALIGNMENT, Program
 
@@ -41,8 +41,8 @@ class Simulator:
         self._lock = threading.Lock()
         self._freed: list[int] = []
         self._memory = Heap(memory_bytes, watched=races)
-        self._shared = Allocation(0, watched=races)
-        self._spare, self._private = Allocation(_SPARE_BYTES), Allocation(0)
+        self._shared = PoisonedAllocation(0, watched=races)
+        self._spare, self._private = PoisonedAllocation(_SPARE_BYTES), PoisonedAllocation(0)
         self._threads = (ThreadState * 0)()
         self._time = 1
 
@@ -102,7 +102,7 @@ class Simulator:
             regions[0] = self._shared.region()
             regions[0].size = grid.shared_bytes
             for number, address in enumerate(addresses, 1):
-                regions[number] = self._memory.holding(address).region() if address else Region()
+                regions[number] = self._memory.holding(address).region() if address else MemoryRegion()
                 regions[number].since = self._time
             grid.shared, grid.private, grid.spare = self._shared.start, self._private.start, self._spare.start
             grid.threads, grid.reverse = ctypes.addressof(self._threads), self._reverse
@@ -118,9 +118,9 @@ class Simulator:
     def _make_room_for(self, grid: GridState) -> None:
         """One block runs at a time, so all launches use the same shared memory, stacks and thread states."""
         if grid.shared_bytes > self._shared.size:
-            self._shared = Allocation(grid.shared_bytes, watched=self._races)
+            self._shared = PoisonedAllocation(grid.shared_bytes, watched=self._races)
         if (needed := grid.thread_count * (grid.stack_bytes + grid.frame_bytes)) > self._private.size:
-            self._private = Allocation(needed)
+            self._private = PoisonedAllocation(needed)
         if grid.thread_count > len(self._threads):
             self._threads = (ThreadState * grid.thread_count)()
 
@@ -147,7 +147,7 @@ class _LinkedKernel:
         self.run_blocks = ctypes.CFUNCTYPE(None, pointer, word, word)(runtime.address("run_blocks"))
         frame_bytes = ctypes.CFUNCTYPE(word, pointer)(library.address(symbol))(None)
         self.arity = count = launch.arity
-        self.arguments, self.regions = (word * count)(), (Region * (count + 1))()
+        self.arguments, self.regions = (word * count)(), (MemoryRegion * (count + 1))()
         self.grid = GridState(
             kernel=library.address(symbol),
             arguments=ctypes.addressof(self.arguments),

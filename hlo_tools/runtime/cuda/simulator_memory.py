@@ -9,11 +9,11 @@ import numpy as np
 from hlo_tools.errors import HloError
 from hlo_tools.runtime.cpu.native import address_of
 from hlo_tools.runtime.cuda.executor import KernelFault
-from hlo_tools.runtime.cuda.simulator_state import HISTORY_BYTES, POISON, Region
+from hlo_tools.runtime.cuda.simulator_state import HISTORY_BYTES, POISON, MemoryRegion
 from hlo_tools.runtime.memory import ALLOCATION_ALIGNMENT, aligned_bytes, require_memory
 
 
-class Allocation:
+class PoisonedAllocation:
     """Poisoned bytes. A watched allocation also has an access history, for detecting races."""
 
     def __init__(self, nbytes: int, *, watched: bool = False) -> None:
@@ -26,8 +26,8 @@ class Allocation:
         self.bytes.fill(POISON)
         self.start, self.size = address_of(self.bytes), nbytes
 
-    def region(self) -> Region:
-        return Region(self.start, self.size, None if self._history is None else address_of(self._history))
+    def region(self) -> MemoryRegion:
+        return MemoryRegion(self.start, self.size, None if self._history is None else address_of(self._history))
 
 
 class Heap:
@@ -36,12 +36,12 @@ class Heap:
     def __init__(self, capacity: int, *, watched: bool) -> None:
         self._room, self._watched = capacity, watched
         self._starts: list[int] = []
-        self._allocations: dict[int, Allocation] = {}
+        self._allocations: dict[int, PoisonedAllocation] = {}
 
     def allocate(self, nbytes: int) -> int:
         if nbytes > self._room:
             raise HloError(f"the simulated GPU is out of memory: {nbytes:,} bytes are needed, {self._room:,} are free")
-        allocation = Allocation(nbytes, watched=self._watched)
+        allocation = PoisonedAllocation(nbytes, watched=self._watched)
         self._room -= nbytes
         self._allocations[allocation.start] = allocation
         bisect.insort(self._starts, allocation.start)
@@ -53,7 +53,7 @@ class Heap:
         self._starts.remove(address)
         self._room += self._allocations.pop(address).size
 
-    def holding(self, address: int, nbytes: int = 0) -> Allocation:
+    def holding(self, address: int, nbytes: int = 0) -> PoisonedAllocation:
         if place := bisect.bisect_right(self._starts, address):
             allocation = self._allocations[self._starts[place - 1]]
             if address + nbytes <= allocation.start + allocation.size:

@@ -20,7 +20,7 @@ class Fault(IntEnum):
     RACE = 4
 
 
-class Region(ctypes.Structure):
+class MemoryRegion(ctypes.Structure):
     """Memory that a pointer must stay in: an allocation, or a block's shared memory."""
 
     _fields_ = (

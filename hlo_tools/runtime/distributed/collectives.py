@@ -19,7 +19,7 @@ from hlo_tools.ir.types import Array
 from hlo_tools.runtime.distributed import point_to_point
 from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.distributed.groups import device_groups, group_with
-from hlo_tools.runtime.distributed.transport import Parcel
+from hlo_tools.runtime.distributed.transport import Payload
 from hlo_tools.sharding.splits import Groups
 
 # From the array leaves of the operands, to which nobody may write afterwards, to those of the result.
@@ -29,51 +29,53 @@ _Join = Callable[[Sequence[Array]], Array]
 COLLECT_TARGET = "hlo_tools.collect"
 
 _GATHERED_BYTES = 1 << 16  # up to this, one exchange of everything costs less than two of pieces
-_DIRECT_MEMBERS, _RELAYED_BYTES = 16, 256  # a larger group sends parcels this small through its first member
+_DIRECT_MEMBERS, _RELAYED_BYTES = 16, 256  # a larger group sends payloads this small through its first member
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """Devices meet at collectives with equal keys, even if those are different instructions in different branches."""
 
     key: str
     name: str
 
     @staticmethod
-    def at(instr: Instruction) -> Meeting:
+    def at(instr: Instruction) -> Rendezvous:
         op = instr.op
         parts = [op.opcode.removesuffix("-start"), op.channel_id, getattr(op, "dimensions", ())]
         parts += [(leaf.type.name, leaf.dims) for x in instr.operands for leaf in x.shape.arrays()]
         if isinstance(op, Reducing):
             parts += sorted(x.op.opcode for x in op.to_apply)
-        return Meeting(" ".join(map(str, parts)), f"{op.opcode} %{instr.name}")
+        return Rendezvous(" ".join(map(str, parts)), f"{op.opcode} %{instr.name}")
 
-    def exchange(self, device: Device, group: Sequence[int], parcels: Sequence[Parcel]) -> list[Parcel]:
-        """Give each member its parcel, and get one from each."""
-        return device.exchange(self.among(group), self.name, dict(zip(group, parcels, strict=True)), group)
+    def exchange(self, device: Device, group: Sequence[int], payloads: Sequence[Payload]) -> list[Payload]:
+        """Give each member its payload, and get one from each."""
+        return device.exchange(self.among(group), self.name, dict(zip(group, payloads, strict=True)), group)
 
-    def gather(self, device: Device, group: Sequence[int], arrays: Parcel, join: _Join = np.stack) -> Parcel:
+    def gather(self, device: Device, group: Sequence[int], arrays: Payload, join: _Join = np.stack) -> Payload:
         """Each array, joined with those of the other members."""
         if _is_relayed(group, sum(x.nbytes for x in arrays)):
-            return self._relay(device, group, arrays, lambda parcels: [joined(parcels, join)] * len(group))
+            return self._relay(device, group, arrays, lambda payloads: [joined(payloads, join)] * len(group))
         return joined(self.exchange(device, group, [arrays] * len(group)), join)
 
-    def scatter(self, device: Device, group: Sequence[int], arrays: Parcel) -> Parcel:
+    def scatter(self, device: Device, group: Sequence[int], arrays: Payload) -> Payload:
         """Row i of each array goes to member i, and row i of each result comes from member i."""
 
-        def rows(arrays: Parcel) -> list[Parcel]:
+        def rows(arrays: Payload) -> list[Payload]:
             return [[x[i, ...] for x in arrays] for i in range(len(group))]
 
         if _is_relayed(group, sum(x.nbytes for x in arrays) // len(group)):
-            return self._relay(device, group, arrays, lambda parcels: rows(joined(parcels, partial(np.stack, axis=1))))
+            return self._relay(
+                device, group, arrays, lambda payloads: rows(joined(payloads, partial(np.stack, axis=1)))
+            )
         return joined(self.exchange(device, group, rows(arrays)), np.stack)
 
     def _relay(
-        self, device: Device, group: Sequence[int], arrays: Parcel, answer: Callable[[list[Parcel]], list[Parcel]]
-    ) -> Parcel:
-        """The first member hears from all and answers each: two messages for each member, not one for each pair."""
+        self, device: Device, group: Sequence[int], arrays: Payload, answer: Callable[[list[Payload]], list[Payload]]
+    ) -> Payload:
+        """Gather to the first member, then scatter from it: two messages for each member, not one for each pair."""
         key, first = self.among(group), group[0]
-        heard = device.exchange(f"{key} in", self.name, {first: arrays}, group if device.id == first else ())
-        answers = dict(zip(group, answer(heard), strict=True)) if heard else {}
+        received = device.exchange(f"{key} in", self.name, {first: arrays}, group if device.id == first else ())
+        answers = dict(zip(group, answer(received), strict=True)) if received else {}
         return device.exchange(f"{key} out", self.name, answers, [first])[0]
 
     def among(self, group: Sequence[object]) -> str:
@@ -85,7 +87,7 @@ def _is_relayed(group: Sequence[int], nbytes: int) -> bool:
 
 
 def reduces_in_pieces(count: int, nbytes: int) -> bool:
-    """Whether each member of an all-reduce should combine one piece and share that, and so send under twice its own."""
+    """Whether to all-reduce as reduce-scatter then all-gather, in which each member sends under twice its data."""
     return count > 2 and count * nbytes > _GATHERED_BYTES
 
 
@@ -93,17 +95,17 @@ def members(op: GroupCollective, device: Device) -> Sequence[int]:
     return group_with(device.id, device_groups(op, device.grid))
 
 
-def cut(arrays: Sequence[Array], count: int, along: int) -> list[Parcel]:
-    """A parcel for each of `count` members, with its piece of each array."""
+def cut(arrays: Sequence[Array], count: int, along: int) -> list[Payload]:
+    """A payload for each of `count` members, with its piece of each array."""
     for x in arrays:
         if x.shape[along] % count:
             raise HloError(f"dimension {along}, of size {x.shape[along]}, cannot be cut for a group of {count}")
     return list(zip(*(np.split(x, count, along) for x in arrays), strict=True))
 
 
-def joined(parcels: Sequence[Parcel], join: _Join) -> list[Array]:
+def joined(payloads: Sequence[Payload], join: _Join) -> list[Array]:
     try:
-        return [join(parts) for parts in zip(*parcels, strict=True)]
+        return [join(parts) for parts in zip(*payloads, strict=True)]
     except ValueError:
         raise HloError("the members of a group give arrays of different run-time sizes") from None
 
@@ -126,13 +128,13 @@ def implied_group_size(instr: Instruction) -> int | None:
     return sizes[1] // sizes[0] if sizes[0] > 0 else None
 
 
-def _all_gather(instr: Instruction[Gathering], at: Meeting, device: Device, arrays: Sequence[Array]) -> Parcel:
+def _all_gather(instr: Instruction[Gathering], at: Rendezvous, device: Device, arrays: Sequence[Array]) -> Payload:
     group = members(instr.op, device)
     check_group_size(instr, len(group))
     return at.gather(device, group, arrays, partial(np.concatenate, axis=instr.op.dimensions[0]))
 
 
-def _all_to_all(instr: Instruction[ops.AllToAll], at: Meeting, device: Device, arrays: Sequence[Array]) -> Parcel:
+def _all_to_all(instr: Instruction[ops.AllToAll], at: Rendezvous, device: Device, arrays: Sequence[Array]) -> Payload:
     group = members(instr.op, device)
     check_group_size(instr, len(group))
     if not instr.op.dimensions:
@@ -141,33 +143,33 @@ def _all_to_all(instr: Instruction[ops.AllToAll], at: Meeting, device: Device, a
     return joined(at.exchange(device, group, cut(arrays, len(group), along)), partial(np.concatenate, axis=along))
 
 
-def _ragged(instr: Instruction[ops.RaggedAllToAll], at: Meeting, device: Device, arrays: Sequence[Array]) -> Parcel:
+def _ragged(instr: Instruction[ops.RaggedAllToAll], at: Rendezvous, device: Device, arrays: Sequence[Array]) -> Payload:
     """Each member gets as many ranges of rows, which the sender places. Rows outside an array are left out."""
     x, output, *extents = arrays
     group = members(instr.op, device)
-    parcels = []
+    payloads = []
     for ranges in cut([extent.ravel() for extent in extents[:3]], len(group), 0):
-        parcel = []
+        payload = []
         for source, size, target in zip(*(extent.tolist() for extent in ranges), strict=True):
             first, limit = max(0, -source, -target), min(size, len(x) - source, len(output) - target)
             if first < limit:
-                parcel += [np.array(target + first), x[source + first : source + limit]]
-        parcels.append(parcel)
+                payload += [np.array(target + first), x[source + first : source + limit]]
+        payloads.append(payload)
     result = output.copy()
-    for received in at.exchange(device, group, parcels):
+    for received in at.exchange(device, group, payloads):
         for start, rows in zip(received[::2], received[1::2], strict=True):
             result[start : start + len(rows)] = rows
     return [result]
 
 
-def _broadcast(instr: Instruction, at: Meeting, device: Device, arrays: Sequence[Array]) -> Parcel:
+def _broadcast(instr: Instruction, at: Rendezvous, device: Device, arrays: Sequence[Array]) -> Payload:
     """A device that is in no group gets zeros. A dynamic root is a position in the group, one for each array."""
     group, data = members(instr.op, device), arrays[: len(arrays) - instr.op.has_dynamic_root]
     if not group:
         return list(map(np.zeros_like, data))
     if not instr.op.has_dynamic_root:
-        parcels = dict.fromkeys(group, data) if device.id == group[0] else {}
-        return device.exchange(at.among(group), at.name, parcels, group[:1])[0]
+        payloads = dict.fromkeys(group, data) if device.id == group[0] else {}
+        return device.exchange(at.among(group), at.name, payloads, group[:1])[0]
     roots = [min(max(root, 0), len(group) - 1) for root in np.resize(arrays[-1], len(data)).tolist()]
     received = at.exchange(device, group, [data if group.index(device.id) in roots else []] * len(group))
     if not all(received[root] for root in roots):
@@ -175,11 +177,11 @@ def _broadcast(instr: Instruction, at: Meeting, device: Device, arrays: Sequence
     return [received[root][position] for position, root in enumerate(roots)]
 
 
-def _permute(instr: Instruction[Permuting], at: Meeting, device: Device, arrays: Sequence[Array]) -> Parcel:
+def _permute(instr: Instruction[Permuting], at: Rendezvous, device: Device, arrays: Sequence[Array]) -> Payload:
     return point_to_point.permute(instr, at.among(instr.op.source_target_pairs), at.name, device, arrays)
 
 
-def collect_config(at: Meeting, groups: Groups, scatters: bool) -> str:
+def collect_config(at: Rendezvous, groups: Groups, scatters: bool) -> str:
     return json.dumps({"key": at.key, "name": at.name, "groups": groups, "scatters": scatters})
 
 
@@ -192,7 +194,7 @@ def _collector(instr: Instruction) -> Mover:
     operands, results = TupleShape(x.shape for x in instr.operands).arrays(), instr.shape.arrays()
     try:
         config = json.loads(instr.backend_config)
-        at, scatters = Meeting(str(config["key"]), str(config["name"])), bool(config["scatters"])
+        at, scatters = Rendezvous(str(config["key"]), str(config["name"])), bool(config["scatters"])
         groups = tuple(tuple(map(int, group)) for group in config["groups"])
         rows = max(map(len, groups))
     except (ValueError, TypeError, KeyError, OverflowError):
@@ -202,7 +204,7 @@ def _collector(instr: Instruction) -> Mover:
     ):
         raise HloError(f"the shapes of {COLLECT_TARGET} do not suit its groups")
 
-    def collect(device: Device, arrays: Sequence[Array]) -> Parcel:
+    def collect(device: Device, arrays: Sequence[Array]) -> Payload:
         if not (group := group_with(device.id, groups)):
             raise HloError(f"no group holds device {device.id}")
         stacks = at.scatter(device, group, arrays) if scatters else at.gather(device, group, arrays)
@@ -211,7 +213,7 @@ def _collector(instr: Instruction) -> Mover:
     return collect
 
 
-_COLLECTIVES: dict[type[Op], Callable[..., Parcel]] = {
+_COLLECTIVES: dict[type[Op], Callable[..., Payload]] = {
     ops.AllGather: _all_gather,
     ops.AllGatherStart: _all_gather,
     ops.AllToAll: _all_to_all,
@@ -236,9 +238,9 @@ def is_collect(op: Op) -> bool:
 
 
 def mover(instr: Instruction) -> Mover:
-    """For one of `MOVING_OPS` or a collect. That of a start gives what its done will."""
+    """For one of `MOVING_OPS` or a collect. That of a `-start` gives the result of its `-done`."""
     if is_collect(instr.op):
         return _collector(instr)
     if type(instr.op) in _OTHERS:
         return _OTHERS[type(instr.op)](instr)
-    return partial(_COLLECTIVES[type(instr.op)], instr, Meeting.at(instr))
+    return partial(_COLLECTIVES[type(instr.op)], instr, Rendezvous.at(instr))

@@ -1,6 +1,6 @@
-"""Devices in one process. Each has a thread, but they take turns: one runs until it must wait for another.
+"""Devices in one process. Each has a thread, scheduled cooperatively: a time slice lasts until it must wait.
 
-So a run repeats exactly, nothing here needs a lock of its own, and a deadlock is simply nobody having a turn.
+Only one runs at a time, so a run is deterministic and needs no locks. If no device is ready, that is a deadlock.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from hlo_tools.errors import HloError
-from hlo_tools.runtime.distributed.transport import Letter, Parcel, Tag, Transport, Wait, deadlock, named
+from hlo_tools.runtime.distributed.transport import BlockedDevice, Message, Payload, Tag, Transport, deadlock, named
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.05  # a signal that another thread receives does not wake the main one
-_PATIENCE_SECONDS = 0.3
+_JOIN_SECONDS = 0.3
 
 
 class Grid(NamedTuple):
@@ -29,8 +29,8 @@ class Grid(NamedTuple):
         return self.replicas * self.partitions
 
 
-class Ticket(NamedTuple):
-    """What a device needs to finish a collective that it has begun."""
+class PendingReceive(NamedTuple):
+    """The messages that a device waits for, in a collective that it has begun."""
 
     name: str
     tag: Tag
@@ -44,35 +44,35 @@ class Device:
         self.grid, self.id = grid, id
         self.replica, self.partition = divmod(id, grid.partitions)
         self._begun: Counter[tuple[str, bool]] = Counter()
-        self._boxes: dict[Tag, dict[int, Parcel]] = {}
-        self._held: dict[int, Callable[[], Parcel]] = {}
+        self._mailboxes: dict[Tag, dict[int, Payload]] = {}
+        self._held: dict[int, Callable[[], Payload]] = {}
         self._handles = 0
 
-    def exchange(self, key: str, name: str, parcels: Mapping[int, Parcel], sources: Sequence[int]) -> list[Parcel]:
-        """Send each target its parcel, and wait for one from each source. All must use the same key."""
-        return self.finish(self.begin(key, name, parcels, sources))
+    def exchange(self, key: str, name: str, payloads: Mapping[int, Payload], sources: Sequence[int]) -> list[Payload]:
+        """Send each target its payload, and wait for one from each source. All must use the same key."""
+        return self.finish(self.begin(key, name, payloads, sources))
 
-    def begin(self, key: str, name: str, parcels: Mapping[int, Parcel], sources: Sequence[int]) -> Ticket:
+    def begin(self, key: str, name: str, payloads: Mapping[int, Payload], sources: Sequence[int]) -> PendingReceive:
         """The half of `exchange` that never waits."""
         side = key, bool(sources)  # a device that sends to itself counts its sends and its recvs apart
         tag = key, self._begun[side]
         self._begun[side] += 1
-        self._send(Letter(self.id, name, tag, parcels))
-        return Ticket(name, tag, sources)
+        self._send(Message(self.id, name, tag, payloads))
+        return PendingReceive(name, tag, sources)
 
-    def finish(self, ticket: Ticket) -> list[Parcel]:
-        if not self.has_all(ticket):
-            self._wait(ticket)
-        box = self._boxes.pop(ticket.tag, {})
-        return [box[source] for source in ticket.sources]
+    def finish(self, pending: PendingReceive) -> list[Payload]:
+        if not self.has_all(pending):
+            self._wait(pending)
+        box = self._mailboxes.pop(pending.tag, {})
+        return [box[source] for source in pending.sources]
 
-    def hold(self, finish: Callable[[], Parcel]) -> int:
+    def hold(self, finish: Callable[[], Payload]) -> int:
         """A number, never 0, by which a program can refer to an operation in flight."""
         self._handles += 1
         self._held[self._handles] = finish
         return self._handles
 
-    def release(self, handle: int) -> Parcel:
+    def release(self, handle: int) -> Payload:
         if handle not in self._held:
             raise HloError("its operand is not an operation in flight")
         return self._held.pop(handle)()
@@ -80,20 +80,20 @@ class Device:
     def checkpoint(self) -> None:
         """Long loops call this, so that they end once the run has failed or was interrupted."""
 
-    def has_all(self, ticket: Ticket) -> bool:
-        return len(self._boxes.get(ticket.tag, ())) >= len(ticket.sources)
+    def has_all(self, pending: PendingReceive) -> bool:
+        return len(self._mailboxes.get(pending.tag, ())) >= len(pending.sources)
 
-    def _missing(self, ticket: Ticket) -> tuple[int, ...]:
-        box = self._boxes.get(ticket.tag, {})
-        return tuple(source for source in ticket.sources if source not in box)
+    def _missing(self, pending: PendingReceive) -> tuple[int, ...]:
+        box = self._mailboxes.get(pending.tag, {})
+        return tuple(source for source in pending.sources if source not in box)
 
-    def _send(self, letter: Letter) -> None:
-        if self.id in letter.parcels:
-            self._boxes.setdefault(letter.tag, {})[self.id] = letter.parcels[self.id]
+    def _send(self, message: Message) -> None:
+        if self.id in message.payloads:
+            self._mailboxes.setdefault(message.tag, {})[self.id] = message.payloads[self.id]
 
-    def _wait(self, ticket: Ticket) -> None:
+    def _wait(self, pending: PendingReceive) -> None:
         raise HloError(
-            f"it waits for {named(self._missing(ticket))}, but only device {self.id} of {self.grid.size} runs",
+            f"it waits for {named(self._missing(pending))}, but only device {self.id} of {self.grid.size} runs",
             hint="run_devices takes one list of arguments for each device",
         )
 
@@ -102,47 +102,47 @@ def run_together(
     grid: Grid, ids: Sequence[int], work: Callable[[Device], _Result], transport: Transport | None = None
 ) -> list[_Result]:
     """Do the work on each of these devices. `transport` reaches the others. An error on one device ends them all."""
-    return _Team(grid, ids, work, transport).run()
+    return _DeviceScheduler(grid, ids, work, transport).run()
 
 
 class _Cancelled(BaseException):
     """Unwinds the thread of a device whose run is over."""
 
 
-class _Member(Device, Generic[_Result]):
+class _DeviceThread(Device, Generic[_Result]):
     result: _Result
 
-    def __init__(self, team: _Team[_Result], grid: Grid, id: int) -> None:
+    def __init__(self, scheduler: _DeviceScheduler[_Result], grid: Grid, id: int) -> None:
         super().__init__(grid, id)
-        self.awaited: Ticket | None = None
-        self.turn = threading.Semaphore(0)
+        self.awaited: PendingReceive | None = None
+        self.resumed = threading.Semaphore(0)
         self.thread: threading.Thread | None = None
-        self._team = team
+        self._scheduler = scheduler
 
     def checkpoint(self) -> None:
-        if self._team.is_over:
+        if self._scheduler.is_over:
             raise _Cancelled
 
-    def _send(self, letter: Letter) -> None:
-        self._team.post(letter)
+    def _send(self, message: Message) -> None:
+        self._scheduler.post(message)
 
-    def _wait(self, ticket: Ticket) -> None:
-        self.awaited = ticket
-        self._team.turn.release()
-        self.turn.acquire()
+    def _wait(self, pending: PendingReceive) -> None:
+        self.awaited = pending
+        self._scheduler.yielded.release()
+        self.resumed.acquire()
         self.checkpoint()
 
 
-class _Team(Generic[_Result]):
+class _DeviceScheduler(Generic[_Result]):
     def __init__(
         self, grid: Grid, ids: Sequence[int], work: Callable[[Device], _Result], transport: Transport | None
     ) -> None:
-        self.turn = threading.Semaphore(0)  # that of the thread that started the run, which hands out the others'
+        self.yielded = threading.Semaphore(0)  # a device releases it when its time slice ends
         self.is_over = False
-        self._members = {id: _Member(self, grid, id) for id in ids}
+        self._members = {id: _DeviceThread(self, grid, id) for id in ids}
         self._ready = deque(self._members.values())
         self._work, self._transport = work, transport
-        self._outbox: list[Letter] = []
+        self._outbox: list[Message] = []
         self._names: dict[str, str] = {}  # an instruction for each key
         self._error: BaseException | None = None
 
@@ -153,55 +153,57 @@ class _Team(Generic[_Result]):
             self._check_all_received()
             return [member.result for member in self._members.values()]
         finally:
-            self._disband()
+            self._shut_down()
 
-    def post(self, letter: Letter) -> None:
-        source, tag, far = letter.source, letter.tag, {}
-        if letter.parcels:
-            self._names[tag[0]] = letter.name
-        for target, parcel in letter.parcels.items():
+    def post(self, message: Message) -> None:
+        source, tag, remote = message.source, message.tag, {}
+        if message.payloads:
+            self._names[tag[0]] = message.name
+        for target, payload in message.payloads.items():
             if (member := self._members.get(target)) is None:
-                far[target] = parcel
+                remote[target] = payload
                 continue
-            member._boxes.setdefault(tag, {})[source] = parcel
+            member._mailboxes.setdefault(tag, {})[source] = payload
             if member.awaited and member.has_all(member.awaited):
                 member.awaited = None
                 self._ready.append(member)
-        if far and source in self._members:
-            self._outbox.append(letter._replace(parcels=far))
+        if remote and source in self._members:
+            self._outbox.append(message._replace(payloads=remote))
 
     def _advance(self) -> bool:
-        """Run the devices until none can go on, and then fetch letters. False once all have ended."""
+        """Run the devices until none can go on, and then fetch messages. False once all have ended."""
         while self._ready:
-            self._give_turn(self._ready.popleft())
+            self._run_time_slice(self._ready.popleft())
             if self._error:
                 raise self._error
-            letters, self._outbox = self._outbox, []
+            messages, self._outbox = self._outbox, []
             if self._transport:
-                for letter in letters:
-                    self._transport.send(letter)
-        waits = [Wait(x.id, x.awaited.name, x._missing(x.awaited)) for x in self._members.values() if x.awaited]
+                for message in messages:
+                    self._transport.send(message)
+        waits = [
+            BlockedDevice(x.id, x.awaited.name, x._missing(x.awaited)) for x in self._members.values() if x.awaited
+        ]
         if self._transport:
-            for letter in self._transport.receive(waits):
-                self.post(letter)
+            for message in self._transport.receive(waits):
+                self.post(message)
         elif waits:
             raise deadlock(waits)
         return bool(waits)
 
-    def _give_turn(self, member: _Member[_Result]) -> None:
+    def _run_time_slice(self, member: _DeviceThread[_Result]) -> None:
         if member.thread:
-            member.turn.release()
+            member.resumed.release()
         else:
-            thread = threading.Thread(target=self._attempt, args=[member], name=f"device {member.id}", daemon=True)
+            thread = threading.Thread(target=self._thread_main, args=[member], name=f"device {member.id}", daemon=True)
             try:
                 thread.start()
             except RuntimeError:
                 raise HloError(f"this machine has no thread for device {member.id} of {member.grid.size}") from None
             member.thread = thread
-        while not self.turn.acquire(timeout=_POLL_SECONDS):
+        while not self.yielded.acquire(timeout=_POLL_SECONDS):
             pass
 
-    def _attempt(self, member: _Member[_Result]) -> None:
+    def _thread_main(self, member: _DeviceThread[_Result]) -> None:
         try:
             member.result = self._work(member)
         except HloError as error:
@@ -211,19 +213,19 @@ class _Team(Generic[_Result]):
         except BaseException as error:
             self._error = error
         finally:
-            self.turn.release()
+            self.yielded.release()
 
     def _check_all_received(self) -> None:
         for member in self._members.values():
-            for (key, _), box in member._boxes.items():
+            for (key, _), box in member._mailboxes.items():
                 sender = f"{named(sorted(box))} sent at {self._names[key]}"
                 raise HloError(f"device {member.id} ended without receiving what {sender}")
 
-    def _disband(self) -> None:
+    def _shut_down(self) -> None:
         self.is_over = True
         for member in self._members.values():
-            member.turn.release()
+            member.resumed.release()
         for member in self._members.values():
             if member.thread:
-                member.thread.join(_PATIENCE_SECONDS)  # one that is in a long kernel ends by itself afterwards
-        self._members = {}  # they refer to the team, and their results should not wait for the garbage collector
+                member.thread.join(_JOIN_SECONDS)  # one in a long kernel ends later
+        self._members = {}  # they refer to the scheduler, and their results should not wait for the garbage collector

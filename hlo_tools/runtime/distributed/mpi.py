@@ -1,6 +1,6 @@
-"""The processes of a job that `mpiexec` started, and letters between their devices as MPI messages.
+"""The processes of a job that `mpiexec` started, and the transport between their devices.
 
-MPI's own reductions promise no order, so only parcels travel, and the devices reduce them as they do in one process.
+MPI's own reductions promise no order, so only payloads travel, and the devices reduce them as they do in one process.
 """
 
 from __future__ import annotations
@@ -16,24 +16,24 @@ import numpy as np
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.distributed.transport import Letter, Transport, Wait, deadlock
+from hlo_tools.runtime.distributed.transport import BlockedDevice, Message, Transport, deadlock
 
 _Value = TypeVar("_Value")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _RANK_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
-_SPIN_SECONDS, _LONGEST_NAP_SECONDS = 2e-4, 2e-3
-_LAST_WORDS_SECONDS = 0.2  # on an abort, a launcher drops the output that it has not passed on yet
+_SPIN_SECONDS, _MAX_SLEEP_SECONDS = 2e-4, 2e-3
+_FLUSH_SECONDS = 0.2  # on an abort, a launcher drops the output that it has not passed on yet
 
 
-class Job:
-    """The processes that share a module's devices. Made directly, it is this one, and any others are imagined."""
+class ProcessGroup:
+    """The processes that share a module's devices. The base class is one process alone, which reaches no others."""
 
     def __init__(self, task: int = 0, tasks: int = 1) -> None:
         self.task, self.tasks = task, tasks
-        self.speaks = True  # whether this is the task to say what holds for all
+        self.is_lead = True  # whether this task prints what all tasks have in common
 
     def devices_of(self, task: int, devices: int) -> range:
-        """Neighbours stay together, since they talk the most."""
+        """Consecutive ids stay in one task, since they exchange the most."""
         return range(task * devices // self.tasks, (task + 1) * devices // self.tasks)
 
     def from_first(self, make: Callable[[], _Value]) -> _Value:
@@ -52,13 +52,13 @@ class Job:
         """End all tasks, if there are others: they would wait for this one for ever."""
 
 
-def join(environment: Mapping[str, str] = os.environ) -> Job:
-    """The job of this process. MPI is loaded only if a launcher left its mark."""
+def join(environment: Mapping[str, str] = os.environ) -> ProcessGroup:
+    """The job of this process. MPI is loaded only if a launcher has set its environment variables."""
     announced = next((environment[name] for name in _SIZE_VARIABLES if name in environment), None)
     if announced == "1" or not (announced or any(name in environment for name in _RANK_VARIABLES)):
-        return Job()
+        return ProcessGroup()
     try:
-        job = _MpiJob()
+        job = _MpiProcessGroup()
     except (ImportError, RuntimeError) as error:  # the second is for a missing library
         reason = str(error).partition("\n")[0]
         hint = "pip install 'hlo_tools[mpi]', and mpich too if the machine has no MPI"
@@ -69,14 +69,14 @@ def join(environment: Mapping[str, str] = os.environ) -> Job:
     return job
 
 
-class _MpiJob(Job):
+class _MpiProcessGroup(ProcessGroup):
     def __init__(self) -> None:
         from mpi4py import MPI
         from mpi4py.util import pkl5
 
         self._world: Any = pkl5.Intracomm(MPI.COMM_WORLD)  # sends arrays without copying them, and those over 2 GiB
         super().__init__(self._world.Get_rank(), self._world.Get_size())
-        self.speaks = self.task == 0
+        self.is_lead = self.task == 0
         _exit_when_told_to_quit()
 
     def from_first(self, make: Callable[[], _Value]) -> _Value:
@@ -92,50 +92,50 @@ class _MpiJob(Job):
         return _MpiTransport(self, self._world, owners)
 
     def abort(self, status: int) -> None:
-        time.sleep(_LAST_WORDS_SECONDS)
+        time.sleep(_FLUSH_SECONDS)
         self._world.Abort(status)
         os._exit(status)  # under some launchers Abort only asks, and returns
 
 
 class _MpiTransport:
-    """A run is over, finished or deadlocked, when every task is blocked and no letter is on its way.
+    """A run is over, finished or deadlocked, when every task is blocked and no message is on its way.
 
-    Blocked tasks find that out by adding up how many letters they have sent and received. One such census proves
+    Blocked tasks find that out by adding up how many messages they have sent and received. One such sum proves
     nothing, since a task may wake after it was counted; two in a row with the same totals do (Mattern's four counters).
     """
 
-    def __init__(self, job: Job, world: Any, owners: Sequence[int]) -> None:
+    def __init__(self, job: ProcessGroup, world: Any, owners: Sequence[int]) -> None:
         self._job, self._world, self._owners = job, world, owners
         self._sending: list[Any] = []
-        self._inbox: list[Letter] = []
+        self._inbox: list[Message] = []
         self._sent = self._received = 0
-        self._census: Any = None
+        self._summing: Any = None
         self._totals = np.zeros(2, np.int64)
         self._last_totals: list[int] = []
 
-    def send(self, letter: Letter) -> None:
+    def send(self, message: Message) -> None:
         by_task: dict[int, dict[int, Any]] = {}
-        packed: dict[int, list[_Bytes]] = {}
-        for target, parcel in letter.parcels.items():
-            if id(parcel) not in packed:
-                packed[id(parcel)] = list(map(_Bytes, parcel))
-            by_task.setdefault(self._owners[target], {})[target] = packed[id(parcel)]
-        for task, parcels in by_task.items():  # a parcel that several targets share travels once
-            self._sending.append(self._world.isend(letter._replace(parcels=parcels), task))
+        packed: dict[int, list[_RawArray]] = {}
+        for target, payload in message.payloads.items():
+            if id(payload) not in packed:
+                packed[id(payload)] = list(map(_RawArray, payload))
+            by_task.setdefault(self._owners[target], {})[target] = packed[id(payload)]
+        for task, payloads in by_task.items():  # a payload that several targets share travels once
+            self._sending.append(self._world.isend(message._replace(payloads=payloads), task))
         self._sent += len(by_task)
 
-    def receive(self, waits: Sequence[Wait]) -> Sequence[Letter]:
+    def receive(self, waits: Sequence[BlockedDevice]) -> Sequence[Message]:
         _poll(lambda: (self._fetch() and bool(waits)) or self._is_over())
-        letters, self._inbox = self._inbox, []
-        if not (letters and waits):
+        messages, self._inbox = self._inbox, []
+        if not (messages and waits):
             for request in self._sending:
                 request.wait()
             if stuck := [wait for some in self._job.gather(waits) for wait in some]:
                 raise deadlock(stuck)
-        return letters
+        return messages
 
     def _fetch(self) -> bool:
-        """Whether there is a letter to hand out."""
+        """Whether there is a message to hand out."""
         while (message := self._world.improbe()) is not None:
             self._inbox.append(message.recv())
             self._received += 1
@@ -145,17 +145,17 @@ class _MpiTransport:
     def _is_over(self) -> bool:
         from mpi4py import MPI
 
-        if self._census is None:
+        if self._summing is None:
             self._totals[:] = self._sent, self._received
-            self._census = self._world.Iallreduce(MPI.IN_PLACE, self._totals)
-        if not self._census.Test():
+            self._summing = self._world.Iallreduce(MPI.IN_PLACE, self._totals)
+        if not self._summing.Test():
             return False
-        before, self._last_totals, self._census = self._last_totals, self._totals.tolist(), None
+        before, self._last_totals, self._summing = self._last_totals, self._totals.tolist(), None
         sent, received = self._last_totals
         return sent == received and self._last_totals == before
 
 
-class _Bytes:
+class _RawArray:
     """Unpickles as the array. MPI sends plain bytes from where they are, while NumPy copies bf16 into the pickle."""
 
     def __init__(self, x: Array) -> None:
@@ -183,4 +183,4 @@ def _poll(is_ready: Callable[[], bool]) -> None:
     start = time.perf_counter()
     while not is_ready():
         if (waited := time.perf_counter() - start) > _SPIN_SECONDS:
-            time.sleep(min(waited / 8, _LONGEST_NAP_SECONDS))
+            time.sleep(min(waited / 8, _MAX_SLEEP_SECONDS))

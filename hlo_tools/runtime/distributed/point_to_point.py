@@ -1,4 +1,4 @@
-"""Moving arrays from one device to one other: permutes, sends and recvs. A device that is no target gets zeros."""
+"""Point-to-point transfers: permutes, sends and recvs. A device that is no target gets zeros."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hlo_tools.ir.ops.collectives import Permuting
 from hlo_tools.ir.types import Array, Kind
 from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.distributed.groups import Mode, global_ids, listed_pairs, mode_of
-from hlo_tools.runtime.distributed.transport import Parcel
+from hlo_tools.runtime.distributed.transport import Payload
 from hlo_tools.sharding.splits import Groups
 
 
@@ -26,7 +26,7 @@ def _peers(pairs: Groups, mode: Mode, grid: Grid, device: int) -> tuple[list[int
     return [a for a, b in found if b == device], [b for a, b in found if a == device]
 
 
-def permute(instr: Instruction[Permuting], key: str, name: str, device: Device, arrays: Sequence[Array]) -> Parcel:
+def permute(instr: Instruction[Permuting], key: str, name: str, device: Device, arrays: Sequence[Array]) -> Payload:
     op = instr.op
     if op.slice_sizes:
         return _permute_slices(instr, key, name, device, arrays)
@@ -35,7 +35,7 @@ def permute(instr: Instruction[Permuting], key: str, name: str, device: Device, 
     return received[0] if received else list(map(np.zeros_like, arrays))
 
 
-class _Slice(NamedTuple):
+class _PermutedSlice(NamedTuple):
     array: int
     read: tuple[Any, ...]
     write: tuple[Any, ...]
@@ -43,7 +43,7 @@ class _Slice(NamedTuple):
 
 def _permute_slices(
     instr: Instruction[Permuting], key: str, name: str, device: Device, arrays: Sequence[Array]
-) -> Parcel:
+) -> Payload:
     """Each pair moves all slices, unless pairs repeat a device: then its nth pair reads, or writes, the nth slice."""
     pairs, slices = instr.op.source_target_pairs, _slices(instr, arrays)
     sources, targets = _peers(pairs, mode_of(instr.op, device.grid), device.grid, device.id)
@@ -51,11 +51,11 @@ def _permute_slices(
         raise HloError(f"device {device.id} is in more pairs than there are slices")
     if all(len(set(ends)) == len(pairs) for ends in zip(*pairs, strict=True)):
         sources, targets = sources * len(slices), targets * len(slices)
-    parcels: dict[int, list[Array]] = {target: [] for target in targets}
+    payloads: dict[int, list[Array]] = {target: [] for target in targets}
     for target, part in zip(targets, slices, strict=False):
-        parcels[target].append(arrays[part.array][part.read])
+        payloads[target].append(arrays[part.array][part.read])
     senders = list(dict.fromkeys(sources))
-    received = dict(zip(senders, map(iter, device.exchange(key, name, parcels, senders)), strict=True))
+    received = dict(zip(senders, map(iter, device.exchange(key, name, payloads, senders)), strict=True))
     count = len(instr.operands[0].shape.arrays())
     results = [x.copy() for x in arrays[count : 2 * count]]
     for source, part in zip(sources, slices, strict=False):
@@ -66,7 +66,7 @@ def _permute_slices(
     return results
 
 
-def _slices(instr: Instruction[Permuting], arrays: Sequence[Array]) -> list[_Slice]:
+def _slices(instr: Instruction[Permuting], arrays: Sequence[Array]) -> list[_PermutedSlice]:
     """Each input has an output, and one or more lists of offsets into both. `slice_sizes` follows those in order."""
     inputs, outputs, *offsets = (x.shape.arrays() for x in instr.operands)
     count, listed = len(inputs), iter(arrays[len(inputs) + len(outputs) :])
@@ -84,7 +84,7 @@ def _slices(instr: Instruction[Permuting], arrays: Sequence[Array]) -> list[_Sli
         if x.dtype != output.dtype or not _fits(size, x) or not _fits(size, output):
             raise unsuited
         starts = slice(at, at := at + len(size))
-        slices.append(_Slice(array, _window(x, reads[starts], size), _window(output, writes[starts], size)))
+        slices.append(_PermutedSlice(array, _window(x, reads[starts], size), _window(output, writes[starts], size)))
     return slices
 
 
@@ -105,11 +105,11 @@ def _channel(instr: Instruction[ops.Transfer]) -> Callable[[Device], tuple[list[
     return lambda device: _peers(pairs, mode_of(instr.op, device.grid), device.grid, device.id)
 
 
-def sender(instr: Instruction[ops.Send]) -> Callable[[Device, Sequence[Array]], Parcel]:
+def sender(instr: Instruction[ops.Send]) -> Callable[[Device, Sequence[Array]], Payload]:
     """A send never waits. The nth on a channel between two devices meets the nth recv there."""
     peers = _channel(instr)
 
-    def send(device: Device, arrays: Sequence[Array]) -> Parcel:
+    def send(device: Device, arrays: Sequence[Array]) -> Payload:
         for target in peers(device)[1]:
             device.begin(f"{instr.op.channel_id} {device.id}>{target}", f"send %{instr.name}", {target: arrays}, ())
         return [*arrays, np.zeros((), np.uint32)]
@@ -117,25 +117,25 @@ def sender(instr: Instruction[ops.Send]) -> Callable[[Device, Sequence[Array]], 
     return send
 
 
-def receiver(instr: Instruction[ops.Recv]) -> Callable[[Device, Sequence[Array]], Parcel]:
-    """The context of a recv is a handle, by which its done finds it even in a later turn of a loop."""
+def receiver(instr: Instruction[ops.Recv]) -> Callable[[Device, Sequence[Array]], Payload]:
+    """The context of a recv is a handle, by which its done finds it even in a later iteration of a loop."""
     peers, data = _channel(instr), instr.shape.at((0,))
 
-    def receive(device: Device, arrays: Sequence[Array]) -> Parcel:
+    def receive(device: Device, arrays: Sequence[Array]) -> Payload:
         zeros = [np.zeros(np.maximum(leaf.dims, 0).astype(int), leaf.type.dtype) for leaf in data.arrays()]
-        tickets = [
+        pending = [
             device.begin(f"{instr.op.channel_id} {source}>{device.id}", f"recv %{instr.name}", {}, [source])
             for source in peers(device)[0]
         ]
 
-        def finish() -> Parcel:
-            if tickets and device.id in tickets[0].sources and not device.has_all(tickets[0]):
+        def finish() -> Payload:
+            if pending and device.id in pending[0].sources and not device.has_all(pending[0]):
                 hint = "name the devices, as in frontend_attributes={_xla_send_recv_source_target_pairs={{0,1}}}"
                 raise UnsupportedError("it needs a second device, or an earlier send on its channel", hint=hint)
-            parcel = device.finish(tickets[0])[0] if tickets else zeros
-            if [(x.dtype, x.shape) for x in parcel] != [(x.dtype, x.shape) for x in zeros]:
-                raise HloError(f"recv %{instr.name} expects {data}, but device {tickets[0].sources[0]} sent otherwise")
-            return parcel
+            payload = device.finish(pending[0])[0] if pending else zeros
+            if [(x.dtype, x.shape) for x in payload] != [(x.dtype, x.shape) for x in zeros]:
+                raise HloError(f"recv %{instr.name} expects {data}, but device {pending[0].sources[0]} sent otherwise")
+            return payload
 
         return [*zeros, np.array(device.hold(finish), np.uint32)]
 

@@ -8,46 +8,46 @@ from typing import NamedTuple, Protocol
 from hlo_tools.errors import HloError
 from hlo_tools.ir.types import Array
 
-Parcel = Sequence[Array]  # nobody writes to these arrays once they are sent
+Payload = Sequence[Array]  # nobody writes to these arrays once they are sent
 Tag = tuple[str, int]  # a key that names a collective, and how often the device has begun that one before
 
 _MOST_NAMED = 8
 
 
-class Letter(NamedTuple):
-    """What one device sends for one collective. Several targets may share one parcel object."""
+class Message(NamedTuple):
+    """What one device sends for one collective. Several targets may share one payload object."""
 
     source: int
     name: str  # of the instruction, for errors
     tag: Tag
-    parcels: Mapping[int, Parcel]  # by target
+    payloads: Mapping[int, Payload]  # by target
 
 
-class Wait(NamedTuple):
-    """A device that cannot go on."""
+class BlockedDevice(NamedTuple):
+    """A device that waits for messages."""
 
     device: int
     name: str  # of the instruction
-    missing: tuple[int, ...]  # the devices whose parcels have not come
+    missing: tuple[int, ...]  # the devices whose payloads have not come
 
 
 class Transport(Protocol):
-    """Carries letters between processes. Only the thread that started the run calls it."""
+    """Carries messages between processes. Only the thread that started the run calls it."""
 
-    def send(self, letter: Letter) -> None:
-        """Start a letter on its way, without waiting for it. All its targets are in other processes."""
+    def send(self, message: Message) -> None:
+        """Start a message on its way, without waiting for it. All its targets are in other processes."""
 
-    def receive(self, waits: Sequence[Wait]) -> Sequence[Letter]:
-        """Block until letters come for this process, in any order. Each of its devices is in `waits`, or has ended.
+    def receive(self, waits: Sequence[BlockedDevice]) -> Sequence[Message]:
+        """Block until messages come for this process, in any order. Each of its devices is in `waits`, or has ended.
 
         If none can ever come, raise `deadlock` of the waits of all processes. A call without waits says that all
         devices here have ended, and is the last of the run: it gives whatever is still on its way here.
         """
 
 
-def deadlock(waits: Sequence[Wait]) -> HloError:
+def deadlock(waits: Sequence[BlockedDevice]) -> HloError:
     """The error for devices that can never go on. A device that is not among `waits` has ended."""
-    by_name: dict[str, list[Wait]] = {}
+    by_name: dict[str, list[BlockedDevice]] = {}
     for wait in sorted(waits):
         by_name.setdefault(wait.name, []).append(wait)
     lines = []

@@ -22,7 +22,7 @@ from hlo_tools.runtime.host import c_status
 from hlo_tools.runtime.memory import aligned_bytes
 
 if TYPE_CHECKING:
-    from hlo_tools.runtime.host.libraries import Call, Routine
+    from hlo_tools.runtime.host.libraries import CustomCallSite, Routine
 
 _ALIGNMENT = 64  # as in XLA, on which such functions may rely
 _UNIFIED = "API_VERSION_STATUS_RETURNING_UNIFIED"
@@ -41,7 +41,7 @@ def load(library: str, symbol: str) -> Callable[..., None]:
     return function
 
 
-def prepare(function: Callable[..., None], call: Call) -> Routine:
+def prepare(function: Callable[..., None], call: CustomCallSite) -> Routine:
     op, version = call.op, str(call.op.api_version or _VERSIONS[1])
     if version not in _VERSIONS:
         raise UnsupportedError(f"a C function cannot be called with {version}")
@@ -62,7 +62,7 @@ def prepare(function: Callable[..., None], call: Call) -> Routine:
         outputs = [inputs[shared[n]] if n in shared else _buffer(x) for n, x in enumerate(result.arrays())]
         tables: list[Array] = []
         out, ins = _address(result, iter(outputs), tables), _address(operands, iter(inputs), tables)
-        status = c_status.Status()  # a function with the original signature ignores it
+        status = c_status.CustomCallStatus()  # a function with the original signature ignores it
         function(ctypes.c_void_p(out), ctypes.c_void_p(ins), *extra, status.memory)
         if (message := status.failure()) is not None:
             raise HloError(f"the custom-call target {op.custom_call_target!r} failed: {message}")
@@ -71,7 +71,7 @@ def prepare(function: Callable[..., None], call: Call) -> Routine:
     return run
 
 
-def _shared_leaves(call: Call, operands: TupleShape, result: Shape) -> dict[int, int]:
+def _shared_leaves(call: CustomCallSite, operands: TupleShape, result: Shape) -> dict[int, int]:
     """For each array of the result that lives in an operand's memory, the position of that among the operands'."""
     inputs, outputs = ([index for index, x in s.leaves() if isinstance(x, ArrayShape)] for s in (operands, result))
     return {

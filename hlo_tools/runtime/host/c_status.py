@@ -18,7 +18,7 @@ from functools import cache
 _failures: dict[int, str] = {}  # by the address of the status
 
 
-class Status:
+class CustomCallStatus:
     """In XLA it is an `optional<string>`. Zeros are an empty one, in case a library has XLA's own functions inside."""
 
     def __init__(self) -> None:

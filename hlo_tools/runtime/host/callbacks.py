@@ -1,4 +1,4 @@
-"""Calls back into the Python program that made a module, which no dump holds."""
+"""Calls back into the Python program that made a module, which is not there when a dump is run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _TARGET = re.compile(r"xla_(?:\w+_)?python_\w*callback\w*")  # with or without f
 
 
 def is_callback(instr: Instruction) -> bool:
-    """A plug-in may stand in for the program, and then the call is like any other."""
+    """A plug-in may register the target, and then it is an ordinary custom call."""
     if not isinstance(instr.op, ops.CustomCall) or not _TARGET.fullmatch(instr.op.custom_call_target):
         return False
     from hlo_tools.runtime.host.libraries import FOREIGN_TARGETS

@@ -28,7 +28,7 @@ _KEPT_VIEWS = 16  # a loop comes back to the same few addresses, and making view
 
 _UNFINISHED = "its start and its done are not in one computation"
 
-# Why an op cannot run if it comes through the pipeline. It has the reason of its nearest listed class.
+# Why an op cannot run if it is still there after the pipeline. A subclass has the reason of its base class.
 REFUSALS: dict[type[Op], str] = {
     ops.Collective: "across devices, its arrays must have static sizes",
     ops.AsyncStart: _UNFINISHED,

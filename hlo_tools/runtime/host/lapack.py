@@ -10,13 +10,19 @@ import numpy as np
 from hlo_tools.errors import HloError
 from hlo_tools.ir.shapes import ArrayShape, TupleShape
 from hlo_tools.ir.types import C64, C128, F32, F64, S32, Array, ElementType
-from hlo_tools.runtime.host.lapack_routines import PERTURBED_TRIDIAGONAL_SOLVE, ROUTINES, Call, Routine, wrapper
+from hlo_tools.runtime.host.lapack_routines import (
+    PERTURBED_TRIDIAGONAL_SOLVE,
+    ROUTINES,
+    LapackCall,
+    LapackRoutine,
+    wrapper,
+)
 from hlo_tools.runtime.host.numerical import indices
 
 PREFIXES = {F32: "s", F64: "d", C64: "c", C128: "z"}
 
 # A target's element type is in its name, or else is that of its first operand.
-TARGETS: dict[str, tuple[Routine, ElementType | None]] = {
+TARGETS: dict[str, tuple[LapackRoutine, ElementType | None]] = {
     f"lapack_{prefix}{routine.name_for(type)}_ffi": (routine, type)
     for routine in ROUTINES
     for type, prefix in PREFIXES.items()
@@ -36,7 +42,7 @@ def prepare(
     signature = routine.signature_for(type)
     batch = _batch_of(signature, type, operands, results)
     cores = [result.dims[len(batch) :] for result in results]
-    call = Call(PREFIXES[type] + routine.name_for(type), type, _settings(routine, config), cores)
+    call = LapackCall(PREFIXES[type] + routine.name_for(type), type, _settings(routine, config), cores)
     wrapper(call.name)  # SciPy is imported now, and not in the first run
     layouts = [(result.dims, result.type.dtype) for result in results]
 
@@ -113,7 +119,7 @@ def _batch_of(
     return batch
 
 
-def _settings(routine: Routine, config: str) -> dict[str, str]:
+def _settings(routine: LapackRoutine, config: str) -> dict[str, str]:
     """Read an MLIR dictionary such as `{uplo = 76 : ui8}`, in which a byte stands for a letter."""
     settings = {}
     for name, value, type in re.findall(r"(\w+)\s*=\s*(\w+)(?:\s*:\s*(\w+))?", config):

@@ -30,7 +30,7 @@ def _workspace(name: str, *args: Any, **options: Any) -> int:
     return max(int(np.real(size) * (1 + 2**-22)), 1)  # f32 may have rounded the size down
 
 
-class Call(NamedTuple):
+class LapackCall(NamedTuple):
     """One instruction's routine. Calling it calls SciPy's wrapper of the same name."""
 
     name: str
@@ -41,7 +41,7 @@ class Call(NamedTuple):
     def __call__(self, *args: Any, **options: Any) -> Any:
         return wrapper(self.name)(*args, **options)
 
-    def sibling(self, name: str) -> Call:
+    def sibling(self, name: str) -> LapackCall:
         """Another routine for the same element type."""
         return self._replace(name=self.name[0] + name)
 
@@ -56,7 +56,7 @@ class Call(NamedTuple):
         return [*[None] * (len(self.result_dims) - 1), _NOT_FINITE]
 
 
-class Routine(NamedTuple):
+class LapackRoutine(NamedTuple):
     """`name` and `signature` are the real form and, after a `|`, the complex one if that differs.
 
     A signature has a word for each array: its type (T the target's own, R real, C complex, I s32), then a letter for
@@ -75,41 +75,41 @@ class Routine(NamedTuple):
         return self.signature.split("|")[-type.is_complex].strip()
 
 
-ROUTINES: list[Routine] = []
+ROUTINES: list[LapackRoutine] = []
 
 
 def routine(name: str, signature: str, **settings: str) -> Callable[[Callable[..., Results]], Callable[..., Results]]:
     def register(run: Callable[..., Results]) -> Callable[..., Results]:
-        ROUTINES.append(Routine(name, signature, settings, run))
+        ROUTINES.append(LapackRoutine(name, signature, settings, run))
         return run
 
     return register
 
 
 @routine("potrf", "Tnn -> Tnn I", uplo="L|U")
-def cholesky(call: Call, a: Array) -> Results:
+def cholesky(call: LapackCall, a: Array) -> Results:
     return tuple(call(a, lower=call.lower, clean=False))
 
 
 @routine("getrf", "Tmn -> Tmn Ik I")
-def lu(call: Call, a: Array) -> Results:
+def lu(call: LapackCall, a: Array) -> Results:
     factors, swaps, info = call(a)
     return factors, swaps + 1, info  # SciPy counts these from 0
 
 
 @routine("trsm", "Tkk Tmn -> Tmn", side="L|R", uplo="L|U", trans_x="N|T|C", diag="U|N")
-def triangular_solve(call: Call, a: Array, b: Array) -> Results:
+def triangular_solve(call: LapackCall, a: Array, b: Array) -> Results:
     side, transposition, diagonal = call.settings["side"], call.settings["trans_x"], call.settings["diag"]
     return [call(1, a, b, side == "R", call.lower, "NTC".index(transposition), diagonal == "U") if b.size else None]
 
 
 @routine("geqrf", "Tmn -> Tmn Tk")
-def qr(call: Call, a: Array) -> Results:
+def qr(call: LapackCall, a: Array) -> Results:
     return tuple(call(a, lwork=call.workspace(*a.shape))[:2])
 
 
 @routine("geqp3", "Tmn In -> Tmn In Tk")
-def pivoted_qr(call: Call, a: Array, leading: Array) -> Results:
+def pivoted_qr(call: LapackCall, a: Array, leading: Array) -> Results:
     """Columns that `leading` marks go first, unpivoted. SciPy's wrapper has no such input, so it takes two steps."""
     order = np.arange(len(leading))
     for place, column in enumerate(np.flatnonzero(leading).tolist()):
@@ -129,14 +129,14 @@ def pivoted_qr(call: Call, a: Array, leading: Array) -> Results:
 
 
 @routine("orgqr|ungqr", "Tmn Tk -> Tmn")
-def householder_product(call: Call, reflectors: Array, taus: Array) -> Results:
+def householder_product(call: LapackCall, reflectors: Array, taus: Array) -> Results:
     if not taus.size:
         return [np.eye(*reflectors.shape)]
     return [call(reflectors, taus, lwork=_BLOCK * reflectors.shape[1])[0]]
 
 
 @routine("ormqr|unmqr", "T__ Tk Tmn -> Tmn", left="true|false", transpose="true|false")
-def householder_multiply(call: Call, reflectors: Array, taus: Array, c: Array) -> Results:
+def householder_multiply(call: LapackCall, reflectors: Array, taus: Array, c: Array) -> Results:
     if not taus.size or not c.size:
         return [c]
     side = "L" if call.settings["left"] == "true" else "R"
@@ -145,14 +145,14 @@ def householder_multiply(call: Call, reflectors: Array, taus: Array, c: Array) -
 
 
 @routine("syevd|heevd", "Tnn -> Tnn Rn I", mode="V|N", uplo="L|U")
-def hermitian_eigenvalues(call: Call, a: Array) -> Results:
+def hermitian_eigenvalues(call: LapackCall, a: Array) -> Results:
     values, vectors, info = call(a, compute_v=call.settings["mode"] == "V", lower=call.lower)
     return vectors, values, info
 
 
 @routine("gesdd", "Tmn -> Tmn Rk T__ T__ I", mode="A|S|N")
 @routine("gesvd", "Tmn -> Tmn Rk T__ T__ I", mode="A|S|N")
-def singular_values(call: Call, a: Array) -> Results:
+def singular_values(call: LapackCall, a: Array) -> Results:
     if not np.isfinite(a).all():
         return call.refused()
     wanted, full = call.settings["mode"] != "N", call.settings["mode"] == "A"
@@ -162,7 +162,7 @@ def singular_values(call: Call, a: Array) -> Results:
 
 
 @routine("geev", "Tnn -> Tn Tn Cnn Cnn I | Tnn -> Tn Tnn Tnn I", compute_left="V|N", compute_right="V|N")
-def eigenvalues(call: Call, a: Array) -> Results:
+def eigenvalues(call: LapackCall, a: Array) -> Results:
     if not np.isfinite(a).all():
         return call.refused()
     wanted = [call.settings[name] == "V" for name in ("compute_left", "compute_right")]
@@ -183,7 +183,7 @@ def _complex_vectors(packed: Array, imaginary: Array) -> Array:
 
 
 @routine("gees", "Tnn -> Tnn Tnn Tn Tn I I | Tnn -> Tnn Tnn Tn I I", mode="V|N", sort="N")
-def schur(call: Call, a: Array) -> Results:
+def schur(call: LapackCall, a: Array) -> Results:
     if not np.isfinite(a).all():
         return call.refused()
     wanted = call.settings["mode"] == "V"
@@ -192,7 +192,7 @@ def schur(call: Call, a: Array) -> Results:
 
 
 @routine("gehrd", "Tnn -> Tnn Tk I", low=r"\d{1,9}", high=r"\d{1,9}")
-def hessenberg(call: Call, a: Array) -> Results:
+def hessenberg(call: LapackCall, a: Array) -> Results:
     low, high = int(call.settings["low"]), int(call.settings["high"])
     if not 1 <= low <= high <= len(a):
         raise ValueError(f"low={low} and high={high} are not a range within 1 to {len(a)}")
@@ -200,12 +200,12 @@ def hessenberg(call: Call, a: Array) -> Results:
 
 
 @routine("sytrd|hetrd", "Tnn -> Tnn Rn Rk Tk I", uplo="L|U")
-def tridiagonalise(call: Call, a: Array) -> Results:
+def tridiagonalise(call: LapackCall, a: Array) -> Results:
     return tuple(call(a, call.lower, _BLOCK * len(a))) if len(a) > 1 else (a, a[0].real, None, None, 0)
 
 
 @routine("gtsv", "Tn Tn Tn Tnk -> Tn Tn Tn Tnk I")
-def tridiagonal_solve(call: Call, below: Array, diagonal: Array, above: Array, b: Array) -> Results:
+def tridiagonal_solve(call: LapackCall, below: Array, diagonal: Array, above: Array, b: Array) -> Results:
     """The first element below the diagonal and the last above it lie outside the matrix."""
     if len(diagonal) == 1 or not b.size:  # SciPy's wrapper takes no empty array
         singular = not diagonal[0]
@@ -215,7 +215,7 @@ def tridiagonal_solve(call: Call, below: Array, diagonal: Array, above: Array, b
     return below, diagonal, above, x, info
 
 
-def _perturbed_tridiagonal_solve(call: Call, below: Array, diagonal: Array, above: Array, b: Array) -> Results:
+def _perturbed_tridiagonal_solve(call: LapackCall, below: Array, diagonal: Array, above: Array, b: Array) -> Results:
     """Tiny pivots are moved away from zero, so that inverse iteration on a singular matrix stays finite."""
     bands = np.zeros((4, len(diagonal)), diagonal.dtype)  # the first row is room for what pivoting adds
     bands[1, 1:], bands[2], bands[3, :-1] = above[:-1], diagonal, below[1:]
@@ -226,4 +226,4 @@ def _perturbed_tridiagonal_solve(call: Call, below: Array, diagonal: Array, abov
     return [call.sibling("gbtrs")(factors, 1, 1, b, swaps)[0] if b.size else None]
 
 
-PERTURBED_TRIDIAGONAL_SOLVE = Routine("gbtrf", "Tn Tn Tn Tnk -> Tnk", {}, _perturbed_tridiagonal_solve)
+PERTURBED_TRIDIAGONAL_SOLVE = LapackRoutine("gbtrf", "Tn Tn Tn Tnk -> Tnk", {}, _perturbed_tridiagonal_solve)

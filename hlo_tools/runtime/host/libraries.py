@@ -14,7 +14,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.host import lapack, numerical, sparse
+from hlo_tools.runtime.host import lapack, numerical
 
 ArrayFunction = Callable[[Sequence[Array]], list[Array]]
 Routine = Callable[..., Sequence[Array]]
@@ -22,11 +22,11 @@ Routine = Callable[..., Sequence[Array]]
 # Each target checks the shapes and the configuration, and gives the routine that runs on the operands.
 TARGETS: dict[str, Callable[[list[ArrayShape], list[ArrayShape], str], Routine]] = {
     **{target: partial(lapack.prepare, target) for target in lapack.TARGETS},
-    "cpu_csr_sparse_dense_ffi": sparse.prepare,
+    "cpu_csr_sparse_dense_ffi": numerical.csr_matmul,
 }
 
 
-class Call(NamedTuple):
+class CustomCallSite(NamedTuple):
     """All that a target from a plug-in is told of an instruction."""
 
     op: ops.CustomCall
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     config: str
 
 
-FOREIGN_TARGETS: dict[str, Callable[[Call], Routine]] = {}
+FOREIGN_TARGETS: dict[str, Callable[[CustomCallSite], Routine]] = {}
 
 
 def host_function(op: Op, operand_shapes: Sequence[Shape], result_shape: Shape, config: str = "") -> ArrayFunction:
@@ -65,7 +65,7 @@ def _routine(op: Op, operands: Sequence[Shape], result: Shape, config: str) -> R
         case ops.CustomCall(custom_call_target=target) if target in TARGETS or target in FOREIGN_TARGETS:
             try:
                 if target in FOREIGN_TARGETS:
-                    return FOREIGN_TARGETS[target](Call(op, operands, result, config))
+                    return FOREIGN_TARGETS[target](CustomCallSite(op, operands, result, config))
                 return TARGETS[target](TupleShape(operands).arrays(), result.arrays(), config)
             except HloError as error:
                 raise UnsupportedError(f"custom-call target {target!r}: {error.message}") from None

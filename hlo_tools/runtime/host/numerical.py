@@ -1,4 +1,4 @@
-"""FFT, Cholesky and triangular solve, through SciPy. Each function prepares the routine that runs on the operands."""
+"""FFT, Cholesky, triangular solve and sparse products. Each function prepares a routine on the operands."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from itertools import product
 
 import numpy as np
 
+from hlo_tools.errors import HloError
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import FftType, Transposition
+from hlo_tools.ir.shapes import ArrayShape, TupleShape
 from hlo_tools.ir.types import Array, ElementType
 
 
@@ -60,6 +62,35 @@ def triangular_solve(op: ops.TriangularSolve, type: ElementType) -> Callable[[Ar
         return [solutions]
 
     return run
+
+
+def csr_matmul(operands: list[ArrayShape], results: list[ArrayShape], config: str) -> Callable[..., list[Array]]:
+    """A sparse matrix in CSR form times a dense one, as `jax.experimental.sparse` calls it."""
+    match operands, results:
+        case [ArrayShape(type, [count]), ArrayShape(index, [starts]), columns, dense], [result] if (
+            index.is_integer
+            and type.in_numpy
+            and columns.without_layout() is ArrayShape(index, [count])
+            and dense.rank in (1, 2)
+            and dense.type is type is result.type
+            and result.dims == (starts - 1, *dense.dims[1:])
+        ):
+            return _multiply_csr
+    found = f"{TupleShape(operands)} -> {TupleShape(results)}"
+    raise HloError(f"it takes data, row starts, columns and a dense matrix, but is written as {found}")
+
+
+def _multiply_csr(data: Array, starts: Array, columns: Array, dense: Array) -> list[Array]:
+    starts = starts.astype(np.int64)
+    lengths, stored = np.diff(starts), slice(starts[0], starts[-1])
+    if starts[0] < 0 or starts[-1] > len(data) or (lengths < 0).any():
+        raise HloError(f"the row starts of a sparse matrix must rise within 0 to {len(data)}")
+    columns = columns[stored]
+    if ((columns < 0) | (columns >= len(dense))).any():
+        raise HloError(f"a column of a sparse matrix is outside 0 to {len(dense) - 1}")
+    result = np.zeros((len(lengths), *dense.shape[1:]), dense.dtype)
+    np.add.at(result, np.repeat(np.arange(len(lengths)), lengths), (dense[columns].T * data[stored]).T)
+    return [result]
 
 
 def indices(batch: Sequence[int]) -> Iterator[tuple[int, ...]]:

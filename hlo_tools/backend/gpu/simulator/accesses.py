@@ -12,7 +12,7 @@ from hlo_tools.backend.gpu.simulator.state import StructView, report
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, PTR, Function, Value
 from hlo_tools.backend.target import Target
-from hlo_tools.runtime.cuda.simulator_state import HISTORY_BYTES, Fault, GridState, Region, ThreadState
+from hlo_tools.runtime.cuda.simulator_state import HISTORY_BYTES, Fault, GridState, MemoryRegion, ThreadState
 
 _THREAD_BITS = 11
 _SEVERAL_THREADS = 2**_THREAD_BITS - 1
@@ -41,7 +41,7 @@ def check_region(target: Target) -> Function:
     b = LoopBuilder(target, (PTR, PTR, I64, I64))
     thread, (_, address, access, number) = StructView(b, ThreadState, b.parameters[0]), b.parameters
     grid = StructView(b, GridState, thread["grid"])
-    region = StructView(b, Region, grid["regions"], number)
+    region = StructView(b, MemoryRegion, grid["regions"], number)
     checked = _bounded(b, thread, address, access, region["start"], region["size"])
     is_watched = b.compare("ne", b.cast("ptrtoint", region["history"], I64), 0)
     with b.when(is_watched), b.when(b.compare("eq", grid["fault"], Fault.NONE)):
@@ -56,7 +56,7 @@ def check_anywhere(target: Target) -> Function:
     grid = StructView(b, GridState, StructView(b, ThreadState, thread)["grid"])
 
     def search(number: Value, found: Sequence[Value]) -> Sequence[Value]:
-        region = StructView(b, Region, grid["regions"], number)
+        region = StructView(b, MemoryRegion, grid["regions"], number)
         holds = b.compare("ult", b.cast("ptrtoint", address, I64) - region["start"], region["size"])
         return [b.select(holds, number, found[0])]
 

@@ -77,7 +77,7 @@ class HostKernel(NamedTuple):
     accesses: list[str]  # what each is, for messages
 
 
-class _Origin(NamedTuple):
+class _Provenance(NamedTuple):
     """The memory that a pointer was derived from, and how to check an access to it."""
 
     description: str
@@ -114,7 +114,7 @@ class _HostRenderer(Renderer):
         super().__init__(declarations)
         self.stack_bytes = self.sites = 0
         self.accesses: list[str] = []
-        self.origins: dict[Value, _Origin] = {}
+        self.origins: dict[Value, _Provenance] = {}
         self.observed: set[Value] = set()
         self.has_private = False
 
@@ -125,7 +125,9 @@ class _HostRenderer(Renderer):
         self.lines.append(f"%arguments = {self.field('%grid', GridState, 'arguments', 'ptr')}")
         for number, parameter in enumerate(function.parameters):
             self.lines.append(f"{self.name(parameter)} = load ptr, ptr {self.at('%arguments', 8 * number)}")
-            self.origins[parameter] = _Origin(f"argument {number}'s allocation", "check_region", (f"i64 {number + 1}",))
+            self.origins[parameter] = _Provenance(
+                f"argument {number}'s allocation", "check_region", (f"i64 {number + 1}",)
+            )
         self.block(function.body)
         form = _COROUTINE if self.sites else _FUNCTION
         return form.format(name=name, body="\n  ".join(self.lines), alignment=ALIGNMENT, frame=ThreadState.frame.offset)
@@ -209,15 +211,17 @@ class _HostRenderer(Renderer):
         if isinstance(op, nodes.Offset) and op.pointer in self.origins:
             self.origins[pointer] = self.origins[op.pointer]
         elif isinstance(op, nodes.SharedMemory):
-            self.origins[pointer] = _Origin("shared memory", "check_region", ("i64 0",))
+            self.origins[pointer] = _Provenance("shared memory", "check_region", ("i64 0",))
         elif isinstance(op, nodes.Stack | nodes.Table):
             size = op.nbytes if isinstance(op, nodes.Stack) else len(op.data)
-            self.origins[pointer] = _Origin(f"a {mnemonic(op)}", "check_private", (self.typed(pointer), f"i64 {size}"))
+            self.origins[pointer] = _Provenance(
+                f"a {mnemonic(op)}", "check_private", (self.typed(pointer), f"i64 {size}")
+            )
             self.has_private = True
 
     def checked(self, op: nodes.Load | nodes.Store | nodes.Atomic, type: Type, alignment: int | None) -> Value:
         pointer, writes = op.pointer, isinstance(op, nodes.Store)
-        unknown = _Origin("memory", "check_anywhere", (f"i64 {int(self.has_private)}",))
+        unknown = _Provenance("memory", "check_anywhere", (f"i64 {int(self.has_private)}",))
         origin = self.origins.get(pointer, unknown)
         size = max(1, type.bits // 8)
         # Atomic operations do not race with one another, and neither do reads.

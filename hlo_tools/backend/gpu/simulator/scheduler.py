@@ -13,7 +13,7 @@ from hlo_tools.backend.gpu.simulator.state import StructView, report
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import BOOL, I32, I64, PTR, Function, Value
 from hlo_tools.backend.target import Target
-from hlo_tools.runtime.cuda.simulator_state import ENDED, POISON, Fault, GridState, Region, ThreadState
+from hlo_tools.runtime.cuda.simulator_state import ENDED, POISON, Fault, GridState, MemoryRegion, ThreadState
 
 
 def run_blocks(target: Target) -> Function:
@@ -43,7 +43,7 @@ class _ThreadScheduler:
     def block(self, number: Value) -> None:
         b, grid = self.b, self.grid
         grid["block"] = number
-        grid["block_time"] = StructView(b, Region, grid["regions"])["since"] = grid["time"]
+        grid["block_time"] = StructView(b, MemoryRegion, grid["regions"])["since"] = grid["time"]
         self.poison(grid["shared"], grid["shared_bytes"])
         with b.when(b.compare("ne", grid["stack_bytes"], 0)), b.loop(0, self.count) as thread:
             self.poison(self.thread(thread)["stack"], grid["stack_bytes"])

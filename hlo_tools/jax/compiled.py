@@ -18,7 +18,7 @@ from hlo_tools.options import Options
 from hlo_tools.platforms.platform import Platform
 
 
-class Program:
+class CompiledFunction:
     def __init__(self, lowered: Any, leaves: Sequence[Any], platform: Platform, options: Options) -> None:
         module = lowering.module_of(lowered)
         self._tree = lowered.out_tree

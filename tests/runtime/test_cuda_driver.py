@@ -12,7 +12,7 @@ import pytest
 import hlo_tools
 from hlo_tools.errors import HloError, InternalError
 from hlo_tools.runtime.cuda import gpu
-from tests.platforms import mock_libcuda
+from tests.runtime import mock_libcuda
 from tests.support import ROOT
 
 MODULE = """
@@ -66,7 +66,7 @@ def test_against_a_mock_library(tmp_path):
     stub = tmp_path / "libcuda.so.1"
     build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", stub, "-x", "c", "-"]
     subprocess.run(build, input=mock_libcuda.STUB, text=True, check=True)
-    command = [sys.executable, "-m", "tests.platforms.test_cuda_driver", stub]
+    command = [sys.executable, "-m", "tests.runtime.test_cuda_driver", stub]
     child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert (child.returncode, child.stderr) == (0, "")
 
