@@ -1,11 +1,15 @@
-"""Fit the polynomials of the vector math functions, and print hlo_tools/backend/emit/math/coefficients.py.
+"""Fit polynomials, and print one of the two files that store them.
 
 pip install mpmath
 python tools/fit_polynomials.py > hlo_tools/backend/emit/math/coefficients.py
+python tools/fit_polynomials.py --chebyshev > hlo_tools/formats/stablehlo/rules/chebyshev_series.py
+
+The first has the minimax polynomials of the vector math functions, the second the series of CHLO's special functions.
 """
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import textwrap
 from collections.abc import Callable
@@ -15,6 +19,7 @@ from mpmath import mp, mpf
 
 mp.dps = 80
 GRID = 400
+NODES = 128  # at which a Chebyshev series interpolates
 
 
 class Problem(NamedTuple):
@@ -109,6 +114,74 @@ PROBLEMS = [
 ]
 
 
+class Series(NamedTuple):
+    """A function to expand in Chebyshev polynomials."""
+
+    name: str
+    meaning: str
+    function: Callable[[mpf], mpf]
+    ranges: dict[int, tuple[float, float, int]]  # low, high and how many coefficients, by the width of the floats
+
+
+def scaled_erfc(t: mpf) -> mpf:
+    x = 4 / t - 4
+    return mp.erfc(x) * mp.exp(x**2) * (1 + 2 * x)
+
+
+def erf_inv_ratio(w: mpf) -> mpf:
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.erfinv(x) / x
+
+
+def lgamma_without_roots(log: mpf) -> mpf:
+    x = mp.exp(log)
+    return mp.loggamma(x) / ((x - 1) * (x - 2))
+
+
+def i1e(x: mpf) -> mpf:
+    return mp.besseli(1, x) * mp.exp(-x)
+
+
+SERIES = [
+    Series(
+        "SCALED_ERFC",
+        "erfc(x) = exp(-x^2) S(4 / (x + 4)) / (1 + 2x)",
+        scaled_erfc,
+        {32: (0.1, 1, 13), 64: (0.1, 1, 22)},
+    ),
+    Series("ERF_INV_RATIO", "erf_inv(x) = x S(-log(1 - x^2))", erf_inv_ratio, {32: (0, 4, 10), 64: (0, 4, 18)}),
+    Series(
+        "ERF_INV_TAIL",
+        "erf_inv(x) = x S(sqrt(-log(1 - x^2)))",
+        lambda root: erf_inv_ratio(root**2),
+        {32: (2, 4.1, 12), 64: (2, 6.1, 32)},
+    ),
+    Series(
+        "LGAMMA_WITHOUT_ROOTS",
+        "lgamma(x) = (x - 1) (x - 2) S(log(x))",
+        lgamma_without_roots,
+        {32: (0, 2.375, 9), 64: (0, 2.375, 19)},
+    ),
+    Series("I1E_NEAR", "i1e(x) = x S(x) / (1 + x)", lambda x: i1e(x) * (1 + x) / x, {32: (0, 8, 18), 64: (0, 8, 28)}),
+    Series(
+        "I1E_FAR",
+        "i1e(x) = S(1 / x) / sqrt(x)",
+        lambda t: i1e(1 / t) / mp.sqrt(t),
+        {32: (0, 0.125, 6), 64: (0, 0.125, 21)},
+    ),
+]
+
+
+def chebyshev(function: Callable[[mpf], mpf], low: float, high: float, terms: int) -> tuple[list[mpf], mpf]:
+    """The first coefficients of the Chebyshev interpolant, and their largest relative error at its nodes."""
+    angles = [(i + mpf(0.5)) / NODES for i in range(NODES)]
+    values = [function(low + (mp.cospi(angle) + 1) / 2 * (mpf(high) - low)) for angle in angles]
+    basis = [[mp.cospi(k * angle) for angle in angles] for k in range(terms)]
+    coefficients = [mp.fdot(row, values) * (2 if k else 1) / NODES for k, row in enumerate(basis)]
+    sums = [mp.fdot(coefficients, column) for column in zip(*basis, strict=True)]
+    return coefficients, max(abs(total / value - 1) for total, value in zip(sums, values, strict=True))
+
+
 def fit(problem: Problem, terms: int) -> tuple[list[mpf], mpf]:
     """The coefficients from the constant up, and their error, by Remez's exchange algorithm on a grid."""
     middle, radius = mpf(problem.high + problem.low) / 2, mpf(problem.high - problem.low) / 2
@@ -143,7 +216,25 @@ def rounded(coefficient: mpf, bits: int) -> str:
     return f"{float(coefficient):.10g}" if bits == 32 else repr(float(coefficient))
 
 
-def main() -> None:
+def listed(coefficients: list[mpf], bits: int) -> str:
+    numbers = ", ".join(rounded(coefficient, bits) for coefficient in coefficients)
+    return textwrap.fill(numbers + ",", 120, initial_indent=" " * 8, subsequent_indent=" " * 8)
+
+
+def print_chebyshev_series() -> None:
+    print('"""Written by tools/fit_polynomials.py. Each table maps a float\'s width to a Chebyshev series S.\n')
+    print('A series is the two ends of its interval, then its coefficients, constant first.\n"""\n\n# fmt: off', end="")
+    for series in SERIES:
+        print(f"\n# {series.meaning}\n{series.name} = {{")
+        for bits, (low, high, terms) in series.ranges.items():
+            coefficients, error = chebyshev(series.function, low, high, terms)
+            print(f"    {bits}: ({float(low)}, {float(high)}, (  # relative error {float(error):.1e}")
+            print(f"{listed(coefficients, bits)}\n    )),")
+        print("}")
+    print("# fmt: on")
+
+
+def print_minimax_polynomials() -> None:
     print(
         '"""Written by tools/fit_polynomials.py. Each table maps a float\'s width to coefficients, constant first."""'
     )
@@ -152,15 +243,22 @@ def main() -> None:
         print(f"# {problem.meaning}\n{problem.name} = {{")
         for bits, terms in problem.terms.items():
             coefficients, error = fit(problem, terms)
-            numbers = ", ".join(rounded(coefficient, bits) for coefficient in coefficients)
-            lines = textwrap.fill(numbers + ",", 120, initial_indent=" " * 8, subsequent_indent=" " * 8)
-            print(f"    {bits}: (  # relative error {float(error):.1e}\n{lines}\n    ),")
+            print(f"    {bits}: (  # relative error {float(error):.1e}\n{listed(coefficients, bits)}\n    ),")
         print("}\n")
     print("# floor(2^1280 * 2 / pi)\nTWO_OVER_PI = int(")
     with mp.workprec(1400):
         print(*(f'    "{line}"' for line in textwrap.wrap(f"{int(2**1281 / mp.pi):x}", 80)), sep="\n", end=",\n")
     print("    16,\n)\n")
     print(f"# floor(2^128 * pi / 4)\nQUARTER_PI = 0x{int(2**126 * mp.pi):X}\n# fmt: on")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--chebyshev", action="store_true", help="print the series of CHLO's special functions")
+    if parser.parse_args().chebyshev:
+        print_chebyshev_series()
+    else:
+        print_minimax_polynomials()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What passes build with, beside the `Builder`: arithmetic with plain numbers, slices, tuples and counted loops."""
+"""What passes build with, beside the `Builder`: indices, slices, tuples and counted loops."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.arithmetic import clamp, equal
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Computation, Instruction
-from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import F8E8M0FNU, F32, PRED, S32, S64, ElementType
 from hlo_tools.passes.inlining import inline
@@ -18,26 +17,9 @@ from hlo_tools.passes.inlining import inline
 LoopBody = Callable[[Builder, Instruction, list[Instruction], list[Instruction]], Sequence[Instruction]]
 
 
-def apply(b: Builder, op: Op, *operands: Instruction | float) -> Instruction:
-    """An elementwise op whose operands may be scalars, which are broadcast, or numbers, of the last operand's type."""
-    arrays = [x.array for x in operands if isinstance(x, Instruction)]
-    shape = max(arrays, key=lambda array: array.rank).with_type(arrays[-1].type)
-
-    def spread(x: Instruction | float) -> Instruction:
-        if not isinstance(x, Instruction):
-            return b.full(shape, x)
-        return x if x.array.rank else b.broadcast(x, shape.dims)
-
-    return b.emit(op, *map(spread, operands))
-
-
-def compare(b: Builder, direction: Direction, x: Instruction, y: Instruction | float) -> Instruction:
-    return apply(b, ops.Compare(direction), x, y)
-
-
 def within(b: Builder, x: Instruction, start: Instruction | int, limit: Instruction | int) -> Instruction:
     """start <= x < limit"""
-    return b.emit(ops.And(), compare(b, Direction.GE, x, start), compare(b, Direction.LT, x, limit))
+    return b.adopt((x >= start) & (x < limit))
 
 
 def at_least_f32(b: Builder, x: Instruction) -> Instruction:
@@ -51,8 +33,7 @@ def index_type(limit: int) -> ElementType:
 
 def clamped_index(b: Builder, x: Instruction, limit: int) -> Instruction:
     """Integers of any type as s64, held to 0 to `limit`."""
-    x = apply(b, ops.Clamp(), 0, x, min(limit, x.array.type.limits[1]))
-    return b.convert(x, S64)
+    return b.convert(b.adopt(clamp(0, x, min(limit, x.array.type.limits[1]))), S64)
 
 
 def total(b: Builder, x: Instruction, dimensions: Iterable[int]) -> Instruction:
@@ -137,11 +118,11 @@ def counted_loop(
         return list(changing)
     state = b.tuple_of([b.constant(index_type(trips), 0), *changing, *fixed])
     test = nested(b, f"{name}_condition")
-    test.finish(compare(test, Direction.LT, test.element(test.parameter(state.shape), 0), trips))
+    test.finish(test.element(test.parameter(state.shape), 0) < trips)
     body = nested(b, f"{name}_body")
     trip, *values = parts_of(body, body.parameter(state.shape))
     current, constant = values[: len(changing)], values[len(changing) :]
-    body.finish(body.tuple_of([apply(body, ops.Add(), trip, 1), *step(body, trip, current, constant), *constant]))
+    body.finish(body.tuple_of([trip + 1, *step(body, trip, current, constant), *constant]))
     loop = b.emit(ops.While(test.computation, body.computation), state)
     return [b.element(loop, 1 + i) for i in range(len(changing))]
 
@@ -162,7 +143,7 @@ def select_branch(b: Builder, selector: Instruction, results: Sequence[Instructi
     """What a `conditional` gives, from the results of all its branches."""
     chosen = results[-1]
     for number, result in enumerate(results[:-1]):
-        taken = selector if selector.array.type is PRED else compare(b, Direction.EQ, selector, number)
+        taken = selector if selector.array.type is PRED else b.adopt(equal(selector, number))
         chosen = _select_leaves(b, taken, result, chosen)
     return chosen
 

@@ -156,6 +156,15 @@ class Site(Builder):
         self.emitted.append(instr)
         return instr
 
+    def adopt(self, draft: Instruction) -> Instruction:
+        """Drafts join in the order in which they were made, as if each had been emitted then."""
+        if draft.parent is None:
+            drafts = post_order([draft], lambda instr: [x for x in instr.operands if x.parent is None])
+            for instr in sorted(drafts, key=lambda instr: instr.serial):
+                instr.metadata, instr.place = self.metadata, self.place
+                self.emitted += self.computation.adopt(instr)
+        return draft
+
     @property
     def shape(self) -> Shape:
         """HLO gives several results as a tuple."""

@@ -12,7 +12,6 @@ from hlo_tools.ir.types import PRED, U64
 from hlo_tools.passes.patterns import is_static
 from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules
-from hlo_tools.passes.shorthands import apply
 from hlo_tools.runtime.distributed.groups import device_groups
 
 
@@ -56,5 +55,5 @@ def _repeated(b: Builder, op: ops.AllReduce, x: Instruction, count: int) -> Inst
     if not isinstance(monoid.op, ops.Add) or type is PRED or type.is_complex:  # inf * (n + 0i) has a NaN part
         return None
     if type.is_integer:
-        return apply(b, ops.Multiply(), b.convert(b.constant(U64, count), type), x)
-    return b.convert(apply(b, ops.Multiply(), b.convert(x, monoid.type), count), type)  # a narrow float may lack n
+        return b.convert(b.constant(U64, count), type) * x
+    return b.convert(b.convert(x, monoid.type) * count, type)  # a narrow float may lack n

@@ -11,7 +11,7 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import F32, F64
 from hlo_tools.passes.patterns import is_static
 from hlo_tools.passes.rewriting import rule_pass
-from hlo_tools.passes.shorthands import apply, total
+from hlo_tools.passes.shorthands import total
 
 RULES = rule_pass(
     "batchnorm_expander",
@@ -47,7 +47,7 @@ class _Features:
         return total(self.b, x, self.others)
 
     def per_element(self, sums: Instruction) -> Instruction:
-        return apply(self.b, ops.Divide(), sums, self.count)
+        return sums / self.count
 
     def centred(self, x: Instruction, mean: Instruction) -> Instruction:
         return self.b.emit(ops.Subtract(), x, self.spread(mean))
@@ -56,8 +56,8 @@ class _Features:
         return self.b.emit(ops.Multiply(), x, self.spread(factor))
 
     def standardised(self, centred: Instruction, variance: Instruction) -> Instruction:
-        deviation = self.b.emit(ops.Sqrt(), apply(self.b, ops.Add(), variance, self.epsilon))
-        return self.b.emit(ops.Divide(), centred, self.spread(deviation))
+        deviation = self.b.emit(ops.Sqrt(), variance + self.epsilon)
+        return centred / self.spread(deviation)
 
     def normalised(self, centred: Instruction, variance: Instruction) -> Instruction:
         scale, offset = self.operands[1:3]

@@ -11,7 +11,7 @@ from hlo_tools.ir import floats, ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import F8E4M3FN, U8, ElementType, integer_type
-from hlo_tools.passes.shorthands import apply, picked
+from hlo_tools.passes.shorthands import picked
 
 
 def pattern_type(type: ElementType) -> ElementType:
@@ -36,7 +36,7 @@ def from_bits(b: Builder, bits: Instruction, type: ElementType) -> Instruction:
     bits = b.convert(bits, pattern_type(type))
     if type.bits != 6:
         return same_bits(b, bits, type)
-    return _looked_up(b, b.constant(type, floats.decode(type, np.arange(64))), apply(b, ops.And(), bits, 63))
+    return _looked_up(b, b.constant(type, floats.decode(type, np.arange(64))), bits & 63)
 
 
 def _looked_up(b: Builder, table: Instruction, indices: Instruction) -> Instruction:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlo_tools.analysis.devices import communicates, grid_of
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import select
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
@@ -12,7 +13,7 @@ from hlo_tools.ir.types import PRED, S64, U64
 from hlo_tools.passes.patterns import is_static
 from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules
-from hlo_tools.passes.shorthands import apply, blank, clamped_index, picked, scalars, within
+from hlo_tools.passes.shorthands import blank, clamped_index, picked, scalars, within
 
 RULES = Rules(forced=True)
 
@@ -64,12 +65,12 @@ def copy_ragged_rows(instr: Instruction[ops.RaggedAllToAll], b: Builder) -> Inst
     row = b.iota(ArrayShape(S64, output.array.dims[:1]), 0)
     source = b.full(row.array, -1)
     for read, size, write in zip(reads, sizes, writes, strict=True):
-        offset = apply(b, ops.Subtract(), row, write)
-        origin = apply(b, ops.Add(), offset, read)
-        copied = b.emit(ops.And(), within(b, offset, 0, size), within(b, origin, 0, x.array.dims[0]))
-        source = b.emit(ops.Select(), copied, origin, source)
+        offset = row - write
+        origin = offset + read
+        copied = within(b, offset, 0, size) & within(b, origin, 0, x.array.dims[0])
+        source = select(copied, origin, source)
     written = b.broadcast(within(b, source, 0, x.array.dims[0]), output.array.dims, [0])
-    return b.emit(ops.Select(), written, picked(b, x, 0, source), output)
+    return select(written, picked(b, x, 0, source), output)
 
 
 def _saturated(b: Builder, x: Instruction) -> Instruction:

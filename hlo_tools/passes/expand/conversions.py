@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
+import operator
 
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import F32, F64, PRED, U64, ElementType
 from hlo_tools.passes.expand.bit_patterns import from_bits, pattern_type, to_bits
 from hlo_tools.passes.expand.bitcasts import reinterpret
 from hlo_tools.passes.rewriting import rule_pass
-from hlo_tools.passes.shorthands import apply, compare
 
 STOCHASTIC_RULES = rule_pass(
     "stochastic_convert_decomposer",
@@ -37,10 +36,10 @@ def round_stochastically(instr: Instruction, b: Builder) -> Instruction | None:
     x = b.convert(x, F64 if x.array.type is F64 else F32)
     magnitude = b.emit(ops.Abs(), x)
     whole = b.emit(ops.Floor(), magnitude)
-    fraction = apply(b, ops.Multiply(), b.emit(ops.Subtract(), magnitude, whole), 2.0**random.array.type.bits)
-    up = compare(b, Direction.LT, b.convert(random, U64), b.convert(fraction, U64))
-    rounded = b.emit(ops.Add(), whole, b.convert(up, x.array.type))
-    return b.convert(b.emit(ops.Multiply(), rounded, b.emit(ops.Sign(), x)), instr.array.type)
+    fraction = (magnitude - whole) * 2.0**random.array.type.bits
+    up = b.convert(random, U64) < b.convert(fraction, U64)
+    rounded = whole + b.convert(up, x.array.type)
+    return b.convert(rounded * b.emit(ops.Sign(), x), instr.array.type)
 
 
 @BITCAST_RULES.rule(ops.BitcastConvert, static_only=True)
@@ -59,11 +58,11 @@ def split_or_join_bits(instr: Instruction, b: Builder) -> Instruction | None:
 def _split(b: Builder, bits: Instruction, wide: ElementType, narrow: ElementType) -> Instruction:
     rank = bits.array.rank
     copies = b.broadcast(bits, (*bits.array.dims, wide.bits // narrow.bits), range(rank))
-    return b.emit(ops.ShiftRightLogical(), copies, apply(b, ops.Multiply(), b.iota(copies.array, rank), narrow.bits))
+    return b.emit(ops.ShiftRightLogical(), copies, b.iota(copies.array, rank) * narrow.bits)
 
 
 def _join(b: Builder, bits: Instruction, narrow: ElementType, wide: ElementType) -> Instruction:
     *dims, count = bits.array.dims
     pieces = [b.convert(b.reshape(b.slice(bits, len(dims), i, i + 1), dims), pattern_type(wide)) for i in range(count)]
-    shifted = [apply(b, ops.ShiftLeft(), pieces[i], i * narrow.bits) for i in range(1, count)]
-    return functools.reduce(lambda low, high: b.emit(ops.Or(), low, high), shifted, pieces[0])
+    shifted = [pieces[i] << (i * narrow.bits) for i in range(1, count)]
+    return functools.reduce(operator.or_, shifted, pieces[0])

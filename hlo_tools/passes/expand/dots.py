@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from hlo_tools.analysis.dimensions import others
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import select
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import C128, F8E8M0FNU, F32, F64, S64, ElementType
 from hlo_tools.passes.rewriting import rule_pass
-from hlo_tools.passes.shorthands import apply, clamped_index, counted_loop, put, take, within
+from hlo_tools.passes.shorthands import clamped_index, counted_loop, put, take, within
 
 RAGGED_RULES = rule_pass(
     "ragged_dot_rewriter",
@@ -71,7 +72,7 @@ class _Group(NamedTuple):
         left = self._mask(b, lhs, op.lhs_batch_dims + op.lhs_contracting_dims[:count])
         right = self._mask(b, rhs, op.rhs_batch_dims + op.rhs_contracting_dims[:count])
         lhs, rhs = (b.convert(x, F32) if x.array.type is F8E8M0FNU else x for x in (lhs, rhs))  # it has no 0
-        masked = apply(b, ops.Select(), left, lhs, 0), apply(b, ops.Select(), right, rhs, 0)
+        masked = select(left, lhs, 0), select(right, rhs, 0)
         sums = b.emit(_plain_dot(op), *masked, shape=result.array.with_dims(result.array.dims[1:]))
         return put(b, result, 0, self.number, sums)
 
@@ -96,7 +97,7 @@ def _scaled(b: Builder, x: Instruction, scale: Instruction, type: ElementType) -
     if scale.array.rank:
         blocks = [n for size, count in zip(dims, scale.array.dims, strict=True) for n in (count, size // max(count, 1))]
         scale = b.reshape(b.broadcast(scale, blocks, range(0, len(blocks), 2)), dims)
-    return apply(b, ops.Multiply(), b.convert(x, type), scale)
+    return b.convert(x, type) * scale
 
 
 def _plain_dot(op: ops.RaggedDot | ops.ScaledDot) -> ops.Dot:

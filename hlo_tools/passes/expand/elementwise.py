@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction, Ordering
+from hlo_tools.ir.arithmetic import equal, not_equal, select
+from hlo_tools.ir.attributes import Ordering
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import U8, Specials
 from hlo_tools.passes.expand.bit_patterns import to_bits
 from hlo_tools.passes.rewriting import rule_pass
-from hlo_tools.passes.shorthands import apply, at_least_f32, compare
+from hlo_tools.passes.shorthands import at_least_f32
 
 LOGISTIC_RULES = rule_pass(
     "logistic-expander", "Rewrite each `logistic` as an exponential and a division, in f32 or wider.", forced=True
@@ -29,10 +30,10 @@ def expand_logistic(instr: Instruction[ops.Logistic], b: Builder) -> Instruction
     """logistic(x) -> 1 / (1 + exp(-x)), or exp(x) / (1 + exp(x)) below 0, where the first would overflow"""
     x, exp = at_least_f32(b, instr.operands[0]), ops.Exponential(instr.op.result_accuracy)
     if x.array.type.is_complex:
-        return apply(b, ops.Divide(), 1, apply(b, ops.Add(), 1, b.emit(exp, b.emit(ops.Negate(), x))))
+        return 1 / (1 + b.emit(exp, b.emit(ops.Negate(), x)))
     small = b.emit(exp, b.emit(ops.Negate(), b.emit(ops.Abs(), x)))
-    numerator = apply(b, ops.Select(), compare(b, Direction.LT, x, 0), small, 1)
-    return b.convert(b.emit(ops.Divide(), numerator, apply(b, ops.Add(), 1, small)), instr.array.type)
+    numerator = select(x < 0, small, 1)
+    return b.convert(numerator / (1 + small), instr.array.type)
 
 
 @COMPARISON_RULES.rule(ops.Compare, static_only=True)
@@ -47,8 +48,8 @@ def compare_canonical_values(instr: Instruction[ops.Compare], b: Builder) -> Ins
 
 def _canonical(b: Builder, x: Instruction) -> Instruction:
     """`x` with +0 for each zero, and one positive NaN for each NaN."""
-    unsigned_zero = apply(b, ops.Select(), compare(b, Direction.EQ, x, 0), 0, x)
-    return apply(b, ops.Select(), compare(b, Direction.NE, x, x), math.nan, unsigned_zero)
+    unsigned_zero = select(equal(x, 0), 0, x)
+    return select(not_equal(x, x), math.nan, unsigned_zero)
 
 
 @COMPARISON_RULES.rule(ops.Compare, static_only=True)
@@ -68,6 +69,6 @@ def _order_key(b: Builder, x: Instruction) -> Instruction:
     sign, bits = 1 << (type.bits - 1), b.convert(bits, U8) if type.bits < 8 else bits
     lower = b.emit(ops.Not(), bits)
     if type.format.specials is Specials.NAN_NEGATIVE_ZERO:  # the pattern of -0 is NaN, which wraps round to the front
-        lower = apply(b, ops.Add(), lower, 1)
-    lower, upper = apply(b, ops.And(), lower, sign - 1), apply(b, ops.Or(), bits, sign)
-    return b.emit(ops.Select(), compare(b, Direction.GE, bits, sign), lower, upper)
+        lower = lower + 1
+    lower, upper = lower & (sign - 1), bits | sign
+    return select(bits >= sign, lower, upper)

@@ -1,50 +1,25 @@
-"""The sign, exponent and parts of f32, f64 and complex values, for expanders that write formulas with operators."""
+"""The sign, exponent and bits of f32 and f64 values, for expanders that write formulas with operators."""
 
 from __future__ import annotations
 
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.arithmetic import (
+    Operand,
+    maximum,
+    minimum,
+    select,
+)
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.types import ElementType, integer_type
 
-Operand = Instruction | float
 
-
-def select(condition: Instruction, on_true: Operand, on_false: Operand) -> Instruction:
-    return draft(ops.Select(), condition, on_true, on_false)
-
-
-def equal(x: Instruction, y: Operand) -> Instruction:
-    return draft(ops.Compare(Direction.EQ), x, y)
-
-
-def clamp(low: Operand, x: Instruction, high: Operand) -> Instruction:
-    return draft(ops.Minimum(), draft(ops.Maximum(), x, low), high)
-
-
-def is_finite(x: Instruction) -> Instruction:
-    return draft(ops.IsFinite(), x)
-
-
-def exp(x: Instruction) -> Instruction:
-    return draft(ops.Exponential(), x)
-
-
-def log(x: Instruction) -> Instruction:
-    return draft(ops.Log(), x)
+def clip(low: Operand, x: Instruction, high: Operand) -> Instruction:
+    return minimum(maximum(x, low), high)
 
 
 def convert(x: Instruction, type: ElementType) -> Instruction:
     return x if x.array.type is type else draft(ops.Convert(), x, shape=x.array.with_type(type))
-
-
-def real_and_imag(z: Instruction) -> tuple[Instruction, Instruction]:
-    return draft(ops.Real(), z), draft(ops.Imag(), z)
-
-
-def complex_of(real: Instruction, imag: Instruction) -> Instruction:
-    return draft(ops.Complex(), real, imag)
 
 
 def bits_of(x: Instruction) -> Instruction:
@@ -78,6 +53,6 @@ def exponent_of(x: Instruction) -> Instruction:
 def ldexp(x: Instruction, n: Instruction) -> Instruction:
     """x 2^n, for integers as wide as `x`. Two factors reach twice as far as one, and `n` is clamped to that."""
     bias, type = exponent_bias(x), x.array.type
-    n = clamp(2 - 2 * bias, n, 2 * bias)
+    n = clip(2 - 2 * bias, n, 2 * bias)
     first, second = (float_of((part + bias) << mantissa_bits(x), type) for part in (n >> 1, n - (n >> 1)))
     return x * first * second

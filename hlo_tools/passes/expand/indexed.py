@@ -9,6 +9,7 @@ from hlo_tools.analysis.call_graph import unfused_computations
 from hlo_tools.analysis.dimensions import inverse
 from hlo_tools.analysis.lookups import Indexing, indexing_of, scatter_operands
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import clamp, select
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -18,7 +19,6 @@ from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.passes.shorthands import (
     LoopBody,
-    apply,
     blank,
     counted_loop,
     finish_inlined,
@@ -58,11 +58,11 @@ def _starts(b: Builder, windows: Indexing, table: Instruction, number: Instructi
     """Where a window starts in each dimension. A start that is outside stays outside, whatever its type was."""
     longest, (least, greatest) = max(windows.operand.dims, default=0), table.array.type.limits
     type = index_type(longest)
-    vector = apply(b, ops.Clamp(), max(least, -1), take(b, table, 0, number), min(greatest, longest))
+    vector = clamp(max(least, -1), take(b, table, 0, number), min(greatest, longest))
     found = dict(zip(windows.index_map, scalars(b, b.convert(vector, type)), strict=True))
     for d, place in windows.batch_places().items():
-        outer = apply(b, ops.Divide(), number, math.prod(windows.batch[place + 1 :]))
-        found[d] = b.convert(apply(b, ops.Remainder(), outer, windows.batch[place]), type)
+        outer = number / math.prod(windows.batch[place + 1 :])
+        found[d] = b.convert(outer % windows.batch[place], type)
     return [found.get(d) or b.constant(type, 0) for d in range(windows.operand.rank)]
 
 
@@ -137,11 +137,11 @@ def scatter_to_loop(instr: Instruction[ops.Scatter], b: Builder) -> Instruction 
     def step(b: Builder, n: Instruction, results: list[Instruction], fixed: list[Instruction]) -> list[Instruction]:
         starts, inside = _starts(b, windows, fixed[0], n), b.constant(PRED, True)
         for d in windows.index_map:
-            inside = b.emit(ops.And(), inside, within(b, starts[d], 0, dims[d] - sizes[d] + 1))
+            inside = inside & within(b, starts[d], 0, dims[d] - sizes[d] + 1)
         old = [b.emit(ops.DynamicSlice(sizes), x, *starts) for x in results]
         new = _combined(b, op.to_apply, [*old, *(take(b, x, 0, n) for x in fixed[1:])])
         return [
-            b.emit(ops.DynamicUpdateSlice(), x, apply(b, ops.Select(), inside, after, before), *starts)
+            b.emit(ops.DynamicUpdateSlice(), x, select(inside, after, before), *starts)
             for x, before, after in zip(results, old, new, strict=True)
         ]
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import equal, select
 from hlo_tools.ir.attributes import Direction, Precision, Transposition
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.types import PRED, S32
 from hlo_tools.passes.registry import Permit, computation_pass
 from hlo_tools.passes.rewriting import Rules, rule_pass
-from hlo_tools.passes.shorthands import apply, at_least_f32, compare, counted_loop, put, take
+from hlo_tools.passes.shorthands import at_least_f32, counted_loop, put, take
 
 CHOLESKY_RULES = rule_pass("cholesky_expander", "Rewrite each `cholesky` as a loop over the columns.", forced=True)
 SOLVE_RULES = Rules(forced=True)
@@ -40,8 +41,8 @@ def expand_cholesky(instr: Instruction[ops.Cholesky], b: Builder) -> Instruction
     start = [b.zeros(a.array), b.zeros(a.array.with_dims(dims[:-2]).with_type(PRED))]
     factor, failed = counted_loop(b, "cholesky", dims[-1], start, [a], _next_column)
     rows, columns = (b.iota(a.array.with_type(S32), d) for d in (rank - 2, rank - 1))
-    spoilt = b.emit(ops.And(), _spread(b, failed, a), b.compare(Direction.GE, rows, columns))
-    factor = apply(b, ops.Select(), spoilt, math.nan, factor)
+    spoilt = _spread(b, failed, a) & b.compare(Direction.GE, rows, columns)
+    factor = select(spoilt, math.nan, factor)
     return b.convert(factor if lower else transposed(b, factor), instr.array.type)
 
 
@@ -50,14 +51,14 @@ def _next_column(b: Builder, j: Instruction, changing: list[Instruction], a: lis
     factor, failed = changing
     rows, columns = factor.array.rank - 2, factor.array.rank - 1
     known = _product(b, conjugate(b, take(b, factor, rows, j)), factor, columns)
-    rest = b.emit(ops.Subtract(), take(b, a[0], columns, j), known)
+    rest = take(b, a[0], columns, j) - known
     pivot = take(b, rest, rows, j)
     pivot = b.emit(ops.Real(), pivot) if pivot.array.type.is_complex else pivot
     diagonal = _spread(b, b.convert(b.emit(ops.Sqrt(), pivot), factor.array.type), rest)
     i = b.iota(rest.array.with_type(S32), rows)
-    elsewhere = apply(b, ops.Select(), compare(b, Direction.EQ, i, j), diagonal, 0)
-    column = b.emit(ops.Select(), compare(b, Direction.GT, i, j), b.emit(ops.Divide(), rest, diagonal), elsewhere)
-    return [put(b, factor, columns, j, column), b.emit(ops.Or(), failed, compare(b, Direction.LE, pivot, 0))]
+    elsewhere = select(equal(i, j), diagonal, 0)
+    column = select(i > j, rest / diagonal, elsewhere)
+    return [put(b, factor, columns, j, column), failed | (pivot <= 0)]
 
 
 @SOLVE_RULES.rule(ops.TriangularSolve, static_only=True)
@@ -76,12 +77,13 @@ def _substitute(b: Builder, a: Instruction, y: Instruction, lower: bool, unit_di
     rows, size = a.array.rank - 2, a.array.dims[-1]
 
     def step(b: Builder, trip: Instruction, changing: list[Instruction], fixed: list[Instruction]) -> list[Instruction]:
-        (x,), i = changing, trip if lower else apply(b, ops.Subtract(), size - 1, trip)
+        (x,), i = changing, trip if lower else size - 1 - trip
         weights, wanted = (take(b, matrix, rows, i) for matrix in fixed)
-        solved = compare(b, Direction.LT if lower else Direction.GT, b.iota(weights.array.with_type(S32), rows), i)
-        row = b.emit(ops.Subtract(), wanted, _product(b, apply(b, ops.Select(), solved, weights, 0), x, rows))
+        places = b.iota(weights.array.with_type(S32), rows)
+        solved = places < i if lower else places > i
+        row = wanted - _product(b, select(solved, weights, 0), x, rows)
         if not unit_diagonal:
-            row = b.emit(ops.Divide(), row, _spread(b, take(b, weights, rows, i), row))
+            row = row / _spread(b, take(b, weights, rows, i), row)
         return [put(b, x, rows, i, row)]
 
     return counted_loop(b, "triangular_solve", size, [b.zeros(y.array)], [a, y], step)[0]

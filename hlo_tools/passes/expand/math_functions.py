@@ -9,26 +9,23 @@ import math
 from collections.abc import Callable
 
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import (
+    Operand,
+    complex_of,
+    equal,
+    exp,
+    log,
+    log1p,
+    real_and_imag,
+    select,
+    sqrt,
+)
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.types import integer_type
-from hlo_tools.passes.expand.float_parts import (
-    Operand,
-    clamp,
-    complex_of,
-    convert,
-    equal,
-    exp,
-    exponent_bias,
-    ldexp,
-    log,
-    mantissa_bits,
-    real_and_imag,
-    select,
-    times_sign,
-)
+from hlo_tools.passes.expand.float_parts import clip, convert, exponent_bias, ldexp, mantissa_bits, times_sign
 from hlo_tools.passes.registry import Permit, computation_pass
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.passes.shorthands import at_least_f32
@@ -69,27 +66,27 @@ def _half_exp(x: Instruction, factor: Operand) -> Instruction:
 
 
 def _asin(x: Instruction) -> Instruction:
-    return _atan2(x, _sqrt((1 - x) * (1 + x)))
+    return _atan2(x, sqrt((1 - x) * (1 + x)))
 
 
 def _acos(x: Instruction) -> Instruction:
-    return _atan2(_sqrt((1 - x) * (1 + x)), x)
+    return _atan2(sqrt((1 - x) * (1 + x)), x)
 
 
 def _asinh(x: Instruction) -> Instruction:
     size, square = abs(x), x * x
-    moderate = _log1p(size + square / (1 + _sqrt(1 + square)))
+    moderate = log1p(size + square / (1 + sqrt(1 + square)))
     return times_sign(select(_dwarfs_one(size), log(size) + _LN2, moderate), x)
 
 
 def _acosh(x: Instruction) -> Instruction:
     excess = x - 1
-    return select(_dwarfs_one(x), log(x) + _LN2, _log1p(excess + _sqrt(excess) * _sqrt(x + 1)))
+    return select(_dwarfs_one(x), log(x) + _LN2, log1p(excess + sqrt(excess) * sqrt(x + 1)))
 
 
 def _atanh(x: Instruction) -> Instruction:
     size = abs(x)
-    return times_sign(_log1p((size + size) / (1 - size)) * 0.5, x)
+    return times_sign(log1p((size + size) / (1 - size)) * 0.5, x)
 
 
 def _exp2(x: Instruction) -> Instruction:
@@ -107,7 +104,7 @@ def _log2(x: Instruction) -> Instruction:
 def _nearest_exponent(x: Instruction) -> _Parts:
     """The nearest whole number that `ldexp` takes, as a float and as an integer."""
     limit = 2 * exponent_bias(x) - 2
-    whole = draft(ops.RoundNearestEven(), clamp(-limit, x, limit))
+    whole = draft(ops.RoundNearestEven(), clip(-limit, x, limit))
     return whole, convert(whole, integer_type(x.array.type.bits, signed=True))
 
 
@@ -165,7 +162,7 @@ def _arcsine_terms(x: Instruction, y: Instruction) -> _Parts:
 
 def _upper_sqrt(x: Instruction, y: Instruction) -> _Parts:
     """The root of x + iy, for y >= 0."""
-    twice_larger = _sqrt((abs(x) + _hypot(x, y)) * 2)
+    twice_larger = sqrt((abs(x) + _hypot(x, y)) * 2)
     larger = twice_larger * 0.5
     smaller = select(equal(y, 0), 0, y / (larger + larger))
     return select(x < 0, smaller, larger), select(x < 0, larger, smaller)
@@ -175,7 +172,7 @@ def _complex_atanh(x: Instruction, y: Instruction) -> _Parts:
     """Kahan's formulas, with their limits for a large z and next to the poles, where the squares leave the range."""
     a, b = abs(x), abs(y)
     is_far, reciprocal = _dwarfs_one(a) | _dwarfs_one(b), 1 / _hypot(a, b)
-    real = _log1p(4 * a / ((1 - a) * (1 - a) + b * b)) * 0.25
+    real = log1p(4 * a / ((1 - a) * (1 - a) + b * b)) * 0.25
     real = select(equal(a, 1) & _dwarfs_one(1 / b), (_LN2 - log(b)) * 0.5, real)
     real = select(is_far, a * reciprocal * reciprocal, real)
     real = select(equal(x, 0) | _is_infinite(x) | _is_infinite(y), 0, real)
@@ -225,14 +222,6 @@ def _dwarfs_one(x: Instruction) -> Instruction:
 
 def _is_infinite(x: Instruction) -> Instruction:
     return equal(abs(x), math.inf)
-
-
-def _sqrt(x: Instruction) -> Instruction:
-    return draft(ops.Sqrt(), x)
-
-
-def _log1p(x: Instruction) -> Instruction:
-    return draft(ops.LogPlusOne(), x)
 
 
 def _atan2(y: Instruction, x: Instruction) -> Instruction:

@@ -9,6 +9,7 @@ from hlo_tools.analysis.call_graph import unfused_computations
 from hlo_tools.analysis.dimensions import dot_dimensions, inverse
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import maximum, minimum
 from hlo_tools.ir.attributes import PadDim, WindowDim
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
@@ -19,7 +20,7 @@ from hlo_tools.passes.expand.contraction_types import sum_before_narrowing
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules, rule_pass
-from hlo_tools.passes.shorthands import apply, blank, counted_loop, joined, picked, put, take, total
+from hlo_tools.passes.shorthands import blank, counted_loop, joined, picked, put, take, total
 
 CLAMP_RULES = rule_pass("clamp-expander", "Rewrite each `clamp` as `maximum` and `minimum`.", forced=True)
 CONVOLUTION_RULES = rule_pass(
@@ -50,7 +51,7 @@ def expand_dots(module: Module, *, permit: Permit) -> None:
 def expand_clamp(instr: Instruction[ops.Clamp], b: Builder) -> Instruction | None:
     """clamp(low, x, high) -> minimum(maximum(low, x), high)"""
     low, x, high = instr.operands
-    return apply(b, ops.Minimum(), apply(b, ops.Maximum(), low, x), high)
+    return minimum(maximum(low, x), high)
 
 
 @REVERSE_RULES.rule(ops.Reverse, static_only=True)
@@ -61,7 +62,7 @@ def expand_reverse(instr: Instruction[ops.Reverse], b: Builder) -> Instruction |
 def _reversed(b: Builder, x: Instruction, dimensions: Sequence[int]) -> Instruction:
     for d in dimensions:
         if (size := x.array.dims[d]) > 1:
-            x = picked(b, x, d, apply(b, ops.Subtract(), size - 1, b.iota(ArrayShape(S32, [size]), 0)))
+            x = picked(b, x, d, size - 1 - b.iota(ArrayShape(S32, [size]), 0))
     return x
 
 
@@ -76,9 +77,9 @@ def _patches(
     for d, (count, w) in enumerate(zip(places, window, strict=True)):
         if (w.size, count) != (1, x.array.dims[d]):
             grid = ArrayShape(S32, [count, w.size])
-            starts = apply(b, ops.Multiply(), b.iota(grid, 0), w.stride if count > 1 else 0)
-            offsets = apply(b, ops.Multiply(), b.iota(grid, 1), w.rhs_dilate if w.size > 1 else 0)
-            x = picked(b, x, d, b.reshape(b.emit(ops.Add(), starts, offsets), [grid.size]))
+            starts = b.iota(grid, 0) * (w.stride if count > 1 else 0)
+            offsets = b.iota(grid, 1) * (w.rhs_dilate if w.size > 1 else 0)
+            x = picked(b, x, d, b.reshape(starts + offsets, [grid.size]))
     return b.reshape(x, dims)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction, RngAlgorithm
+from hlo_tools.ir.attributes import RngAlgorithm
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, TupleShape
@@ -18,7 +18,7 @@ from hlo_tools.ir.types import U32, U64
 from hlo_tools.passes.expand.bit_patterns import from_bits
 from hlo_tools.passes.expand.bitcasts import reinterpret
 from hlo_tools.passes.rewriting import rule_pass
-from hlo_tools.passes.shorthands import apply, compare, scalars, stack
+from hlo_tools.passes.shorthands import scalars, stack
 
 RULES = rule_pass(
     "rng-bit-generator-expander",
@@ -51,9 +51,9 @@ def expand_bit_generator(instr: Instruction[ops.RngBitGenerator], b: Builder) ->
 
 
 def add_128(b: Builder, low: Instruction, high: Instruction, step: Instruction | int) -> list[Instruction]:
-    low_sum = apply(b, ops.Add(), low, step)
-    carry = b.convert(compare(b, Direction.LT, low_sum, low), U64)
-    return [low_sum, apply(b, ops.Add(), high, carry)]
+    low_sum = low + step
+    carry = b.convert(low_sum < low, U64)
+    return [low_sum, high + carry]
 
 
 def _philox(b: Builder, state: list[Instruction], result: ArrayShape) -> tuple[Instruction, list[Instruction]]:
@@ -72,11 +72,11 @@ def _philox(b: Builder, state: list[Instruction], result: ArrayShape) -> tuple[I
 def _philox_rounds(b: Builder, key: list[Instruction], x: list[Instruction]) -> list[Instruction]:
     for _ in range(10):
         (low0, high0), (low1, high1) = (
-            _halves(b, apply(b, ops.Multiply(), b.convert(word, U64), multiplier))
+            _halves(b, b.convert(word, U64) * multiplier)
             for word, multiplier in zip(x[::2], _PHILOX_MULTIPLIERS, strict=True)
         )
         x = [_xor(b, high1, x[1], key[0]), low1, _xor(b, high0, x[3], key[1]), low0]
-        key = [apply(b, ops.Add(), word, step) for word, step in zip(key, _PHILOX_KEY_STEPS, strict=True)]
+        key = [word + step for word, step in zip(key, _PHILOX_KEY_STEPS, strict=True)]
     return x
 
 
@@ -88,36 +88,36 @@ def _three_fry(b: Builder, state: list[Instruction], result: ArrayShape) -> tupl
     if not is_wide:
         dims[along] = (length + 1) // 2
     blocks = math.prod(dims)
-    counters = apply(b, ops.Add(), b.iota(ArrayShape(U64, [blocks]), 0), state[1])
+    counters = b.iota(ArrayShape(U64, [blocks]), 0) + state[1]
     words = three_fry_rounds(b, _halves(b, state[0]), _halves(b, counters))
     if is_wide:
         bits = _joined(b, *words)
     else:
         pairs = stack(b, [b.reshape(word, dims) for word in words], along + 1)
         bits = b.slice(b.reshape(pairs, (*dims[:along], 2 * dims[along], *dims[along + 1 :])), along, 0, length)
-    return b.reshape(bits, result.dims), [apply(b, ops.Add(), state[1], blocks)]
+    return b.reshape(bits, result.dims), [state[1] + blocks]
 
 
 def three_fry_rounds(b: Builder, key: list[Instruction], counter: list[Instruction]) -> list[Instruction]:
     keys = [*key, _xor(b, key[0], key[1], _THREE_FRY_PARITY)]
-    x, y = (apply(b, ops.Add(), word, part) for word, part in zip(counter, key, strict=True))
+    x, y = (word + part for word, part in zip(counter, key, strict=True))
     for injection in range(1, 6):
         for distance in _THREE_FRY_ROTATIONS[(injection - 1) % 2]:
-            x = b.emit(ops.Add(), x, y)
-            left, right = apply(b, ops.ShiftLeft(), y, distance), apply(b, ops.ShiftRightLogical(), y, 32 - distance)
-            y = b.emit(ops.Xor(), x, b.emit(ops.Or(), left, right))
-        x = apply(b, ops.Add(), x, keys[injection % 3])
-        y = apply(b, ops.Add(), y, apply(b, ops.Add(), keys[(injection + 1) % 3], injection))
+            x = x + y
+            left, right = y << distance, y >> (32 - distance)
+            y = x ^ (left | right)
+        x = x + keys[injection % 3]
+        y = y + (keys[(injection + 1) % 3] + injection)
     return [x, y]
 
 
 def _halves(b: Builder, x: Instruction) -> list[Instruction]:
-    return [b.convert(x, U32), b.convert(apply(b, ops.ShiftRightLogical(), x, 32), U32)]
+    return [b.convert(x, U32), b.convert(x >> 32, U32)]
 
 
 def _joined(b: Builder, low: Instruction, high: Instruction) -> Instruction:
-    return b.emit(ops.Or(), b.convert(low, U64), apply(b, ops.ShiftLeft(), b.convert(high, U64), 32))
+    return b.convert(low, U64) | (b.convert(high, U64) << 32)
 
 
 def _xor(b: Builder, x: Instruction, y: Instruction, z: Instruction | int) -> Instruction:
-    return apply(b, ops.Xor(), b.emit(ops.Xor(), x, y), z)
+    return x ^ y ^ z

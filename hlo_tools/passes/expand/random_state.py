@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction, Distribution, RngAlgorithm
+from hlo_tools.ir.arithmetic import maximum, select
+from hlo_tools.ir.attributes import Distribution, RngAlgorithm
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -14,7 +15,7 @@ from hlo_tools.ir.types import F64, PRED, U64
 from hlo_tools.passes.expand.random_bits import add_128
 from hlo_tools.passes.inlining import drop_unused_computations
 from hlo_tools.passes.registry import module_pass
-from hlo_tools.passes.shorthands import apply, compare, nested, parts_of, scalars, stack
+from hlo_tools.passes.shorthands import nested, parts_of, scalars, stack
 
 _INITIAL_STATE = (0x7012395, 0)  # XLA's, low half first
 _STATE = ArrayShape(U64, [2])
@@ -112,15 +113,15 @@ def _sample(b: Builder, instr: Instruction[ops.Rng], state: Instruction) -> Inst
     bits = [b.reshape(b.slice(b.element(drawn, 1), 1, i, i + 1), result.dims) for i in range(2)]
     if not result.type.is_float:
         low, high = b.convert(first, U64), b.convert(second, U64)
-        count = apply(b, ops.Maximum(), b.emit(ops.Subtract(), high, low), 1)
-        value = apply(b, ops.Add(), apply(b, ops.Remainder(), bits[0], count), low)
-        return b.convert(apply(b, ops.And(), value, 1) if result.type is PRED else value, result.type)
-    u, v = (apply(b, ops.Multiply(), b.convert(apply(b, ops.ShiftRightLogical(), x, 11), F64), 2.0**-53) for x in bits)
+        count = b.adopt(maximum(high - low, 1))
+        value = b.adopt(bits[0] % count + low)
+        return b.convert(b.adopt(value & 1) if result.type is PRED else value, result.type)
+    u, v = (b.adopt(b.convert(x >> 11, F64) * 2.0**-53) for x in bits)
     offset, scale = b.convert(first, F64), b.convert(second, F64)
     if instr.op.distribution is Distribution.NORMAL:  # Box and Muller
-        radius = b.emit(ops.Sqrt(), apply(b, ops.Multiply(), b.emit(ops.Log(), apply(b, ops.Subtract(), 1, u)), -2))
-        standard = b.emit(ops.Multiply(), radius, b.emit(ops.Cosine(), apply(b, ops.Multiply(), v, 2 * math.pi)))
-        return b.convert(apply(b, ops.Add(), apply(b, ops.Multiply(), standard, scale), offset), result.type)
+        radius = b.emit(ops.Sqrt(), b.emit(ops.Log(), 1 - u) * -2)
+        standard = b.adopt(radius * b.emit(ops.Cosine(), v * (2 * math.pi)))
+        return b.convert(b.adopt(standard * scale + offset), result.type)
     width = b.emit(ops.Subtract(), scale, offset)
-    value = b.convert(apply(b, ops.Add(), apply(b, ops.Multiply(), u, width), offset), result.type)
-    return apply(b, ops.Select(), compare(b, Direction.LT, value, second), value, first)  # rounding may reach the limit
+    value = b.convert(b.adopt(u * width + offset), result.type)
+    return b.adopt(select(value < second, value, first))  # rounding may reach the limit

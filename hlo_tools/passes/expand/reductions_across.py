@@ -8,7 +8,8 @@ from hlo_tools.analysis.devices import grid_of
 from hlo_tools.analysis.reducers import is_sum
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction, PadDim
+from hlo_tools.ir.arithmetic import clamp, equal, select
+from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -18,7 +19,7 @@ from hlo_tools.ir.sizes import ceil_div
 from hlo_tools.ir.types import F32, S32
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import module_pass
-from hlo_tools.passes.shorthands import apply, blank, compare, scalars, take
+from hlo_tools.passes.shorthands import blank, scalars, take
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.sharding.splits import Groups
 
@@ -86,11 +87,11 @@ class _Expansion:
         data = operands[: len(operands) - has_dynamic_root]
         position = self._own({id: place for group in self._groups for place, id in enumerate(group)})
         roots = scalars(b, operands[-1]) if has_dynamic_root else [b.constant(S32, 0)] * len(data)
-        last, parts = apply(b, ops.Subtract(), self._own_group_size(), 1), []
+        last, parts = b.adopt(self._own_group_size() - 1), []
         for root, rows in zip(roots, self._collect(data, scatters=False), strict=True):
-            is_root = compare(b, Direction.EQ, position, apply(b, ops.Clamp(), 0, root, last))
+            is_root = b.adopt(equal(position, clamp(0, root, last)))
             total = self._combined(rows)
-            parts.append(apply(b, ops.Select(), is_root, total, blank(b, total.shape)))
+            parts.append(b.adopt(select(is_root, total, blank(b, total.shape))))
         return parts
 
     def _in_pieces(self) -> list[Instruction]:
@@ -121,7 +122,7 @@ class _Expansion:
         b, reducer = self._b, self._instr.op.to_apply
         total, *others = (_total(b, reducer, b.slice(rows, 0, 0, size)) for size in self._sizes)
         for size, other in zip(self._sizes[1:], others, strict=True):
-            total = apply(b, ops.Select(), compare(b, Direction.EQ, self._own_group_size(), size), other, total)
+            total = b.adopt(select(equal(self._own_group_size(), size), other, total))
         return total
 
     def _own_group_size(self) -> Instruction:
@@ -130,7 +131,7 @@ class _Expansion:
     def _own(self, by_device: Mapping[int, int]) -> Instruction:
         """The running device's number in a table."""
         b = self._b
-        first = apply(b, ops.Multiply(), b.emit(ops.ReplicaId()), self._grid.partitions)
+        first = b.adopt(b.emit(ops.ReplicaId()) * self._grid.partitions)
         table = b.constant(S32, [by_device.get(device, 0) for device in range(self._grid.size)])
         return take(b, table, 0, b.emit(ops.Add(), first, b.emit(ops.PartitionId())))
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from hlo_tools.analysis.devices import grid_of
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import equal, select
 from hlo_tools.ir.attributes import ReplicaGroups
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import PRED, S32
-from hlo_tools.passes.expand.float_parts import clamp, equal, select
+from hlo_tools.passes.expand.float_parts import clip
 from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.passes.shorthands import blank, clamped_index, scalars, take
@@ -53,7 +54,7 @@ class _Expansion:
         given = self._instr.operands[-1]
         roots = b.convert(clamped_index(b, b.reshape(given, [given.array.size]), self._grid.size), S32)
         last = self._own({id: len(group) - 1 for group in self._groups for id in group})
-        listed = scalars(b, clamp(0, roots, last))
+        listed = scalars(b, clip(0, roots, last))
         return [listed[n % len(listed)] for n in range(count)]
 
     def _part(self, x: Instruction, is_root: Instruction) -> Instruction:

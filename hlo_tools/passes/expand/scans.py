@@ -6,7 +6,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.passes.rewriting import rule_pass
-from hlo_tools.passes.shorthands import apply, counted_loop, parts_of, put, take
+from hlo_tools.passes.shorthands import counted_loop, parts_of, put, take
 
 RULES = rule_pass("scan_expander", "Rewrite each `scan` as a `while` that calls its body.", forced=True, required=True)
 
@@ -21,7 +21,7 @@ def expand_scan(instr: Instruction[ops.Scan], b: Builder) -> Instruction | None:
     def step(
         b: Builder, trip: Instruction, changing: list[Instruction], inputs: list[Instruction]
     ) -> list[Instruction]:
-        index = apply(b, ops.Subtract(), length - 1, trip) if op.is_reverse else trip
+        index = length - 1 - trip if op.is_reverse else trip
         slices = [take(b, x, along, index) for x in inputs]
         parts = parts_of(b, b.emit(ops.Call(op.to_apply), *slices, *changing[count:]))
         return [put(b, changing[i], along, index, parts[i]) for i in range(count)] + parts[count:]

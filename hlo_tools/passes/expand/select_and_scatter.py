@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlo_tools.analysis.call_graph import unfused_computations
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.arithmetic import equal, not_equal, select
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -12,7 +12,7 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ElementType
 from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules
-from hlo_tools.passes.shorthands import compare, finish_inlined, index_type, nested
+from hlo_tools.passes.shorthands import finish_inlined, index_type, nested
 
 RULES = Rules(forced=True)
 NOWHERE = -1  # the position of padding, which is never selected and which scatter skips
@@ -64,10 +64,10 @@ def scattered(
     return b.reshape(b.emit(scatter, b.broadcast(initial, [shape.size]), chosen, source), shape.dims)
 
 
-def _choice(outer: Builder, select: Computation, *types: ElementType) -> Computation:
+def _choice(outer: Builder, selector: Computation, *types: ElementType) -> Computation:
     """Of two values with their positions, the later wins if it exists, unless the earlier does too and is selected."""
-    b = nested(outer, f"{select.name}_with_position")
+    b = nested(outer, f"{selector.name}_with_position")
     (x, i), (y, j) = ([b.parameter(ArrayShape(type)) for type in types] for _ in range(2))
-    stays = b.emit(ops.And(), compare(b, Direction.NE, i, NOWHERE), b.emit(ops.Call(select), x, y))
-    stays = b.emit(ops.Or(), stays, compare(b, Direction.EQ, j, NOWHERE))
-    return finish_inlined(b, b.tuple_of([b.emit(ops.Select(), stays, x, y), b.emit(ops.Select(), stays, i, j)]))
+    stays = not_equal(i, NOWHERE) & b.emit(ops.Call(selector), x, y)
+    stays = stays | equal(j, NOWHERE)
+    return finish_inlined(b, b.tuple_of([select(stays, x, y), select(stays, i, j)]))

@@ -9,7 +9,7 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.passes.expand.maps import is_scalar_arithmetic
 from hlo_tools.passes.rewriting import rule_pass
-from hlo_tools.passes.shorthands import apply, counted_loop, parts_of, put, take
+from hlo_tools.passes.shorthands import counted_loop, parts_of, put, take
 
 RULES = rule_pass(
     "element-loop-expander",
@@ -44,7 +44,7 @@ def reduce_to_loop(instr: Instruction[ops.Reduce], b: Builder) -> Instruction | 
     order, size = sorted(range(whole.rank), key=lambda d: d not in op.dimensions), math.prod(dims)
 
     def step(b: Builder, i: Instruction, results: list[Instruction], inputs: list[Instruction]) -> list[Instruction]:
-        place = apply(b, ops.Remainder(), i, size)
+        place = i % size
         arguments = [*(take(b, x, 0, place) for x in results), *(take(b, x, 0, i) for x in inputs)]
         combined = parts_of(b, b.emit(ops.Call(op.to_apply), *arguments))
         return [put(b, x, 0, place, value) for x, value in zip(results, combined, strict=True)]

@@ -6,21 +6,23 @@ Every product of floats here is exact, so a backend that contracts it with an ad
 from __future__ import annotations
 
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import (
+    equal,
+    is_finite,
+    select,
+)
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.types import F32, F64, integer_type
 from hlo_tools.passes.expand.float_parts import (
     bits_of,
-    clamp,
+    clip,
     convert,
-    equal,
     exponent_of,
     float_of,
-    is_finite,
     ldexp,
     mantissa_bits,
-    select,
     times_sign,
 )
 from hlo_tools.passes.rewriting import rule_pass
@@ -65,7 +67,7 @@ def _fma_f64(x: Instruction, y: Instruction, z: Instruction) -> Instruction:
     scale = x_exponent + y_exponent
     gap = z_exponent - scale
     product, product_error = _two_product(ldexp(x, -x_exponent), ldexp(y, -y_exponent))
-    total, sum_error = _two_sum(product, ldexp(ldexp(z, -z_exponent), clamp(_NEGLIGIBLE, gap, _DOMINANT)))
+    total, sum_error = _two_sum(product, ldexp(ldexp(z, -z_exponent), clip(_NEGLIGIBLE, gap, _DOMINANT)))
     result = _scaled_sum(total, _sum_rounded_to_odd(sum_error, product_error), scale)
     result = select(~is_finite(z) | ((gap > _DOMINANT) & ~equal(z, 0)), z, result)
     return select(is_finite(x) & is_finite(y) & ~equal(x, 0) & ~equal(y, 0), result, x * y + z)

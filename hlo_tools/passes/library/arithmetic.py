@@ -9,11 +9,10 @@ import ml_dtypes
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.arithmetic import clamp, maximum, select
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import F32, ElementType
-from hlo_tools.passes.shorthands import apply, compare
 
 
 def compute_type(type: ElementType) -> ElementType:
@@ -26,7 +25,7 @@ def narrowed(b: Builder, x: Instruction, type: ElementType) -> Instruction:
     if x.array.type is not type and x.array.type.is_float:
         if type.is_float and type.bits <= 8:
             limit = float(ml_dtypes.finfo(type.dtype).max)  # type: ignore[no-untyped-call]
-            x = apply(b, ops.Clamp(), -limit, x, limit)
+            x = clamp(-limit, x, limit)
         elif not type.is_inexact:
             x = b.emit(ops.RoundNearestEven(), x)
     return b.convert(x, type)
@@ -42,9 +41,9 @@ def scaled(b: Builder, x: Instruction, *factors: Instruction | complex) -> Instr
     """`x` times numbers, or arrays of one element."""
     for factor in factors:
         if isinstance(factor, Instruction):
-            x = apply(b, ops.Multiply(), x, b.convert(reshaped(b, factor, ()), x.array.type))
+            x = x * b.convert(reshaped(b, factor, ()), x.array.type)
         elif factor != 1:
-            x = b.emit(ops.Multiply(), x, b.full(x.array, factor))
+            x = x * b.full(x.array, factor)
     return x
 
 
@@ -64,8 +63,8 @@ def amax(b: Builder, x: Instruction) -> Instruction:
 
 
 def relu(b: Builder, x: Instruction) -> Instruction:
-    return apply(b, ops.Maximum(), x, 0)
+    return maximum(x, 0)
 
 
 def elu(b: Builder, x: Instruction) -> Instruction:
-    return b.emit(ops.Select(), compare(b, Direction.GT, x, 0), x, b.emit(ops.ExponentialMinusOne(), x))
+    return select(x > 0, x, b.emit(ops.ExponentialMinusOne(), x))

@@ -17,7 +17,6 @@ from hlo_tools.passes.library.arithmetic import amax, compute_type, plus, relu, 
 from hlo_tools.passes.library.forms import Operands, outputs, rounded_results
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply
 
 _EPILOGUES = "DEFAULT BIAS RELU BIAS_RELU GELU GELU_AUX BIAS_GELU BIAS_GELU_AUX SILU BIAS_SILU".split()  # noqa: SIM905
 _TRANSPOSITIONS = ("TRANSPOSE_INVALID", "NO_TRANSPOSE", "TRANSPOSE", "ADJOINT")
@@ -100,11 +99,11 @@ def _activated(b: Builder, x: Instruction, epilogue: list[str]) -> Instruction:
     if "RELU" in epilogue:
         return relu(b, x)
     if "SILU" in epilogue:
-        return b.emit(ops.Multiply(), x, b.emit(ops.Logistic(), x))
+        return x * b.emit(ops.Logistic(), x)
     if "GELU" in epilogue:  # the approximation by tanh
-        cube = b.emit(ops.Multiply(), b.emit(ops.Multiply(), x, x), x)
+        cube = x * x * x
         inner = scaled(b, plus(b, x, cube, 0.044715), math.sqrt(2 / math.pi))
-        return b.emit(ops.Multiply(), x, scaled(b, apply(b, ops.Add(), b.emit(ops.Tanh(), inner), 1), 0.5))
+        return x * scaled(b, b.emit(ops.Tanh(), inner) + 1, 0.5)
     return x
 
 

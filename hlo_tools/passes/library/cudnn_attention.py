@@ -11,6 +11,7 @@ from functools import reduce
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import equal, select
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
@@ -21,7 +22,7 @@ from hlo_tools.passes.library.cudnn_sequences import Sequences, from_pages
 from hlo_tools.passes.library.forms import Operands, outputs, rounded_results
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply, compare, total
+from hlo_tools.passes.shorthands import total
 
 _MASKS = ("NO_MASK", "PADDING", "CAUSAL", "PADDING_CAUSAL", "ALIBI")
 _FORMS = [f"__cudnn$fmha{bias}Softmax{dropout}" for bias in ("", "ScaleBias") for dropout in ("", "Dropout")]
@@ -128,19 +129,19 @@ class _Attention:
         if "CAUSAL" in self._mask or self._config.flag("is_causal_mask"):
             conditions.append(b.compare(Direction.LE, key, query))
         if 0 < (window := self._config.integer("sliding_window_length")) < shape.dims[_QUERY]:
-            conditions.append(compare(b, Direction.LT, b.emit(ops.Subtract(), query, key), window))
+            conditions.append(query - key < window)
         return conditions + [x.is_inside(b, shape.dims, side) for side, x in self._sequences.items()]
 
     def softmax(self, scores: Instruction) -> tuple[Instruction, Instruction]:
         """The weights, and the log of the sum of each row's exponentials, from which the gradient recomputes them."""
         b = self.b
         peak = largest(b, scores, [_KEY], -math.inf)
-        is_empty = compare(b, Direction.EQ, peak, -math.inf)
-        peak = apply(b, ops.Select(), is_empty, 0, peak)
+        is_empty = equal(peak, -math.inf)
+        peak = select(is_empty, 0, peak)
         powers = self.exponentials(scores, peak)
-        sums = apply(b, ops.Select(), is_empty, 1, total(b, powers, [_KEY]))
-        weights = b.emit(ops.Divide(), powers, b.broadcast(sums, powers.array.dims, _ROWS))
-        return weights, b.emit(ops.Add(), peak, b.emit(ops.Log(), sums))
+        sums = select(is_empty, 1, total(b, powers, [_KEY]))
+        weights = powers / b.broadcast(sums, powers.array.dims, _ROWS)
+        return weights, peak + b.emit(ops.Log(), sums)
 
     def exponentials(self, scores: Instruction, offsets: Instruction) -> Instruction:
         return self.b.emit(ops.Exponential(), self._minus_rows(scores, offsets))

@@ -7,9 +7,11 @@ import re
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import DimLabels, Direction, WindowDim
+from hlo_tools.ir.arithmetic import clamp, select
+from hlo_tools.ir.attributes import DimLabels, WindowDim
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES, F32, S32, ElementType
@@ -18,7 +20,6 @@ from hlo_tools.passes.library.arithmetic import amax, compute_type, elu, narrowe
 from hlo_tools.passes.library.forms import Operands, outputs, rounded_results
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply, compare
 
 _CONFIG = "cudnn_conv_backend_config"
 _ACTIVATIONS = "kNone kSigmoid kRelu kRelu6 kReluX kTanh kBandPass kElu kLeakyRelu kGeluExact".split()  # noqa: SIM905
@@ -102,19 +103,19 @@ def _activated(b: Builder, x: Instruction, config: Config) -> Instruction:
         case "kRelu":
             return relu(b, x)
         case "kRelu6":
-            return apply(b, ops.Clamp(), 0, x, 6)
+            return clamp(0, x, 6)
         case "kElu":
             return elu(b, x)
         case "kLeakyRelu":
             leak = scaled(b, x, config.number("leakyrelu_alpha"))
-            return b.emit(ops.Select(), compare(b, Direction.GT, x, 0), x, leak)
+            return select(x > 0, x, leak)
         case "kSigmoid":
             return b.emit(ops.Logistic(), x)
         case "kTanh":
             return b.emit(ops.Tanh(), x)
         case "kGeluExact":
             erf = b.emit(ops.Erf(), scaled(b, x, math.sqrt(0.5)))
-            return b.emit(ops.Multiply(), scaled(b, x, 0.5), apply(b, ops.Add(), erf, 1))
+            return scaled(b, x, 0.5) * (erf + 1)
     raise UnsupportedError(f"the activation {mode} needs a bound, which the call cannot give")
 
 
@@ -154,7 +155,7 @@ def _graph_node(b: Builder, name: str, inputs: list[Instruction], operands: Oper
             return elu(b, x)
         case _, [x] if name in _GRAPH_OPS:
             other = b.convert(operands.take(f"the graph's {name}"), F32)
-            return apply(b, _GRAPH_OPS[name], x, b.reshape(other, ()) if other.array.size == 1 else other)
+            return draft(_GRAPH_OPS[name], x, b.reshape(other, ()) if other.array.size == 1 else other)
         case _, [x, y] if name in _GRAPH_OPS:
             return b.emit(_GRAPH_OPS[name], x, y)
     raise UnsupportedError(f"its serialized_graph has {name} on {len(inputs)} value(s), which is unknown")

@@ -13,7 +13,7 @@ from hlo_tools.passes.library.arithmetic import compute_type, reshaped
 from hlo_tools.passes.library.forms import Operands, outputs, rounded_results
 from hlo_tools.passes.library.gpu_config import Config
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply, total
+from hlo_tools.passes.shorthands import total
 
 _KINDS = ("LAYER_FWD_INFER", "LAYER_FWD_TRAIN", "LAYER_BWD")
 
@@ -32,7 +32,7 @@ class _Norm:
         return mean, self.factor(self._mean(self._times(centered, centered)), epsilon)
 
     def factor(self, variance: Instruction, epsilon: float) -> Instruction:
-        return self._b.emit(ops.Rsqrt(), apply(self._b, ops.Add(), variance, epsilon))
+        return self._b.emit(ops.Rsqrt(), variance + epsilon)
 
     def forward(self, scale: Instruction, bias: Instruction, mean: Instruction, factor: Instruction) -> Instruction:
         y = self._times(self._normalized(mean, factor), self._spread(scale, self._features))
@@ -59,7 +59,7 @@ class _Norm:
 
     def _mean(self, x: Instruction) -> Instruction:
         reduced = self._besides(self._groups)
-        return apply(self._b, ops.Divide(), total(self._b, x, reduced), math.prod(x.array.dims[d] for d in reduced))
+        return total(self._b, x, reduced) / math.prod(x.array.dims[d] for d in reduced)
 
     def _spread(self, x: Instruction, dimensions: Sequence[int]) -> Instruction:
         b, whole = self._b, self._x.array

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import select
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import S32
 from hlo_tools.passes.library.arithmetic import reshaped
-from hlo_tools.passes.shorthands import apply, joined, picked, total, within
+from hlo_tools.passes.shorthands import joined, picked, total, within
 
 
 def from_pages(b: Builder, pages: Instruction, table: Instruction) -> Instruction:
@@ -48,20 +49,20 @@ class Sequences(NamedTuple):
             return x
         count, _, length, _ = x.array.dims
         grid = ArrayShape(S32, (batch * length, count))
-        places = b.emit(ops.Subtract(), b.iota(grid, 0), b.broadcast(self._starts(b, x.array), grid.dims, [1]))
+        places = b.iota(grid, 0) - b.broadcast(self._starts(b, x.array), grid.dims, [1])
         lengths = b.broadcast(b.convert(b.reshape(self.lengths, [count]), S32), grid.dims, [1])
         is_owner = within(b, places, 0, lengths)
-        sources = b.emit(ops.Add(), apply(b, ops.Multiply(), b.iota(grid, 1), length), places)
-        y = _from_tokens(b, x, total(b, apply(b, ops.Select(), is_owner, sources, 0), [1]), batch)
-        is_owned = apply(b, ops.Compare(Direction.GT), total(b, b.convert(is_owner, S32), [1]), 0)
+        sources = b.iota(grid, 1) * length + places
+        y = _from_tokens(b, x, total(b, select(is_owner, sources, 0), [1]), batch)
+        is_owned = total(b, b.convert(is_owner, S32), [1]) > 0
         is_owned = b.broadcast(b.reshape(is_owned, (batch, length)), y.array.dims, [0, 2])
-        return b.emit(ops.Select(), is_owned, y, b.zeros(y.array))
+        return select(is_owned, y, b.zeros(y.array))
 
     def _starts(self, b: Builder, array: ArrayShape) -> Instruction:
         """In tokens, counted through the whole batch."""
         assert self.offsets is not None
         offsets = b.slice(b.reshape(self.offsets, [self.offsets.array.size]), 0, 0, self.lengths.array.size)
-        return apply(b, ops.Divide(), b.convert(offsets, S32), array.dims[1] * array.dims[3])
+        return b.convert(offsets, S32) / (array.dims[1] * array.dims[3])
 
 
 def _from_tokens(b: Builder, x: Instruction, places: Instruction, batch: int) -> Instruction:

@@ -13,7 +13,6 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import F64
 from hlo_tools.passes.library.forms import Call, constant_of, operands, result_shape, results
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply
 
 
 class _Descriptor:
@@ -79,11 +78,11 @@ def _transform(
     lengths = (x.array if is_forward else result).dims[-len(axes) :]
     y = b.emit(ops.Fft(kind, lengths), x)
     applied = 1 if is_forward else 1 / max(math.prod(lengths), 1)
-    return results(instr, b, [_scaled(b, y, b.convert(apply(b, ops.Divide(), scale, applied), y.array.type.real))])
+    return results(instr, b, [_scaled(b, y, b.convert(scale / applied, y.array.type.real))])
 
 
 def _scaled(b: Builder, x: Instruction, factor: Instruction) -> Instruction:
     """Each part by itself, as a complex product would turn an infinity into NaN."""
     if not x.array.type.is_complex:
-        return apply(b, ops.Multiply(), x, factor)
+        return x * factor
     return b.emit(ops.Complex(), *(_scaled(b, b.emit(part, x), factor) for part in (ops.Real(), ops.Imag())))

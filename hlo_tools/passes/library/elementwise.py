@@ -7,8 +7,12 @@ from functools import partial
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.formats.stablehlo.rules.special import digamma, lgamma
-from hlo_tools.formats.stablehlo.terms import Term
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import (
+    clamp,
+    equal,
+    select,
+)
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import OPCODES
@@ -16,7 +20,7 @@ from hlo_tools.ir.types import F32, F64, U32, ElementType
 from hlo_tools.passes.expand.random_bits import three_fry_rounds
 from hlo_tools.passes.library.forms import Call, Settings, gpu_targets, operands, result_shape, results
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply, at_least_f32
+from hlo_tools.passes.shorthands import at_least_f32
 
 _EXTENSIONS = ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "mulhi", "sinh", "tan")
 
@@ -28,18 +32,19 @@ def extension(instr: Call, b: Builder) -> Instruction:
     return results(instr, b, [b.emit(op, *operands(instr, 2 if isinstance(op, ops.Mulhi) else 1))])
 
 
-def _gamma_function(function: Callable[[Term], Term], instr: Call, b: Builder) -> Instruction:
+def _gamma_function(function: Callable[[Instruction], Instruction], instr: Call, b: Builder) -> Instruction:
     """It is computed in a wider type, as terms cancel near the function's roots."""
     (x,) = operands(instr, 1)
     if not (type := x.array.type).is_float:
         raise UnsupportedError(f"the operand must be real floats, not {type}")
     wide = b.convert(x, F64 if type.bits >= 32 else F32)
-    return results(instr, b, [b.convert(function(Term(b, wide)).instr, type)])
+    return results(instr, b, [b.convert(function(wide), type)])
 
 
-def _digamma_with_limits(x: Term) -> Term:
+def _digamma_with_limits(x: Instruction) -> Instruction:
     """JAX's kernel gives the limit from each side of 0, where CHLO's digamma gives NaN."""
-    return digamma(x).unless(x.equals(0), -1 / x)
+    value = digamma(x)
+    return select(equal(x, 0), -1 / x, value)
 
 
 library_call("cpu_lgamma_ffi", *gpu_targets("_lgamma_ffi"))(partial(_gamma_function, lgamma))
@@ -63,9 +68,9 @@ def quantize(instr: Call, b: Builder) -> Instruction:
         raise UnsupportedError(f"it turns floats into integers, not {x.array.type} into {stored}")
     x = at_least_f32(b, x)
     scale, zero_point = (_parameter(b, settings, name, x, x.array.type) for name in ("scale", "zero_point"))
-    rounded = b.emit(ops.RoundNearestEven(), b.emit(ops.Add(), b.emit(ops.Divide(), x, scale), zero_point))
+    rounded = b.emit(ops.RoundNearestEven(), x / scale + zero_point)
     low, high = settings.integer("storage_min"), settings.integer("storage_max")
-    return b.convert(apply(b, ops.Clamp(), low, rounded, high), stored)
+    return b.convert(clamp(low, rounded, high), stored)
 
 
 @library_call("mhlo.uniform_dequantize")

@@ -6,13 +6,14 @@ import math
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import equal, select
 from hlo_tools.ir.attributes import Direction, Ordering, WindowDim
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.passes.library.forms import Call, Settings, operands, result_shape, results
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply, compare, nested, parts_of
+from hlo_tools.passes.shorthands import nested, parts_of
 
 
 @library_call(
@@ -28,7 +29,7 @@ def radix_sort(instr: Call, b: Builder) -> Instruction:
     test = nested(b, "radix_order")
     keys = [test.parameter(ArrayShape(x.array.type)) for x in arrays for _ in range(2)][:2]
     if is_float := arrays[0].array.type.is_float:
-        keys = [apply(test, ops.Select(), compare(test, Direction.EQ, key, 0), 0, key) for key in keys]
+        keys = [select(equal(key, 0), 0, key) for key in keys]
     direction = Direction.GT if Settings(instr).flag("descending", False) else Direction.LT
     test.finish(test.emit(ops.Compare(direction, Ordering.TOTALORDER if is_float else None), *keys))
     sort = ops.Sort(dimensions=(arrays[0].array.rank - 1,), is_stable=True, to_apply=test.computation)

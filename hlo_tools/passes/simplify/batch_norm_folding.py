@@ -16,7 +16,7 @@ from hlo_tools.options import Options
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import Permit, computation_pass
 from hlo_tools.passes.rewriting import Licence, Rules
-from hlo_tools.passes.shorthands import apply, at_least_f32
+from hlo_tools.passes.shorthands import at_least_f32
 
 RULES = Rules()
 
@@ -86,7 +86,7 @@ def fold_batch_norm(instr: Instruction[ops.BatchNormInference], b: Builder) -> I
     if any(x.array.type is not instr.array.type for x in instr.operands):
         return None
     scale, offset, mean, variance = (at_least_f32(b, x) for x in instr.operands[1:])
-    factor = b.emit(ops.Divide(), scale, b.emit(ops.Sqrt(), apply(b, ops.Add(), variance, instr.op.epsilon)))
+    factor = scale / b.emit(ops.Sqrt(), variance + instr.op.epsilon)
     layer = layer.shifted(b, ops.Subtract(), mean).scaled(b, ops.Multiply(), factor)
     return layer.shifted(b, ops.Add(), offset).build(b)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import clamp
 from hlo_tools.ir.attributes import SliceDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.passes.patterns import uniform_value
-from hlo_tools.passes.shorthands import apply, clamped_index, index_type, scalars, within
+from hlo_tools.passes.shorthands import clamped_index, index_type, scalars, within
 from hlo_tools.passes.spmd.halo_plan import moved_by, overlap, shares
 from hlo_tools.passes.spmd.halos import Halos, placed_for_halos
 from hlo_tools.passes.spmd.lines import Line
@@ -49,7 +50,7 @@ def _dynamic_slice(
     local = b.emit(ops.DynamicSlice(tuple(map(min, sizes, x.local.array.dims))), x.local, *starts)
     for d, lag in lags.items():
         wide = Line(b, local, d, x.tiling.splits[d]).padded(nothing(b, x.array.type), sizes[d], sizes[d])
-        local = wide.cut(apply(b, ops.Subtract(), sizes[d], lag), sizes[d]).local
+        local = wide.cut(b.adopt(sizes[d] - lag), sizes[d]).local
     return [collected(b, Shard(local, instr.shape, plan.results[0]), plan.along(Role.INDEXED), wanted[0])]
 
 
@@ -90,8 +91,8 @@ def _dynamic_update_slice(
     new, reaches, dims = update.local, [], old.array.dims
     for d, lag in lags.items():
         wide = Line(b, new, d, x.tiling.splits[d]).padded(None, dims[d], dims[d])
-        new = wide.cut(apply(b, ops.Add(), lag, dims[d]), dims[d]).local
-        reaches.append(within(b, apply(b, ops.Add(), b.iota(lag.array.with_dims(dims), d), lag), 0, sizes[d]))
+        new = wide.cut(b.adopt(lag + dims[d]), dims[d]).local
+        reaches.append(within(b, b.iota(lag.array.with_dims(dims), d) + lag, 0, sizes[d]))
     for inside in reaches:
         new = b.emit(ops.Select(), inside, new, old)
     return compute(b, instr, plan, [x.local, new, *starts])
@@ -146,6 +147,6 @@ def _local_starts(
     for d in cut:
         step = x.local.array.dims[d]
         exact = b.emit(ops.Subtract(), starts[d], b.convert(b.offset(x.tiling.splits[d], step), type))
-        starts[d] = apply(b, ops.Clamp(), 0, exact, max(step - sizes[d], 0))
+        starts[d] = b.adopt(clamp(0, exact, max(step - sizes[d], 0)))
         lags[d] = b.emit(ops.Subtract(), starts[d], exact)
     return starts, lags

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import select
 from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.passes.shorthands import apply, blank, index_type, within
+from hlo_tools.passes.shorthands import blank, index_type, within
 from hlo_tools.passes.spmd.halo_plan import moved_by, overlap
 from hlo_tools.passes.spmd.shards import ShardBuilder
 from hlo_tools.sharding.splits import Split
@@ -51,7 +51,7 @@ class Line(NamedTuple):
         b, type = self.b, index_type(self.size)
         first, stop = (self._own([getattr(part, end) if part else 0 for part in parts]) for end in ("start", "stop"))
         inside = within(b, b.iota(ArrayShape(type, [self.size]), 0), b.convert(first, type), b.convert(stop, type))
-        return apply(b, ops.Select(), b.broadcast(inside, self.local.array.dims, [self.d]), self.local, others)
+        return b.adopt(select(b.broadcast(inside, self.local.array.dims, [self.d]), self.local, others))
 
     def laid_over(
         self, base: Instruction | None, origins: Sequence[int], held: Sequence[range], needed: Sequence[range]

@@ -9,10 +9,11 @@ from hlo_tools.analysis.dimensions import others
 from hlo_tools.analysis.lookups import scatter_operands
 from hlo_tools.analysis.reducers import monoid_of
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction, PadDim
+from hlo_tools.ir.arithmetic import select
+from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.passes.shorthands import apply, blank, clamped_index, compare, index_type, parts_of, stack, within
+from hlo_tools.passes.shorthands import blank, clamped_index, index_type, parts_of, stack, within
 from hlo_tools.passes.spmd.halo_plan import shares
 from hlo_tools.passes.spmd.halos import Halos
 from hlo_tools.passes.spmd.plans import BY_INDEX, Plan, choose, dimensions_with
@@ -41,14 +42,14 @@ def _gather(
         if d in cut:
             parts = shares(x.dims[d], x.tiling.splits[d])
             halos.fetch(d, [part and range(part.start, part.stop + size - 1) for part in parts])
-            start = apply(b, ops.Subtract(), start, b.convert(b.offset(x.tiling.splits[d], step), start.array.type))
+            start = b.adopt(start - b.convert(b.offset(x.tiling.splits[d], step), start.array.type))
             owned.append(within(b, start, 0, step))
         starts.append(start)
     op = op.replace(slice_sizes=tuple(map(min, op.slice_sizes, halos.local.array.dims)), indices_are_sorted=False)
     found = b.emit(op, halos.local, stack(b, starts, op.index_vector_dim))
     batch = others(found.array.rank, *op.offset_dims)
     is_owned = b.broadcast(reduce(lambda p, q: b.emit(ops.And(), p, q), owned), found.array.dims, batch)
-    local = apply(b, ops.Select(), is_owned, found, nothing(b, x.array.type))
+    local = b.adopt(select(is_owned, found, nothing(b, x.array.type)))
     return [collected(b, Shard(local, instr.shape, plan.results[0]), plan.along(Role.INDEXED), wanted[0])]
 
 
@@ -106,11 +107,11 @@ def _scatter_start(b: ShardBuilder, x: Shard, d: int, given: Instruction, size: 
     """Where a window starts in a shard with margins. One that does not fit in the whole array starts at -1."""
     last, split, type = x.dims[d] - size, x.tiling.splits[d], index_type(4 * max(x.dims))
     start = b.convert(clamped_index(b, given, last + 1), type)
-    fits = b.emit(ops.And(), compare(b, Direction.GE, given, 0), compare(b, Direction.LE, start, last))
+    fits = (given >= 0) & (start <= last)
     if not split.is_whole:
         origins = (position * x.local.array.dims[d] - (size - 1) for position in split.positions)
-        start = apply(b, ops.Subtract(), start, b.convert(b.per_device(origins), type))
-    return apply(b, ops.Select(), fits, start, -1)
+        start = b.adopt(start - b.convert(b.per_device(origins), type))
+    return b.adopt(select(fits, start, -1))
 
 
 def _components(b: ShardBuilder, indices: Instruction, vector: int) -> list[Instruction]:

@@ -9,10 +9,11 @@ from hlo_tools.analysis.reducers import Monoid, accumulator_type, monoid_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.sizes import ceil_div
 from hlo_tools.ir.types import PRED
-from hlo_tools.passes.shorthands import apply, parts_of, skipping_reducer
+from hlo_tools.passes.shorthands import parts_of, skipping_reducer
 from hlo_tools.passes.spmd.plans import WITH_SUMS, Plan, choose, split_dimensions
 from hlo_tools.passes.spmd.resharding import adder, combine
 from hlo_tools.passes.spmd.rules import compute, emit_like, local_op, placed, rule
@@ -83,7 +84,7 @@ def _reduce_in_any_order(
     partial = b.emit(ops.Reduce(instr.op.dimensions, reducer), masked, neutral, name=instr.name)
     shard = Shard(partial, instr.array.with_type(monoid.type), plan.results[0])
     total = combine(b, shard, plan.along(Role.REDUCED), reducer, wanted)
-    local = total.local if is_neutral else apply(b, monoid.op, start, total.local)
+    local = total.local if is_neutral else b.adopt(draft(monoid.op, start, total.local))
     return Shard(b.convert(local, instr.array.type), instr.shape, total.tiling)
 
 

@@ -7,12 +7,11 @@ import math
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.arithmetic import equal, select
 from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import PRED, ElementType
-from hlo_tools.passes.shorthands import apply, compare
 from hlo_tools.passes.spmd.routes import Dims, Route, further, nests, route
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
 from hlo_tools.sharding.splits import Split
@@ -40,8 +39,8 @@ def reshard(b: ShardBuilder, x: Shard, target: Tiling) -> Shard:
             x = x.version(_step(b, x, step), step)
         local = x.local
     if not target.unreduced.is_whole:  # the first term is all of it
-        is_first = compare(b, Direction.EQ, b.offset(target.unreduced, 1), 0)
-        local = apply(b, ops.Select(), is_first, local, nothing(b, x.array.type))
+        is_first = equal(b.offset(target.unreduced, 1), 0)
+        local = b.adopt(select(is_first, local, nothing(b, x.array.type)))
     return x.version(local, target)
 
 
@@ -103,8 +102,8 @@ def _in_place(b: ShardBuilder, x: Shard, d: int) -> Instruction:
     others = [k for k in range(x.array.rank) if k != d]
     spread = b.broadcast(b.reshape(x.local, before + after), (*before, x.dims[d], *after), others)
     position = b.offset(x.tiling.splits[d], 1)
-    is_own = compare(b, Direction.EQ, b.iota(position.array.with_dims(spread.array.dims), d), position)
-    return apply(b, ops.Select(), is_own, spread, nothing(b, x.array.type))
+    is_own = equal(b.iota(position.array.with_dims(spread.array.dims), d), position)
+    return b.adopt(select(is_own, spread, nothing(b, x.array.type)))
 
 
 def _pairs(here: Tiling, there: Tiling) -> list[tuple[int, int]]:

@@ -9,13 +9,14 @@ from typing import Any
 
 from hlo_tools.analysis.leaves import leaves_of
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction, PadDim, ReplicaGroups
+from hlo_tools.ir.arithmetic import select
+from hlo_tools.ir.attributes import PadDim, ReplicaGroups
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.types import ElementType
-from hlo_tools.passes.shorthands import apply, blank, compare, index_type
+from hlo_tools.passes.shorthands import blank, index_type
 from hlo_tools.sharding.splits import Groups, Split
 from hlo_tools.sharding.tiling import Tiling
 
@@ -104,15 +105,15 @@ class ShardBuilder(Builder):
         """For each element of a shard, its index along one dimension of the whole array."""
         type = index_type(dims[dimension] * split.count)
         start = self.convert(self.offset(split, dims[dimension]), type)
-        return apply(self, ops.Add(), self.iota(ArrayShape(type, dims), dimension), start)
+        return self.adopt(self.iota(ArrayShape(type, dims), dimension) + start)
 
     def masked(self, x: Shard, value: Instruction | float, dimensions: Iterable[int]) -> Instruction:
         """The shard, with a scalar in its padding along these dimensions."""
         local = x.local
         for d in dimensions:
             if x.dims[d] % x.tiling.splits[d].count:
-                is_real = compare(self, Direction.LT, self.indices(local.array.dims, d, x.tiling.splits[d]), x.dims[d])
-                local = apply(self, ops.Select(), is_real, local, value)
+                is_real = self.indices(local.array.dims, d, x.tiling.splits[d]) < x.dims[d]
+                local = self.adopt(select(is_real, local, value))
         return local
 
     def converted(self, x: Shard, type: ElementType) -> Shard:

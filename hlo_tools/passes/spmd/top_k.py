@@ -6,7 +6,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import S32
 from hlo_tools.passes.expand.top_k import last_in_order, top_k_of
-from hlo_tools.passes.shorthands import apply, parts_of
+from hlo_tools.passes.shorthands import parts_of
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.rules import has_elements, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
@@ -25,7 +25,7 @@ def _top_k(b: ShardBuilder, instr: Instruction, operands: list[Shard], wanted: l
         return None
     x = reshard(b, x, Tiling(x.tiling.splits, x.tiling.manual))
     values, indices = parts_of(b, b.emit(op, b.masked(x, last_in_order(b, x.array.type, op.largest), [d])))
-    indices = apply(b, ops.Add(), indices, b.convert(b.offset(split, x.local.array.dims[d]), S32))
+    indices = b.adopt(indices + b.convert(b.offset(split, x.local.array.dims[d]), S32))
     values, indices = (b.all_gather(y, d, x.tiling.groups(split)) for y in (values, indices))
     values, chosen = parts_of(b, b.emit(op, values))
     along_last = ops.Gather(

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.arithmetic import equal
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.passes.shorthands import blank, compare, nested, parts_of
+from hlo_tools.passes.shorthands import blank, nested, parts_of
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.rules import emit_like
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
@@ -57,7 +57,7 @@ def _on_device(
     elsewhere = nested(b, f"{instr.name}_elsewhere")
     elsewhere.parameter(arguments.shape)
     elsewhere.finish(blank(elsewhere, instr.shape))
-    is_here = compare(b, Direction.EQ, b.emit(ops.PartitionId()), device)
+    is_here = equal(b.emit(ops.PartitionId()), device)
     b.copies.append(b.emit(ops.Conditional((here.computation, elsewhere.computation)), is_here, arguments, arguments))
     return b.copies[-1]
 

@@ -10,51 +10,53 @@ from hlo_tools.formats.stablehlo.inherent import BROADCASTING
 from hlo_tools.formats.stablehlo.rules.plain import stretched
 from hlo_tools.formats.stablehlo.site import RULES, Site, reads
 from hlo_tools.formats.stablehlo.syntax import Elements
-from hlo_tools.formats.stablehlo.terms import Term
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import (
+    complex_of,
+    equal,
+    is_finite,
+    not_equal,
+    real_and_imag,
+    select,
+)
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.types import integer_type
-
-
-def _only(site: Site) -> Term:
-    return Term(site, site.arrays(1)[0])
-
-
-def _parts(z: Term) -> tuple[Term, Term]:
-    return z.apply(ops.Real()), z.apply(ops.Imag())
 
 
 @reads("chlo.square")
 def square(site: Site) -> Instruction:
-    x = _only(site)
-    if not x.type.is_complex:
-        return (x * x).instr
-    re, im = _parts(x)  # factored, so that nothing cancels and large parts give no inf - inf
-    difference = ((re - im) * (re + im)).unless(abs(re).equals(abs(im)) & re.apply(ops.IsFinite()), 0)
-    return difference.apply(ops.Complex(), 2 * (re * im)).instr
+    (x,) = site.arrays(1)
+    if not x.array.type.is_complex:
+        return site.emit(ops.Multiply(), x, x)  # which folds, if x is a size
+    re, im = real_and_imag(x)
+    difference = (re - im) * (re + im)  # factored, so that nothing cancels and large parts give no inf - inf
+    return site.adopt(complex_of(select(equal(abs(re), abs(im)) & is_finite(re), 0, difference), re * im * 2))
 
 
 @reads("chlo.conj")
 def conj(site: Site) -> Instruction:
-    if not (x := _only(site)).type.is_complex:
-        return x.instr
-    re, im = _parts(x)
-    return re.apply(ops.Complex(), -im).instr
+    (x,) = site.arrays(1)
+    if not x.array.type.is_complex:
+        return x
+    re, im = real_and_imag(x)
+    return site.adopt(complex_of(re, -im))
 
 
 @reads("chlo.atan")
 def atan(site: Site) -> Instruction:
-    if not (x := _only(site)).type.is_complex:
-        return x.apply(ops.Atan2(), 1).instr
-    re, im = _parts(x)  # atan z = -i atanh(iz)
-    re, im = _parts((-im).apply(ops.Complex(), re).apply(ops.Atanh()))
-    return im.apply(ops.Complex(), -re).instr
+    (x,) = site.arrays(1)
+    if not x.array.type.is_complex:
+        return site.adopt(draft(ops.Atan2(), x, 1))
+    re, im = real_and_imag(x)  # atan z = -i atanh(iz)
+    re, im = real_and_imag(draft(ops.Atanh(), complex_of(-im, re)))
+    return site.adopt(complex_of(im, -re))
 
 
 @reads("chlo.is_inf", "chlo.is_pos_inf", "chlo.is_neg_inf")
 def is_infinite(site: Site) -> Instruction:
-    x, name = _only(site), site.operation.name
-    return (x if "pos" in name else -x if "neg" in name else abs(x)).equals(math.inf).instr
+    (x,), name = site.arrays(1), site.operation.name
+    return site.adopt(equal(x if "pos" in name else -x if "neg" in name else abs(x), math.inf))
 
 
 @reads("chlo.constant_like")
@@ -73,18 +75,20 @@ def constant_like(site: Site) -> Instruction:
 @reads("chlo.next_after")
 def next_after(site: Site) -> Instruction:
     """Floats of one sign are in the order of their bits, so the neighbour is one up or one down."""
-    x, y = (Term(site, operand) for operand in site.arrays(2))
-    if not x.type.is_float or x.type.bits not in (4, 8, 16, 32, 64):
-        raise HloError(f"the operands must be floats that are as wide as an integer type, not {x.type}")
-    unsigned, sign = x.instr.array.with_type(integer_type(x.type.bits, signed=False)), 1 << (x.type.bits - 1)
-    start, goal = (Term(site, site.emit(ops.BitcastConvert(), term.instr, shape=unsigned)) for term in (x, y))
+    x, y = site.arrays(2)
+    type = x.array.type
+    if not type.is_float or type.bits not in (4, 8, 16, 32, 64):
+        raise HloError(f"the operands must be floats that are as wide as an integer type, not {type}")
+    unsigned, sign = x.array.with_type(integer_type(type.bits, signed=False)), 1 << (type.bits - 1)
+    start, goal = (draft(ops.BitcastConvert(), operand, shape=unsigned) for operand in (x, y))
     size, goal_size = start & (sign - 1), goal & (sign - 1)
-    bits = (start + 1).unless((size > goal_size) | (start & sign).differs(goal & sign), start - 1)
-    bits = bits.unless(size.equals(0), (goal & sign) | 1).unless(
-        start.equals(goal) | (size | goal_size).equals(0), goal
-    )
-    result = Term(site, site.emit(ops.BitcastConvert(), bits.instr, shape=x.instr.array.without_layout()))
-    return result.unless(x.differs(x), x).unless(y.differs(y), y).instr
+    bits = start + 1
+    bits = select((size > goal_size) | not_equal(start & sign, goal & sign), start - 1, bits)
+    bits = select(equal(size, 0), (goal & sign) | 1, bits)
+    bits = select(equal(start, goal) | equal(size | goal_size, 0), goal, bits)
+    result = draft(ops.BitcastConvert(), bits, shape=x.array.without_layout())
+    result = select(not_equal(x, x), x, result)
+    return site.adopt(select(not_equal(y, y), y, result))
 
 
 def _broadcasting(name: str, site: Site) -> Instruction | list[Instruction]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from hlo_tools.analysis.lookups import scatter_operands
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.arithmetic import clamp, maximum, select
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.reshapes import regroupings
@@ -28,7 +28,7 @@ from hlo_tools.passes.expand.dynamic.values import (
     unsupported,
 )
 from hlo_tools.passes.patterns import uniform_value
-from hlo_tools.passes.shorthands import apply, blank, clamped_index, compare, picked, stack, within
+from hlo_tools.passes.shorthands import blank, clamped_index, picked, stack, within
 
 
 @pads(ops.Broadcast)
@@ -46,8 +46,8 @@ def _transpose(b: Builder, instr: Instruction, x: Padded) -> Value:
 def _reverse(b: Builder, instr: Instruction, x: Padded) -> Value:
     data = x.data
     for d in instr.op.dimensions:
-        last = apply(b, ops.Subtract(), x.size(b, d), 1)
-        data = picked(b, data, d, apply(b, ops.Subtract(), last, positions(b, [x.bounds[d]], 0)))
+        last = x.size(b, d) - 1
+        data = picked(b, data, d, last - positions(b, [x.bounds[d]], 0))
     return Padded(data, x.sizes)
 
 
@@ -58,23 +58,23 @@ def _slice(b: Builder, instr: Instruction, x: Padded) -> Value:
         if size is None or (bound == 1 and not instr.array.is_dynamic(len(sizes))):
             sizes.append(None)
         else:
-            span = apply(b, ops.Subtract(), apply(b, ops.Clamp(), start, size, limit), start)
+            span = clamp(start, size, limit) - start
             step = min(stride, max(limit, 1))
-            sizes.append(apply(b, ops.Divide(), apply(b, ops.Add(), span, step - 1), step))
+            sizes.append(b.adopt((span + (step - 1)) / step))
     return on_padded(b, instr, [filled(b, x.data, x.sizes, 0)], sizes)
 
 
 @pads(ops.Pad)
 def _pad(b: Builder, instr: Instruction, x: Padded, value: Padded) -> Value:
     sizes = [
-        size and apply(b, ops.Maximum(), apply(b, ops.Add(), dilated(b, size, interior + 1), low + high), 0)
+        size and b.adopt(maximum(dilated(b, size, interior + 1) + (low + high), 0))
         for size, (low, high, interior) in zip(x.sizes, instr.op.padding, strict=True)
     ]
     return on_padded(b, instr, [filled(b, x.data, x.sizes, value.data), value.data], sizes)
 
 
 def dilated(b: Builder, size: Instruction, factor: int) -> Instruction:
-    return apply(b, ops.Maximum(), apply(b, ops.Subtract(), apply(b, ops.Multiply(), size, factor), factor - 1), 0)
+    return b.adopt(maximum(size * factor - (factor - 1), 0))
 
 
 @pads(ops.Concatenate)
@@ -105,7 +105,7 @@ def _reshape(b: Builder, instr: Instruction, x: Padded) -> Value:
                 after, key=lambda d: (d == instr.op.inferred_dimension, result.is_dynamic(d), result.dims[d] > 1)
             )
             others = math.prod(result.dims[d] for d in after if d != free)
-            sizes[free] = apply(b, ops.Divide(), _product(b, [x.size(b, d) for d in before]), max(others, 1))
+            sizes[free] = b.adopt(_product(b, [x.size(b, d) for d in before]) / max(others, 1))
     return _regroup(b, x, result.dims, sizes)
 
 
@@ -122,7 +122,7 @@ def _dynamic_reshape(b: Builder, instr: Instruction, x: Padded, *wanted: Padded)
 
 
 def given_size(b: Builder, size: Padded, bound: int) -> Size:
-    return None if uniform_value(size.data) == bound else apply(b, ops.Clamp(), 0, size.data, bound)
+    return None if uniform_value(size.data) == bound else b.adopt(clamp(0, size.data, bound))
 
 
 def _regroup(b: Builder, x: Padded, dims: Sequence[int], sizes: Sequence[Size]) -> Padded:
@@ -132,9 +132,9 @@ def _regroup(b: Builder, x: Padded, dims: Sequence[int], sizes: Sequence[Size]) 
         return Padded(b.reshape(x.data, dims), tuple(sizes))
     number, source = _numbers(b, dims, sizes), b.zeros(ArrayShape(S32, dims))
     for d in reversed(range(len(x.sizes))):
-        index = apply(b, ops.Remainder(), number, x.size(b, d))
-        source = b.emit(ops.Add(), source, apply(b, ops.Multiply(), index, math.prod(x.bounds[d + 1 :])))
-        number = apply(b, ops.Divide(), number, x.size(b, d))
+        index = number % x.size(b, d)
+        source = b.adopt(source + index * math.prod(x.bounds[d + 1 :]))
+        number = b.adopt(number / x.size(b, d))
     return Padded(b.reshape(picked(b, b.reshape(x.data, [count]), 0, b.reshape(source, [count])), dims), tuple(sizes))
 
 
@@ -142,7 +142,7 @@ def _numbers(b: Builder, dims: Sequence[int], sizes: Sequence[Size]) -> Instruct
     """For each element in use, how many of those come before it."""
     number = b.zeros(ArrayShape(S32, dims))
     for d, size in enumerate(sizes):
-        number = b.emit(ops.Add(), apply(b, ops.Multiply(), number, size or dims[d]), positions(b, dims, d))
+        number = b.adopt(number * (size or dims[d]) + positions(b, dims, d))
     return number
 
 
@@ -167,7 +167,7 @@ def _dynamic_update_slice(b: Builder, instr: Instruction, x: Padded, update: Pad
         return on_padded(b, instr, [x.data, update.data, *clamped], x.sizes)
     moved, covered = update.data, b.full(ArrayShape(PRED, x.bounds), True)
     for d, start in enumerate(clamped):
-        offset = apply(b, ops.Subtract(), positions(b, [x.bounds[d]], 0), start)
+        offset = positions(b, [x.bounds[d]], 0) - start
         moved = picked(b, moved, d, offset)
         covered = b.emit(ops.And(), covered, b.broadcast(within(b, offset, 0, update.size(b, d)), x.bounds, [d]))
     return Padded(b.emit(ops.Select(), covered, moved, x.data), x.sizes)
@@ -200,15 +200,15 @@ def _scatter(b: Builder, instr: Instruction[ops.Scatter], *operands: Padded) -> 
     if not op.scatter_dims_to_operand_dims:
         raise unsupported(instr, "dynamic operands and empty index vectors")
     last = [
-        apply(b, ops.Subtract(), x.size(b, d), update.size(b, window[d]) if d in window else 1)
+        b.adopt(x.size(b, d) - (update.size(b, window[d]) if d in window else 1))
         for d in op.scatter_dims_to_operand_dims
     ]
     starts = b.convert(indices.data, S64)
     limits = b.convert(_along_index_vectors(b, last, starts, op.index_vector_dim), S64)
-    starts = apply(b, ops.Select(), within(b, starts, 0, apply(b, ops.Add(), limits, 1)), starts, -1)
+    starts = b.adopt(select(within(b, starts, 0, limits + 1), starts, -1))
     for d, position in window.items():  # a window that is too long is out of bounds wherever it starts
         if (size := x.sizes[d]) and update.sizes[position] is None:
-            starts = apply(b, ops.Select(), compare(b, Direction.GE, size, update.bounds[position]), starts, -1)
+            starts = b.adopt(select(size >= update.bounds[position], starts, -1))
     in_updates = iter(size for d, size in enumerate(update.sizes) if d not in op.update_window_dims)
     sizes = [
         None if d == op.index_vector_dim else least(b, next(in_updates), size) for d, size in enumerate(indices.sizes)
@@ -226,7 +226,7 @@ def _window(x: Padded, lengths: Sequence[int]) -> list[Size]:
 
 
 def _last_start(b: Builder, x: Padded, dimension: int, length: Instruction | int) -> Instruction:
-    return apply(b, ops.Maximum(), apply(b, ops.Subtract(), x.size(b, dimension), length), 0)
+    return b.adopt(maximum(x.size(b, dimension) - length, 0))
 
 
 def _clamp(b: Builder, starts: Instruction, last: Instruction) -> Instruction:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hlo_tools.analysis.reducers import commutative_op, identity_of
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import maximum, minimum
 from hlo_tools.ir.attributes import Direction, WindowDim
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
@@ -28,7 +29,7 @@ from hlo_tools.passes.expand.dynamic.values import (
 )
 from hlo_tools.passes.expand.select_and_scatter import NOWHERE, numbered, scattered, selected
 from hlo_tools.passes.expand.top_k import last_in_order
-from hlo_tools.passes.shorthands import apply, nested, parts_of, skipping_reducer
+from hlo_tools.passes.shorthands import nested, parts_of, skipping_reducer
 
 
 @pads(ops.Reduce)
@@ -73,7 +74,7 @@ def _without_flag(b: Builder, result: Instruction, sizes: Sequence[Size]) -> Val
 def _top_k(b: Builder, instr: Instruction[ops.TopK], x: Padded) -> Value:
     """The padding gets the last value of the total order. It loses ties too, by its higher indices."""
     last = last_in_order(b, x.data.array.type, instr.op.largest)
-    found = x.sizes[-1] and apply(b, ops.Minimum(), x.sizes[-1], instr.op.k)
+    found = x.sizes[-1] and b.adopt(minimum(x.sizes[-1], instr.op.k))
     return on_padded(b, instr, [filled(b, x.data, x.sizes, last)], (*x.sizes[:-1], found))
 
 
@@ -89,8 +90,8 @@ def _reduce_window(b: Builder, instr: Instruction[ops.ReduceWindow], *operands: 
 
 def _places(b: Builder, size: Instruction, w: WindowDim) -> Instruction:
     slack = w.low + w.high - (w.size - 1) * w.rhs_dilate - 1
-    reach = apply(b, ops.Add(), dilated(b, size, w.lhs_dilate), slack + w.stride)
-    return apply(b, ops.Divide(), apply(b, ops.Maximum(), reach, 0), w.stride)
+    reach = dilated(b, size, w.lhs_dilate) + (slack + w.stride)
+    return b.adopt(maximum(reach, 0) / w.stride)
 
 
 @pads(ops.SelectAndScatter)

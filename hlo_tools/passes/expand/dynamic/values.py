@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.arithmetic import select
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import OpTable
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import PRED, S32
 from hlo_tools.passes.expand.dynamic.boundary import padded_shape
-from hlo_tools.passes.shorthands import apply, blank, compare, parts_of
+from hlo_tools.passes.shorthands import blank, parts_of
 
 Size = Instruction | None  # an s32 scalar, or None for a dimension that is full
 
@@ -74,7 +74,7 @@ def in_use(b: Builder, dims: Sequence[int], sizes: Sequence[Size]) -> Instructio
     mask = b.full(ArrayShape(PRED, dims), True)
     for d, size in enumerate(sizes):
         if size:
-            mask = b.emit(ops.And(), compare(b, Direction.LT, positions(b, dims, d), size), mask)
+            mask = b.adopt((positions(b, dims, d) < size) & mask)
     return mask
 
 
@@ -88,4 +88,4 @@ def filled(b: Builder, x: Instruction, sizes: Sequence[Size], value: Instruction
     if not any(sizes):
         return x
     filler = blank(b, ArrayShape(x.array.type)) if isinstance(value, int) and value == 0 else value
-    return apply(b, ops.Select(), in_use(b, x.array.dims, sizes), x, filler)
+    return b.adopt(select(in_use(b, x.array.dims, sizes), x, filler))

@@ -14,7 +14,6 @@ from hlo_tools.passes.library.forms import Call, constant_of, operands, results
 from hlo_tools.passes.library.linalg import lapack
 from hlo_tools.passes.library.linalg.matrices import sizes
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply
 from hlo_tools.runtime.host.lapack import PREFIXES
 
 _Results = Sequence[Instruction | None]
@@ -75,7 +74,7 @@ def triangular_solve(b: Builder, x: _Operands) -> _Results:
     op = ops.TriangularSolve(x.flag("left"), x.flag("lower"), x.flag("unit"), transposition)
     alpha, right_side = x["alpha"], x["a"]
     if not isinstance(alpha.op, ops.Constant) or (constant_of(alpha, "alpha") != 1).any():
-        right_side = apply(b, ops.Multiply(), right_side, alpha)
+        right_side = right_side * alpha
     return [b.emit(op, x["triangle"], right_side)]
 
 

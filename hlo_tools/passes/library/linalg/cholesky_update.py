@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from hlo_tools.errors import UnsupportedError
-from hlo_tools.formats.stablehlo.terms import Term
-from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.arithmetic import (
+    complex_of,
+    equal,
+    select,
+)
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.passes.library.forms import Call, gpu_targets, operands, results
 from hlo_tools.passes.library.linalg.matrices import order, per_row, positions
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import compare, counted_loop, put, take
+from hlo_tools.passes.shorthands import counted_loop, put, take
 
 
 @library_call(*gpu_targets("_cholesky_update", "_cholesky_update_ffi"))
@@ -28,11 +30,14 @@ def _rotate(b: Builder, k: Instruction, changing: list[Instruction], _: list[Ins
     """Rotate row k and the vector so that element k of the vector becomes zero."""
     r, vector = changing
     last = vector.array.rank - 1
-    row, w = Term(b, take(b, r, last, k)), Term(b, vector)
-    x, y = (Term(b, take(b, v.instr, last, k)) for v in (row, w))
-    length = abs(x.apply(ops.Complex(), y))  # it does not overflow where the squares would
-    cosine, sine = (x / length).unless(y.equals(0), 1), (y / length).unless(y.equals(0), 0)
-    cosine, sine = (Term(b, per_row(b, factor.instr, vector)) for factor in (cosine, sine))
-    is_done = Term(b, compare(b, Direction.LT, positions(b, vector, -1), k))
-    row, w = (cosine * row + sine * w).unless(is_done, row), (cosine * w - sine * row).unless(is_done, w)
-    return [put(b, r, last, k, row.instr), w.instr]
+    row, w = take(b, r, last, k), vector
+    x, y = (take(b, v, last, k) for v in (row, w))
+    length = abs(complex_of(x, y))  # it does not overflow where the squares would
+    cosine = x / length
+    cosine = select(equal(y, 0), 1, cosine)
+    sine = y / length
+    sine = select(equal(y, 0), 0, sine)
+    cosine, sine = (per_row(b, value, vector) for value in (cosine, sine))
+    is_done = positions(b, vector, -1) < k
+    row, w = select(is_done, row, cosine * row + sine * w), select(is_done, w, cosine * w - sine * row)
+    return [put(b, r, last, k, row), w]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import equal, select
 from hlo_tools.ir.attributes import Direction, Precision
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
@@ -23,7 +24,6 @@ from hlo_tools.passes.library.forms import (
 from hlo_tools.passes.library.linalg import lapack
 from hlo_tools.passes.library.linalg.matrices import adjoint, order, per_column, sizes, where_row
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply, compare
 
 _IS_LOWER = {0: True, 1: False, 121: False, 122: True}  # the fill modes of cuBLAS, then those of hipSOLVER
 
@@ -106,9 +106,9 @@ def eigenvalues(instr: Call, b: Builder) -> Instruction:
     *values, left_vectors, right_vectors, info = lapack.eigenvalues(b, operands(instr, 1)[0], left, right)
     if len(values) == 1:
         return results(instr, b, [None, *values, left_vectors, right_vectors, info])
-    is_second = per_column(b, compare(b, Direction.LT, values[1], 0), left_vectors)
+    is_second = per_column(b, values[1] < 0, left_vectors)
     packed = [
-        b.emit(ops.Select(), is_second, b.emit(ops.Negate(), b.emit(ops.Imag(), v)), b.emit(ops.Real(), v))
+        select(is_second, b.emit(ops.Negate(), b.emit(ops.Imag(), v)), b.emit(ops.Real(), v))
         for v in (left_vectors, right_vectors)
     ]
     return results(instr, b, [None, b.emit(ops.Complex(), *values), *packed, info])
@@ -162,6 +162,6 @@ def symmetric_product(instr: Call, b: Builder) -> Instruction:
         rhs_contracting_dims=summed,
         operand_precision=(Precision.HIGHEST,) * 2,
     )
-    kept = apply(b, ops.Select(), compare(b, Direction.EQ, beta, 0), 0, apply(b, ops.Multiply(), c, beta))
-    updated = b.emit(ops.Add(), apply(b, ops.Multiply(), b.emit(dot, a, a), alpha), kept)
-    return results(instr, b, [b.emit(ops.Select(), where_row(b, c, Direction.GE), updated, c)])
+    kept = select(equal(beta, 0), 0, c * beta)
+    updated = b.emit(dot, a, a) * alpha + kept
+    return results(instr, b, [select(where_row(b, c, Direction.GE), updated, c)])

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Direction, PadDim, WindowDim
+from hlo_tools.ir.arithmetic import not_equal, select
+from hlo_tools.ir.attributes import PadDim, WindowDim
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
@@ -27,7 +28,7 @@ from hlo_tools.passes.library.linalg import lapack
 from hlo_tools.passes.library.linalg.decompositions import permutation
 from hlo_tools.passes.library.linalg.matrices import sizes
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply, compare, picked, stack
+from hlo_tools.passes.shorthands import picked, stack
 
 
 class _Entries(NamedTuple):
@@ -79,11 +80,11 @@ def from_dense(instr: Call, b: Builder) -> Instruction:
     if a.array.rank != 2 or not a.array.size:
         raise UnsupportedError(f"the operand must be a matrix with elements, not {a.shape}")
     flat, width = b.reshape(a, [a.array.size]), a.array.dims[1]
-    is_kept = compare(b, Direction.NE, flat, 0)
+    is_kept = not_equal(flat, 0)
     counts = _running_sums(b, b.convert(is_kept, S64))
-    slots = apply(b, ops.Subtract(), apply(b, ops.Select(), is_kept, counts, 0), 1)  # a scatter drops those at -1
+    slots = select(is_kept, counts, 0) - 1  # a scatter drops those at -1
     places = b.iota(counts.array, 0)
-    rows, columns = (b.convert(apply(b, op, places, width), index.type) for op in (ops.Divide(), ops.Remainder()))
+    rows, columns = b.convert(places / width, index.type), b.convert(places % width, index.type)
     values, rows, columns = (_summed(b, index.with_type(x.array.type), [slots], x) for x in (flat, rows, columns))
     if "_coo_" in instr.op.custom_call_target:
         return results(instr, b, [values, rows, columns])
@@ -98,7 +99,7 @@ def solve(instr: Call, b: Builder) -> Instruction:
     entries = _entries(b, values, *indices[:: 1 if instr.op.custom_call_target.endswith("_ffi") else -1], is_csr=True)
     a = _dense(b, entries, y.array.with_dims([y.array.size] * 2))
     factors, pivots, _ = lapack.lu(b, a)
-    x = picked(b, b.reshape(y, (y.array.size, 1)), 0, permutation(b, apply(b, ops.Subtract(), pivots, 1), sizes(a)[0]))
+    x = picked(b, b.reshape(y, (y.array.size, 1)), 0, permutation(b, pivots - 1, sizes(a)[0]))
     for lower in (True, False):
         x = b.emit(ops.TriangularSolve(left_side=True, lower=lower, unit_diagonal=lower), factors, x)
     return results(instr, b, [b.reshape(x, y.array.dims)])
@@ -114,7 +115,7 @@ def _entries(b: Builder, *matrix: Instruction, is_csr: bool) -> _Entries:
     ends = b.slice(second, 0, 1, second.array.size)
     ending = _summed(b, values.array.with_type(S32), [ends], b.full(ends.array.with_type(S32), 1))
     rows = b.convert(_running_sums(b, ending), first.array.type)
-    return _Entries(apply(b, ops.Select(), compare(b, Direction.LT, rows, ends.array.size), values, 0), rows, first)
+    return _Entries(select(rows < ends.array.size, values, 0), rows, first)
 
 
 def _dense(b: Builder, entries: _Entries, shape: ArrayShape) -> Instruction:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from hlo_tools.errors import UnsupportedError
-from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import equal, select
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
@@ -15,7 +15,7 @@ from hlo_tools.passes.library.forms import Call, gpu_targets, operands, result_s
 from hlo_tools.passes.library.linalg import jacobi, lapack
 from hlo_tools.passes.library.linalg.matrices import per_row, positions, sizes
 from hlo_tools.passes.library.table import library_call
-from hlo_tools.passes.shorthands import apply, at_least_f32, compare, counted_loop, take, total, within
+from hlo_tools.passes.shorthands import at_least_f32, counted_loop, take, total, within
 
 _EIGH_CONFIG = re.compile(r"([01]),([01]),([0-9]{1,9}),([0-9]*\.?[0-9]+(?:[eE][-+]?[0-9]+)?)")
 
@@ -54,7 +54,7 @@ def lu(instr: Call, b: Builder) -> Instruction:
     """The factors, the pivots counted from 0, and the permutation that they make."""
     (a,) = _widened(instr, b, 1)
     factors, pivots, _ = lapack.lu(b, a)
-    pivots = apply(b, ops.Subtract(), pivots, 1)
+    pivots = pivots - 1
     return _narrowed(instr, b, [factors, pivots, permutation(b, pivots, sizes(a)[0])])
 
 
@@ -77,8 +77,8 @@ def _swap(b: Builder, i: Instruction, changing: list[Instruction], fixed: list[I
     """Each vector of the batch has its own pivot, so this selects where one vector could slice."""
     (x,), last = changing, changing[0].array.rank - 1
     pivot, places = take(b, fixed[0], last, i), positions(b, x, last)
-    pivot = apply(b, ops.Select(), within(b, pivot, 0, x.array.dims[last]), pivot, i)
+    pivot = select(within(b, pivot, 0, x.array.dims[last]), pivot, i)
     is_pivot = b.compare(Direction.EQ, places, per_row(b, pivot, x))
-    at_i, at_pivot = take(b, x, last, i), total(b, apply(b, ops.Select(), is_pivot, x, 0), [last])
-    x = b.emit(ops.Select(), is_pivot, per_row(b, at_i, x), x)
-    return [b.emit(ops.Select(), compare(b, Direction.EQ, places, i), per_row(b, at_pivot, x), x)]
+    at_i, at_pivot = take(b, x, last, i), total(b, select(is_pivot, x, 0), [last])
+    x = select(is_pivot, per_row(b, at_i, x), x)
+    return [select(equal(places, i), per_row(b, at_pivot, x), x)]

@@ -14,16 +14,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlo_tools.formats.stablehlo.terms import Term
 from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import (
+    complex_of,
+    equal,
+    minimum,
+    select,
+    sqrt,
+)
 from hlo_tools.ir.attributes import Direction, PadDim
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.instruction import draft
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import PRED, S32
 from hlo_tools.passes.expand.linear_algebra import conjugate
 from hlo_tools.passes.library.linalg.matrices import adjoint, diagonal, order, per_column, per_row, positions, where_row
-from hlo_tools.passes.shorthands import apply, compare, counted_loop, nested, parts_of, total
+from hlo_tools.passes.shorthands import counted_loop, nested, parts_of, total
 
 
 class _Rotations(NamedTuple):
@@ -63,25 +70,26 @@ def _converge(b: Builder, a: Instruction, rows: Instruction, sweeps: int, tolera
     test = nested(b, "jacobi_condition")
     count, matrix, _ = parts_of(test, test.parameter(state.shape))
     is_done = _are_diagonal(test, matrix, tolerance)
-    test.finish(test.emit(ops.And(), compare(test, Direction.LT, count, sweeps), test.emit(ops.Not(), is_done)))
+    test.finish((count < sweeps) & ~is_done)
     body = nested(b, "jacobi_sweep")
     count, *changing = parts_of(body, body.parameter(state.shape))
     swept = counted_loop(body, "jacobi_round", a.array.dims[-1] - 1, changing, [], _round)
-    body.finish(body.tuple_of([apply(body, ops.Add(), count, 1), *swept]))
+    body.finish(body.tuple_of([count + 1, *swept]))
     return parts_of(b, b.emit(ops.While(test.computation, body.computation), state))[1:]
 
 
 def _are_diagonal(b: Builder, a: Instruction, tolerance: float) -> Instruction:
     """Whether in each matrix the norm off the diagonal is within the tolerance, relative to the whole norm."""
-    size, batch = abs(Term(b, a)), tuple(range(a.array.rank - 2))
+    size, batch = abs(a), tuple(range(a.array.rank - 2))
     core = len(batch), len(batch) + 1
-    floor = b.constant(size.type, np.finfo(size.type.dtype).tiny)
-    largest = b.emit(ops.Reduce(core, scalar_computation(ops.Maximum(), size.type)), size.instr, floor)
-    size /= Term(b, b.broadcast(largest, a.array.dims, batch))  # so that no square overflows
+    type = size.array.type
+    floor = b.constant(type, np.finfo(type.dtype).tiny)
+    largest = b.emit(ops.Reduce(core, scalar_computation(ops.Maximum(), type)), size, floor)
+    size /= b.broadcast(largest, a.array.dims, batch)  # so that no square overflows
     squares = size * size
-    outside = squares.unless(Term(b, where_row(b, a, Direction.EQ)), 0)
-    whole, off_diagonal = (Term(b, total(b, x.instr, core)) for x in (squares, outside))
-    each = (off_diagonal <= whole * (tolerance * tolerance)).instr
+    outside = select(where_row(b, a, Direction.EQ), 0, squares)
+    whole, off_diagonal = (total(b, x, core) for x in (squares, outside))
+    each = off_diagonal <= whole * (tolerance * tolerance)
     return b.emit(ops.Reduce(batch, scalar_computation(ops.And(), PRED)), each, b.constant(PRED, True))
 
 
@@ -90,38 +98,38 @@ def _round(b: Builder, trip: Instruction, changing: list[Instruction], _: list[I
     a, rows = changing
     rotations = _rotations(b, a)
     a = _rotated(b, adjoint(b, _rotated(b, a, rotations)), rotations)
-    distance = abs(Term(b, positions(b, a, -2)) - Term(b, positions(b, a, -1)))
-    exact = Term(b, a).unless(distance.equals(a.array.dims[-1] // 2), 0)
-    exact = exact.unless(distance.equals(0), Term(b, per_row(b, rotations.diagonal, a)))
-    return [_moved_on(b, adjoint(b, _moved_on(b, exact.instr))), _moved_on(b, _rotated(b, rows, rotations))]
+    distance = abs(positions(b, a, -2) - positions(b, a, -1))
+    exact = select(equal(distance, a.array.dims[-1] // 2), 0, a)
+    exact = select(equal(distance, 0), per_row(b, rotations.diagonal, a), exact)
+    return [_moved_on(b, adjoint(b, _moved_on(b, exact))), _moved_on(b, _rotated(b, rows, rotations))]
 
 
 def _rotations(b: Builder, a: Instruction) -> _Rotations:
     """The symmetric Schur decomposition of each [[p, z], [conj z, q]], by the smaller of the two angles."""
     type, rows = a.array.type, a.array.rank - 2
-    p, q = (Term(b, half) for half in _halves(b, _real(b, diagonal(b, a)), rows))
-    z = Term(b, diagonal(b, _halves(b, _halves(b, a, rows)[0], rows + 1)[1]))
+    p, q = _halves(b, _real(b, diagonal(b, a)), rows)
+    z = diagonal(b, _halves(b, _halves(b, a, rows)[0], rows + 1)[1])
     size = abs(z) if type.is_complex else z
-    ratio = (q - p) / (2 * size)
-    root = (1 + ratio * ratio).apply(ops.Sqrt())
-    is_negligible = abs(size) <= abs(p).apply(ops.Minimum(), abs(q)) * float(np.finfo(type.dtype).eps / 10)
-    tangent = (1 / (ratio + root.unless(ratio < 0, -root))).unless(is_negligible, 0)
-    cosine = (1 + tangent * tangent).apply(ops.Rsqrt())
+    ratio = (q - p) / (size * 2)
+    root = sqrt(ratio * ratio + 1)
+    is_negligible = abs(size) <= minimum(abs(p), abs(q)) * float(np.finfo(type.dtype).eps / 10)
+    tangent = select(is_negligible, 0, 1 / (ratio + select(ratio < 0, -root, root)))
+    cosine = draft(ops.Rsqrt(), tangent * tangent + 1)
     sine = tangent * cosine
     if type.is_complex:
-        real, imaginary = (sine * (z.apply(part) / size).unless(is_negligible, 0) for part in (ops.Real(), ops.Imag()))
-        sine = real.apply(ops.Complex(), imaginary)
-    rotated = b.concatenate([(p - tangent * size).instr, (q + tangent * size).instr], rows)
-    return _Rotations(b.convert(cosine.instr, type), sine.instr, b.convert(rotated, type))
+        real, imaginary = (sine * select(is_negligible, 0, draft(part, z) / size) for part in (ops.Real(), ops.Imag()))
+        sine = complex_of(real, imaginary)
+    rotated = b.concatenate([p - tangent * size, q + tangent * size], rows)
+    return _Rotations(b.convert(cosine, type), sine, b.convert(rotated, type))
 
 
 def _rotated(b: Builder, x: Instruction, rotations: _Rotations) -> Instruction:
     """J^H x"""
     rows = x.array.rank - 2
-    top, bottom = (Term(b, half) for half in _halves(b, x, rows))
+    top, bottom = _halves(b, x, rows)
     factors = rotations.cosine, rotations.sine, conjugate(b, rotations.sine)
-    cosine, sine, conjugate_sine = (Term(b, per_row(b, factor, top.instr)) for factor in factors)
-    return b.concatenate([(cosine * top - sine * bottom).instr, (conjugate_sine * top + cosine * bottom).instr], rows)
+    cosine, sine, conjugate_sine = (per_row(b, factor, top) for factor in factors)
+    return b.concatenate([cosine * top - sine * bottom, conjugate_sine * top + cosine * bottom], rows)
 
 
 def _moved_on(b: Builder, x: Instruction) -> Instruction:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from hlo_tools.errors import UnsupportedError
-from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import select
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import S32
 from hlo_tools.passes.expand.linear_algebra import conjugate, transposed
-from hlo_tools.passes.shorthands import apply, total
+from hlo_tools.passes.shorthands import total
 
 
 def sizes(a: Instruction) -> tuple[int, int]:
@@ -41,7 +41,7 @@ def where_row(b: Builder, a: Instruction, direction: Direction) -> Instruction:
 
 
 def diagonal(b: Builder, a: Instruction) -> Instruction:
-    return total(b, apply(b, ops.Select(), where_row(b, a, Direction.EQ), a, 0), [a.array.rank - 1])
+    return total(b, select(where_row(b, a, Direction.EQ), a, 0), [a.array.rank - 1])
 
 
 def per_row(b: Builder, vector: Instruction, like: Instruction) -> Instruction:
