@@ -8,24 +8,44 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 
+from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow, widen
+from hlo_tools.backend.emit.math.primitives import from_bits, is_nan, to_bits
 from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.gpu.kernel import Launch
-from hlo_tools.backend.gpu.simulator import accesses, halves, scheduler
+from hlo_tools.backend.gpu.simulator import accesses, scheduler
 from hlo_tools.backend.gpu.simulator.rendering import host_kernel
 from hlo_tools.backend.interface import Unit
 from hlo_tools.backend.llvm.cache import object_code
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.llvm.render import module_text
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import FLOAT, I16, I32, Function
+from hlo_tools.backend.target import Target
+from hlo_tools.ir.types import F16
 from hlo_tools.runtime.cpu.native import core_count
 from hlo_tools.runtime.cuda.code import SimulatedKernel, SimulatorCode
 from hlo_tools.runtime.cuda.executor import KernelFault
+
+
+def _widen_half(target: Target) -> Function:
+    """A GPU's conversion of f16. Not every host has such an instruction, and none gives the GPU's NaN."""
+    b = LoopBuilder(target, (I16,))
+    wide = widen(b, F16, b.parameters[0])
+    return b.finish(from_bits(b.select(is_nan(wide), b.constant(I32, 0x7FFFFFFF), to_bits(wide))))
+
+
+def _narrow_half(target: Target) -> Function:
+    b = LoopBuilder(target, (FLOAT,))
+    (x,) = b.parameters
+    return b.finish(b.select(is_nan(x), 0x7FFF, narrow(b, F16, x)))
+
 
 _ROUTINES = {  # that kernels call
     "check_private": accesses.check_private,
     "check_region": accesses.check_region,
     "check_anywhere": accesses.check_anywhere,
-    "widen_half": halves.widen_half,
-    "narrow_half": halves.narrow_half,
+    "widen_half": _widen_half,
+    "narrow_half": _narrow_half,
 }
 _PLACEHOLDER = "the.kernel"
 
