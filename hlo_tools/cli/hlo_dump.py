@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -23,7 +23,9 @@ from hlo_tools.cli.flags import (
 )
 from hlo_tools.formats.selection import SizesNeeded
 from hlo_tools.options import Options
-from hlo_tools.report.views.request import Report, Request, requests
+
+if TYPE_CHECKING:
+    from hlo_tools.report.views.request import Report, Request
 
 
 class View(NamedTuple):
@@ -136,6 +138,8 @@ def main(
 
 
 def _shown(path: str, view: str, output: str, options: Options, flags: dict[str, Any]) -> list[Report | str | bytes]:
+    from hlo_tools.report.views.request import requests
+
     try:
         asked = requests(path, selection(), output, options, flags, streams.say)
     except SizesNeeded as error:
@@ -161,6 +165,8 @@ def _capture(folder: str, program: tuple[str, ...], snapshots: bool, each_pass: 
 
 
 def _write(made: list[Report | str | bytes], output: str, as_json: bool) -> None:
+    from hlo_tools.report.views.request import Report
+
     reports = [x for x in made if isinstance(x, Report)]
     if not isinstance(made[0], Report):
         if as_json:
