@@ -30,10 +30,13 @@ def first_along(table, factor, dimensions, dims):
 
 
 def check_parallel_factors(opcode, seed):
-    """Position 0 of a parallel factor in the results depends on no other position of it in the operands."""
+    """Position 0 of a parallel factor in the results depends on no other position of it in the operands.
+
+    Gives the number of factors checked, which is 0 for scalars.
+    """
     made = random_instruction(opcode, F32, seed, "small") or random_instruction(opcode, S32, seed, "small")
     if made is None or (instr := made[0].entry.root).op.opcode != opcode:
-        return
+        return 0
     (module, arguments), table = made, factors_of(instr)
     run = hlo_tools.compile(module, "interpreter").run
     expected = run(arguments)
@@ -50,10 +53,12 @@ def check_parallel_factors(opcode, seed):
             assert any(number in own for own in dimensions), f"{instr}: a result lacks factor {number}"
             kept = first_along(table, number, dimensions, before.shape)
             np.testing.assert_array_equal(after[kept], before[kept], f"{instr}, seed {seed}, factor {number}")
+    return sum(factor.role is Role.PARALLEL and factor.size > 1 for factor in table.factors)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("opcode", LOCAL)
 def test_parallel_factors_are_independent(opcode):
-    for seed in range(1 if OPCODES[opcode].traits & Trait.ELEMENTWISE else 6):
-        check_parallel_factors(opcode, seed)
+    least_seeds = 1 if OPCODES[opcode].traits & Trait.ELEMENTWISE else 6
+    checked = sum(check_parallel_factors(opcode, seed) for seed in range(least_seeds))
+    assert checked or any(check_parallel_factors(opcode, seed) for seed in range(least_seeds, 40))

@@ -60,8 +60,13 @@ def test_the_examples_in_the_help_run(shell, name):
 
 
 def test_help_needs_no_numpy():
-    modules = ", ".join(f"hlo_tools.cli.{name.replace('-', '_')}" for name in COMMANDS)
-    subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'numpy' not in sys.modules"], check=True)
+    script = """if True:
+        import contextlib, pkgutil, sys
+        for name in sys.argv[1:]:
+            with contextlib.suppress(SystemExit):
+                pkgutil.resolve_name(f"hlo_tools.cli.{name.replace('-', '_')}:main")(["--help"])
+            assert "numpy" not in sys.modules, name"""
+    assert subprocess.check_output([sys.executable, "-c", script, *COMMANDS]).count(b"Usage:") == len(COMMANDS)
 
 
 def test_help_shows_a_switch_as_one_would_write_it(shell):

@@ -50,6 +50,7 @@ def their_opcodes():
 
     ours = {opcode.replace("-", ""): opcode for opcode in OPCODES}
     names = [name for name in dir(_hlo.HloOpcode) if re.match("k[A-Z]", name)]
+    assert "kAdd" in names  # or jaxlib spells them in another way, and nothing would be checked
     return [ABBREVIATED.get(name) or ours.get(name[1:].lower(), name) for name in names]
 
 

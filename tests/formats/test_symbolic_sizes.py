@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import struct
 
 import numpy as np
@@ -180,19 +181,21 @@ def test_sizes_reach_into_a_manual_computation():
 def test_dimension_expressions():
     assert size_of("2*b^2+floordiv(n-1,2)-max(mod(n,b),0)", {"b": 3, "n": 8}) == 19
     for expression in ("b-4", "floordiv(b,0)", "b^99", "open(b,b)", "b+"):
-        with pytest.raises(HloError):
+        with pytest.raises(HloError, match=f"the size {re.escape(expression)}"):
             size_of(expression, {"b": 3})
 
 
 def test_damaged_text_gives_only_hlo_errors():
     generator, pieces = random.Random(0), PAIRS.replace("<", " <").split(" ")
+    refused = 0
     for _ in range(120):
         damaged = list(pieces)
         damaged[generator.randrange(len(pieces))] = generator.choice(pieces)
         try:
             hlo_tools.verify(hlo_tools.parse(" ".join(damaged).replace(" <", "<"), dimensions={"b": 2}))
         except HloError:
-            continue
+            refused += 1
+    assert 0 < refused < 120
 
 
 def flatbuffer(root):

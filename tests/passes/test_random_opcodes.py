@@ -14,7 +14,7 @@ import hlo_tools
 from hlo_tools.errors import HloError
 from hlo_tools.ir.op import OPCODES
 from tests.generators.instructions import TYPES, random_instruction
-from tests.platforms.agreement import assert_agree, results
+from tests.platforms.agreement import NEVER_RUN, assert_agree, results
 
 
 def some_instruction(opcode, seed):
@@ -52,6 +52,8 @@ def failures(opcode, seed):
 
 @pytest.mark.parametrize("opcode", OPCODES)
 def test_no_pass_changes_what_an_instruction_gives(opcode):
+    made = filter(None, (some_instruction(opcode, seed) for seed in (0, 3)))
+    assert opcode in NEVER_RUN or any(not isinstance(results(*x, "interpreter"), HloError) for x in made)
     assert [failure for seed in (0, 3) for failure in failures(opcode, seed)] == []
 
 

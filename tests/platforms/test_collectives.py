@@ -201,6 +201,7 @@ def test_an_all_reduce_sends_little_and_keeps_its_order(platform, devices, size,
     body = f"ROOT y = f32[{size}] all-reduce(x), to_apply=minus"
     minus = "minus { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT r = f32[] subtract(a, b) }"
     assert run(platform, body, rows=rows, header=f"replica_count={devices}", others=minus) == [tree.tolist() * devices]
+    assert len(sent) >= devices
     assert len(sent) <= 4 * devices or sum(x.nbytes for (x,) in sent) < 2.01 * rows.nbytes
 
 

@@ -151,6 +151,14 @@ def test_the_number_of_programs_is_bounded(builds, tmp_path, monkeypatch):
 
 
 def test_compiling_leaves_the_settings_of_python_as_they_were():
-    before = gc.get_threshold(), sys.getswitchinterval()
-    compiled()
-    assert (gc.get_threshold(), sys.getswitchinterval()) == before
+    """It sets its own first, since an earlier compilation could have left those that this one leaves."""
+    thresholds, interval = gc.get_threshold(), sys.getswitchinterval()
+    gc.set_threshold(777, 11, 12)
+    sys.setswitchinterval(0.0078125)
+    try:
+        before = gc.get_threshold(), sys.getswitchinterval()
+        compiled()
+        assert (gc.get_threshold(), sys.getswitchinterval()) == before
+    finally:
+        gc.set_threshold(*thresholds)
+        sys.setswitchinterval(interval)

@@ -17,7 +17,7 @@ from hlo_tools.errors import HloError
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.passes.expand.dynamic.padder import HANDLERS
 from tests.generators.instructions import TYPES, random_instruction
-from tests.platforms.agreement import assert_agree, results
+from tests.platforms.agreement import NEVER_RUN, assert_agree, results
 
 # With the simplifiers off, the backend meets the instruction as it was written, also where its operands are constant.
 OPTIONS = [{"xla_disable_hlo_passes": "simplification"}, {"xla_disable_hlo_passes": "constant_folding"}, None]
@@ -25,16 +25,16 @@ OPTIONS += [{"xla_cpu_max_isa": "SSE4_2"}]
 
 
 def check(opcode, type, seed, form, platform="cpu"):
-    """Whether the opcode takes the type."""
+    """Whether results were compared, or None if the opcode does not take the type."""
     if (made := random_instruction(opcode, type, seed, form)) is None:
-        return False
+        return None
     module, arguments = made
     expected = results(module, arguments, "interpreter")
     actual = results(module, arguments, platform, OPTIONS[seed % len(OPTIONS)])
     if refusals := [x for x in (expected, actual) if isinstance(x, HloError)]:
         assert all(opcode.split("-done")[0] in error.message for error in refusals), refusals
         assert len(refusals) == 2 or form == "dynamic", refusals  # the padder has limits of its own
-        return True
+        return False
     with np.errstate(all="ignore"):
         for pair in zip(actual, expected, strict=True):
             assert_agree(OPCODES[opcode], *pair)
@@ -43,8 +43,11 @@ def check(opcode, type, seed, form, platform="cpu"):
 
 def assert_agreement(opcode, form, count, platform="cpu"):
     types = random.Random(f"{opcode} {form}").sample(TYPES, len(TYPES))
-    taken = (type for seed, type in enumerate(types) if check(opcode, type, seed, form, platform))
-    assert len(list(itertools.islice(taken, count))) == count
+    outcomes = (check(opcode, type, seed, form, platform) for seed, type in enumerate(types * 8))
+    taken = (compared for compared in outcomes if compared is not None)
+    first = list(itertools.islice(taken, count))
+    assert len(first) == count
+    assert opcode in NEVER_RUN or any(first) or any(taken), "every module was refused"
 
 
 @pytest.mark.parametrize("opcode", OPCODES)

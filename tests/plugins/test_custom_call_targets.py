@@ -74,6 +74,7 @@ def test_a_cached_program_calls_the_present_function(tmp_path, monkeypatch):
     for function in (np.negative, np.square):
         plugins.register_custom_call("f")(function)
         np.testing.assert_array_equal(run(calling("f"), "cpu"), [function(X)])
+        assert len(list((tmp_path / "programs").iterdir())) == 1  # the second compilation has the key of the first
 
 
 def test_a_fresh_child_process_knows_the_target(with_plugin):

@@ -38,11 +38,11 @@ def seconds_to_stop(executable):
 
 
 def test_a_parallel_kernel_stops_and_leaves_the_pool_usable():
-    assert seconds_to_stop(hlo_tools.compile(hlo_tools.parse(MANY_TASKS))) < 1
-    for thread in threading.enumerate():
-        if thread.name == "hlo_tools run":
-            thread.join(10)
-            assert not thread.is_alive()
+    executable, before = hlo_tools.compile(hlo_tools.parse(MANY_TASKS)), set(threading.enumerate())
+    assert seconds_to_stop(executable) < 1
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()
     double = hlo_tools.parse("ENTRY main {\nx = s32[400000] parameter(0)\nROOT y = s32[400000] add(x, x)\n}")
     x = np.arange(400000, dtype=np.int32)
     np.testing.assert_array_equal(hlo_tools.compile(double).run([x])[0], 2 * x)
