@@ -149,7 +149,7 @@ SERIES = [
         scaled_erfc,
         {32: (0.1, 1, 13), 64: (0.1, 1, 22)},
     ),
-    Series("ERF_INV_RATIO", "erf_inv(x) = x S(-log(1 - x^2))", erf_inv_ratio, {32: (0, 4, 10), 64: (0, 4, 18)}),
+    Series("ERF_INV_RATIO", "erf_inv(x) = x S(-log(1 - x^2))", erf_inv_ratio, {32: (0, 4, 10), 64: (0, 4, 19)}),
     Series(
         "ERF_INV_TAIL",
         "erf_inv(x) = x S(sqrt(-log(1 - x^2)))",

@@ -38,6 +38,7 @@ def maximum(x: Operand, y: Operand) -> Instruction:
 
 
 def clamp(low: Operand, x: Instruction, high: Operand) -> Instruction:
+    low, high = (bound if isinstance(bound, Instruction) else full_like(x, bound) for bound in (low, high))
     return draft(ops.Clamp(), low, x, high)
 
 

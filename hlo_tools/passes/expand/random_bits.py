@@ -53,7 +53,7 @@ def expand_bit_generator(instr: Instruction[ops.RngBitGenerator], b: Builder) ->
 def add_128(b: Builder, low: Instruction, high: Instruction, step: Instruction | int) -> list[Instruction]:
     low_sum = low + step
     carry = b.convert(low_sum < low, U64)
-    return [low_sum, high + carry]
+    return [low_sum, b.adopt(high + carry)]
 
 
 def _philox(b: Builder, state: list[Instruction], result: ArrayShape) -> tuple[Instruction, list[Instruction]]:

@@ -86,9 +86,11 @@ def gather_constants(instr: Instruction, b: Builder) -> Instruction | None:
 @rule(ops.Subtract, floats_need=Licence.REROUND)
 def undo_addition(instr: Instruction, b: Builder) -> Instruction | None:
     """(x + y) - y -> x"""
-    total, y = instr.operands
-    if isinstance(total.op, ops.Add) and y in total.operands:
-        return total.operands[total.operands[0] is y]
+    match instr.operands:
+        case [Instruction(ops.Add(), [y, x]), subtrahend] if subtrahend is y:
+            return x
+        case [Instruction(ops.Add(), [x, y]), subtrahend] if subtrahend is y:
+            return x
     return None
 
 
@@ -101,8 +103,13 @@ def factor_out(instr: Instruction, b: Builder) -> Instruction | None:
     z = next((factor for factor in left.operands if factor in right.operands), None)
     if z is None or not (instr.array.type.is_integer or instr.array.type.is_float):
         return None
-    x, y = (term.operands[term.operands[0] is z] for term in (left, right))
+    x, y = _other_operand(left, z), _other_operand(right, z)
     return b.emit(ops.Multiply(), b.emit(instr.op, x, y), z)
+
+
+def _other_operand(binary: Instruction, known: Instruction) -> Instruction:
+    first, second = binary.operands
+    return second if first is known else first
 
 
 @rule(ops.Maximum, ops.Minimum)

@@ -71,23 +71,24 @@ def drop_idle_zero(instr: Instruction, b: Builder) -> Instruction | None:
     return x if x is not instr and is_never_minus_zero(x) else None
 
 
+def _ignores_zero_sign(op: ops.Add | ops.Compare | ops.Reduce, other: Instruction) -> bool:
+    """Whether `op` gives the same for -0 as for 0 in one operand, where `other` is its other operand."""
+    if isinstance(op, ops.Compare):
+        return op.type is not Ordering.TOTALORDER
+    return (isinstance(op, ops.Add) or is_sum(op.to_apply)) and is_never_minus_zero(other)
+
+
 @rule(ops.Add, ops.Compare, ops.Reduce)
 def drop_unseen_zero(instr: Instruction, b: Builder) -> Instruction | None:
     """op(x + 0, y) -> op(x, y), where op does not tell -0 from 0: a comparison, or a sum with a term that is not -0"""
     if len(instr.operands) != 2:
         return None
-    for side, operand in enumerate(instr.operands):
-        if (x := _without_added_zero(operand)) is operand:
-            continue
-        other = instr.operands[1 - side]
-        if isinstance(instr.op, ops.Compare):
-            unseen = instr.op.type is not Ordering.TOTALORDER
-        else:
-            unseen = (
-                isinstance(instr.op, ops.Add) or (side == 0 and is_sum(instr.op.to_apply))
-            ) and is_never_minus_zero(other)
-        if unseen:
-            return b.emit(instr.op, *((other, x) if side else (x, other)))
+    left, right = instr.operands
+    if (x := _without_added_zero(left)) is not left and _ignores_zero_sign(instr.op, right):
+        return b.emit(instr.op, x, right)
+    is_initial_value = isinstance(instr.op, ops.Reduce)  # which is the result of an empty sum
+    if not is_initial_value and (y := _without_added_zero(right)) is not right and _ignores_zero_sign(instr.op, left):
+        return b.emit(instr.op, left, y)
     return None
 
 

@@ -210,9 +210,12 @@ def repeat_to_broadcast(instr: Instruction[ops.Concatenate], b: Builder) -> Inst
 @rule(ops.Concatenate)
 def concatenate_to_pad(instr: Instruction[ops.Concatenate], b: Builder) -> Instruction | None:
     """concatenate(broadcast(v), x) -> pad(x, v), and likewise on the other side"""
-    for side, part in enumerate(instr.operands if len(instr.operands) == 2 else ()):
-        if isinstance(part.op, ops.Broadcast) and not part.op.dimensions:
-            (d,), padding = instr.op.dimensions, [PadDim(0, 0)] * instr.array.rank
-            padding[d] = PadDim(0, part.array.dims[d]) if side else PadDim(part.array.dims[d], 0)
-            return b.pad(instr.operands[1 - side], part.operands[0], padding)
-    return None
+    (d,) = instr.op.dimensions
+    match instr.operands:
+        case [Instruction(ops.Broadcast(()), [value]) as before, x]:
+            added = PadDim(before.array.dims[d], 0)
+        case [x, Instruction(ops.Broadcast(()), [value]) as after]:
+            added = PadDim(0, after.array.dims[d])
+        case _:
+            return None
+    return b.pad(x, value, [added if axis == d else PadDim(0, 0) for axis in range(instr.array.rank)])
