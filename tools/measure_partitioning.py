@@ -19,6 +19,7 @@ from hlo_tools.analysis.devices import is_per_device
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
+from hlo_tools.ir.sharded_shapes import tiling_of
 
 PASSES = ["sharding-propagation", "spmd-partitioning"]
 BATCH, WIDTH, HIDDEN = 32768, 4096, 16384
@@ -60,7 +61,7 @@ def products(module: Module) -> dict[Instruction, int]:
 def total_work(module: Module) -> int:
     """A product in a manual region is there once, but each of the region's devices computes one of its own."""
     annotated, devices = hlo_tools.run_passes(module, PASSES[:1]), module.num_partitions
-    tilings = {x: x.sharding and x.sharding.tiling(x.shape, devices) for x in products(annotated)}
+    tilings = {x: x.sharding and tiling_of(x.sharding, x.shape, devices) for x in products(annotated)}
     return sum(flops * (t.manual.count if (t := tilings[x]) else 1) for x, flops in products(annotated).items())
 
 

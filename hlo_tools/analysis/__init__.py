@@ -5,6 +5,6 @@ What an instruction amounts to: `contractions`, `orders`, `reducers`, `scans`, `
 Kernels: `indices` are the expressions that `index_maps` compose, and `accesses` and `fusions` follow those.
 Memory: `dataflow`, `liveness` and `cuts` serve the passes; `memory` and `tiles` estimate it for any device.
 Reports: `cost`, `communication`, `origins`.
-Several devices: `devices`, `replication`; `annotations`, `shardy` and `mesh_axes` read what users wrote; `factors`,
-`factor_rules` and `stated_factors` say how work can be divided.
+Several devices: `devices`, `replication`; `annotations`, `shardy` and `mesh_axes` read what users wrote;
+`factor_rules` says how the work of each opcode can be divided.
 """

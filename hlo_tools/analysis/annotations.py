@@ -1,4 +1,4 @@
-"""The custom calls that compute nothing: they mark a sharding, a layout, a memory space or a manual region's border."""
+"""The custom calls that compute nothing: they mark a sharding, a layout, a memory space or a manual region."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape
+from hlo_tools.ir.sharded_shapes import shard_shape, tiling_of
+from hlo_tools.ir.sharding_annotations import CONSTRAINT, ENTER, LEAVE
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
 
-CONSTRAINT, ENTER, LEAVE = "Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape"
 SHARDY_ENTER, SHARDY_LEAVE = "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"
 SHARDY_RESULT, SHARDY_GROUP = "xla.sdy.FuncResultSharding", "xla.sdy.ShardingGroup"
 SHARDY_BARRIER = "xla.sdy.PropagationBarrier"
@@ -44,36 +45,36 @@ def open_dimensions(instr: Instruction) -> list[int]:
     if marker(instr) and (found := _UNSPECIFIED.search(instr.backend_config)):
         rank = instr.shape.rank if isinstance(instr.shape, ArrayShape) else 0
         return [d for d in map(int, re.findall(r"\d+", found[1])) if d < rank]
-    return instr.sharding.open_dimensions if instr.sharding else []
+    return list(instr.sharding.open_dimensions) if instr.sharding else []
 
 
 def crossing(instr: Instruction, devices: int) -> Tiling:
     """For ENTER or LEAVE: how the array outside the region is cut into those inside."""
     outside, inside = (instr.operands[0], instr) if marker(instr) == ENTER else (instr, instr.operands[0])
     outer, inner = (
-        x.sharding.tiling(x.shape, devices) if x.sharding and isinstance(x.shape, ArrayShape) else None
+        tiling_of(x.sharding, x.shape, devices) if x.sharding and isinstance(x.shape, ArrayShape) else None
         for x in (outside, inside)
     )
     rank = outside.shape.rank if isinstance(outside.shape, ArrayShape) else 0
     cut = manual_part(outer or Tiling.replicated(rank, devices), inner or Tiling.fully_manual(rank, devices))
-    check_cut(instr, cut, outside.shape, inside.shape)
+    check_boundary(instr, cut, outside.shape, inside.shape)
     return cut
 
 
 def manual_part(outer: Tiling, inner: Tiling) -> Tiling:
     """The splits of `outer` that have become manual in `inner`. Such splits come first in each dimension."""
-    splits = (_settled_major(split, inner.manual) for split in outer.splits)
+    splits = (_manual_major(split, inner.manual) for split in outer.splits)
     return Tiling(splits, outer.manual, outer.unreduced.without(inner.unreduced))
 
 
-def _settled_major(split: Split, manual: Split) -> Split:
+def _manual_major(split: Split, manual: Split) -> Split:
     majors = (split.major(count) for count in range(split.count, 0, -1) if split.count % count == 0)
     return next(major for major in majors if manual.refines(major))
 
 
-def check_cut(instr: Instruction, cut: Tiling, outside: Shape, inside: Shape) -> None:
+def check_boundary(instr: Instruction, cut: Tiling, outside: Shape, inside: Shape) -> None:
     """Raise HloError unless the boundary of a region gives the shape that its shardings call for."""
-    expected = cut.shard_shape(outside) if isinstance(outside, ArrayShape) else outside
+    expected = shard_shape(cut, outside) if isinstance(outside, ArrayShape) else outside
     if [(x.type, x.dims) for x in expected.arrays()] != [(x.type, x.dims) for x in inside.arrays()]:
         raise HloError(
             f"{target(instr)} %{instr.name}: its shardings cut {outside} into pieces of {expected}, not {inside}",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlo_tools.analysis.annotations import BOUNDARIES, CONSTRAINT, ENTER, LEAVE, target
+from hlo_tools.analysis.annotations import BOUNDARIES, target
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.ops.collectives import GroupCollective
-from hlo_tools.ir.tiling_text import extent
+from hlo_tools.ir.sharding_annotations import CONSTRAINT, ENTER, LEAVE
 from hlo_tools.options import Options
 from hlo_tools.runtime.distributed.devices import Grid
 
@@ -41,10 +41,10 @@ def _partitions_of_regions(module: Module) -> int:
     """JAX's `compiler_ir("hlo")` leaves the count out, but the shapes in a manual region hold only for its mesh."""
     if module.num_partitions > 1 or not any(target(x) in BOUNDARIES for x in module.instructions()):
         return module.num_partitions
-    from hlo_tools.analysis.shardy import Annotations
+    from hlo_tools.analysis.shardy import ShardyAnnotations
 
     parts = [part for x in module.instructions() if x.sharding for part in x.sharding.parts()]
-    return max(Annotations(module).devices_in_meshes(), *(extent(part.text)[1] or 1 for part in parts), 1)
+    return max(ShardyAnnotations(module).devices_in_meshes(), *(part.device_count or 1 for part in parts), 1)
 
 
 def _needed_grid(instr: Instruction, header: Grid) -> Grid:
@@ -86,7 +86,7 @@ def is_per_device(module: Module) -> bool:
     return any(
         (isinstance(x.op, ops.PartitionId) or getattr(x.op, "channel_id", None) is not None)
         and not getattr(x.op, "is_host_transfer", False)
-        and "manual" not in str(x.sharding)
+        and not (x.sharding and x.sharding.is_partly("manual"))
         for x in _across_devices(module)
     )
 

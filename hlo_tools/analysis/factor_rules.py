@@ -1,23 +1,73 @@
-"""The factors of each opcode."""
+"""The factors of each opcode: which dimensions of its operands and results are split together."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hlo_tools.analysis.annotations import ELEMENTWISE_TARGETS
 from hlo_tools.analysis.dimensions import others
-from hlo_tools.analysis.stated_factors import stated_factors
+from hlo_tools.analysis.leaves import leaves_of
+from hlo_tools.analysis.shardy import errors_at, shardy_attributes
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import OPCODES, Op, OpTable, Trait
-from hlo_tools.sharding.factors import Axis, Factors, Role, Sketch
+from hlo_tools.ir.shapes import ArrayShape, Shape
+from hlo_tools.sharding.factors import Factor, Factors, Role
+from hlo_tools.sharding.shardy import read_op_sharding_rule
 
 PARALLEL, REDUCED, SHIFTED, INDEXED, WHOLE = Role
 
-RULES = OpTable[Callable[[Any, Sketch], None]]()
+ArrayDim = tuple[int, int]  # the number of an array, and one of its dimensions
+
+
+class FactorsBuilder:
+    """Collects an instruction's factors. Arrays are numbered from 0: the operands, and then the result's leaves."""
+
+    def __init__(self, instr: Instruction) -> None:
+        shapes = [x.shape for x in instr.operands] + leaves_of(instr.shape)
+        self.sizes = [_sizes(shape) for shape in shapes]
+        self.result = len(instr.operands)
+        self.operands = range(self.result)
+        self.results = range(self.result, len(shapes))
+        self.all = range(len(shapes))
+        self._shapes = shapes
+        self._factors: list[Factor] = []
+        self._dimensions: list[list[tuple[int, ...]]] = [[() for _ in sizes] for sizes in self.sizes]
+
+    def rank(self, array: int) -> int:
+        return len(self.sizes[array])
+
+    def share(self, role: Role, *dims: ArrayDim, size: int | None = None) -> None:
+        """A new factor, as the most minor so far of each of these dimensions."""
+        if any(self._is_dynamic(*dim) for dim in dims):
+            role = Role.WHOLE
+        for array, d in dims:
+            self._dimensions[array][d] += (len(self._factors),)
+        self._factors.append(Factor(self.sizes[dims[0][0]][dims[0][1]] if size is None else size, role))
+
+    def align(self, role: Role, arrays: Iterable[int], *dimensions: int) -> None:
+        """A new factor for each of the dimensions, in all of these arrays that have it."""
+        chosen = list(arrays)
+        for d in dimensions:
+            self.share(role, *((array, d) for array in chosen if d < self.rank(array)))
+
+    def finish(self) -> Factors:
+        arrays = [tuple(dimensions) for dimensions in self._dimensions]
+        return Factors(tuple(self._factors), tuple(arrays[: self.result]), tuple(arrays[self.result :]))
+
+    def _is_dynamic(self, array: int, dimension: int) -> bool:
+        shape = self._shapes[array]
+        return isinstance(shape, ArrayShape) and shape.is_dynamic(dimension)
+
+
+def _sizes(shape: Shape) -> tuple[int, ...]:
+    return shape.dims if isinstance(shape, ArrayShape) else ()
+
+
+RULES = OpTable[Callable[[Any, FactorsBuilder], None]]()
 _rule = RULES.handles
 
 # These hand whole values on, so a sharding follows the value and needs no factors.
@@ -38,50 +88,58 @@ ALWAYS_WHOLE = frozenset(
 
 
 def factors_of(instr: Instruction) -> Factors:
-    if isinstance(instr.op, ops.CustomCall) and (stated := stated_factors(instr)):
-        return stated
-    sketch = Sketch(instr)
+    builder = FactorsBuilder(instr)
+    if (text := _declared_rule(instr)) is not None:
+        with errors_at(instr):
+            return read_op_sharding_rule(text).applied(builder.sizes[: builder.result], builder.sizes[builder.result :])
     if rule := RULES.get(type(instr.op)):
-        rule(instr.op, sketch)
-    return sketch.finish()
+        rule(instr.op, builder)
+    return builder.finish()
 
 
-def _along(s: Sketch, role: Role, dimensions: Sequence[int], arrays: Sequence[int]) -> None:
+def _declared_rule(instr: Instruction) -> str | None:
+    """The text of Shardy's op sharding rule, if it is a custom call on arrays that carries one."""
+    if not isinstance(instr.op, ops.CustomCall) or any(x.shape.is_tuple for x in instr.operands):
+        return None
+    return shardy_attributes(instr.frontend_attributes).get("sharding_rule")
+
+
+def _along(s: FactorsBuilder, role: Role, dimensions: Sequence[int], arrays: Sequence[int]) -> None:
     """These dimensions of the arrays have this role, and the others are parallel."""
     for d in range(max(map(s.rank, arrays), default=0)):
         s.align(role if d in dimensions else PARALLEL, arrays, d)
 
 
 @_rule(*(cls for cls in OPCODES.values() if cls.traits & Trait.ELEMENTWISE))
-def _elementwise(op: Op, s: Sketch) -> None:
+def _elementwise(op: Op, s: FactorsBuilder) -> None:
     _along(s, WHOLE, (), s.all)
 
 
 @_rule(ops.BitcastConvert)
-def _bitcast_convert(op: Op, s: Sketch) -> None:
+def _bitcast_convert(op: Op, s: FactorsBuilder) -> None:
     s.align(PARALLEL, s.all, *range(min(map(s.rank, s.all))))
 
 
 @_rule(ops.Iota)
-def _iota(op: ops.Iota, s: Sketch) -> None:
+def _iota(op: ops.Iota, s: FactorsBuilder) -> None:
     _along(s, SHIFTED, [op.iota_dimension], s.all)
 
 
 @_rule(ops.Broadcast)
-def _broadcast(op: ops.Broadcast, s: Sketch) -> None:
+def _broadcast(op: ops.Broadcast, s: FactorsBuilder) -> None:
     kept = {d: (0, i) for i, d in enumerate(op.dimensions) if s.sizes[0][i] == s.sizes[1][d]}
     for d in range(s.rank(1)):
         s.share(PARALLEL, (1, d), *([kept[d]] if d in kept else []))
 
 
 @_rule(ops.Transpose)
-def _transpose(op: ops.Transpose, s: Sketch) -> None:
+def _transpose(op: ops.Transpose, s: FactorsBuilder) -> None:
     for d, source in enumerate(op.dimensions):
         s.share(PARALLEL, (0, source), (1, d))
 
 
 @_rule(ops.Reshape)
-def _reshape(op: ops.Reshape, s: Sketch) -> None:
+def _reshape(op: ops.Reshape, s: FactorsBuilder) -> None:
     """Wherever both sides have passed equally many elements, their next dimensions share their common divisor."""
     if 0 in s.sizes[0]:
         return
@@ -100,45 +158,45 @@ def _reshape(op: ops.Reshape, s: Sketch) -> None:
 
 
 @_rule(ops.Reverse, ops.Concatenate)
-def _rearrange(op: ops.Reverse | ops.Concatenate, s: Sketch) -> None:
+def _rearrange(op: ops.Reverse | ops.Concatenate, s: FactorsBuilder) -> None:
     _along(s, SHIFTED, op.dimensions, s.all)
 
 
 @_rule(ops.Shuffle)
-def _shuffle(op: ops.Shuffle, s: Sketch) -> None:
+def _shuffle(op: ops.Shuffle, s: FactorsBuilder) -> None:
     _along(s, WHOLE, op.dimensions, s.all)
 
 
 @_rule(ops.Slice)
-def _slice(op: ops.Slice, s: Sketch) -> None:
+def _slice(op: ops.Slice, s: FactorsBuilder) -> None:
     _along(s, SHIFTED, _resized(s, 0, 1), s.all)
 
 
 @_rule(ops.Pad)
-def _pad(op: ops.Pad, s: Sketch) -> None:
+def _pad(op: ops.Pad, s: FactorsBuilder) -> None:
     _along(s, SHIFTED, [d for d, padding in enumerate(op.padding) if any(padding)], s.all)
 
 
-def _resized(s: Sketch, x: int, y: int) -> list[int]:
+def _resized(s: FactorsBuilder, x: int, y: int) -> list[int]:
     return [d for d in range(s.rank(x)) if s.sizes[x][d] != s.sizes[y][d]]
 
 
 @_rule(ops.DynamicSlice)
-def _dynamic_slice(op: ops.DynamicSlice, s: Sketch) -> None:
+def _dynamic_slice(op: ops.DynamicSlice, s: FactorsBuilder) -> None:
     cut = _resized(s, 0, s.result)
     s.align(INDEXED, [0], *cut)
     s.align(PARALLEL, [0, s.result], *others(s.rank(0), *cut))
 
 
 @_rule(ops.DynamicUpdateSlice)
-def _dynamic_update_slice(op: ops.DynamicUpdateSlice, s: Sketch) -> None:
+def _dynamic_update_slice(op: ops.DynamicUpdateSlice, s: FactorsBuilder) -> None:
     cut = _resized(s, 0, 1)
     s.align(INDEXED, [0, s.result], *cut)
     s.align(PARALLEL, [0, 1, s.result], *others(s.rank(0), *cut))
 
 
 @_rule(ops.Gather)
-def _gather(op: ops.Gather, s: Sketch) -> None:
+def _gather(op: ops.Gather, s: FactorsBuilder) -> None:
     batching = dict(zip(op.start_indices_batching_dims, op.operand_batching_dims, strict=True))
     for d, at in zip(others(s.rank(1), op.index_vector_dim), others(s.rank(2), *op.offset_dims), strict=True):
         s.share(PARALLEL, (1, d), (2, at), *([(0, batching[d])] if d in batching else []))
@@ -151,7 +209,7 @@ def _gather(op: ops.Gather, s: Sketch) -> None:
 
 
 @_rule(ops.Scatter)
-def _scatter(op: ops.Scatter, s: Sketch) -> None:
+def _scatter(op: ops.Scatter, s: FactorsBuilder) -> None:
     indices = len(s.results)
     targets, updates = [*range(indices), *s.results], s.operands[indices + 1 :]
     batching = dict(zip(op.scatter_indices_batching_dims, op.input_batching_dims, strict=True))
@@ -171,13 +229,13 @@ def _scatter(op: ops.Scatter, s: Sketch) -> None:
 
 
 @_rule(ops.Dot, ops.ScaledDot, ops.RaggedDot)
-def _dot(op: ops.Dot | ops.ScaledDot | ops.RaggedDot, s: Sketch) -> None:
+def _dot(op: ops.Dot | ops.ScaledDot | ops.RaggedDot, s: FactorsBuilder) -> None:
     ragged, groups = (op.lhs_ragged_dims, op.rhs_group_dims) if isinstance(op, ops.RaggedDot) else ((), ())
     batches = [[(0, i), (1, j)] for i, j in zip(op.lhs_batch_dims, op.rhs_batch_dims, strict=True)]
     free = [[(0, d)] for d in others(s.rank(0), *op.lhs_batch_dims, *op.lhs_contracting_dims)]
     free += [[(1, d)] for d in others(s.rank(1), *op.rhs_batch_dims, *op.rhs_contracting_dims, *groups)]
 
-    def share(role: Role, axes: list[Axis], *result: Axis) -> None:
+    def share(role: Role, axes: list[ArrayDim], *result: ArrayDim) -> None:
         if isinstance(op, ops.ScaledDot):
             scales = [(x + 2, d) for x, d in axes if s.rank(x + 2) and s.sizes[x + 2][d] != 1]
             in_blocks = any(s.sizes[x][d] != s.sizes[x - 2][d] for x, d in scales)
@@ -193,7 +251,7 @@ def _dot(op: ops.Dot | ops.ScaledDot | ops.RaggedDot, s: Sketch) -> None:
 
 
 @_rule(ops.Convolution)
-def _convolution(op: ops.Convolution, s: Sketch) -> None:
+def _convolution(op: ops.Convolution, s: FactorsBuilder) -> None:
     if op.is_compressed:
         return
     labels, groups = op.dim_labels, op.feature_group_count * op.batch_group_count
@@ -216,13 +274,13 @@ def _window_role(w: WindowDim) -> Role:
 
 
 @_rule(ops.ReduceWindow, ops.SelectAndScatter)
-def _windowed(op: ops.ReduceWindow | ops.SelectAndScatter, s: Sketch) -> None:
+def _windowed(op: ops.ReduceWindow | ops.SelectAndScatter, s: FactorsBuilder) -> None:
     for d, w in enumerate(op.window):
         s.align(_window_role(w), s.all, d)
 
 
 @_rule(ops.Reduce)
-def _reduce(op: ops.Reduce, s: Sketch) -> None:
+def _reduce(op: ops.Reduce, s: FactorsBuilder) -> None:
     inputs = s.operands[: len(s.results)]
     for at, d in enumerate(others(s.rank(0), *op.dimensions)):
         s.share(PARALLEL, *((x, d) for x in inputs), *((x, at) for x in s.results))
@@ -230,52 +288,52 @@ def _reduce(op: ops.Reduce, s: Sketch) -> None:
 
 
 @_rule(ops.Sort)
-def _sort(op: ops.Sort, s: Sketch) -> None:
+def _sort(op: ops.Sort, s: FactorsBuilder) -> None:
     _along(s, WHOLE, op.dimensions, s.all)
 
 
 @_rule(ops.TopK)
-def _top_k(op: Op, s: Sketch) -> None:
+def _top_k(op: Op, s: FactorsBuilder) -> None:
     s.align(PARALLEL, s.all, *range(s.rank(0) - 1))
 
 
 @_rule(ops.Fft)
-def _fft(op: ops.Fft, s: Sketch) -> None:
+def _fft(op: ops.Fft, s: FactorsBuilder) -> None:
     _along(s, WHOLE, range(s.rank(0) - len(op.fft_length), s.rank(0)), s.all)
 
 
 @_rule(ops.Cholesky, ops.TriangularSolve)
-def _matrices(op: Op, s: Sketch) -> None:
+def _matrices(op: Op, s: FactorsBuilder) -> None:
     s.align(PARALLEL, s.all, *range(s.rank(0) - 2))
 
 
 @_rule(ops.BatchNormInference, ops.BatchNormTraining, ops.BatchNormGrad)
-def _batch_norm(op: ops.BatchNormInference | ops.BatchNormTraining | ops.BatchNormGrad, s: Sketch) -> None:
+def _batch_norm(op: ops.BatchNormInference | ops.BatchNormTraining | ops.BatchNormGrad, s: FactorsBuilder) -> None:
     s.share(PARALLEL, *((x, op.feature_index if s.rank(x) > 1 else 0) for x in s.all))
     role = PARALLEL if isinstance(op, ops.BatchNormInference) else WHOLE
     s.align(role, [x for x in s.all if s.rank(x) > 1], *others(s.rank(0), op.feature_index))
 
 
 @_rule(ops.AllReduce, ops.CollectiveBroadcast, ops.AllGather, ops.ReduceScatter)
-def _collective(op: Op, s: Sketch) -> None:
+def _collective(op: Op, s: FactorsBuilder) -> None:
     """In a partly manual region, the other mesh axes may split any dimension that the collective leaves alone."""
     for pair in zip(s.operands, s.results, strict=False):
         _along(s, WHOLE, getattr(op, "dimensions", ()), pair)
 
 
 @_rule(ops.AllToAll)
-def _all_to_all(op: ops.AllToAll, s: Sketch) -> None:
+def _all_to_all(op: ops.AllToAll, s: FactorsBuilder) -> None:
     _along(s, WHOLE, op.dimensions, s.all)
 
 
 @_rule(ops.CollectivePermute)
-def _collective_permute(op: ops.CollectivePermute, s: Sketch) -> None:
+def _collective_permute(op: ops.CollectivePermute, s: FactorsBuilder) -> None:
     if not op.slice_sizes:
         _collective(op, s)
 
 
 @_rule(ops.CustomCall)
-def _custom_call(op: ops.CustomCall, s: Sketch) -> None:
+def _custom_call(op: ops.CustomCall, s: FactorsBuilder) -> None:
     from hlo_tools.runtime.host.lapack import batch_rank
 
     if not s.operands or (op.has_side_effect and op.custom_call_target not in ELEMENTWISE_TARGETS):

@@ -1,4 +1,7 @@
-"""Shardings and replica groups without what the user chose to call things: mesh axes, meshes and source notes."""
+"""Numbering the meshes and axes in attributes that the IR keeps as text, so that the user's names do not show.
+
+`Sharding.anonymized` does the same for a sharding.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,8 @@ _SHARDY_AXIS = re.compile(r'\\*"([^"\\]*)\\*"')
 _SHARDY_MESH = re.compile(r"(?<=@)[\w.$-]+|[\w.$-]+(?= = \\*\"?#sdy\.mesh)")
 
 
-def plain_sharding(text: str) -> str:
-    """For XLA's own syntax, where a text declares the axes that it uses, so they are numbered within it."""
+def anonymized_text(text: str) -> str:
+    """For replica groups or a domain. Each declares the axes that it uses, so they are numbered within the text."""
     names: dict[str, str] = {}
     return _AXIS.sub(lambda x: names.setdefault(x[0], f"'axis_{len(names)}'"), _METADATA.sub("", text))
 

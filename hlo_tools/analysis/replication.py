@@ -12,6 +12,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import Shape, TupleShape
+from hlo_tools.ir.sharded_shapes import leaf_tilings
 from hlo_tools.runtime.distributed.groups import device_groups
 
 # Sets of devices that agree, as the number of a label for each device. Numbers, because they are compared often.
@@ -118,7 +119,9 @@ class Replication:
         """`parameter_replication` speaks for the replicas, and the sharding for the partitions."""
         count, partitions = _count(parameter.shape), self.grid.partitions
         flags = dict(parameter.extras).get("parameter_replication", "").strip("{}").split(",")
-        tilings = parameter.sharding.tilings(parameter.shape, partitions) if parameter.sharding else (None,) * count
+        tilings = (
+            leaf_tilings(parameter.sharding, parameter.shape, partitions) if parameter.sharding else (None,) * count
+        )
         leaves = []
         for position, tiling in enumerate(tilings):
             is_shared = len(flags) == count and flags[position].strip() == "true"

@@ -1,45 +1,54 @@
-"""Reading Shardy's annotations from HLO: MLIR text in frontend attributes or, from newer JAX, named shardings."""
+"""Reading Shardy's annotations from HLO: MLIR text in frontend attributes or, from newer JAX, named shardings.
+
+The reader of MLIR is slow to import, and most modules have no need of it, so each function imports it when called.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from hlo_tools.analysis.annotations import SHARDY_ENTER, check_cut, target
+from hlo_tools.analysis.annotations import SHARDY_ENTER, check_boundary, target
 from hlo_tools.analysis.leaves import leaves_of
-from hlo_tools.errors import HloError, Source, nearest_hint
+from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.ir import ops
 from hlo_tools.ir.entries import frontend_values
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Shape, TupleShape
-from hlo_tools.ir.strings import unquote
-from hlo_tools.sharding.forms import NamedSharding, named_sharding
+from hlo_tools.ir.sharding_annotations import boundary_tiling
+from hlo_tools.sharding.forms import NamedSharding
+from hlo_tools.sharding.shardy import AxisNames
 from hlo_tools.sharding.tiling import Tiling
 
-if TYPE_CHECKING:  # the reader of MLIR is slow to import, and most modules have no need of it
-    from hlo_tools.formats.stablehlo.meshes import MeshSharding, Names
+_PREFIX = "xla.sdy."
 
 
-class Passage(NamedTuple):
-    """One value's way into or out of a manual computation."""
+class BoundaryValue(NamedTuple):
+    """A value that enters or leaves a manual computation."""
 
-    sharding: MeshSharding
-    cut: Tiling  # of the array outside, into those inside
+    sharding: NamedSharding
+    tiling: Tiling  # cuts the global array outside into the local ones inside
     outside: Shape
     inside: Shape
 
 
-def entries(attributes: str) -> dict[str, str]:
-    """The content of each of Shardy's frontend attributes, by the rest of its key."""
-    values = frontend_values(attributes) if "xla.sdy." in attributes else {}
-    return {key.removeprefix("xla.sdy."): value for key, value in values.items() if key.startswith("xla.sdy.")}
+def shardy_attributes(frontend_attributes: str) -> Mapping[str, str]:
+    """The content of each `xla.sdy.*` attribute, by the rest of its key."""
+    return _shardy_attributes(frontend_attributes) if _PREFIX in frontend_attributes else {}
+
+
+@lru_cache(1 << 12)
+def _shardy_attributes(frontend_attributes: str) -> Mapping[str, str]:
+    values = frontend_values(frontend_attributes)
+    return {key.removeprefix(_PREFIX): value for key, value in values.items() if key.startswith(_PREFIX)}
 
 
 @contextmanager
-def blaming(instr: Instruction) -> Iterator[None]:
-    """An attribute's text has no place in the file, so its faults are reported at the instruction."""
+def errors_at(instr: Instruction) -> Iterator[None]:
+    """An attribute's text has no place in the file, so its errors are reported at the instruction."""
     try:
         yield
     except HloError as error:
@@ -58,43 +67,36 @@ def neighbouring_calls(instr: Instruction) -> list[Instruction]:
 
 def states_manual_axes(call: Instruction) -> bool:
     """Whether the end of a manual computation may need this call's sharding, so that it must not be inlined."""
-    return call.sharding is not None and any(x and "manual" in x.sets for x in named_parts(call))
+    return call.sharding is not None and any(x and x.manual for x in named_parts(call))
 
 
 def named_parts(instr: Instruction) -> list[NamedSharding | None]:
     """One for each leaf of its shape: None where that has no sharding over a mesh with axes."""
     count = len(leaves_of(instr.shape))
-    texts = [part.text for part in instr.sharding.parts()] if instr.sharding else [""]
-    parts = [x if x and x.mesh.sizes else None for x in map(named_sharding, texts)]
+    forms = [part.form for part in instr.sharding.parts()] if instr.sharding else [None]
+    parts = [x if isinstance(x, NamedSharding) and x.mesh.axes else None for x in forms]
     return parts if len(parts) == count else parts[:1] * count
 
 
-def as_mesh_sharding(named: NamedSharding, shape: Shape) -> MeshSharding:
-    """Like Shardy's, it does not say which axes are manual."""
-    from hlo_tools.formats.stablehlo.meshes import MeshSharding
-
-    dimensions = list(map(list, named.dimensions)) or [[] for _ in range(shape.rank if shape.is_array else 0)]
-    unreduced = named.sets.get("unreduced", [])
-    return MeshSharding(named.mesh.expanded(), dimensions, named.open_dimensions, unreduced, [], named.reduction)
+def with_dimensions(named: NamedSharding, shape: Shape) -> NamedSharding:
+    """HLO may leave out the dimensions of an array that is not split. Shardy always lists them."""
+    return named.with_rank(shape.rank if shape.is_array else 0)
 
 
-class Annotations:
-    """Those of one module. Each distinct text is parsed once."""
+class ShardyAnnotations:
+    """Those of one module, whose header declares the meshes that they name."""
 
     def __init__(self, module: Module) -> None:
-        self.header = entries(module.frontend_attributes)
+        self.header = shardy_attributes(module.frontend_attributes)
         self._devices = module.num_partitions
-        self._shardings: dict[str, list[MeshSharding]] = {}
 
-    def shardings(self, text: str, count: int) -> list[MeshSharding]:
-        from hlo_tools.formats.stablehlo.meshes import mesh_shardings
+    def shardings(self, text: str, count: int) -> list[NamedSharding]:
+        from hlo_tools.formats.stablehlo.meshes import parse_attribute, read_shardings
 
-        if text not in self._shardings:
-            self._shardings[text] = mesh_shardings(self._mesh, _attribute(text))
-        if len(found := self._shardings[text]) != count:
+        if len(found := read_shardings(self._mesh, parse_attribute(text))) != count:
             raise HloError(f"it lists {len(found)} shardings for {count} values")
-        for mesh, *_ in found:
-            if mesh.sizes and self._devices not in (1, mesh.devices):
+        for mesh in (sharding.mesh for sharding in found):
+            if mesh.axes and self._devices not in (1, mesh.devices):
                 raise HloError(f"its mesh has {mesh.devices} devices, but num_partitions={self._devices}")
         return found
 
@@ -103,28 +105,28 @@ class Annotations:
         if "meshes" not in self.header:
             return 1
         from hlo_tools.formats.stablehlo.lexer import Token
-        from hlo_tools.formats.stablehlo.meshes import read_mesh
+        from hlo_tools.formats.stablehlo.meshes import parse_attribute, read_mesh
 
-        meshes = _attribute(self.header["meshes"])
+        meshes = parse_attribute(self.header["meshes"])
         tokens = map(self._mesh, meshes) if isinstance(meshes, dict) else ()
         return max((read_mesh(x).devices for x in tokens if isinstance(x, Token) and x.type == "ANGLED"), default=1)
 
-    def manual_axes(self, boundary: Instruction) -> Names:
-        from hlo_tools.formats.stablehlo.meshes import manual_axes
-
+    def manual_axes(self, boundary: Instruction) -> AxisNames:
         if inside := _named_inside(boundary):
-            return frozenset(axis.name for axis in inside.sets["manual"])
-        return manual_axes(_attribute(_boundary_entry(boundary, "manual_axes")))
+            return frozenset(axis.name for axis in inside.manual)
+        from hlo_tools.formats.stablehlo.meshes import manual_axes, parse_attribute
 
-    def passages(self, boundary: Instruction) -> list[Passage]:
+        return manual_axes(parse_attribute(_boundary_attribute(boundary, "manual_axes")))
+
+    def boundary_values(self, boundary: Instruction) -> list[BoundaryValue]:
         """One for each operand of the custom call at the start or the end of a manual computation."""
-        with blaming(boundary):
-            passages = self._passages(boundary)
-        for _, cut, outside, inside in passages:
-            check_cut(boundary, cut, outside, inside)
-        return passages
+        with errors_at(boundary):
+            values = self._boundary_values(boundary)
+        for _, tiling, outside, inside in values:
+            check_boundary(boundary, tiling, outside, inside)
+        return values
 
-    def _passages(self, boundary: Instruction) -> list[Passage]:
+    def _boundary_values(self, boundary: Instruction) -> list[BoundaryValue]:
         before, shape = [x.shape for x in boundary.operands], boundary.shape
         after = list(shape.elements) if isinstance(shape, TupleShape) else [shape]
         if len(before) != len(after):
@@ -133,46 +135,36 @@ class Annotations:
             return []
         way, outside, inside = ("in", before, after) if target(boundary) == SHARDY_ENTER else ("out", after, before)
         if named := _named_inside(boundary):
-            whole = named._replace(dimensions=(), open_dimensions=[], sets={})
+            replicated = NamedSharding(named.mesh)
             parts = (part for x in (boundary.operands if way == "in" else [boundary]) for part in named_parts(x))
-            shardings = [as_mesh_sharding(part or whole, x) for part, x in zip(parts, outside, strict=False)]
+            shardings = [with_dimensions(part or replicated, x) for part, x in zip(parts, outside, strict=False)]
         else:
-            shardings = self.shardings(_boundary_entry(boundary, f"{way}_shardings"), len(before))
+            shardings = self.shardings(_boundary_attribute(boundary, f"{way}_shardings"), len(before))
         axes = self.manual_axes(boundary)
-        return [Passage(x, x.cut(axes, a), a, b) for x, a, b in zip(shardings, outside, inside, strict=True)]
+        rows = zip(shardings, outside, inside, strict=True)
+        return [BoundaryValue(x, boundary_tiling(x, axes, whole), whole, local) for x, whole, local in rows]
 
     def _mesh(self, name: str) -> Any:
-        meshes = _attribute(self.header.get("meshes", "{}"))
+        from hlo_tools.formats.stablehlo.meshes import parse_attribute
+
+        meshes = parse_attribute(self.header.get("meshes", "{}"))
         if not isinstance(meshes, dict) or name not in meshes:
             known = list(meshes) if isinstance(meshes, dict) else []
             raise HloError(f"the module's xla.sdy.meshes has no mesh named @{name}", hint=nearest_hint(name, known))
-        return _attribute(mesh) if isinstance(mesh := meshes[name], str) else mesh
+        return parse_attribute(mesh) if isinstance(mesh := meshes[name], str) else mesh
 
 
 def _named_inside(boundary: Instruction) -> NamedSharding | None:
     """The sharding of a value just inside the region, if named shardings stand in for the frontend attributes."""
-    if "manual_axes" in entries(boundary.frontend_attributes):
+    if "manual_axes" in shardy_attributes(boundary.frontend_attributes):
         return None
     carriers = [boundary] if target(boundary) == SHARDY_ENTER else neighbouring_calls(boundary)
-    return next((x for carrier in carriers for x in named_parts(carrier) if x and "manual" in x.sets), None)
+    return next((x for carrier in carriers for x in named_parts(carrier) if x and x.manual), None)
 
 
-def _boundary_entry(boundary: Instruction, key: str) -> str:
+def _boundary_attribute(boundary: Instruction, key: str) -> str:
     """Older versions of JAX put it on the call of the body."""
     for carrier in (boundary, *neighbouring_calls(boundary)):
-        if (text := entries(carrier.frontend_attributes).get(key)) is not None:
+        if (text := shardy_attributes(carrier.frontend_attributes).get(key)) is not None:
             return text
     raise HloError(f"the frontend attribute xla.sdy.{key} is missing")
-
-
-def _attribute(text: str) -> Any:
-    from hlo_tools.formats.stablehlo.grammar import parse_inside
-    from hlo_tools.formats.stablehlo.lexer import File, Token
-
-    if '\\"' in text and '"' not in text.replace('\\"', ""):  # older versions escape it twice
-        text = unquote(f'"{text}"')
-    file = File(Source("attribute", f"<{text}>"))
-    values = parse_inside("clauses", Token("ANGLED", file, 0, len(text) + 2, inside=1))
-    if len(values) != 1:
-        raise HloError(f"cannot read {text!r}")
-    return values[0]

@@ -8,10 +8,8 @@ Building:   `builder`; formulas use the operators of `instruction`, whose shape 
             functions of `arithmetic`. `replacing` and `plain` serve users and plug-ins.
 Checking:   `verifier`; `unknowns` finds what a newer XLA wrote and we only keep.
 Printing:   `printer`, with `attribute_text`, `literal_text` and `strings`.
-
-A `sharding` stays text, so that it prints as it was read. `sharding_syntax` takes that text apart, into a grid or a
-`mesh` and a `device_order`. `tiling_text` turns the parts into a `tiling`, the one form that passes and platforms work
-with, which holds one of the `splits` for each dimension. `sharding_hints` has what no sharding can spell.
+Shardings:  the package `sharding` has the values. `sharded_shapes` applies them to shapes, and
+            `sharding_annotations` writes Shardy's constraints and manual computations as custom calls.
 """
 
 from __future__ import annotations

@@ -14,6 +14,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.ops.checks import check_same, check_shape, part_at
 from hlo_tools.ir.shapes import Shape, TupleShape, braces
+from hlo_tools.ir.sharded_shapes import check_sharding
 
 _ATTRIBUTE_VALUE = r"=(\{([^{}]|\{[^{}]*\})*\}|[^\s,]*)"
 
@@ -90,7 +91,7 @@ class _Verifier:
         for instr in computation:
             try:
                 if instr.sharding and (instr.sharding, instr.shape) not in self.applications:
-                    instr.sharding.check(instr.shape, self.module.num_partitions)
+                    check_sharding(instr.sharding, instr.shape, self.module.num_partitions)
                     self.applications.add((instr.sharding, instr.shape))
                 if isinstance(instr.op, ops.Call) and instr.op.is_composite:
                     _check_composite(instr.frontend_attributes)

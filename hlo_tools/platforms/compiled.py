@@ -22,7 +22,6 @@ from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.distributed.transport import Transport
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.program import Code, Executor, Program
-from hlo_tools.sharding.sharding import Sharding
 
 if TYPE_CHECKING:
     from hlo_tools.backend.interface import Backend
@@ -119,7 +118,9 @@ class _ProgramExecutable(Executable):
         super().__init__(module)
         self._executor, self.temp_bytes, self.remarks = executor, executor.temp_bytes, tuple(program.remarks)
         if program.shardings:
-            *parameters, result = map(Sharding, program.shardings)
+            from hlo_tools.formats.text.shardings import read_sharding
+
+            *parameters, result = map(read_sharding, program.shardings)
             self.partitioning = Partitioning(module.entry.signature, tuple(parameters), result)
 
     def _execute(self, args: list[Array], donate: bool, feeds: Feeds | None = None) -> list[Array]:

@@ -11,6 +11,7 @@ import numpy.typing as npt
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
+from hlo_tools.ir.sharded_shapes import leaf_tilings, shard_shape
 from hlo_tools.ir.types import Array
 from hlo_tools.platforms.executable import Executable, Parameters, feeds_by_device
 from hlo_tools.runtime.distributed.devices import Grid
@@ -48,7 +49,7 @@ class Distributed(Executable):
             x for part in zip(partitioning.parameters, parameters, strict=True) for x in _tilings(*part, count)
         ]
         self._outputs = list(zip(_tilings(partitioning.result, result, count), result.arrays(), strict=True))
-        shards = [tiling.shard_shape(x) if tiling else x for tiling, x in zip(self._inputs, wholes, strict=True)]
+        shards = [shard_shape(tiling, x) if tiling else x for tiling, x in zip(self._inputs, wholes, strict=True)]
         self._whole = self._expected = Parameters(self._name, list(zip(names, wholes, strict=True)))
         self._own = Parameters(self._name, list(zip(names, shards, strict=True)))
 
@@ -64,7 +65,7 @@ class Distributed(Executable):
     def assemble(self, results: Sequence[Sequence[Array]]) -> list[Array]:
         """What `run` gives, from the results of each partition of one replica."""
         return [
-            tiling.assemble(shards, shape) if tiling else shards[0]
+            tiling.assemble(shards, shape.dims) if tiling else shards[0]
             for (tiling, shape), shards in zip(self._outputs, zip(*results, strict=True), strict=True)
         ]
 
@@ -135,5 +136,5 @@ class Distributed(Executable):
 
 def _tilings(sharding: Sharding, shape: Shape, devices: int) -> list[Tiling | None]:
     """One for each array."""
-    pairs = zip(sharding.tilings(shape, devices), shape.leaves(), strict=True)
+    pairs = zip(leaf_tilings(sharding, shape, devices), shape.leaves(), strict=True)
     return [tiling for tiling, (_, leaf) in pairs if isinstance(leaf, ArrayShape)]

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from hlo_tools.analysis.annotations import BOUNDARIES, ENTER, LEAVE, SHARDY_ENTER, crossing, target
-from hlo_tools.analysis.shardy import Annotations
+from hlo_tools.analysis.annotations import BOUNDARIES, SHARDY_ENTER, crossing, target
+from hlo_tools.analysis.shardy import ShardyAnnotations
 from hlo_tools.errors import HloError
 from hlo_tools.interpreter.rules import Prepare, PreparedRule, Run, Value, flatten, step_for, unflatten
 from hlo_tools.ir import ops
@@ -18,6 +18,8 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.sharded_shapes import leaf_tilings
+from hlo_tools.ir.sharding_annotations import ENTER, LEAVE
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.sharding.tiling import Tiling
@@ -32,7 +34,7 @@ class ManualRegions:
     def __init__(self, module: Module, steps: Prepare = step_for) -> None:
         self._steps = steps
         self.partitions = module.num_partitions
-        self._shardy = Annotations(module)
+        self._shardy = ShardyAnnotations(module)
         self._global = _global_instructions(module)
 
     def step_for(self, instr: Instruction) -> PreparedRule:
@@ -47,7 +49,7 @@ class ManualRegions:
     def _cuts(self, boundary: Instruction) -> list[Tiling]:
         """One for each array that crosses."""
         if target(boundary) not in (ENTER, LEAVE):
-            return [x.cut for x in self._shardy.passages(boundary) for _ in x.outside.arrays()]
+            return [x.tiling for x in self._shardy.boundary_values(boundary) for _ in x.outside.arrays()]
         if len(boundary.operands) != 1:
             raise HloError(f"{target(boundary)} takes one operand, but has {len(boundary.operands)}")
         return [crossing(boundary, self.partitions)] * len(boundary.shape.arrays())
@@ -74,7 +76,7 @@ def _assembled(device: Device, instr: Instruction, cut: Tiling, piece: Array, sh
     peers = _peers(device, members)
     payloads = device.exchange(f"region {instr.serial}", instr.name, dict.fromkeys(peers, (piece,)), peers)
     pieces = {places[member]: payload[0] for member, payload in reversed(list(zip(members, payloads, strict=True)))}
-    return cut.assemble([pieces[place] for place in places], shape)
+    return cut.assemble([pieces[place] for place in places], shape.dims)
 
 
 def _computed_once(instr: Instruction, step: PreparedRule) -> PreparedRule:
@@ -129,6 +131,6 @@ def _depth(instr: Instruction, depths: dict[Instruction, int], partitions: int) 
     if target(instr) in (ENTER, SHARDY_ENTER):
         return depth + 1
     if target(instr) in BOUNDARIES:
-        tilings = instr.sharding.tilings(instr.shape, partitions) if instr.sharding else ()
+        tilings = leaf_tilings(instr.sharding, instr.shape, partitions) if instr.sharding else ()
         return max(depth - 1, int(any(tiling and not tiling.manual.is_whole for tiling in tilings)))
     return max(depth, int(_is_per_device(instr)))

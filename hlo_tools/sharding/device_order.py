@@ -1,4 +1,4 @@
-"""The order of the devices in a grid, a mesh or replica groups: a list of ids, or a transposed count from 0."""
+"""The order of the devices in a tile assignment, a mesh or replica groups: a list of ids, or a transposed iota."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from hlo_tools.errors import HloError
-from hlo_tools.ir.shapes import braces, commas
 
 MAX_DEVICES = 1 << 22
 _MAX_AXES = 32
+
+
+def commas(values: Iterable[object]) -> str:
+    return ",".join(map(str, values))
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,9 @@ class IotaOrder:
         """Raises HloError unless the order is valid."""
         dims = self.dims
         if not 0 < len(dims) <= _MAX_AXES or min(dims) < 1 or math.prod(dims) > MAX_DEVICES:
-            raise HloError(f"the sizes {braces(dims)} must be positive, and give at most {MAX_DEVICES} devices")
+            raise HloError(f"the sizes {{{commas(dims)}}} must be positive, and give at most {MAX_DEVICES} devices")
         if sorted(self.transposition) != list(range(len(dims))):
-            raise HloError(f"{braces(self.transposition)} does not permute {len(dims)} dimensions")
+            raise HloError(f"{{{commas(self.transposition)}}} does not permute {len(dims)} dimensions")
         return math.prod(dims)
 
     def shortest(self) -> IotaOrder:

@@ -1,143 +1,141 @@
-"""The parts of one array's sharding, from its text in the usual form that every reader brings it into.
-
-`tiling_text` gives the parts their meaning, and protos store them.
-"""
+"""The four forms in which HLO writes the sharding of one array. `str` gives XLA's spelling, without the braces."""
 
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlo_tools.ir.shapes import commas
-from hlo_tools.sharding.device_order import DeviceOrder, IotaOrder, ids_of
-from hlo_tools.sharding.mesh import Axis, Mesh
+from hlo_tools.errors import HloError
+from hlo_tools.sharding.device_order import DeviceOrder, commas, order_of
+from hlo_tools.sharding.mesh import Axes, Axis, Mesh
+from hlo_tools.sharding.tiling import Tiling
 
-_MAXIMAL = re.compile(r"\{\s*(?:maximal device|(?:maximal_mesh|single_device)\[\s*device_id)\s*=\s*(-?\d+)")
-_ORDER = r"(?:\[(?P<dims>[^\]]*)\](?:T\((?P<transposition>[^)]*)\))?|(?P<ids>[-\d,\s]*))"
-_GRID = re.compile(
-    rf"\{{devices=\[(?P<sizes>[\d,]+)\](?:<=)?{_ORDER}"
-    r" ?(?:(?P<replicate>last_tile_dim_replicate)|last_tile_dims=\{(?P<kinds>[^}]*)\})?"
-)
-_NAME = r"""(?:'[^']*'|"[^"]*")"""
-_MESH = re.compile(rf"\{{?\s*mesh\[(?P<axes>(?:{_NAME}|[^\]])*+)\](?:\s*,\s*device_ids=\({_ORDER}\))?")
-_AXES = rf"\{{(?:{_NAME}|[^}}])*+\}}"
-_DIMENSIONS = re.compile(rf"\s*,?\s*\[((?:[\s,]|{_AXES})*+)\]")
-_AXIS = re.compile(rf"({_NAME})(?:\s*:\s*\((\d+)\)(\d+))?")
-_AXIS_SET = re.compile(rf"\s*,\s*(replicated|unreduced|manual)\b(?:\s*=\s*(sum|max|min|(?=\{{))\s*({_AXES})?)?")
-_DIMENSION = re.compile(rf"\{{\s*(?:{_AXIS.pattern}\s*(?:,\s*|(?=\}})))*\??\s*\}}")
-_REDUCTION = re.compile(r'^\{unreduced=(\w+)|op_type="sdy::reduction_op" op_name="(\w+)"')
-_GROUP = re.compile(r'[^"]*? shard_(as|like) (-?\d+)')
+KINDS = ("replicated", "manual", "unknown", "unreduced")
 
 
-class Grid(NamedTuple):
-    """`{devices=[2,1,2]<=[4] last_tile_dims={manual}}`. `purposes` are those of the last axes, which split no data."""
+class Uniform(NamedTuple):
+    """`replicated`: no dimension is split, and all devices are alike."""
+
+    kind: str  # one of KINDS
+    reduction: str = ""  # the "max" of `unreduced=max`
+
+    def __str__(self) -> str:
+        return f"{self.kind}={self.reduction}" if self.reduction else self.kind
+
+
+class Maximal(NamedTuple):
+    """`maximal device=3`: one device holds the whole array."""
+
+    device: int
+    mesh_keyword: str = ""  # "maximal_mesh" or "single_device", if it is written as a mesh of one device
+
+    def __str__(self) -> str:
+        if self.mesh_keyword:
+            return f"{self.mesh_keyword}[device_id={self.device}]"
+        return f"maximal device={self.device}"
+
+
+class TileAssignment(NamedTuple):
+    """`devices=[2,1,2]<=[4] last_tile_dims={manual}`: GSPMD's array of device ids, with a tile for each."""
 
     sizes: tuple[int, ...]
     devices: DeviceOrder
-    purposes: tuple[str, ...] = ()
+    last_tile_dims: tuple[str, ...] = ()  # the kinds of the trailing dimensions, which split no data
+
+    @staticmethod
+    def of(tiling: Tiling) -> TileAssignment:
+        copies = tiling.used.rest()
+        sizes = (*tiling.counts, tiling.manual.count, tiling.unreduced.count, copies.count)
+        ids = sorted(range(tiling.devices), key=(tiling.used * copies).positions.__getitem__)
+        return TileAssignment(sizes, order_of(ids), ("manual", "unreduced", "replicated"))
 
     @property
     def rank(self) -> int:
-        return len(self.sizes) - len(self.purposes)
+        return len(self.sizes) - len(self.last_tile_dims)
+
+    def check(self) -> None:
+        """Raise HloError unless there is a device for each tile."""
+        count = len(self.devices) if isinstance(self.devices, tuple) else self.devices.count()
+        if min(self.sizes, default=0) < 1 or math.prod(self.sizes) != count or self.rank < 0:
+            raise HloError(f"{count} devices do not fill a grid of {{{commas(self.sizes)}}}")
+
+    def canonical(self) -> TileAssignment | Uniform:
+        """As XLA keeps it: without trailing dimensions of size 1, and uniform if it splits nothing."""
+        counts = self.sizes[: self.rank]
+        last = [(kind, n) for kind, n in zip(self.last_tile_dims, self.sizes[self.rank :], strict=True) if n > 1]
+        if (len(last) == 1 and math.prod(counts) == 1) or not (counts or last):
+            return Uniform(last[0][0] if last else "replicated")
+        devices = self.devices if isinstance(self.devices, tuple) else self.devices.shortest()
+        return TileAssignment((*counts, *(n for _, n in last)), devices, tuple(kind for kind, _ in last))
+
+    def tiling(self) -> Tiling:
+        """A tile assignment is a mesh with an axis for each dimension."""
+        mesh = Mesh.of({str(number): size for number, size in enumerate(self.sizes)}, self.devices)
+        axes = mesh.whole_axes
+        last = list(zip(axes[self.rank :], self.last_tile_dims, strict=True))
+        manual, unreduced = ([axis for axis, kind in last if kind == wanted] for wanted in ("manual", "unreduced"))
+        return mesh.tiling([[axis] for axis in axes[: self.rank]], manual, unreduced)
 
     def __str__(self) -> str:
-        """As XLA spells it, without the braces. Last axes of size 1 go, and a grid that splits nothing is one word."""
-        counts = self.sizes[: self.rank]
-        others = [(kind, n) for kind, n in zip(self.purposes, self.sizes[self.rank :], strict=True) if n > 1]
-        purposes = ", ".join(kind for kind, _ in others)
-        if (len(others) == 1 and math.prod(counts) == 1) or not (counts or others):
-            return purposes or "replicated"
-        ids = commas(self.devices) if isinstance(self.devices, tuple) else f"<={self.devices.shortest()}"
-        suffix = {"": "", "replicated": " last_tile_dim_replicate"}.get(purposes, f" last_tile_dims={{{purposes}}}")
-        return f"devices=[{commas([*counts, *(n for _, n in others)])}]{ids}{suffix}"
-
-
-class WrittenMesh(NamedTuple):
-    """`mesh['a'=2,'b'=2], device_ids=([2,2]T(1,0))`"""
-
-    sizes: dict[str, int]
-    devices: DeviceOrder = ()
-
-    def expanded(self) -> Mesh:
-        return Mesh(self.sizes, ids_of(self.devices))
+        ids = commas(self.devices) if isinstance(self.devices, tuple) else f"<={self.devices}"
+        text = f"devices=[{commas(self.sizes)}]{ids}"
+        if self.last_tile_dims == ("replicated",):
+            return f"{text} last_tile_dim_replicate"
+        return f"{text} last_tile_dims={{{', '.join(self.last_tile_dims)}}}" if self.last_tile_dims else text
 
 
 class NamedSharding(NamedTuple):
-    """`{mesh['a'=2,'b'=2], [{'a'}, {?}], manual={'b'}}`. No dimensions means that none is split."""
+    """`mesh['a'=2,'b'=2], [{'a'}, {?}], manual={'b'}`: splits along the axes of a mesh, in HLO and in Shardy."""
 
-    mesh: WrittenMesh
-    dimensions: Sequence[Sequence[Axis]]
-    open_dimensions: list[int]
-    sets: dict[str, list[Axis]]  # the axes that are "replicated", "unreduced" or "manual"
-    reduction: str  # the one that is left to do over the unreduced axes, if it is written
-    rest: str = ""  # the text after all that, such as metadata and the closing brace
+    mesh: Mesh
+    dimensions: tuple[Axes, ...] = ()  # the axes that split each, major first; empty for any rank with no split
+    open_dimensions: tuple[int, ...] = ()  # those marked `?`, which propagation may split further
+    replicated: Axes = ()
+    unreduced: Axes = ()
+    manual: Axes = ()
+    reduction: str = ""  # "sum", "max" or "min", if it is written: what is left to do over the unreduced axes
+    priorities: tuple[int, ...] = ()  # of each dimension, lowest first to propagate; only Shardy's syntax has them
 
+    @property
+    def axis_sets(self) -> dict[str, Axes]:
+        """Those of `replicated`, `unreduced` and `manual` that are not empty, by name."""
+        sets = {"replicated": self.replicated, "unreduced": self.unreduced, "manual": self.manual}
+        return {kind: axes for kind, axes in sets.items() if axes}
 
-def maximal_device(text: str) -> int | None:
-    return int(found[1]) if (found := _MAXIMAL.match(text)) else None
+    def with_rank(self, rank: int) -> NamedSharding:
+        """With `rank` unsplit dimensions, if it lists none."""
+        return self if self.dimensions else self._replace(dimensions=((),) * rank)
 
+    def renamed(self, names: dict[str, str]) -> NamedSharding:
+        """With these new names for the axes of the mesh."""
 
-def unreduced_reduction(text: str) -> str:
-    """What is left to do over the unreduced axes: "sum", "max" or "min". Forms with no mesh have it in metadata."""
-    if named := named_sharding(text):
-        return named.reduction or "sum"
-    return (found[1] or found[2]).lower() if (found := _REDUCTION.search(text)) else "sum"
+        def rename(axes: Axes) -> Axes:
+            return tuple(Axis(names[name], before, size) for name, before, size in axes)
 
+        return self._replace(
+            mesh=Mesh.of({names[name]: size for name, size in self.mesh.axes}, self.mesh.order),
+            dimensions=tuple(map(rename, self.dimensions)),
+            replicated=rename(self.replicated),
+            unreduced=rename(self.unreduced),
+            manual=rename(self.manual),
+        )
 
-def shard_group(text: str) -> tuple[str, int] | None:
-    """From `shard_as 3` or `shard_like 3`: "as" or "like", and the number of the group."""
-    return (found[1], int(found[2])) if (found := _GROUP.match(text)) else None
+    def tiling(self) -> Tiling:
+        return self.mesh.tiling(self.dimensions, self.manual, self.unreduced)
 
-
-def grid_of(text: str) -> Grid | None:
-    if not (found := _GRID.match(text)):
-        return None
-    purposes = ["replicated"] if found["replicate"] else re.findall(r"\w+", found["kinds"] or "")
-    return Grid(_integers(found["sizes"]), _order(found), tuple(purposes))
-
-
-def named_sharding(text: str) -> NamedSharding | None:
-    mesh, rest = leading_mesh(text)
-    if mesh is None:
-        return None
-    listed = _DIMENSIONS.match(rest)
-    dimensions = re.findall(_AXES, listed[1]) if listed else []
-    if not all(map(_DIMENSION.fullmatch, dimensions)):
-        return None
-    sets, reduction, position = dict[str, list[Axis]](), "", listed.end() if listed else 0
-    while entry := _AXIS_SET.match(rest, position):
-        every = [] if entry[1] == "replicated" else [Axis(name) for name in mesh.sizes]
-        sets[entry[1]] = _axes_of(mesh, entry[3]) if entry[3] else every
-        reduction, position = entry[2] or reduction, entry.end()
-    open_dimensions = [d for d, axes in enumerate(dimensions) if "?" in _AXIS.sub("", axes)]
-    splits = [_axes_of(mesh, axes) for axes in dimensions]
-    return NamedSharding(mesh, splits, open_dimensions, sets, reduction, rest[position:])
+    def __str__(self) -> str:
+        sets = self.axis_sets
+        if not self.dimensions and not sets:
+            return f"{self.mesh}, replicated"
+        if not self.dimensions and not self.replicated and list(sets.values()) == [self.mesh.whole_axes]:
+            return f"{self.mesh}, {Uniform('unreduced', self.reduction) if self.unreduced else 'manual'}"
+        dimensions = (_axes_text(axes, d in self.open_dimensions) for d, axes in enumerate(self.dimensions))
+        listed = (f"{kind}={self.reduction * (kind == 'unreduced')}{_axes_text(axes)}" for kind, axes in sets.items())
+        return ", ".join([str(self.mesh), f"[{', '.join(dimensions)}]", *listed])
 
 
-def _axes_of(mesh: WrittenMesh, text: str) -> list[Axis]:
-    """An axis may go by its number."""
-    names = {str(number): name for number, name in enumerate(mesh.sizes) if str(number) not in mesh.sizes}
-    return [axis._replace(name=names.get(axis.name, axis.name)) for axis in read_axes(text)]
+Form = Uniform | Maximal | TileAssignment | NamedSharding
 
 
-def leading_mesh(text: str) -> tuple[WrittenMesh | None, str]:
-    """The mesh that a sharding or some replica groups start with, and the text after it."""
-    if not (found := _MESH.match(text)):
-        return None, text
-    sizes = {name[1:-1]: int(size) for name, size in re.findall(rf"({_NAME})\s*=\s*(\d+)", found["axes"])}
-    return WrittenMesh(sizes, _order(found)), text[found.end() :]
-
-
-def read_axes(text: str) -> list[Axis]:
-    return [Axis(name[1:-1], int(before or 1), int(n) if n else None) for name, before, n in _AXIS.findall(text)]
-
-
-def _order(found: re.Match[str]) -> DeviceOrder:
-    dims = _integers(found["dims"])
-    return IotaOrder.of(dims, _integers(found["transposition"])) if dims else _integers(found["ids"])
-
-
-def _integers(text: str | None) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"-?\d+", text or "")))
+def _axes_text(axes: Axes, is_open: bool = False) -> str:
+    return "{" + ", ".join([*map(str, axes), *"?" * is_open]) + "}"

@@ -1,4 +1,4 @@
-"""Splits: the ways to share something out among devices, and their algebra.
+"""Splits: the ways to divide one dimension among devices, and their algebra.
 
 A split gives each device a position. A mesh axis is one, and so is a part of an axis or a product of several, but a
 split needs no mesh: shardings from different meshes, or with devices in any order, compare and combine alike.
@@ -16,7 +16,7 @@ Groups = tuple[tuple[int, ...], ...]
 
 
 class Split:
-    """Device d is at `positions[d]`, one of `count` places that all hold as many devices.
+    """Device d is at `positions[d]`, one of `count` positions, each with the same number of devices.
 
     Splits are interned, so they compare in one step, and each operation on them is worked out once.
     """
@@ -77,11 +77,11 @@ class Split:
         return _divided(self, count)[1]
 
     def independent_of(self, other: Split) -> bool:
-        """Whether every pair of positions holds as many devices, so that one array can have both splits."""
+        """Whether every pair of positions holds equally many devices, so that one array can have both splits."""
         return self.is_whole or other.is_whole or _are_independent(self, other)
 
     def refines(self, other: Split) -> bool:
-        """Whether a device's position here settles its position in `other`."""
+        """Whether a device's position here determines its position in `other`."""
         return other.is_whole or self is other or _pairs(self, other) == self.count
 
     def starts_with(self, other: Split) -> bool:
@@ -108,13 +108,13 @@ class Split:
         return Split.each(self.devices).without(self)
 
     def unordered(self) -> Split:
-        """The same sets of devices, numbered as they first appear. For where only being together matters."""
+        """The same sets of devices, numbered as they first appear. For splits whose order has no meaning."""
         return _unordered(self)
 
     def groups(self, *kept: Split) -> Groups:
         """The groups of a collective along this split: one device from each position, in their order.
 
-        The members of a group agree on each of `kept`, but for what it shares with this split.
+        The members of a group agree on each of `kept`, except where that overlaps this split.
         """
         return _groups(self, tuple(split for split in kept if not split.is_whole))
 

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import numpy.typing as npt
 
-from hlo_tools.ir.arrays import resized
-from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.types import Array
 from hlo_tools.sharding.splits import Groups, Split
+
+Array = npt.NDArray[Any]
 
 
 class Tiling:
-    """One split for each dimension, all independent. Devices that none tells apart hold copies. Interned.
+    """One split for each dimension, all independent. Devices that agree on all of them hold copies. Interned.
 
     Devices that differ on `manual` hold different arrays altogether, as in a `shard_map`. Those that differ on
     `unreduced` hold terms of a sum. If `device` is set, the sharding is maximal: that device alone holds the array.
@@ -54,9 +54,7 @@ class Tiling:
         return Tiling, (self.splits, self.manual, self.unreduced, self.device)
 
     def __repr__(self) -> str:
-        from hlo_tools.ir.tiling_text import tiling_text
-
-        return tiling_text(self)
+        return f"Tiling({self.splits}, {self.manual}, {self.unreduced}, {self.device})"
 
     @staticmethod
     def replicated(rank: int, devices: int) -> Tiling:
@@ -81,7 +79,7 @@ class Tiling:
         return tuple(split.count for split in self.splits)
 
     def with_splits(self, splits: Iterable[Split]) -> Tiling:
-        """Other dimensions, as manual and as unreduced as this. It is not maximal."""
+        """With these splits of its dimensions, and the same `manual` and `unreduced`. The result is never maximal."""
         return Tiling(splits, self.manual, self.unreduced)
 
     def with_split(self, dimension: int, split: Split) -> Tiling:
@@ -96,13 +94,8 @@ class Tiling:
         return along.groups(self.used)
 
     def shard_dims(self, dims: Sequence[int]) -> tuple[int, ...]:
+        """Rounded up: where a split does not divide its dimension, the last shards end in padding."""
         return tuple(-(-size // split.count) for size, split in zip(dims, self.splits, strict=True))
-
-    def shard_shape(self, shape: ArrayShape) -> ArrayShape:
-        """What each device holds. Where a split does not divide its dimension, the last shards end in padding."""
-        if self.tiles.is_whole:
-            return shape
-        return ArrayShape(shape.type, self.shard_dims(shape.dims), shape.layout, shape.dynamic)
 
     def window(self, dims: Sequence[int], device: int) -> tuple[slice, ...]:
         """The part of the whole array that `device` holds, without padding."""
@@ -112,19 +105,23 @@ class Tiling:
         )
 
     def shard_of(self, array: Array, device: int) -> Array:
-        """Padded with zero bits, and perhaps a view. Of an unreduced array, the first term is all of it."""
+        """Padded with zero bits, and perhaps a view. If unreduced, one device gets the values and the others -0."""
         part, dims = array[self.window(array.shape, device) or ...], self.shard_dims(array.shape)
         if self.unreduced.positions[device]:
             return np.negative(np.zeros(dims, array.dtype)) if array.dtype != bool else np.zeros(dims, bool)
-        return resized(part, dims)
+        if part.shape == dims:
+            return np.asarray(part)
+        padded = np.zeros(dims, array.dtype)
+        padded[tuple(map(slice, part.shape))] = part
+        return padded
 
-    def assemble(self, shards: Sequence[Array], shape: ArrayShape) -> Array:
+    def assemble(self, shards: Sequence[Array], dims: Sequence[int]) -> Array:
         """The whole array from every device's shard. Of several copies, that of the lowest device counts."""
         if self.tiles.is_whole and self.unreduced.is_whole:
             return shards[max(self.device or 0, 0)]  # a negative id is the host's
-        whole = np.empty(shape.dims, shards[0].dtype)
+        whole = np.empty(dims, shards[0].dtype)
         for first, *others in self._terms():
-            window = self.window(shape.dims, first)
+            window = self.window(dims, first)
             total = sum((shards[device] for device in others), shards[first])
             whole[window] = total[tuple(slice(part.stop - part.start) for part in window)]
         return whole

@@ -16,11 +16,12 @@ from hlo_tools.ir.graph import Computation, post_order, predecessors
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Layout, TupleShape
 from hlo_tools.ir.types import PRED, S32
-from hlo_tools.sharding.sharding import Sharding
+from hlo_tools.sharding.forms import Maximal
+from hlo_tools.sharding.sharding import REPLICATED, Sharding
 from tests.generators.programs import INDEX_TYPES, TYPES, Generator
 
 MOST_ELEMENTS = 600
-SHARDINGS = [Sharding("{replicated}"), Sharding("{maximal device=0}")]
+SHARDINGS = [REPLICATED, Sharding(Maximal(0))]
 
 
 class Patterns(Generator):

@@ -11,8 +11,8 @@ import numpy as np
 
 import hlo_tools
 from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.sharded_shapes import leaf_tilings, sharding_from
 from hlo_tools.ir.types import BF16, C64, F32, PRED, S32, U8
-from hlo_tools.sharding.sharding import Sharding
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
 from tests.generators.instructions import TYPES, random_instruction
@@ -44,7 +44,7 @@ class RandomMesh:
 
     def sharding(self, shape):
         token, leaves = Tiling.replicated(0, self.devices), (leaf for _, leaf in shape.leaves())
-        return Sharding.of_leaves([self.tiling(x.rank) if isinstance(x, ArrayShape) else token for x in leaves], shape)
+        return sharding_from([self.tiling(x.rank) if isinstance(x, ArrayShape) else token for x in leaves], shape)
 
 
 def with_shardings(module, seed):
@@ -72,7 +72,7 @@ def shard_with_rubbish(array, tiling, device):
 
 def array_tilings(instr, devices):
     """An array with a dynamic size is whole on each device, whatever its sharding says."""
-    pairs = zip(instr.shape.leaves(), instr.sharding.tilings(instr.shape, devices), strict=True)
+    pairs = zip(instr.shape.leaves(), leaf_tilings(instr.sharding, instr.shape, devices), strict=True)
     return [x.unsplit() if leaf.dynamic else x for (_, leaf), x in pairs if isinstance(leaf, ArrayShape)]
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools.errors import HloError
+from hlo_tools.ir.sharded_shapes import tiling_of
 from hlo_tools.ir.strings import quote
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)
@@ -190,7 +191,7 @@ def test_explicit_collectives_in_stablehlo_keep_the_global_value():
         f"""module attributes {{mhlo.num_partitions = 4 : i32}} {{ sdy.mesh @mesh = <["x"=4]>
         func.func @main(%0: tensor<4x4xf32>) -> tensor<4x4xf32> {{ {body}\n return %6 : tensor<4x4xf32> }} }}"""
     )
-    counts = [x.sharding.tiling(x.shape, 4).counts for x in module.entry if x.sharding]
+    counts = [tiling_of(x.sharding, x.shape, 4).counts for x in module.entry if x.sharding]
     assert counts == [(1, 4), (1, 2), (1, 2), (2, 2), (1, 1), (4, 1)]
     check(module, X)
 

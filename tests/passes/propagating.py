@@ -3,7 +3,8 @@
 import re
 
 import hlo_tools
-from hlo_tools.sharding.sharding import Sharding
+from hlo_tools.formats.text.shardings import read_sharding
+from hlo_tools.ir.sharded_shapes import tiling_of
 
 ADD = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }"
 OPEN_RESULT = "allow_spmd_sharding_propagation_to_output={true}"
@@ -27,4 +28,5 @@ def propagated(body, callees="", header=OPEN_RESULT):
 def expect(instructions, **specs):
     for name, spec in specs.items():
         instr = instructions[name]
-        assert instr.sharding.tiling(instr.shape, 4) == Sharding(spelled(spec)).tiling(instr.shape, 4), name
+        expected = read_sharding(spelled(spec))
+        assert tiling_of(instr.sharding, instr.shape, 4) == tiling_of(expected, instr.shape, 4), name

@@ -5,6 +5,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools import HloError
+from hlo_tools.ir.sharded_shapes import tiling_of
 from tests.support import needs_xla
 
 M = "mesh['x'=2,'y'=2]"
@@ -70,7 +71,7 @@ def test_it_prints_as_it_came_and_runs(sharding, tmp_path):
     (tmp_path / "m.pb").write_bytes(module.to_proto_bytes())
     stored = hlo_tools.load(tmp_path / "m.pb")
     (before,), (after,) = (form.entry.parameters for form in (module, stored))
-    assert before.sharding.tiling(before.shape, 4) is after.sharding.tiling(after.shape, 4)
+    assert tiling_of(before.sharding, before.shape, 4) is tiling_of(after.sharding, after.shape, 4)
     np.testing.assert_array_equal(hlo_tools.compile(stored).run([X])[0], -X)
 
 

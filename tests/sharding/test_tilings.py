@@ -9,6 +9,7 @@ import pytest
 from hlo_tools.errors import HloError
 from hlo_tools.formats.text.shardings import read_sharding
 from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.sharded_shapes import shard_shape
 from hlo_tools.ir.types import S32
 from hlo_tools.sharding.mesh import Axis, Mesh
 from hlo_tools.sharding.sharding import Sharding
@@ -18,7 +19,7 @@ SHAPE = ArrayShape(S32, (2, 2))
 
 
 def tiling(text, shape=SHAPE, devices=4):
-    return read_sharding(text).tiling(shape, devices)
+    return read_sharding(text).tiling_for(shape.rank, devices)
 
 
 @pytest.mark.parametrize(
@@ -39,11 +40,11 @@ def tiling(text, shape=SHAPE, devices=4):
 def test_what_each_device_holds(text, held):
     shards = [tiling(text).shard_of(WHOLE, device) for device in range(4)]
     assert [shard.ravel().tolist() for shard in shards] == held
-    assert tiling(text).assemble(shards, SHAPE).tolist() == WHOLE.tolist()
+    assert tiling(text).assemble(shards, SHAPE.dims).tolist() == WHOLE.tolist()
 
 
 def test_a_maximal_array_comes_from_its_device():
-    assert tiling("{maximal device=2}").assemble([WHOLE + n for n in range(4)], SHAPE)[0, 0] == 2
+    assert tiling("{maximal device=2}").assemble([WHOLE + n for n in range(4)], SHAPE.dims)[0, 0] == 2
 
 
 def test_manual_axes_split_no_dimension():
@@ -72,7 +73,7 @@ def test_random_tilings_survive_text_and_cutting(seed):
     rng = random.Random(seed)
     sizes = {name: rng.choice([1, 2, 3]) for name in "abc"}
     ids = list(range(np.prod(list(sizes.values()))))
-    mesh = Mesh(sizes, rng.sample(ids, len(ids)) if seed % 2 else ())
+    mesh = Mesh.of(sizes, tuple(rng.sample(ids, len(ids))) if seed % 2 else ())
     *dimensions, unreduced, _ = uses = [[] for _ in range(rng.randint(2, 5))]
     for name in rng.sample("abc", 3):
         rng.choice(uses).append(Axis(name))
@@ -81,7 +82,7 @@ def test_random_tilings_survive_text_and_cutting(seed):
     assert read_sharding(text).text == text and tiling(text, shape, len(ids)) is made
     whole = np.arange(shape.size, dtype=np.int32).reshape(shape.dims)
     shards = [made.shard_of(whole, device) for device in ids]
-    assert {shard.shape for shard in shards} == {made.shard_shape(shape).dims}
-    np.testing.assert_array_equal(made.assemble(shards, shape), whole)
+    assert {shard.shape for shard in shards} == {shard_shape(made, shape).dims}
+    np.testing.assert_array_equal(made.assemble(shards, shape.dims), whole)
     for split in made.splits:
         assert sorted(itertools.chain(*made.groups(split))) == ids

@@ -11,6 +11,7 @@ from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.debug.arguments.modes import ArgumentMode
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape
+from hlo_tools.ir.sharded_shapes import leaf_tilings
 from hlo_tools.ir.types import Array, ElementType
 from hlo_tools.sharding.tiling import Tiling
 
@@ -22,7 +23,7 @@ def parameter_tilings(local: Module) -> list[Tiling | None]:
     tilings: list[Tiling | None] = []
     for parameter, sharding in zip(parameters, shardings, strict=True):
         shapes = [shape for _, shape in parameter.shape.leaves()]
-        found = sharding.tilings(parameter.shape, local.num_partitions) if sharding else [None] * len(shapes)
+        found = leaf_tilings(sharding, parameter.shape, local.num_partitions) if sharding else [None] * len(shapes)
         tilings += [tiling for tiling, shape in zip(found, shapes, strict=True) if isinstance(shape, ArrayShape)]
     return tilings
 

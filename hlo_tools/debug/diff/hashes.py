@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Hashable, Iterator
 
-from hlo_tools.analysis.mesh_axes import ShardyNames, plain_sharding
+from hlo_tools.analysis.mesh_axes import ShardyNames, anonymized_text
 from hlo_tools.ir import ops
 from hlo_tools.ir.attribute_text import attribute_texts
 from hlo_tools.ir.entries import frontend_entries
@@ -54,11 +54,11 @@ class StructuralHashes:
             facts["value"] = known.literal.data
         if vars(op) and not isinstance(op, ops.Constant):
             facts |= {name: text for name, text in attribute_texts(op).items() if name not in op.callee_fields}
-            facts |= {name: plain_sharding(str(facts[name])) for name in ("replica_groups", "domain") if name in facts}
+            facts |= {name: anonymized_text(str(facts[name])) for name in ("replica_groups", "domain") if name in facts}
         if op.callee_fields:
             facts["callees"] = len(op.callees)
         if instr.sharding:
-            facts["sharding"] = plain_sharding(instr.sharding.text)
+            facts["sharding"] = str(instr.sharding.anonymized())
         if instr.frontend_attributes:
             facts |= self.frontend_facts(instr.frontend_attributes)
         if instr.backend_config:

@@ -21,6 +21,7 @@ from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import Shape, Signature
+from hlo_tools.ir.sharded_shapes import leaf_tilings, shard_shape
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.platforms.executable import Executable
@@ -28,7 +29,7 @@ from hlo_tools.platforms.registry import find, transforms
 from hlo_tools.runtime.distributed.devices import Device, Grid, run_together
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.memory import require_memory, total_bytes
-from hlo_tools.sharding.sharding import Sharding
+from hlo_tools.sharding.sharding import REPLICATED
 
 if TYPE_CHECKING:
     from hlo_tools.interpreter.evaluator import Evaluator
@@ -236,12 +237,12 @@ class _Queues(Feeds):
 def as_partitioned_from(local: Module, whole: Module) -> Module:
     """A per-device module that was read from a dump, with how it splits the arrays of the module that it came from."""
     pairs = zip((*local.entry.parameters, local.entry.root), (*whole.entry.parameters, whole.entry.root), strict=False)
-    *parameters, result = (new.sharding or old.sharding or Sharding("{replicated}") for new, old in pairs)
+    *parameters, result = (new.sharding or old.sharding or REPLICATED for new, old in pairs)
     signature, count = whole.entry.signature, whole.num_partitions
     expected = [
-        (tiling.shard_shape(leaf) if tiling else leaf).dims
+        (shard_shape(tiling, leaf) if tiling else leaf).dims
         for sharding, shape in zip((*parameters, result), (*signature.parameters, signature.result), strict=False)
-        for tiling, (_, part) in zip(sharding.tilings(shape, count), shape.leaves(), strict=True)
+        for tiling, (_, part) in zip(leaf_tilings(sharding, shape, count), shape.leaves(), strict=True)
         for leaf in part.arrays()
     ]
     if expected != [leaf.dims for x in (*local.entry.parameters, local.entry.root) for leaf in x.shape.arrays()]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from hlo_tools.formats.stablehlo.attributes import Attributes
 from hlo_tools.formats.stablehlo.lexer import Token
-from hlo_tools.formats.stablehlo.meshes import mesh_shardings
+from hlo_tools.formats.stablehlo.meshes import read_shardings
 from hlo_tools.formats.stablehlo.shardings import sharding_of
 from hlo_tools.formats.stablehlo.site import ModuleContext, identifier
 from hlo_tools.ir.entries import frontend_text
@@ -25,7 +25,7 @@ def annotate(
         entries["xla.sdy.sharding_rule"] = rule.text
     instr.frontend_attributes = ",".join(filter(None, [instr.frontend_attributes, frontend_attributes_of(entries)]))
     if "sdy.sharding" in attributes:
-        set_priorities(instr, [x.priorities for x in mesh_shardings(context.mesh, attributes.raw("sdy.sharding"))])
+        set_priorities(instr, [x.priorities for x in read_shardings(context.mesh, attributes.raw("sdy.sharding"))])
 
 
 def frontend_attributes_of(entries: Mapping[str, object]) -> str:

@@ -7,13 +7,13 @@ from typing import Any
 from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.attributes import Attributes, struct
 from hlo_tools.formats.stablehlo.lexer import Token
-from hlo_tools.formats.stablehlo.meshes import MeshNamed, read_mesh
+from hlo_tools.formats.stablehlo.meshes import MeshLookup, read_mesh
 from hlo_tools.formats.stablehlo.syntax import Symbol
 from hlo_tools.sharding.mesh import Axis, Mesh
 from hlo_tools.sharding.splits import Groups
 
 
-def mesh_groups(meshes: MeshNamed, fields: Attributes) -> Groups:
+def mesh_groups(meshes: MeshLookup, fields: Attributes) -> Groups:
     given = fields.raw("mesh")
     mesh = _mesh(meshes(given) if isinstance(given, Symbol) else given)
     mesh.split([])  # checks the sizes and the ids
@@ -27,7 +27,7 @@ def _mesh(value: Any) -> Mesh:
         return read_mesh(value)
     fields = struct("mesh", value)
     axes = [struct("an axis", axis) for axis in fields.items("axes")]
-    return Mesh({axis.string("name"): axis.integer("size") for axis in axes}, fields.integers("device_ids", ()))
+    return Mesh.of({axis.string("name"): axis.integer("size") for axis in axes}, fields.integers("device_ids", ()))
 
 
 def _axis(fields: Attributes) -> Axis:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.attributes import Attributes
-from hlo_tools.formats.stablehlo.meshes import mesh_shardings
+from hlo_tools.formats.stablehlo.meshes import read_shardings
 from hlo_tools.formats.stablehlo.site import ModuleContext
 from hlo_tools.formats.text.shardings import read_sharding
 from hlo_tools.ir.shapes import Shape, TupleShape
 from hlo_tools.sharding.sharding import REPLICATED, Sharding
+from hlo_tools.sharding.shardy import to_gspmd
 
 
 def sharding_of(
@@ -30,10 +32,11 @@ def _listed(context: ModuleContext, attributes: Attributes, manual_axes: frozens
     if "mhlo.sharding" in attributes and (text := attributes.string("mhlo.sharding")):
         return [read_sharding(text) if text.startswith("{") and text.endswith("}") else _serialized(text)]
     if "sdy.sharding" in attributes:
-        return [found.tiled(manual_axes) for found in mesh_shardings(context.mesh, attributes.raw("sdy.sharding"))]
+        return [to_gspmd(x, manual_axes) for x in read_shardings(context.mesh, attributes.raw("sdy.sharding"))]
     return []
 
 
+@lru_cache(1 << 10)
 def _serialized(content: str) -> Sharding:
     """JAX writes a long list of devices as the bytes of an OpSharding."""
     from google.protobuf.message import DecodeError

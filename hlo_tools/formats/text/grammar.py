@@ -20,7 +20,7 @@ from hlo_tools.ir.attributes import SliceDim
 from hlo_tools.ir.shapes import OPAQUE, TOKEN, UNBOUNDED, ArrayShape, BufferShape, Layout, Shape, Signature, TupleShape
 from hlo_tools.ir.types import ELEMENT_TYPES
 from hlo_tools.sharding.device_order import DeviceOrder, IotaOrder
-from hlo_tools.sharding.forms import Grid
+from hlo_tools.sharding.forms import TileAssignment
 
 # What the rules of the second level read, as errors show it.
 _EXAMPLES = {
@@ -112,9 +112,9 @@ class _Actions(lark.Transformer[Any, Any]):
     def iota_devices(self, parts: list[Any]) -> DeviceOrder:
         return IotaOrder.of(*parts)
 
-    def tiling(self, parts: list[Any]) -> Grid:
-        sizes, devices, purposes = parts
-        return Grid(sizes, devices, purposes or ())
+    def tiling(self, parts: list[Any]) -> TileAssignment:
+        sizes, devices, last_tile_dims = parts
+        return TileAssignment(sizes, devices, last_tile_dims or ())
 
     def replicated_axis(self, parts: list[Any]) -> tuple[str]:
         return ("replicated",)

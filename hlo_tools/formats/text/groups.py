@@ -37,7 +37,7 @@ def _mesh_groups(text: str) -> Groups:
     sizes, devices, listed = parse_piece("mesh_groups", text)
     in_order = IotaOrder.of(size for _, size in sizes)
     places, ids = in_order.count(), ids_of(in_order if devices is None else devices)
-    mesh = Mesh({name[1:-1]: size for name, size in sizes}, ids)
+    mesh = Mesh.of({name[1:-1]: size for name, size in sizes}, ids)
     if not len(ids) == places == mesh.devices:
         raise TextError(f"the mesh has {mesh.devices} places, but {len(ids)} devices", 0, len(text))
     return mesh.groups(Axis(name[1:-1], 1 if before is None else before, size) for name, before, size in listed)

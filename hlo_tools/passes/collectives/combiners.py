@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from hlo_tools.analysis.fingerprint import fingerprint
 from hlo_tools.ir import ops
-from hlo_tools.ir.attribute_text import counted
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Op, Trait
@@ -133,7 +132,7 @@ def _merge(computation: Computation, group: _Group) -> list[Instruction]:
     merged = group[0].copy(operand for instr in group for operand in instr.operands)
     merged.shape = TupleShape(tuple(leaf for instr in group for leaf in instr.shape.arrays()))
     shardings = [leaf for instr in group for leaf in _leaf_shardings(instr)]
-    merged.sharding = Sharding(f"{{{counted(list(map(str, shardings)))}}}") if shardings else None
+    merged.sharding = Sharding.tuple_of(shardings) if shardings else None
     new, index = [computation.add(merged)], 0
     for instr in group:
         b, parts = Builder(computation, instr), []

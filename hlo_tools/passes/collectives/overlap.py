@@ -15,6 +15,7 @@ from hlo_tools.ir.types import U32
 from hlo_tools.passes.expand.asynchronous import START_AND_DONE, SYNCHRONOUS
 from hlo_tools.passes.inlining import drop_unused_computations
 from hlo_tools.passes.registry import Permit, module_pass
+from hlo_tools.sharding.sharding import MANUAL, REPLICATED
 
 _DONES: tuple[type[Op], ...] = (ops.AsyncDone, *(done for _, done in START_AND_DONE.values()))
 
@@ -35,7 +36,7 @@ def split_collectives(module: Module, *, least_bytes: int = 0, permit: Permit) -
 
 def _is_synchronous(instr: Instruction) -> bool:
     """One that the partitioner has yet to split does not count, since its sharding would not suit a start."""
-    is_split = instr.sharding is not None and instr.sharding.text not in ("{manual}", "{replicated}")
+    is_split = instr.sharding not in (None, MANUAL, REPLICATED)
     return isinstance(instr.op, Collective) and type(instr.op) not in SYNCHRONOUS and not is_split
 
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from hlo_tools.analysis.mesh_axes import ShardyNames, plain_sharding
+from hlo_tools.analysis.mesh_axes import ShardyNames, anonymized_text
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import ReplicaGroups
 from hlo_tools.ir.entries import frontend_entries, split_entries
@@ -17,7 +17,6 @@ from hlo_tools.ir.op import Op
 from hlo_tools.ir.strings import is_dictionary
 from hlo_tools.ir.unknowns import remarks_on_unknowns
 from hlo_tools.passes.registry import module_pass
-from hlo_tools.sharding.sharding import Sharding
 
 _PUBLIC_TARGET = re.compile(
     r"(lapack_|blas_|cpu_csr_|(cu|hip)(solver|sparse|blas|dnn)?_|__(cublas|cudnn|cusolver|cub|onednn|gpu|xla|op)"
@@ -96,7 +95,7 @@ class _Stripper:
     def annotations(self, instr: Instruction) -> None:
         instr.metadata = ""
         instr.extras = tuple(extra for extra in instr.extras if extra[0] not in ("origin", "statistics"))
-        instr.sharding = instr.sharding and Sharding(plain_sharding(instr.sharding.text))
+        instr.sharding = instr.sharding and instr.sharding.anonymized()
         instr.frontend_attributes = self._frontend_attributes(instr.frontend_attributes)
         if not isinstance(instr.op, ops.CustomCall):
             instr.backend_config = _config(instr.backend_config, any_key=False)
@@ -116,9 +115,9 @@ class _Stripper:
             elif name == "async_execution_thread":
                 changes[name] = self.thread(value)
             elif name == "domain":
-                changes[name] = plain_sharding(value)
+                changes[name] = anonymized_text(value)
             elif isinstance(value, ReplicaGroups):
-                changes[name] = value._replace(compact=plain_sharding(value.compact))
+                changes[name] = value._replace(compact=anonymized_text(value.compact))
         return op.replace(**changes) if changes else op
 
     def _frontend_attributes(self, text: str) -> str:

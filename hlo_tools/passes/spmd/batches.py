@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlo_tools.analysis.annotations import CONSTRAINT, marker
+from hlo_tools.analysis.annotations import marker
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.sharding_annotations import CONSTRAINT
 from hlo_tools.passes.patterns import has_static_shapes, uniform_value
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlo_tools.analysis.factor_rules import FactorsBuilder
 from hlo_tools.ir import ops
 from hlo_tools.ir.arithmetic import clamp
 from hlo_tools.ir.attributes import SliceDim
@@ -24,7 +25,7 @@ from hlo_tools.passes.spmd.resharding import (
 )
 from hlo_tools.passes.spmd.rules import compute, has_elements, placed, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
-from hlo_tools.sharding.factors import Factors, Role, Sketch
+from hlo_tools.sharding.factors import Factors, Role
 from hlo_tools.sharding.tiling import Tiling
 
 
@@ -131,10 +132,10 @@ def _fixed_starts(starts: Sequence[Shard], dims: Sequence[int], sizes: Sequence[
 
 def _as_shifted(instr: Instruction, arrays: int, sizes: Sequence[int]) -> Factors:
     """The factors of a slice at a fixed place. The operands are so many arrays, and then the starts."""
-    sketch = Sketch(instr)
-    for d, (whole, size) in enumerate(zip(sketch.sizes[0], sizes, strict=True)):
-        sketch.align(Role.PARALLEL if size == whole else Role.SHIFTED, [*range(arrays), sketch.result], d)
-    return sketch.finish()
+    builder = FactorsBuilder(instr)
+    for d, (whole, size) in enumerate(zip(builder.sizes[0], sizes, strict=True)):
+        builder.align(Role.PARALLEL if size == whole else Role.SHIFTED, [*range(arrays), builder.result], d)
+    return builder.finish()
 
 
 def _local_starts(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlo_tools.analysis.annotations import CONSTRAINT, ELEMENTWISE_TARGETS, ENTER, LEAVE, marker, target
+from hlo_tools.analysis.annotations import ELEMENTWISE_TARGETS, marker, target
 from hlo_tools.analysis.call_graph import instructions_under, reached
 from hlo_tools.analysis.devices import is_partitioned
 from hlo_tools.analysis.leaves import leaves_of, leaves_taken
@@ -17,6 +17,8 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import ArrayShape, Shape, Signature
+from hlo_tools.ir.sharded_shapes import leaf_tilings, sharding_from
+from hlo_tools.ir.sharding_annotations import CONSTRAINT, ENTER, LEAVE
 from hlo_tools.options import Options
 from hlo_tools.passes.expand.markers import remove_shardings
 from hlo_tools.passes.inlining import inline_all
@@ -36,7 +38,6 @@ from hlo_tools.passes.spmd.rules import RULES, by_factors, emit_like
 from hlo_tools.passes.spmd.shards import Job, Shard, ShardBuilder, local_shape, rank_of
 from hlo_tools.passes.spmd.shardy import import_shardy
 from hlo_tools.passes.spmd.whole import compute_whole, remarks
-from hlo_tools.sharding.sharding import Sharding
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
 
@@ -56,8 +57,8 @@ def partition(module: Module, *, options: Options) -> None:
     module.entry = _Partitioner(entry, job, f"{entry.name}_spmd").run(parameters, result)
     module.partitioning = Partitioning(
         signature,
-        tuple(map(Sharding.of_leaves, parameters, signature.parameters)),
-        Sharding.of_leaves(result, signature.result),
+        tuple(map(sharding_from, parameters, signature.parameters)),
+        sharding_from(result, signature.result),
     )
     module.entry.root.sharding = module.partitioning.result
     for parameter, sharding in zip(module.entry.parameters, module.partitioning.parameters, strict=True):
@@ -93,7 +94,7 @@ def _always(rule: str, instr: Instruction) -> bool:
 def stated_tilings(instr: Instruction, devices: int) -> list[Tiling]:
     """One for each leaf. What has no sharding is replicated, and so is what has a dynamic size."""
     leaves = leaves_of(instr.shape)
-    stated = instr.sharding.tilings(instr.shape, devices) if instr.sharding else [None] * len(leaves)
+    stated = leaf_tilings(instr.sharding, instr.shape, devices) if instr.sharding else [None] * len(leaves)
     known = (tiling or Tiling.replicated(rank_of(leaf), devices) for leaf, tiling in zip(leaves, stated, strict=True))
     return [x if _is_static_array(leaf) else x.unsplit(rank_of(leaf)) for leaf, x in zip(leaves, known, strict=True)]
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from hlo_tools.analysis.annotations import CONSTRAINT, ENTER, LEAVE, crossing, marker
+from hlo_tools.analysis.annotations import crossing, marker
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.sharded_shapes import tiling_of
+from hlo_tools.ir.sharding_annotations import CONSTRAINT, ENTER, LEAVE
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
 from hlo_tools.sharding.splits import Split
@@ -23,7 +25,7 @@ def pin_borders(computation: Computation) -> None:
 
 def enter(b: ShardBuilder, instr: Instruction, x: Shard) -> Shard:
     cut = crossing(instr, b.devices)
-    stated = instr.sharding and instr.sharding.tiling(instr.shape, b.devices)
+    stated = instr.sharding and tiling_of(instr.sharding, instr.shape, b.devices)
     inner = _even(stated or Tiling.fully_manual(cut.rank, b.devices), instr.array.dims)
     return Shard(reshard(b, x, _outer(cut, inner)).local, instr.shape, inner)
 

@@ -14,6 +14,7 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import PRED, ElementType
 from hlo_tools.passes.spmd.routes import Dims, Route, further, nests, route
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.sharding.sharding import Sharding
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
 
@@ -24,7 +25,8 @@ def reshard(b: ShardBuilder, x: Shard, target: Tiling) -> Shard:
         return x.version(x.versions.get(target, x.local), target)
     if not target.tiles.independent_of(x.tiling.manual):
         raise HloError(
-            f"a value that is {x.tiling} is needed as {target}, which splits it along a manual axis",
+            f"a value that is {Sharding.of(x.tiling)} is needed as {Sharding.of(target)}, "
+            "which splits it along a manual axis",
             place=b.origin.place if b.origin else None,
             hint="leave the manual region through SPMDShardToFullShape",
         )

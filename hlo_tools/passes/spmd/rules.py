@@ -10,6 +10,7 @@ from hlo_tools.ir.attributes import SliceDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Op, OpTable, Trait
 from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.sharded_shapes import shard_shape
 from hlo_tools.passes.spmd.plans import Plan, choose
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder, local_shape
@@ -94,7 +95,7 @@ def local_op(instr: Instruction, plan: Plan) -> Op:
 @rule(ops.Iota)
 def _iota(b: ShardBuilder, instr: Instruction[ops.Iota], operands: list[Shard], wanted: list[Tiling]) -> list[Shard]:
     def make(tiling: Tiling) -> Instruction:
-        shape, d = tiling.shard_shape(instr.array), instr.op.iota_dimension
+        shape, d = shard_shape(tiling, instr.array), instr.op.iota_dimension
         if tiling.splits[d].is_whole:
             return b.iota(shape, d)
         return b.broadcast(b.convert(b.indices([shape.dims[d]], 0, tiling.splits[d]), shape.type), shape.dims, [d])

@@ -15,6 +15,7 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
+from hlo_tools.ir.sharded_shapes import shard_shape
 from hlo_tools.ir.types import ElementType
 from hlo_tools.passes.shorthands import blank, index_type
 from hlo_tools.sharding.splits import Groups, Split
@@ -60,7 +61,7 @@ def local_shape(shape: Shape, tilings: Iterable[Tiling]) -> Shape:
     if isinstance(shape, TupleShape):
         return TupleShape([local_shape(element, remaining) for element in shape.elements])
     tiling = next(remaining)
-    return tiling.shard_shape(shape) if isinstance(shape, ArrayShape) else shape
+    return shard_shape(tiling, shape) if isinstance(shape, ArrayShape) else shape
 
 
 class Job:

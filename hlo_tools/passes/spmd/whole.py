@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from hlo_tools.ir import ops
 from hlo_tools.ir.arithmetic import equal
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.sharded_shapes import leaf_tilings
 from hlo_tools.passes.shorthands import blank, nested, parts_of
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.rules import emit_like
@@ -41,7 +42,7 @@ def _only_device(instr: Instruction, tilings: Sequence[Tiling], devices: int) ->
     """The device that carries out an effect on the world outside. In a manual region each has its own."""
     if not isinstance(instr.op, ops.Infeed | ops.Outfeed | ops.CustomCall) or not instr.op.has_side_effect:
         return None
-    stated = list(filter(None, instr.sharding.tilings(instr.shape, devices))) if instr.sharding else []
+    stated = list(filter(None, leaf_tilings(instr.sharding, instr.shape, devices))) if instr.sharding else []
     if any(not tiling.manual.is_whole for tiling in (*tilings, *stated)):
         return None
     is_feed = not isinstance(instr.op, ops.CustomCall)  # the feeds of a global module are those of partition 0

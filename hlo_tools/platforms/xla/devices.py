@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from hlo_tools.analysis.annotations import ENTER, LEAVE, target
+from hlo_tools.analysis.annotations import target
 from hlo_tools.formats.jax_version import has_jaxlib
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import ReplicaGroups
@@ -15,15 +15,15 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.ops.collectives import Collective, GroupCollective, Permuting
 from hlo_tools.ir.shapes import braces
+from hlo_tools.ir.sharded_shapes import leaf_tilings, sharding_from, tiling_of
+from hlo_tools.ir.sharding_annotations import ENTER, LEAVE
 from hlo_tools.ir.types import U32, Array
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import run_pipeline
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.runtime.distributed.groups import device_groups, global_ids, mode_of
-from hlo_tools.sharding.sharding import Sharding
+from hlo_tools.sharding.sharding import REPLICATED, Sharding
 from hlo_tools.sharding.tiling import Tiling
-
-_WHOLE = Sharding("{replicated}")
 
 
 def as_replicas(module: Module, grid: Grid) -> Grid:
@@ -66,7 +66,7 @@ def leave_to_shardy(module: Module) -> bool:
 
 
 def _leave_named_shardings(module: Module) -> bool:
-    """Newer JAX tells Shardy everything in named shardings. GSPMD and older jaxlibs crash on those, and get grids."""
+    """Newer JAX tells Shardy everything in named shardings. GSPMD and older jaxlibs crash on those, and get tiles."""
     if not any(map(_has_named_sharding, module.instructions())):
         return False
     if has_jaxlib("0.12") and not any(target(instr) in (ENTER, LEAVE) for instr in module.instructions()):
@@ -76,12 +76,14 @@ def _leave_named_shardings(module: Module) -> bool:
     run_pipeline(module, ["shardy-import"], Options())
     for instr in module.instructions():
         if instr.sharding and _has_named_sharding(instr):
-            instr.sharding = Sharding.of_leaves(instr.sharding.tilings(instr.shape, module.num_partitions), instr.shape)
+            instr.sharding = sharding_from(
+                leaf_tilings(instr.sharding, instr.shape, module.num_partitions), instr.shape
+            )
     return False
 
 
 def _has_named_sharding(instr: Instruction) -> bool:
-    return instr.sharding is not None and any(form in instr.sharding.text for form in ("mesh[", "single_device["))
+    return instr.sharding is not None and instr.sharding.has_mesh
 
 
 def _is_for_shardy(module: Module) -> bool:
@@ -93,7 +95,7 @@ def splits_signature(module: Module, partitions: int) -> bool:
     if _is_for_shardy(module):
         module = _as_shardy_propagates(module.clone())
     ends = (*module.entry.parameters, module.entry.root)
-    tilings = (tiling for x in ends if x.sharding for tiling in x.sharding.tilings(x.shape, partitions))
+    tilings = (tiling for x in ends if x.sharding for tiling in leaf_tilings(x.sharding, x.shape, partitions))
     return any(tiling and not tiling.tiles.is_whole for tiling in tilings)
 
 
@@ -116,8 +118,8 @@ class Shards:
         parameters = [leaf for x in module.entry.parameters for leaf in x.shape.arrays()]
         self._arguments, self._results = (
             [
-                sharding.tiling(shape, grid.partitions) or Tiling.replicated(shape.rank, grid.partitions)
-                for sharding, shape in zip(shardings or [_WHOLE] * len(shapes), shapes, strict=False)
+                tiling_of(sharding, shape, grid.partitions) or Tiling.replicated(shape.rank, grid.partitions)
+                for sharding, shape in zip(shardings or [REPLICATED] * len(shapes), shapes, strict=False)
             ]
             for shardings, shapes in ((arguments, parameters), (results, self._shapes))
         )
@@ -132,7 +134,7 @@ class Shards:
     def assemble(self, devices: Sequence[list[Array]]) -> list[list[Array]]:
         return [
             [
-                tiling.assemble([own[k] for own in devices[first : first + self._partitions]], shape)
+                tiling.assemble([own[k] for own in devices[first : first + self._partitions]], shape.dims)
                 for k, (tiling, shape) in enumerate(zip(self._results, self._shapes, strict=True))
             ]
             for first in range(0, len(devices), self._partitions)

@@ -17,6 +17,7 @@ import numpy as np
 from jaxlib import _hlo, _jax, xla_client  # type: ignore[attr-defined, unused-ignore]
 
 from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.formats.text.shardings import read_sharding
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.sharding.sharding import Sharding
@@ -84,7 +85,7 @@ class PjrtExecutable:
     def shardings(self) -> tuple[list[Sharding], list[Sharding]]:
         """How XLA's partitioner has split each argument and each result."""
         arguments, results = (
-            [Sharding(str(xla_client.HloSharding.from_proto(x))) for x in protos or ()]
+            [read_sharding(str(xla_client.HloSharding.from_proto(x))) for x in protos or ()]
             for protos in (self._loaded.get_parameter_shardings(), self._loaded.get_output_shardings())
         )
         return arguments, results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.lexer import Token
-from hlo_tools.formats.stablehlo.meshes import MeshSharding, manual_axes, mesh_shardings
+from hlo_tools.formats.stablehlo.meshes import manual_axes, read_shardings
 from hlo_tools.formats.stablehlo.refinement import refined
 from hlo_tools.formats.stablehlo.rules.control import called, pass_sizes, region_body
 from hlo_tools.formats.stablehlo.rules.plain import zipped
@@ -13,17 +13,18 @@ from hlo_tools.formats.stablehlo.types import read_type
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, TupleShape
-from hlo_tools.ir.sharding_annotations import DIRECTIONS
+from hlo_tools.ir.sharded_shapes import shard_shape
+from hlo_tools.ir.sharding_annotations import DIRECTIONS, boundary_tiling, emit_constraint, emit_enter, emit_leave
+from hlo_tools.sharding.forms import NamedSharding
 
 
-def _shardings(site: Site, attribute: str) -> list[MeshSharding]:
-    return mesh_shardings(site.context.mesh, site.attributes.raw(attribute))
+def _shardings(site: Site, attribute: str) -> list[NamedSharding]:
+    return read_shardings(site.context.mesh, site.attributes.raw(attribute))
 
 
 def _constrained(site: Site, attribute: str) -> Instruction:
     ((x, sharding),) = zipped(operands=site.arrays(1), shardings=_shardings(site, attribute))
-    constraint: Instruction = sharding.constrain(site, x, site.body.manual_axes)
-    return constraint
+    return emit_constraint(site, x, sharding, site.body.manual_axes)
 
 
 @reads("sdy.sharding_constraint", "sdy.reshard")
@@ -68,18 +69,18 @@ def named_computation(site: Site) -> Instruction:
     return called(site, identifier(name), site.operands)
 
 
-def _shard(sharding: MeshSharding, axes: frozenset[str], shape: Shape) -> Shape:
+def _shard(sharding: NamedSharding, axes: frozenset[str], shape: Shape) -> Shape:
     if not isinstance(shape, ArrayShape):
         return shape
-    cut = sharding.cut(axes, shape).shard_shape(shape)
+    cut = shard_shape(boundary_tiling(sharding, axes, shape), shape)
     dims = (whole if whole == UNBOUNDED else part for whole, part in zip(shape.dims, cut.dims, strict=True))
     return ArrayShape(shape.type, dims, cut.layout, shape.dynamic)
 
 
-def _whole(sharding: MeshSharding, axes: frozenset[str], shard: Shape) -> Shape:
+def _whole(sharding: NamedSharding, axes: frozenset[str], shard: Shape) -> Shape:
     if not isinstance(shard, ArrayShape) or shard.dynamic:
         return shard
-    counts = sharding.cut(axes, shard).counts
+    counts = boundary_tiling(sharding, axes, shard).counts
     return shard.with_dims(size * count for size, count in zip(shard.dims, counts, strict=True))
 
 
@@ -91,7 +92,7 @@ def manual_computation(site: Site) -> list[Instruction]:
     (region,) = site.regions(1)
     inputs = zipped(operands=site.operands, arguments=region.arguments, in_shardings=_shardings(site, "in_shardings"))
     shards = [
-        sharding.enter(site, x, refined(read_type(to.type).shape, _shard(sharding, own, x.shape)), outer, inner)
+        emit_enter(site, x, sharding, refined(read_type(to.type).shape, _shard(sharding, own, x.shape)), outer, inner)
         for x, to, sharding in inputs
     ]
     results = zipped(results=site.shapes, out_shardings=_shardings(site, "out_shardings"))
@@ -101,6 +102,6 @@ def manual_computation(site: Site) -> list[Instruction]:
     pass_sizes(site, body, site.operands)
     call = site.become(ops.Call(body.computation), passed, local[0] if len(local) == 1 else TupleShape(local))
     return [
-        sharding.leave(site, x, refined(shape, _whole(sharding, own, x.shape)), outer, inner)
+        emit_leave(site, x, sharding, refined(shape, _whole(sharding, own, x.shape)), outer, inner)
         for x, (shape, sharding) in zip([call] if len(local) == 1 else site.elements(call), results, strict=True)
     ]

@@ -13,8 +13,8 @@ from hlo_tools.analysis.factor_rules import factors_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
+from hlo_tools.ir.sharded_shapes import leaf_tilings, sharding_from
 from hlo_tools.ir.sharding_annotations import priorities, set_priorities
-from hlo_tools.ir.tiling_text import extent
 from hlo_tools.options import Options
 from hlo_tools.passes.registry import module_pass
 from hlo_tools.passes.simplify.calls import flatten_call_graph
@@ -23,7 +23,6 @@ from hlo_tools.passes.spmd.propagation.network import Cell, Flow, Network, Tie
 from hlo_tools.passes.spmd.propagation.step import Freedom, refine
 from hlo_tools.passes.spmd.shardy import import_shardy
 from hlo_tools.sharding.factors import Role
-from hlo_tools.sharding.sharding import Sharding
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
 
@@ -61,7 +60,7 @@ def _count_devices(module: Module) -> int:
     if module.num_partitions > 1:
         return module.num_partitions
     parts = (part for instr in module.instructions() if instr.sharding for part in instr.sharding.parts())
-    counts = {extent(part.text)[1] or 1 for part in parts} - {1}
+    counts = {part.device_count or 1 for part in parts} - {1}
     return counts.pop() if len(counts) == 1 else 1
 
 
@@ -180,6 +179,6 @@ def _annotate(instr: Instruction, tilings: list[Tiling], devices: int) -> None:
         set_priorities(instr, ())
         instr.parent.update(instr)
     old = instr.sharding
-    if not old or old.open_dimensions or list(old.tilings(instr.shape, devices)) != tilings:
-        instr.sharding = Sharding.of_leaves(tilings, instr.shape)
+    if not old or old.open_dimensions or list(leaf_tilings(old, instr.shape, devices)) != tilings:
+        instr.sharding = sharding_from(tilings, instr.shape)
         instr.parent.update(instr)

@@ -11,12 +11,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hlo_tools.analysis.annotations import ENTER, LEAVE, marker, open_dimensions
+from hlo_tools.analysis.annotations import marker, open_dimensions
 from hlo_tools.analysis.leaves import leaves_of, leaves_taken
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape
+from hlo_tools.ir.sharded_shapes import leaf_tilings
+from hlo_tools.ir.sharding_annotations import ENTER, LEAVE
 from hlo_tools.passes.spmd.propagation.priorities import Priority, border, identity, steps_of
 from hlo_tools.passes.spmd.propagation.step import CLOSED, Freedom, Step
 from hlo_tools.sharding.tiling import Tiling
@@ -137,7 +139,7 @@ class Network:
     def _annotated(self, instr: Instruction) -> Cells:
         cells = [Cell(leaf, self.devices) for leaf in leaves_of(instr.shape)]
         if sharding := instr.sharding:
-            for cell, tiling in zip(cells, sharding.tilings(instr.shape, self.devices), strict=True):
+            for cell, tiling in zip(cells, leaf_tilings(sharding, instr.shape, self.devices), strict=True):
                 if tiling and tiling.rank == len(cell.dims):
                     cell.give(tiling, open_dimensions(instr))
             if (group := sharding.group) and len(cells) == 1:

@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from hlo_tools.analysis.annotations import CONSTRAINT, marker
+from hlo_tools.analysis.annotations import marker
 from hlo_tools.analysis.factor_rules import factors_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Trait
-from hlo_tools.ir.sharding_annotations import allowed_direction
+from hlo_tools.ir.sharding_annotations import CONSTRAINT, allowed_direction
 from hlo_tools.passes.spmd.propagation.step import Member, Step
 from hlo_tools.sharding.factors import Role
 
