@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hlo_tools.analysis.fusions import hero_of
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
-from hlo_tools.backend.cpu.maps import emit_map, emit_update
-from hlo_tools.backend.cpu.scan import emit_scan
-from hlo_tools.backend.cpu.scatter import emit_scatter
-from hlo_tools.backend.cpu.select_and_scatter import emit_select_and_scatter
+from hlo_tools.backend.cpu.maps import choose_map, choose_update, emit_map, emit_update
+from hlo_tools.backend.cpu.nest.schedule import NestSchedule
+from hlo_tools.backend.cpu.scan import ScanSchedule, choose_scan, emit_scan
+from hlo_tools.backend.cpu.scatter import ScatterSchedule, choose_scatter, emit_scatter
+from hlo_tools.backend.cpu.select_and_scatter import (
+    SelectAndScatterSchedule,
+    choose_select_and_scatter,
+    emit_select_and_scatter,
+)
 from hlo_tools.backend.cpu.sort import emit_sort
-from hlo_tools.backend.cpu.sort.top_k import emit_top_k
+from hlo_tools.backend.cpu.sort.schedule import SortSchedule, choose_sort
+from hlo_tools.backend.cpu.sort.top_k import TopKSchedule, choose_top_k, emit_top_k
 from hlo_tools.backend.emit.kernel import Kernel
 from hlo_tools.backend.schedules import Schedule, require
 from hlo_tools.backend.target import Target
@@ -30,29 +35,17 @@ class KernelShape(NamedTuple):
     emit: Callable[[Kernel, Computation, Instruction, Any], None]  # the last argument is of the class `schedule`
 
 
-@dataclass(frozen=True)
-class Default(Schedule):
-    """The kernel chooses while it emits."""
-
-    kind = "default"
-
-
-def _unscheduled(emit: Callable[[Kernel, Computation, Instruction], None]) -> KernelShape:
-    return KernelShape(Default, lambda *_: Default(), lambda kernel, body, hero, _: emit(kernel, body, hero))
-
-
+_MAP = KernelShape(NestSchedule, choose_map, emit_map)
 _CONTRACTION = KernelShape(GemmSchedule, choose_contraction, emit_contraction)
-
-_MAP = _unscheduled(lambda kernel, body, _: emit_map(kernel, body))
 HERO_KERNELS: dict[type[Op], KernelShape] = {
     ops.Convolution: _CONTRACTION,
     ops.Dot: _CONTRACTION,
-    ops.DynamicUpdateSlice: _unscheduled(emit_update),
-    ops.ReduceWindow: _unscheduled(emit_scan),
-    ops.Scatter: _unscheduled(emit_scatter),
-    ops.SelectAndScatter: _unscheduled(emit_select_and_scatter),
-    ops.Sort: _unscheduled(emit_sort),
-    ops.TopK: _unscheduled(emit_top_k),
+    ops.DynamicUpdateSlice: KernelShape(NestSchedule, choose_update, emit_update),
+    ops.ReduceWindow: KernelShape(ScanSchedule, choose_scan, emit_scan),
+    ops.Scatter: KernelShape(ScatterSchedule, choose_scatter, emit_scatter),
+    ops.SelectAndScatter: KernelShape(SelectAndScatterSchedule, choose_select_and_scatter, emit_select_and_scatter),
+    ops.Sort: KernelShape(SortSchedule, choose_sort, emit_sort),
+    ops.TopK: KernelShape(TopKSchedule, choose_top_k, emit_top_k),
 }
 SCHEDULE_KINDS = tuple(dict.fromkeys(shape.schedule for shape in (_MAP, *HERO_KERNELS.values())))
 

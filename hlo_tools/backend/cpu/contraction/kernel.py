@@ -11,7 +11,7 @@ from hlo_tools.backend.cpu.contraction import layouts, packing, pmaddwd
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock, LoopValues, advanced
 from hlo_tools.backend.cpu.contraction.microkernel import Microkernel, OutputBlock, call_microkernel, tiled_regions
 from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule
-from hlo_tools.backend.cpu.nest import emit_nest
+from hlo_tools.backend.cpu.nest import emit_default_nest
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
@@ -190,4 +190,4 @@ class _GemmPhase:
         e.bind(hero, rounded)
         with ExitStack() as outer:
             steps.update({loop: outer.enter_context(e.loop(extents[loop])) for loop in loops if loop not in inner})
-            emit_nest(e, [extents[loop] for loop in inner], stores, parallel=False)
+            emit_default_nest(e, [extents[loop] for loop in inner], stores)

@@ -18,7 +18,7 @@ from hlo_tools.backend.cpu.contraction import layouts
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, LoopValues, Strides, advanced
 from hlo_tools.backend.cpu.contraction.microkernel import LhsBlock, RhsBlock
 from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule
-from hlo_tools.backend.cpu.nest import emit_nest
+from hlo_tools.backend.cpu.nest import emit_default_nest
 from hlo_tools.backend.emit.elements import number_element
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
@@ -115,7 +115,7 @@ def _copy_rhs(
         source = substituted(rhs.point, advanced(origin, steps))
         return [ElementStore(rhs.instr, source, to, at(gemm.k.position(steps), gemm.n.position(steps)))]
 
-    emit_nest(e, list(extents.values()), stores, parallel=False)
+    emit_default_nest(e, list(extents.values()), stores)
 
 
 # The lhs
@@ -149,7 +149,7 @@ def _pack_lhs(e: Emitter, lhs: GemmOperand, origin: LoopValues, extents: dict[Va
             source[dim.d] += index * dim.stride
         return [ElementStore(lhs.instr, tuple(source), array, point)]
 
-    emit_nest(e, sizes, stores, parallel=False)
+    emit_default_nest(e, sizes, stores)
     strides = dict.fromkeys(extents, 0)
     for dim, stride in zip(dims, strides_of(padded), strict=True):
         strides |= {loop: step * stride for loop, step in dim.loops.items()}

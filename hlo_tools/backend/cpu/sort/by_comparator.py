@@ -1,11 +1,10 @@
-"""A bottom-up merge sort, for any comparator. Whatever that answers, each pass only permutes the positions."""
+"""A bottom-up merge sort, for any comparator. Even if that is no order, each pass only permutes the positions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from hlo_tools.analysis.accesses import element_cost
-from hlo_tools.backend.cpu.walks import Shares
+from hlo_tools.backend.cpu.tasks import ParallelLoop
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.sorting import SortRows
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
@@ -15,12 +14,12 @@ from hlo_tools.backend.loop_ir.nodes import I64, Value
 _Precedes = Callable[[Value, Value], Value]  # for the elements at two positions
 
 
-def sort_by_comparator(kernel: Kernel, rows: SortRows) -> None:
+def sort_by_comparator(kernel: Kernel, rows: SortRows, task_size: int) -> None:
     e = Emitter(b := PhaseBuilder(kernel))
     comparator, length = rows.hero.op.to_apply, rows.length
-    shares = Shares(rows.dims, length * length.bit_length() * (20 + sum(map(element_cost, comparator))))
+    parallel = ParallelLoop(rows.dims, task_size)
     order, spare = b.scratch(8 * length), b.scratch(8 * length)
-    with shares.loop(e) as row:
+    with parallel.points(e) as row:
 
         def precedes(*positions: Value) -> Value:
             pair = [e.variable(position, length) for position in positions]
@@ -32,7 +31,7 @@ def sort_by_comparator(kernel: Kernel, rows: SortRows) -> None:
         order = _merge_sort(b, order, spare, length, precedes)
         with b.loop(0, length) as i:
             rows.move(e, row, b.load(b.offset(order, i, I64), I64), i)
-    b.add_phase(shares.tasks)
+    b.add_phase(parallel.tasks)
 
 
 def _merge_sort(b: LoopBuilder, order: Value, spare: Value, length: int, precedes: _Precedes) -> Value:

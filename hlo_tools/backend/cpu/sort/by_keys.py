@@ -10,111 +10,125 @@ from typing import NamedTuple
 
 from hlo_tools.analysis.affine import Point, flattened
 from hlo_tools.analysis.orders import Key
-from hlo_tools.backend.cpu.sort import words as routines
-from hlo_tools.backend.cpu.sort.pieces import HALF_BITS, Piece, pieces_of, position_at
-from hlo_tools.backend.cpu.sort.words import DIGIT_BITS, TABLE_BYTES, buffer_bytes, call_routine, sort_words
-from hlo_tools.backend.cpu.walks import Shares
+from hlo_tools.backend.cpu.sort import routines
+from hlo_tools.backend.cpu.sort.entries import HALF_BITS, KeySlice, key_slices, position_at
+from hlo_tools.backend.cpu.sort.routines import (
+    DIGIT_BITS,
+    DIGITS,
+    TABLE_BYTES,
+    buffer_bytes,
+    call_routine,
+    check_slice_sorts,
+    sort_entries,
+)
+from hlo_tools.backend.cpu.sort.schedule import SortSchedule
+from hlo_tools.backend.cpu.tasks import MAX_LANES, ParallelLoop, require_range
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.sorting import SortRows, read_key
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
-
-_ELEMENT_COST = 40  # simple operations, for each piece of the key
-_ROWS_FOR_THREADS = 8
-_LEAST_PART = 32768
-_MAX_PARTS = 32
+from hlo_tools.backend.schedules import require
 
 
-def sort_by_keys(kernel: Kernel, rows: SortRows, keys: Sequence[Key]) -> None:
-    pieces = [
-        piece for key in reversed(keys) for piece in pieces_of(partial(read_key, rows, key), key.value.array.type)
-    ]
-    parts = min(_MAX_PARTS, rows.length // _LEAST_PART)
-    if parts > 1 and math.prod(rows.dims) < _ROWS_FOR_THREADS:
-        _LongRows(kernel, rows, parts).sort(pieces)
+def sort_by_keys(kernel: Kernel, rows: SortRows, keys: Sequence[Key], schedule: SortSchedule) -> None:
+    slices = [x for key in reversed(keys) for x in key_slices(partial(read_key, rows, key), key.value.array.type)]
+    check_slice_sorts(schedule.slice_sorts, rows.length, len(slices))
+    require_range("segments", schedule.segments, 1, max(1, rows.length // DIGITS))
+    require_range("lanes", schedule.lanes, 1, min(rows.length // schedule.segments, MAX_LANES))
+    if schedule.segments == 1:
+        _sort_whole_rows(kernel, rows, slices, schedule)
     else:
-        _sort_whole_rows(kernel, rows, pieces)
+        require("rank" not in schedule.slice_sorts, "only a radix sort can divide a row into segments")
+        _ParallelRadixSort(kernel, rows, schedule).sort(slices)
 
 
-def _load(e: Emitter, rows: SortRows, piece: Piece, row: Point, words: Value, start: Value, stop: Value) -> None:
-    """Make the words of some positions. The last vector overlaps the one before, to spare a second copy of the code."""
-    b, width = e.b, min(e.b.target.lanes(4), rows.length)
-    with b.loop(start, stop, width) as i:
-        first = b.op("smin", i, stop - width)
-        position = e.variable(first, rows.length - width + 1) + e.lanes(width)
-        b.store(b.offset(words, first, I64), piece.word(e, row, position))
+def _make_entries(
+    e: Emitter, length: int, key: KeySlice, row: Point, entries: Value, start: Value, stop: Value, lanes: int
+) -> None:
+    """Those of some positions. The last vector overlaps the one before, so that there is no remainder loop."""
+    b = e.b
+    with b.loop(start, stop, lanes) as i:
+        first = b.op("smin", i, stop - lanes)
+        position = e.variable(first, length - lanes + 1) + e.lanes(lanes)
+        b.store(b.offset(entries, first, I64), b.splat(key.entry(e, row, position), lanes))
 
 
-def _sort_whole_rows(kernel: Kernel, rows: SortRows, pieces: Sequence[Piece]) -> None:
+def _sort_whole_rows(kernel: Kernel, rows: SortRows, slices: Sequence[KeySlice], schedule: SortSchedule) -> None:
     e = Emitter(b := PhaseBuilder(kernel))
-    length = rows.length
-    shares = Shares(rows.dims, _ELEMENT_COST * len(pieces) * length)
-    words, spare = b.scratch(buffer_bytes(length)), b.scratch(buffer_bytes(length))
-    with shares.loop(e) as row:
-        for number, piece in enumerate(pieces):
+    length, parallel = rows.length, ParallelLoop(rows.dims, schedule.task_size)
+    entries, spare = b.scratch(buffer_bytes(length)), b.scratch(buffer_bytes(length))
+    with parallel.points(e) as row:
+        for number, (key, how) in enumerate(zip(slices, schedule.slice_sorts, strict=True)):
             if number == 0:
-                _load(e, rows, piece, row, words, b.index(0), b.index(length))
+                _make_entries(e, length, key, row, entries, b.index(0), b.index(length), schedule.lanes)
             else:
-                piece.reload(e, row, length, words, 0, length)
-            sort_words(b, words, spare, length, most=length, bits=piece.bits)
+                key.reload(e, row, length, entries, 0, length)
+            sort_entries(b, how, entries, spare, length, key.bits)
         with b.loop(0, length) as i:
-            rows.move(e, row, position_at(b, words, i), i)
-    b.add_phase(shares.tasks)
+            rows.move(e, row, position_at(b, entries, i), i)
+    b.add_phase(parallel.tasks)
 
 
-class _Part(NamedTuple):
-    """What one task has of a long row. The addresses are those of the whole row."""
+class _Segment(NamedTuple):
+    """One work item: a range of a long row. The addresses are those of the whole row."""
 
     e: Emitter
     row: Point
     number: Value
     start: Value
     stop: Value
-    words: Value
+    entries: Value
     spare: Value
     tables: Value
 
 
-class _LongRows:
-    """A radix sort in which each step is a phase."""
+class _ParallelRadixSort:
+    """For each digit, one phase builds a histogram of each segment, and the next moves the entries."""
 
-    def __init__(self, kernel: Kernel, rows: SortRows, parts: int) -> None:
-        self.kernel, self.rows, self.parts = kernel, rows, parts
+    def __init__(self, kernel: Kernel, rows: SortRows, schedule: SortSchedule) -> None:
+        self.kernel, self.rows, self.segments, self.lanes = kernel, rows, schedule.segments, schedule.lanes
+        self.parallel = ParallelLoop([*rows.dims, self.segments], schedule.task_size)
         count = math.prod(rows.dims)
-        self.words, self.spare = (kernel.reserve_workspace(8 * count * rows.length) for _ in range(2))
-        self.tables = kernel.reserve_workspace(count * parts * TABLE_BYTES)
+        self.entries, self.spare = (kernel.reserve_workspace(8 * count * rows.length) for _ in range(2))
+        self.tables = kernel.reserve_workspace(count * self.segments * TABLE_BYTES)
 
-    def sort(self, pieces: Sequence[Piece]) -> None:
-        for number, piece in enumerate(pieces):
-            for shift in range(HALF_BITS, HALF_BITS + piece.bits, DIGIT_BITS):
-                with self._phase() as part:
-                    if shift == HALF_BITS and number == 0:
-                        _load(part.e, self.rows, piece, part.row, part.words, part.start, part.stop)
-                    elif shift == HALF_BITS:
-                        piece.reload(part.e, part.row, self.rows.length, part.words, part.start, part.stop)
-                    table = part.e.b.offset(part.tables, part.number * TABLE_BYTES)
-                    call_routine(part.e.b, routines.count_part, *self._own_words(part), shift, table)
-                with self._phase() as part:
-                    places = (part.tables, self.parts, part.number, part.spare)
-                    call_routine(part.e.b, routines.distribute_part, *self._own_words(part), shift, *places)
-                self.words, self.spare = self.spare, self.words
-        with self._phase() as part, part.e.b.loop(part.start, part.stop) as i:
-            self.rows.move(part.e, part.row, position_at(part.e.b, part.words, i), i)
+    def sort(self, slices: Sequence[KeySlice]) -> None:
+        for number, key in enumerate(slices):
+            for shift in range(HALF_BITS, HALF_BITS + key.bits, DIGIT_BITS):
+                with self._phase() as segment:
+                    if shift == HALF_BITS:
+                        self._read_keys(segment, key, is_first=number == 0)
+                    table = segment.e.b.offset(segment.tables, segment.number * TABLE_BYTES)
+                    call_routine(segment.e.b, routines.count_part, *self._own_entries(segment), shift, table)
+                with self._phase() as segment:
+                    places = (segment.tables, self.segments, segment.number, segment.spare)
+                    call_routine(segment.e.b, routines.distribute_part, *self._own_entries(segment), shift, *places)
+                self.entries, self.spare = self.spare, self.entries
+        with self._phase() as segment, segment.e.b.loop(segment.start, segment.stop) as i:
+            self.rows.move(segment.e, segment.row, position_at(segment.e.b, segment.entries, i), i)
+
+    def _read_keys(self, segment: _Segment, key: KeySlice, *, is_first: bool) -> None:
+        e, length, row = segment.e, self.rows.length, segment.row
+        if is_first:
+            _make_entries(e, length, key, row, segment.entries, segment.start, segment.stop, self.lanes)
+        else:
+            key.reload(e, row, length, segment.entries, segment.start, segment.stop)
 
     @staticmethod
-    def _own_words(part: _Part) -> tuple[Value, Value]:
-        return part.e.b.offset(part.words, part.start, I64), part.stop - part.start
+    def _own_entries(segment: _Segment) -> tuple[Value, Value]:
+        return segment.e.b.offset(segment.entries, segment.start, I64), segment.stop - segment.start
 
     @contextmanager
-    def _phase(self) -> Iterator[_Part]:
+    def _phase(self) -> Iterator[_Segment]:
         e = Emitter(b := PhaseBuilder(self.kernel))
         dims, length = self.rows.dims, self.rows.length
-        shares = Shares([*dims, self.parts], _ELEMENT_COST * length / self.parts)
-        with shares.loop(e) as point:
+        with self.parallel.points(e) as point:
             row, number = point[:-1], e.value(point[-1])
-            start, stop = (b.op("udiv", n * length, self.parts) for n in (number, number + 1))
+            start, stop = (b.op("udiv", n * length, self.segments) for n in (number, number + 1))
             before = e.value(flattened(row, dims))
-            words, spare = (b.offset(b.workspace(offset), before * length, I64) for offset in (self.words, self.spare))
-            tables = b.offset(b.workspace(self.tables), before * (self.parts * TABLE_BYTES))
-            yield _Part(e, row, number, start, stop, words, spare, tables)
-        b.add_phase(shares.tasks)
+            entries, spare = (
+                b.offset(b.workspace(offset), before * length, I64) for offset in (self.entries, self.spare)
+            )
+            tables = b.offset(b.workspace(self.tables), before * (self.segments * TABLE_BYTES))
+            yield _Segment(e, row, number, start, stop, entries, spare, tables)
+        b.add_phase(self.parallel.tasks)

@@ -1,49 +1,96 @@
-"""Top-k as one scan of each row.
+"""Top-k, by one of two algorithms.
 
-An element is a candidate only if it beats the worst of the best k so far, which soon becomes rare, so most vectors
-cost one comparison. Whenever the buffer of candidates is full, it is sorted and cut back to k. A short
-row needs no scan: it stays in registers, and gives up its best element k times.
+filter     One pass over the row. An element is a candidate only if it beats the worst of the best k so far, which soon
+           becomes rare, so most vectors cost one comparison. A full buffer of candidates is sorted and cut back to k.
+selection  A short row stays in registers, and its best element is removed k times.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from hlo_tools.analysis.affine import Point
-from hlo_tools.backend.cpu.sort.pieces import pieces_of, position_at
-from hlo_tools.backend.cpu.sort.words import buffer_bytes, sort_words
-from hlo_tools.backend.cpu.walks import Shares
+from hlo_tools.backend.cpu.sort.entries import key_slices, position_at, slice_bits
+from hlo_tools.backend.cpu.sort.routines import (
+    SliceSort,
+    buffer_bytes,
+    check_slice_sorts,
+    choose_slice_sorts,
+    sort_entries,
+)
+from hlo_tools.backend.cpu.tasks import ParallelLoop, choose_task_size, require_range
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.sorting import TopKRows, key_bits
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Type, Value
+from hlo_tools.backend.schedules import Schedule, require
+from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 
-_BLOCK = 32  # elements that are tested together
-_SHORT_ROW = 64  # elements; one bit for each must fit in an integer
+_BLOCK = 32
+_MAX_BLOCK = 64  # one bit for each element must fit in an integer
 _CANDIDATE_COST = 200  # simple operations for each of the k results, over all the sorts
 
 
-class _TopK:
-    """The buffer of candidates holds words. `seen` counts the elements scanned, and `count` those in the buffer."""
+@dataclass(frozen=True)
+class TopKSchedule(Schedule):
+    """A work item is one row. For `selection`, the block is the whole row, which gives k candidates and no sort."""
 
-    def __init__(self, e: Emitter, rows: TopKRows) -> None:
-        self.e, self.b, self.rows = e, e.b, rows
+    kind = "top-k"
+    algorithm: Literal["filter", "selection"]
+    block: int  # how many elements are compared at a time
+    candidates: int  # how many are collected before they are sorted
+    slice_sorts: tuple[SliceSort, ...]  # for each slice of the key, the least significant first
+    task_size: int
+
+
+def choose_top_k(body: Computation, hero: Instruction, target: Target) -> TopKSchedule:
+    rows, k = TopKRows(body, hero), hero.op.k
+    task_size = choose_task_size(math.prod(rows.dims), rows.length + _CANDIDATE_COST * k, target)
+    if rows.length <= _MAX_BLOCK:
+        return TopKSchedule("selection", rows.length, k, (), task_size)
+    sorts = choose_slice_sorts(_capacity(rows, _BLOCK, 2 * k), slice_bits(hero.operands[0].array.type))
+    return TopKSchedule("filter", _BLOCK, 2 * k, sorts, task_size)
+
+
+def _capacity(rows: TopKRows, block: int, candidates: int) -> int:
+    """Of the buffer: a whole block may be added when just one more candidate is wanted."""
+    return min(candidates + block - 1, rows.length)
+
+
+def _check(rows: TopKRows, schedule: TopKSchedule) -> None:
+    k, length = rows.hero.op.k, rows.length
+    require_range("block", schedule.block, 1, min(length, _MAX_BLOCK))
+    if schedule.algorithm == "selection":
+        is_plain = (schedule.block, schedule.candidates, schedule.slice_sorts) == (length, k, ())
+        require(is_plain, f"selection has a block of {length}, {k} candidates and no slice_sorts")
+    else:
+        require_range("candidates", schedule.candidates, k + 1, 2 * length)
+        slices = len(slice_bits(rows.hero.operands[0].array.type))
+        check_slice_sorts(schedule.slice_sorts, _capacity(rows, schedule.block, schedule.candidates), slices)
+
+
+class _TopK:
+    """The buffer of candidates holds entries. `seen` counts the elements read, and `count` those in the buffer."""
+
+    def __init__(self, e: Emitter, rows: TopKRows, schedule: TopKSchedule) -> None:
+        self.e, self.b, self.rows, self.schedule, self.key = e, e.b, rows, schedule, rows.key
         self.k, self.type = rows.hero.op.k, rows.hero.operands[0].array.type
-        self.key = rows.key
-        self.full = 2 * self.k
-        self.capacity = min(self.full + _BLOCK - 1, rows.length)
-        self.words, self.spare = (e.b.scratch(buffer_bytes(self.capacity)) for _ in range(2))
+        capacity = _capacity(rows, schedule.block, schedule.candidates)
+        self.entries, self.spare = (e.b.scratch(buffer_bytes(capacity)) for _ in range(2))
 
     def select(self, row: Point) -> None:
         """Leave the positions of the best k at the front of the buffer, in order."""
-        if self.rows.length <= _SHORT_ROW:
-            self._take_in_turn(row)
+        if self.schedule.algorithm == "selection":
+            self._remove_best(row)
         else:
-            self._scan(row)
+            self._filter(row)
 
-    def _take_in_turn(self, row: Point) -> None:
+    def _remove_best(self, row: Point) -> None:
         b, length = self.b, self.rows.length
         keys = b.splat(self.key(self.e, row, self.e.lanes(length)), length)
         greatest = (1 << keys.type.bits - 1) - 1
@@ -51,45 +98,46 @@ class _TopK:
         def take(place: Value, state: Sequence[Value]) -> list[Value]:
             keys, left = state  # a key that is taken becomes the greatest, which others may be too
             position = _lowest_bit(b, _as_bits(b, b.compare("eq", keys, _least_lane(b, keys))) & left)
-            b.store(b.offset(self.words, place, I64), position)
+            b.store(b.offset(self.entries, place, I64), position)
             is_taken = b.compare("eq", b.lane_numbers(keys.type), b.cast("trunc", position, keys.type.scalar))
             return [b.select(is_taken, greatest, keys), left ^ b.index(1) << position]
 
         b.for_loop(0, self.k, 1, [keys, b.index(-1)], take)
 
-    def _scan(self, row: Point) -> None:
+    def _filter(self, row: Point) -> None:
         b, length = self.b, self.rows.length
 
         def fill_and_cut(state: Sequence[Value]) -> list[Value]:
             seen, count, threshold = state
-            at_first = b.select(b.compare("eq", seen, 0), b.index((1 << _BLOCK) - 1), 0)
+            at_first = b.select(b.compare("eq", seen, 0), b.index((1 << self.schedule.block) - 1), 0)
             seen, count = b.while_loop(
                 [seen, count],
-                lambda now: b.compare("slt", now[0], length) & b.compare("slt", now[1], self.full),
-                lambda now: self._scan_block(row, now[0], now[1], threshold, at_first),
+                lambda now: b.compare("slt", now[0], length) & b.compare("slt", now[1], self.schedule.candidates),
+                lambda now: self._filter_block(row, now[0], now[1], threshold, at_first),
             )
-            for piece in pieces_of(self.key, self.type):
-                piece.reload(self.e, row, length, self.words, 0, count)
-                sort_words(b, self.words, self.spare, count, most=self.capacity, bits=piece.bits)
-            worst = self.e.variable(position_at(b, self.words, self.k - 1), length)
+            for key, how in zip(key_slices(self.key, self.type), self.schedule.slice_sorts, strict=True):
+                key.reload(self.e, row, length, self.entries, 0, count)
+                sort_entries(b, how, self.entries, self.spare, count, key.bits)
+            worst = self.e.variable(position_at(b, self.entries, self.k - 1), length)
             return [seen, b.index(self.k), self.key(self.e, row, worst)]
 
         unknown = b.constant(Type("i", key_bits(self.type)), 0)
         b.while_loop([b.index(0), b.index(0), unknown], lambda now: b.compare("slt", now[0], length), fill_and_cut)
 
-    def _scan_block(self, row: Point, seen: Value, count: Value, threshold: Value, forced: Value) -> list[Value]:
+    def _filter_block(self, row: Point, seen: Value, count: Value, threshold: Value, forced: Value) -> list[Value]:
         """`forced` has a bit set for each lane as long as there is no threshold."""
-        b, last = self.b, self.rows.length - _BLOCK
+        b, block = self.b, self.schedule.block
+        last = self.rows.length - block
         first = b.op("smin", seen, last)  # the last block overlaps the one before
-        keys = b.splat(self.key(self.e, row, self.e.variable(first, last + 1) + self.e.lanes(_BLOCK)), _BLOCK)
+        keys = b.splat(self.key(self.e, row, self.e.variable(first, last + 1) + self.e.lanes(block)), block)
         hits = b.op("lshr", _as_bits(b, b.compare("slt", keys, threshold)) | forced, seen - first)
 
         def append_lowest(state: Sequence[Value]) -> list[Value]:
             hits, count = state
-            b.store(b.offset(self.words, count, I64), seen + _lowest_bit(b, hits))
+            b.store(b.offset(self.entries, count, I64), seen + _lowest_bit(b, hits))
             return [hits & hits - 1, count + 1]
 
-        return [seen + _BLOCK, b.while_loop([hits, count], lambda now: b.compare("ne", now[0], 0), append_lowest)[1]]
+        return [seen + block, b.while_loop([hits, count], lambda now: b.compare("ne", now[0], 0), append_lowest)[1]]
 
 
 def _as_bits(b: LoopBuilder, mask: Value) -> Value:
@@ -101,21 +149,21 @@ def _lowest_bit(b: LoopBuilder, bits: Value) -> Value:
 
 
 def _least_lane(b: LoopBuilder, x: Value) -> Value:
-    """With an odd number of lanes the halves overlap, which a minimum does not mind."""
+    """With an odd number of lanes the halves overlap, which does not change a minimum."""
     while x.lanes > 1:
         half = (x.lanes + 1) // 2
         x = b.op("smin", b.shuffle(x, x, range(half)), b.shuffle(x, x, range(x.lanes - half, x.lanes)))
     return x
 
 
-def emit_top_k(kernel: Kernel, body: Computation, hero: Instruction) -> None:
+def emit_top_k(kernel: Kernel, body: Computation, hero: Instruction, schedule: TopKSchedule) -> None:
     if hero.shape.arrays()[0].size == 0:
         return
     e, rows = Emitter(b := PhaseBuilder(kernel)), TopKRows(body, hero)
-    top = _TopK(e, rows)
-    shares = Shares(rows.dims, rows.length + _CANDIDATE_COST * top.k)
-    with shares.loop(e) as row:
+    _check(rows, schedule)
+    top, parallel = _TopK(e, rows, schedule), ParallelLoop(rows.dims, schedule.task_size)
+    with parallel.points(e) as row:
         top.select(row)
         with b.loop(0, top.k) as place:
-            rows.move(e, row, position_at(b, top.words, place), place)
-    b.add_phase(shares.tasks)
+            rows.move(e, row, position_at(b, top.entries, place), place)
+    b.add_phase(parallel.tasks)

@@ -1,0 +1,225 @@
+"""The heuristics that choose a loop nest's schedule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from hlo_tools.analysis.accesses import staged_row_dims
+from hlo_tools.analysis.affine import Index, Point, Var, flattened, index_of, vars_of
+from hlo_tools.analysis.index_maps import REDUCTIONS, dims_of, reduction_sizes
+from hlo_tools.backend.cpu.nest.columns import can_reduce_in_bands
+from hlo_tools.backend.cpu.nest.schedule import (
+    MAX_BODY_COPIES,
+    MAX_TILE,
+    Loop,
+    LoopNest,
+    NestSchedule,
+    instructions_under,
+    staged_instructions,
+)
+from hlo_tools.backend.cpu.nest.transposes import is_transposed_read
+from hlo_tools.backend.cpu.tasks import choose_task_count
+from hlo_tools.backend.emit.fusion.emitter import unstaged
+from hlo_tools.backend.emit.fusion.iteration_space import CHEAP_WORK, Axis, IterationSpace, LoopBody, most_runs
+from hlo_tools.backend.target import Target
+from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.sizes import ceil_div
+
+_SPLIT_NODES = 60  # how much code index-set splitting may add to remove the guards of pads and concatenates
+_WORTH_UNROLLING = 2_000_000  # simple operations; less does not repay four times the code
+_MOST_UNROLLED_WORK = 400  # at one point
+_MOST_INTERLEAVED = 6
+_MOST_INTERLEAVED_NODES = 200
+_MOST_RECOMPUTED_TERMS = 2048  # several tasks do not each compute a reduction that is longer than this
+_LEAST_TILED_ELEMENTS = 2048  # a smaller array does not repay the time to compile the shuffles
+_MOST_TILED_READS = 4
+# These two set the order of a sum, so they do not depend on the target's caches.
+_BAND = 16
+_BANDED_WIDTHS = range(64, 16385)  # narrower rows are one stream anyway, and wider accumulators would leave the cache
+_LEAST_TASK_COLUMNS = 512  # fewer make the streams too short, which is accepted only to give every core a task
+
+
+def choose_nest(
+    target: Target,
+    dims: Sequence[int],
+    body: Callable[[Point], LoopBody],
+    is_known: Callable[[Instruction, Point], bool] = lambda instr, point: False,
+    *,
+    parallel: bool,
+) -> NestSchedule:
+    """`is_known` tells the values that will have been computed before the nest."""
+    if 0 in dims:
+        return NestSchedule((), None, ())
+    space = IterationSpace(target, dims, body, is_known)
+    nest = _choose_loops(target, space, parallel=parallel)
+    roots = [instr for instr, _ in body(tuple(index_of(Var(size)) for size in dims)).roots]
+    rows = (_choose_row(target, instr) for instr in staged_instructions(instructions_under(roots)))
+    return NestSchedule(nest.loops, nest.band, tuple(rows))
+
+
+def _choose_row(target: Target, instr: Instruction) -> LoopNest:
+    count, plain = staged_row_dims(instr), unstaged(instr)
+    row_dims, dims = dims_of(instr)[:count], dims_of(instr)[count:]
+    row = tuple(index_of(Var(size)) for size in row_dims)
+
+    def is_hoisted(other: Instruction, point: Point) -> bool:
+        """Reductions and staged rows that depend only on the row are computed before it."""
+        row_count = staged_row_dims(other)
+        has_loops = row_count is not None or isinstance(other.op, REDUCTIONS)
+        return has_loops and other is not plain and vars_of(point[:row_count]) <= vars_of(row)
+
+    def body(point: Point) -> LoopBody:
+        return LoopBody([(plain, row + point)], [flattened(point, dims)])
+
+    space = IterationSpace(target, dims, body, is_hoisted)
+    return _choose_loops(target, space, parallel=False, repeats=math.prod(row_dims))
+
+
+def _choose_loops(target: Target, space: IterationSpace, *, parallel: bool, repeats: int = 1) -> LoopNest:
+    """The loops stay in row-major order. `repeats` says how often the whole nest runs."""
+    vector, interleaved = _vector_axis(space)
+    tile = None if interleaved else _tile_axis(space, vector)
+    band = _BAND if _is_column_reduction(space, vector) else None
+    steps = dict.fromkeys(space.axes, 1)
+    if vector:
+        steps[vector] = _tile_size(space) if tile else _vector_lanes(space, vector, repeats)
+    if tile:
+        steps[tile] = _tile_size(space)
+    if interleaved:
+        steps[interleaved] = interleaved.size
+    tasks = choose_task_count(space.cost(vector, interleaved=bool(interleaved)), target) if parallel else 1
+    task_sizes = _task_sizes(target, space, steps, tasks, vector if band else None)
+    splits = _splits(space, vector)
+    loops = (
+        Loop(
+            axis=number,
+            extent=axis.size,
+            kind="vector" if axis is vector else "tile" if axis is tile else "serial",
+            step=steps[axis],
+            task_size=task_sizes[axis],
+            splits=() if axis is interleaved else splits[axis],
+        )
+        for number, axis in enumerate(space.axes)
+    )
+    return LoopNest(tuple(loops), band)
+
+
+# Vectorisation
+
+
+def _vector_axis(space: IterationSpace) -> tuple[Axis | None, Axis | None]:
+    """The axis along the lanes, and a short last axis to unroll inside it. Rows are staged outside the vector loop."""
+    rows = [vars_of(row) for instr, row in space.trace.loops() if staged_row_dims(instr) is not None]
+    choices = [axis for axis in reversed(space.axes) if all(row.isdisjoint(axis.variables) for row in rows)]
+    cheapest = min([*choices, None], key=space.cost)
+    if choices[:2] == space.axes[::-1][:2] and _pays_to_interleave(space, cheapest):
+        return choices[1], choices[0]
+    return cheapest, None
+
+
+def _pays_to_interleave(space: IterationSpace, otherwise: Axis | None) -> bool:
+    """Whether to unroll a short last axis, such as the channels of an image, and vectorise the one before it."""
+    if len(space.axes) < 2:
+        return False
+    outer, inner = space.axes[-2:]
+    nodes = inner.size * len(space.trace.nodes)
+    if inner.size > _MOST_INTERLEAVED or outer.size < space.lanes or nodes > _MOST_INTERLEAVED_NODES:
+        return False
+    is_dense = all((at.stride(outer.step), at.stride(inner.step)) == (inner.size, 1) for at in space.stores)
+    return is_dense and space.cost(outer, interleaved=True) < space.cost(otherwise)
+
+
+def _vector_lanes(space: IterationSpace, axis: Axis, repeats: int) -> int:
+    """A reduction or a long formula is a chain of dependent operations. Several registers hide its latency."""
+    lanes = space.lanes
+    work = sum(cost for variables, cost in space.trace.work.items() if axis.step in variables)
+    if any(axis.step in outer and var.size >= 8 for var, outer in space.trace.outer.items()):
+        while lanes < 4 * space.lanes and 2 * lanes <= axis.size and space.is_cheap:
+            lanes *= 2
+    elif CHEAP_WORK <= work <= _MOST_UNROLLED_WORK and axis.size >= 32 * lanes:
+        lanes *= 4 if repeats * space.cost(axis) >= _WORTH_UNROLLING else 1
+    return min(lanes, axis.size)
+
+
+# Tiled transposes and column reductions
+
+
+def _tile_size(space: IterationSpace) -> int:
+    return min(max(space.lanes, 4), MAX_TILE)
+
+
+def _tile_axis(space: IterationSpace, vector: Axis | None) -> Axis | None:
+    """The axis along which those reads are contiguous that would otherwise be gathers."""
+    size = _tile_size(space)
+    if vector is None or space.trace.outer or vector.size < size or vector.step.runs < _LEAST_TILED_ELEMENTS:
+        return None
+    for axis in reversed(space.axes):
+        reads = sum(is_transposed_read(access, axis.step, vector.step) for access in space.trace.accesses)
+        if axis.size >= size and 0 < reads <= _MOST_TILED_READS:
+            return axis
+    return None
+
+
+def _is_column_reduction(space: IterationSpace, vector: Axis | None) -> bool:
+    """Whether the nest has just one reduction, whose columns are long and lie side by side along the lanes."""
+    loops = space.trace.loops()
+    if vector is None or vector is not space.axes[-1] or vector.size not in _BANDED_WIDTHS or len(loops) != 1:
+        return False
+    instr, point = loops[0]
+    if not can_reduce_in_bands(instr) or vector.step not in vars_of(point):
+        return False
+    reduced = [var for var in space.trace.outer if var.size > 1]
+    is_tall = bool(reduced) and math.prod(reduction_sizes(instr)) > 2 * _BAND
+    return is_tall and any((offset.stride(reduced[-1]) or 0) >= _BANDED_WIDTHS.start for offset in space.offsets)
+
+
+# Tasks
+
+
+def _task_sizes(
+    target: Target, space: IterationSpace, steps: dict[Axis, int], tasks: int, columns: Axis | None
+) -> dict[Axis, int]:
+    """Divide the outermost axes first, until there are about that many tasks."""
+    sizes, parallel_depth = {}, _parallel_depth(space)
+    for depth, axis in enumerate(space.axes):
+        iterations = ceil_div(axis.size, steps[axis])
+        parts = min(iterations, max(tasks, 1)) if depth < parallel_depth else 1
+        if axis is columns:
+            parts = min(parts, max(target.cores, axis.size // _LEAST_TASK_COLUMNS))
+        sizes[axis] = min(ceil_div(iterations, parts) * steps[axis], axis.size)
+        tasks = round(tasks / parts)
+    return sizes
+
+
+def _parallel_depth(space: IterationSpace) -> int:
+    """Dividing a loop inside the one that holds a reduction makes every task recompute it. Only a short one may be."""
+    outers = space.trace.outer
+    long = [outer for var, outer in outers.items() if var.runs > _MOST_RECOMPUTED_TERMS * most_runs(outer)]
+    return min(map(space.depth, long), default=len(space.axes))
+
+
+# Index-set splitting
+
+
+def _splits(space: IterationSpace, vector: Axis | None) -> dict[Axis, tuple[int, ...]]:
+    trace, found, copies = space.trace, {}, 1
+    for axis in reversed(space.axes):
+        seams = _sign_changes(trace.seams, axis)
+        # Between two seams only one operand of a concatenate is left, so splitting there adds little code.
+        size = len(trace.nodes) / (len(seams) + 1)
+        most_nodes = min(len(trace.nodes) + _SPLIT_NODES, size * (MAX_BODY_COPIES // _MOST_INTERLEAVED))
+        both = seams | _sign_changes(trace.positions, axis) if axis is vector and axis.size >= 64 else seams
+        splits = next((x for x in (both, seams) if copies * (len(x) + 1) * size <= most_nodes), set())
+        copies *= len(splits) + 1
+        found[axis] = tuple(sorted(splits))
+    return found
+
+
+def _sign_changes(guards: Sequence[Index], axis: Axis) -> set[int]:
+    """The positions along the axis at which a guard that depends on nothing else changes its sign."""
+    positions = set()
+    for guard in guards:
+        if len(axis.variables) == len(guard.terms) == 1 and (factor := guard.terms.get(axis.step)):
+            positions.add(-(guard.constant // factor) if factor > 0 else guard.constant // -factor + 1)
+    return {position for position in positions if 0 < position < axis.size}

@@ -1,0 +1,73 @@
+"""Tiled transposes. Where a read has a large stride along the lanes, square tiles are transposed in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from hlo_tools.analysis.accesses import Access, Node, Trace
+from hlo_tools.analysis.affine import Index, Var, index_of
+from hlo_tools.backend.emit.fusion.emitter import Emitter
+from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE, Array
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.ir import ops
+
+_MOST_STACK_BYTES = 16384  # threads have small stacks, so further tiles are kept in scratch memory
+
+
+def is_transposed_read(access: Access, row: Var, lane: Var) -> bool:
+    """Whether it is contiguous from one row of a tile to the next, and would be a gather along the lanes."""
+    if not isinstance(access.instr.op, ops.Parameter) or access.instr.array.type.is_complex:
+        return False
+    in_range, stride = all(map(Index.within, access.point, access.instr.array.dims)), access.offset.stride(lane)
+    return in_range and access.offset.stride(row) == 1 and abs(stride or 0) > MAX_SHUFFLED_STRIDE
+
+
+class TileTransposer:
+    def __init__(self, e: Emitter) -> None:
+        self.e = e
+        self._bytes = 0
+
+    @contextmanager
+    def row_loop(self, row: Var, roots: Callable[[Index], list[Node]]) -> Iterator[Index]:
+        """A loop over the rows of a tile, in which transposed reads come from copies. An edge tile may gather them."""
+        e = self.e
+        lanes, tiles = e.lanes(row.size), []
+        if row.size >= 4 and row.size.bit_count() == 1:
+            (lane,) = lanes.vars
+            accesses = Trace(roots(index_of(row)), e.is_known).accesses
+            tiles = [(x, self._transposed_copy(x, row, lane)) for x in accesses if is_transposed_read(x, row, lane)]
+        with e.b.loop(0, row.size) as counter:
+            index = e.assign(row, counter)
+            for access, tile in tiles:
+                e.remember(access.instr, access.point, e.load(tile, (index, lanes)))
+            yield index
+
+    def _transposed_copy(self, access: Access, row: Var, lane: Var) -> Array:
+        e, shape, size, stride = self.e, access.instr.array, row.size, access.offset.terms[lane]
+        corner, lanes = access.offset - index_of(row) - index_of(lane) * stride, index_of(lane)
+        source = e.operand(access.instr)._replace(dims=(shape.size,))
+        offsets = (corner + lanes + n * stride for n in range(size))
+        columns = [e.load(source, (Index(at.terms, at.constant, (0, shape.size - 1)),))[0] for at in offsets]
+        tile = Array(self._allocate(size * size * shape.type.itemsize), shape.type, (size * size,))
+        for n, vector in enumerate(transposed(e.b, columns)):
+            e.store(tile, (lanes + n * size,), (vector,))
+        return tile._replace(dims=(size, size))
+
+    def _allocate(self, nbytes: int) -> Value:
+        self._bytes += nbytes
+        return self.e.b.stack(nbytes) if self._bytes <= _MOST_STACK_BYTES else self.e.b.scratch(nbytes)
+
+
+def transposed(b: LoopBuilder, rows: Sequence[Value]) -> list[Value]:
+    """Transpose a square whose size is a power of two: swap its off-diagonal quarters, then theirs, and so on."""
+    result, size = list(rows), len(rows)
+    for distance in (1 << power for power in reversed(range(size.bit_length() - 1))):
+        low = [n + size - distance if n & distance else n for n in range(size)]
+        high = [n + distance for n in low]
+        for n in range(size):
+            if not n & distance:
+                x, y = result[n], result[n + distance]
+                result[n], result[n + distance] = b.shuffle(x, y, low), b.shuffle(x, y, high)
+    return result
