@@ -11,9 +11,8 @@ from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.formats.text.pieces import read_piece
 from hlo_tools.ir import instruction, ops
 from hlo_tools.ir.attributes import Direction
-from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.graph import Computation, Instruction
-from hlo_tools.ir.op import OPCODES, Op
+from hlo_tools.ir.op import OPCODES, Op, fields_of
 from hlo_tools.ir.operators import matrix_product
 from hlo_tools.ir.shapes import Shape
 

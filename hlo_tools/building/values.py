@@ -12,9 +12,8 @@ import numpy as np
 from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.formats.text.pieces import read_piece
 from hlo_tools.ir.attributes import OperandAlias, PadDim, Precision, ReplicaGroups, SliceDim, WindowDim
-from hlo_tools.ir.fields import Field, fields_of
 from hlo_tools.ir.graph import Computation
-from hlo_tools.ir.op import Op
+from hlo_tools.ir.op import Field, Op, fields_of
 from hlo_tools.ir.plain import literal_of
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.types import S64

@@ -2,7 +2,7 @@
 
 Values:     `types`, `shapes`, `literal`; `floats` encodes the narrow floats, and `arrays` pads NumPy's.
 Sizes:      `sizes` rounds them, and `reshapes` says which dimensions a reshape regroups.
-Opcodes:    `op` is their base and `ops` declares them; `attributes` and `fields` describe what they carry.
+Opcodes:    `op` is their base and `ops` declares them; `attributes` describes what they carry.
 Graphs:     `instruction`, `graph`, `module`, with `general_attributes`; `sources` and `entries` read their notes.
 Building:   `builder`; formulas use the operators of `instruction`, whose shape rules are in `operators`, and the
             functions of `arithmetic`. `replacing` and `plain` serve users and plug-ins.

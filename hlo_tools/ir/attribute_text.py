@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from hlo_tools.ir.attributes import DimLabels, OperandAlias, PadDim, ReplicaGroups, SliceDim, WindowDim
-from hlo_tools.ir.fields import Field, fields_of
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.literal_text import literal_text
-from hlo_tools.ir.op import Keyword, Op
+from hlo_tools.ir.op import Field, Keyword, Op, fields_of
 from hlo_tools.ir.ops.unknown import Unknown
 from hlo_tools.ir.shapes import ArrayShape, BufferShape, Shape, TupleShape, braces
 from hlo_tools.ir.strings import quote

@@ -7,7 +7,8 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 from hlo_tools.errors import ShapeError
 from hlo_tools.ir.shapes import ArrayShape, Shape, compatible
@@ -162,3 +163,31 @@ def opcode(name: str, *, traits: int = 0) -> Callable[[_OpClass], _OpClass]:
 
 
 attributes(Op)
+
+
+class Field(NamedTuple):
+    """An op's attribute, as readers and printers see it."""
+
+    name: str
+    type: str  # the annotation, less `| None`; it decides the syntax
+    default: Any
+    always_printed: bool
+
+    @property
+    def required(self) -> bool:
+        return self.default is dataclasses.MISSING
+
+
+def fields_of(op_class: type) -> dict[str, Field]:
+    """By name, in the order of their declaration."""
+    return _cached_fields(op_class)
+
+
+@cache
+def _cached_fields(op_class: type) -> dict[str, Field]:
+    return {
+        field.name: Field(
+            field.name, str(field.type).removesuffix(" | None"), field.default, "always_printed" in field.metadata
+        )
+        for field in dataclasses.fields(op_class)
+    }

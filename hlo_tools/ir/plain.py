@@ -9,9 +9,8 @@ import numpy as np
 from hlo_tools.errors import HloError
 from hlo_tools.ir.attribute_text import attribute_texts
 from hlo_tools.ir.attributes import DimLabels, ReplicaGroups
-from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.literal import Literal
-from hlo_tools.ir.op import Keyword
+from hlo_tools.ir.op import Keyword, fields_of
 from hlo_tools.ir.ops.unknown import Unknown
 from hlo_tools.ir.types import ELEMENT_TYPES, ElementType, type_of
 

@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from hlo_tools.errors import Place, UnsupportedError, nearest_hint
 from hlo_tools.ir import ops
-from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.general_attributes import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.op import OPCODES
+from hlo_tools.ir.op import OPCODES, fields_of
 
 # Fields of a proto are kept as attributes whose values are strings. The rest of the name lists numbers, or a name.
 BINARY_FIELDS, TEXT_FIELD = "proto_field_", "proto_text_"

@@ -11,9 +11,8 @@ from hlo_tools.formats.proto.schema import message_class
 from hlo_tools.formats.proto.unknown_fields import DESCRIPTIVE, HARMLESS
 from hlo_tools.formats.text.spellings import ALTERNATIVE_ATTRIBUTES, COMPRESSION, class_with
 from hlo_tools.ir import types
-from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.general_attributes import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
-from hlo_tools.ir.op import OPCODES
+from hlo_tools.ir.op import OPCODES, fields_of
 from tests.generators.instructions import random_instruction
 from tests.support import needs_xla
 

@@ -6,8 +6,7 @@ import hlo_tools
 from hlo_tools.errors import HloError
 from hlo_tools.formats.text.attributes import READERS
 from hlo_tools.ir import ops
-from hlo_tools.ir.fields import fields_of
-from hlo_tools.ir.op import OPCODES
+from hlo_tools.ir.op import OPCODES, fields_of
 from hlo_tools.ir.verifier import verify_edits
 
 PRELUDE = """

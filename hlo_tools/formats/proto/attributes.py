@@ -21,8 +21,7 @@ from hlo_tools.formats.proto.shardings import read_sharding, sharding_fields
 from hlo_tools.formats.text import shardings
 from hlo_tools.formats.text.attributes import read_pairs
 from hlo_tools.ir import attributes as values
-from hlo_tools.ir.fields import Field, fields_of
-from hlo_tools.ir.op import Keyword
+from hlo_tools.ir.op import Field, Keyword, fields_of
 
 
 class Codec(NamedTuple):

@@ -15,10 +15,9 @@ from hlo_tools.formats.proto.shardings import read_sharding
 from hlo_tools.formats.proto.unknown_fields import has_unknown_fields, kept_fields
 from hlo_tools.formats.text.spellings import COMPRESSION, OLD_OPCODES, OPCODE, class_with
 from hlo_tools.ir import ops
-from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import FileLocation, Module, ParameterAlias, StackFrame, StackFrames
-from hlo_tools.ir.op import OPCODES, Op
+from hlo_tools.ir.op import OPCODES, Op, fields_of
 from hlo_tools.ir.shapes import ArrayShape, Signature
 from hlo_tools.ir.unknowns import remarks_on_unknowns
 

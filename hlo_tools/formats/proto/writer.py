@@ -17,11 +17,10 @@ from hlo_tools.formats.proto.shardings import sharding_fields
 from hlo_tools.formats.proto.unknown_fields import no_place_for, restore_fields
 from hlo_tools.formats.text import parse_module
 from hlo_tools.ir import ops
-from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.general_attributes import COMPUTATION_ATTRIBUTES, HEADER_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module, StackFrames
-from hlo_tools.ir.op import Op
+from hlo_tools.ir.op import Op, fields_of
 from hlo_tools.ir.shapes import ArrayShape, Signature
 from hlo_tools.ir.strings import unquote
 from hlo_tools.sharding.device_order import MAX_DEVICES

@@ -15,10 +15,9 @@ from hlo_tools.formats.text.grammar import InstructionSyntax, integer, parse_pie
 from hlo_tools.formats.text.lexer import TextError, Token
 from hlo_tools.formats.text.literals import read_literal
 from hlo_tools.ir import ops
-from hlo_tools.ir.fields import fields_of
 from hlo_tools.ir.general_attributes import INSTRUCTION_ATTRIBUTES
 from hlo_tools.ir.graph import Computation, Instruction
-from hlo_tools.ir.op import OPCODES, Op
+from hlo_tools.ir.op import OPCODES, Op, fields_of
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 
 _COMMENT = lexer.pattern(lexer.COMMENT)
