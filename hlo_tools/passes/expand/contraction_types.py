@@ -1,4 +1,4 @@
-"""Dots and convolutions in the types that a kernel sums: it converts both factors to the type of its sums."""
+"""Dots and convolutions in the types that a kernel sums: it converts both operands to the type of its sums."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ def sum_before_narrowing(instr: Instruction, b: Builder) -> Instruction | None:
     return b.convert(b.emit(instr.op, *instr.operands, shape=instr.array.with_type(wide)), instr.array.type)
 
 
-def _holds(sums: ElementType, factor: ElementType) -> bool:
+def _holds(sums: ElementType, operand: ElementType) -> bool:
     """Integer sums wrap, so it makes no difference when an integer is narrowed."""
-    if not factor.is_inexact:
+    if not operand.is_inexact:
         return True
-    return sums.is_inexact and sums.is_complex >= factor.is_complex and sums.real.bits >= factor.real.bits
+    return sums.is_inexact and sums.is_complex >= operand.is_complex and sums.real.bits >= operand.real.bits
 
 
 @RULES.rule(ops.Dot, ops.Convolution)
@@ -45,7 +45,7 @@ def multiply_by_parts(instr: Instruction, b: Builder) -> Instruction | None:
     def product(x: Instruction, y: Instruction) -> Instruction:
         return b.emit(instr.op, x, y, shape=instr.array.with_type(type.real))
 
-    factors = [b.convert(x, type) for x in instr.operands]
-    (p, q), (r, s) = ((b.emit(ops.Real(), x), b.emit(ops.Imag(), x)) for x in factors)
+    operands = [b.convert(x, type) for x in instr.operands]
+    (p, q), (r, s) = ((b.emit(ops.Real(), x), b.emit(ops.Imag(), x)) for x in operands)
     real = b.emit(ops.Subtract(), product(p, r), product(q, s))
     return b.emit(ops.Complex(), real, b.emit(ops.Add(), product(p, s), product(q, r)))

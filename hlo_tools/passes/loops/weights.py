@@ -83,20 +83,20 @@ def _pays(dot: Instruction[ops.Dot], side: int) -> bool:
 
 def _panels(b: Builder, weights: Instruction, dims: DotDimensions) -> Instruction:
     """As [panel, summed dimensions..., column of the panel]. Zeros fill the last panel."""
-    type, depth = weights.array.type, [weights.array.dims[d] for d in dims.summed]
-    width, columns = PANEL_BYTES // type.itemsize, weights.array.size // math.prod(depth)
-    matrix = b.reshape(b.transpose(weights, dims.summed + dims.free), [*depth, columns])
+    type, k_dims = weights.array.type, [weights.array.dims[d] for d in dims.summed]
+    width, columns = PANEL_BYTES // type.itemsize, weights.array.size // math.prod(k_dims)
+    matrix = b.reshape(b.transpose(weights, dims.summed + dims.free), [*k_dims, columns])
     if columns % width:
-        padding = [*(PadDim(0, 0, 0) for _ in depth), PadDim(0, -columns % width, 0)]
+        padding = [*(PadDim(0, 0, 0) for _ in k_dims), PadDim(0, -columns % width, 0)]
         matrix = b.pad(matrix, b.constant(type, 0), padding)
-    cut = b.reshape(matrix, [*depth, ceil_div(columns, width), width])
-    return b.transpose(cut, [len(depth), *range(len(depth)), len(depth) + 1])
+    cut = b.reshape(matrix, [*k_dims, ceil_div(columns, width), width])
+    return b.transpose(cut, [len(k_dims), *range(len(k_dims)), len(k_dims) + 1])
 
 
 def _use_panels(dot: Instruction[ops.Dot], side: int, panels: Instruction) -> None:
     b, other, dims = Builder(parent_of(dot), dot), dot.operands[1 - side], dot_dimensions(dot, 1 - side)
-    count, *depth, width = panels.array.dims
-    op = dot.op.replace(lhs_contracting_dims=dims.summed, rhs_contracting_dims=tuple(range(1, len(depth) + 1)))
+    count, *k_dims, width = panels.array.dims
+    op = dot.op.replace(lhs_contracting_dims=dims.summed, rhs_contracting_dims=tuple(range(1, len(k_dims) + 1)))
     rows = [other.array.dims[d] for d in dims.free]
     product = b.emit(op, other, panels, shape=dot.array.with_dims([*rows, count, width]))
     product = b.slice(b.reshape(product, [*rows, count * width]), len(rows), 0, dot.array.size // math.prod(rows))

@@ -40,15 +40,18 @@ _MAX_SPLIT_TASKS = 64
 _MAX_PARTIAL_SUM_BYTES = 512 * 1024
 
 # Packing does not pay for an operand whose elements are hardly used again.
-_FEW_ROWS = 12  # use each element of the rhs
-_FEW_COLUMNS = 16  # use each element of the lhs
+_FEW_ROWS = 12  # up to this MC, the rhs is read in place if it can be
+_FEW_COLUMNS = 16  # up to this NC, so is the lhs
 
 # The order of a sum may not depend on the target's cores, so it is chosen for all of these counts alike.
 _CORE_COUNTS = (1, 2, 4, 8, 16)
-_LEAST_GAIN = 1.05  # of blocks for one core count over those that suit any; less is within the error of the estimates
+# Blocks fitted to the target replace that choice only if this much quicker. Less is within the error of the estimates.
+_LEAST_GAIN = 1.05
 
 
 class _Candidate(NamedTuple):
+    """One way to block and split the GEMM, with its estimated time."""
+
     cycles: float
     tasks: int
     split_k: int
@@ -114,15 +117,10 @@ def _choose_summation_order(c: Contraction, hero: Instruction, target: Target) -
     result, lanes = flattened(c.result, hero.array.dims), target.lanes(c.accumulator.itemsize)
 
     def candidates(model: GemmCostModel) -> Iterator[_Candidate]:
-        m_blocks = _m_blocks(model)
-        for n in _n_blocks(model, generic):
-            fitting = operand_budget(generic) // (n.size * model.itemsize)
-            for k in _blocks(model.contraction.k, [min(limit, fitting) for limit in _K_LIMITS], 1):
-                for gemm in (BlockedGemm(model.contraction, m, n, k) for m in m_blocks):
-                    if _fits_l2(gemm, generic):
-                        work = _work(model, gemm, generic)
-                        for split_k in _split_ks(gemm):
-                            yield _Candidate(*work.divided(split_k, _CORE_COUNTS), split_k, gemm, model)
+        for gemm in _blockings(model, generic):
+            work = _work(model, gemm, generic)
+            for split_k in _split_ks(work.output_blocks, gemm):
+                yield _Candidate(*work.divided(split_k, _CORE_COUNTS), split_k, gemm, model)
 
     models = GemmCostModel(c, lhs, rhs, result, lanes), GemmCostModel(c.swapped(), rhs, lhs, result, lanes)
     return min((x for model in models for x in candidates(model)), key=lambda x: x.cycles)
@@ -137,9 +135,19 @@ def _fit_to_target(portable: _Candidate, target: Target) -> _Candidate:
 
     m_blocks = _m_blocks(model)
     gemms = [portable.gemm._replace(m=m, n=n) for n in _n_blocks(model, target) for m in m_blocks]
-    fitting = [gemm for gemm in gemms if _fits_l2(gemm, target)] or gemms[-1:]
+    fitting = [gemm for gemm in gemms if _fits_l2(gemm, target)] or gemms[-1:]  # or else the smallest
     best, incumbent = min(map(estimated, fitting), key=lambda x: x.cycles), estimated(portable.gemm)
     return incumbent if _fits_l2(portable.gemm, target) and incumbent.cycles <= best.cycles * _LEAST_GAIN else best
+
+
+def _blockings(model: GemmCostModel, target: Target) -> Iterator[BlockedGemm]:
+    m_blocks = _m_blocks(model)
+    for n in _n_blocks(model, target):
+        longest = operand_budget(target) // (n.size * model.itemsize)
+        for k in _blocks(model.contraction.k, [min(limit, longest) for limit in _K_LIMITS], 1):
+            for m in m_blocks:
+                if _fits_l2(gemm := BlockedGemm(model.contraction, m, n, k), target):
+                    yield gemm
 
 
 def _work(model: GemmCostModel, gemm: BlockedGemm, target: Target) -> GemmWork:
@@ -153,9 +161,10 @@ def _fits_l2(gemm: BlockedGemm, target: Target) -> bool:
     return gemm.k.size * row_bytes <= operand_budget(target) and gemm.m.size * row_bytes <= target.l2_bytes // 2
 
 
-def _split_ks(gemm: BlockedGemm) -> list[int]:
-    """1, and further powers of two if the result has too few blocks to occupy many cores."""
-    blocks = gemm.output_blocks
+def _split_ks(blocks: int, gemm: BlockedGemm) -> list[int]:
+    """1, and further powers of two if there are too few output blocks to occupy many cores."""
+    if 2 * blocks > _MAX_SPLIT_TASKS:
+        return [1]
     result_bytes = blocks * gemm.m.size * gemm.n.size * gemm.contraction.accumulator.itemsize
     most = min(gemm.k.count, _MAX_SPLIT_TASKS // blocks, _MAX_PARTIAL_SUM_BYTES // result_bytes)
     return [1 << power for power in range(max(most, 1).bit_length())]
@@ -189,6 +198,7 @@ def _block_within(loops: Loops, limit: int, tile: int) -> CacheBlock:
     return CacheBlock.of(extents)
 
 
+@lru_cache(maxsize=1024)
 def _least_wasteful_extent(size: int, most: int, inner: int, tile: int) -> int:
     """For a loop with `inner` elements in each iteration. Overlapping blocks and overhanging tiles both waste work."""
     unit, fewest = tile // math.gcd(inner, tile), ceil_div(size, most)

@@ -56,14 +56,15 @@ class OperandReads(NamedTuple):
 class GemmWork(NamedTuple):
     """The cycles of a blocked GEMM, before they are divided among tasks."""
 
-    gemm: BlockedGemm
+    output_blocks: int
+    k_blocks: int
     block_product: float  # to pack and multiply one block of each operand
     epilogue: float  # for the whole result
 
     def divided(self, split_k: int, core_counts: tuple[int, ...]) -> tuple[float, int]:
         """The elapsed cycles, as the mean over processors with these numbers of cores; and the number of tasks."""
-        parts = self.gemm.output_blocks * split_k
-        cycles = parts * ceil_div(self.gemm.k.count, split_k) * self.block_product + self.epilogue
+        parts = self.output_blocks * split_k
+        cycles = parts * ceil_div(self.k_blocks, split_k) * self.block_product + self.epilogue
         tasks = max(1, min(parts, _MAX_TASKS, int(cycles // _LEAST_TASK)))
         second_phase = _SECOND_PHASE + split_k * self.epilogue if split_k > 1 else 0
         return cycles * _busiest_share(tasks, core_counts) + second_phase, tasks
@@ -87,19 +88,19 @@ class GemmCostModel:
         )
 
     def work(self, gemm: BlockedGemm, tiles: tuple[RegisterTile, ...], target: Target) -> GemmWork:
-        m, n, k = gemm.m.size, gemm.n.size, gemm.k.size
+        m, n, k, blocks = gemm.m.size, gemm.n.size, gemm.k.size, gemm.output_blocks
         tile_count, iteration = _microkernel_cycles(tiles, m, ceil_div(n, self.lanes))
         if self.lhs_k_run == 1 and k * (m + n) * self.itemsize > 4 * target.l1_bytes:
             iteration += tile_count * _STRIDED_LHS
         producers = (m * self.lhs.operations + n * self.rhs.operations) / self.lanes / 2
         per_k = iteration + m * self._lhs_element(m, k, target) + n * self._rhs_element(n) + producers
-        epilogue = gemm.output_blocks * m * n * self._copy(self.result_run, n, _GATHERED_ELEMENT)
-        return GemmWork(gemm, k * per_k + tile_count * _TILE_OVERHEAD + _BLOCK_OVERHEAD, epilogue)
+        epilogue = blocks * m * n * _copy_cycles(self.result_run, n, self.lanes)
+        return GemmWork(blocks, gemm.k.count, k * per_k + tile_count * _TILE_OVERHEAD + _BLOCK_OVERHEAD, epilogue)
 
     def _lhs_element(self, m: int, k: int, target: Target) -> float:
         if self.lhs_k_run == 1:
-            return self._copy(self.lhs_m_run, m, _GATHERED_ELEMENT)
-        cycles = self._copy(self.lhs_k_run, k, _GATHERED_ELEMENT)
+            return _copy_cycles(self.lhs_m_run, m, self.lanes)
+        cycles = _copy_cycles(self.lhs_k_run, k, self.lanes)
         if self.lhs.is_view:
             return cycles / 4  # it is read in place, while the microkernel computes
         if self.has_windows:
@@ -108,13 +109,15 @@ class GemmCostModel:
 
     def _rhs_element(self, n: int) -> float:
         strided = _TRANSPOSED_ELEMENT if min(self.rhs_k_run, n) >= self.lanes else _GATHERED_ELEMENT
-        return self._copy(self.rhs_n_run, n, strided) / (4 if self.is_prepacked else 1)
+        return _copy_cycles(self.rhs_n_run, n, self.lanes, strided) / (4 if self.is_prepacked else 1)
 
-    def _copy(self, run: int, extent: int, strided: float) -> float:
-        """For each element, when `extent` of a run are wanted. At most `strided`, the cost of scalar loads."""
-        piece = min(run, extent)
-        cycles = _VECTOR_COPY * ceil_div(piece, self.lanes) + _PREFETCH_MISS * (piece < run)
-        return min(strided, cycles / piece)
+
+@lru_cache(maxsize=1024)
+def _copy_cycles(run: int, extent: int, lanes: int, strided: float = _GATHERED_ELEMENT) -> float:
+    """For each element, when `extent` of a run are wanted. At most `strided`, the cost without contiguous loads."""
+    piece = min(run, extent)
+    cycles = _VECTOR_COPY * ceil_div(piece, lanes) + _PREFETCH_MISS * (piece < run)
+    return min(strided, cycles / piece)
 
 
 def _contiguous_run(offsets: Sequence[Index], loops: Loops) -> int:

@@ -28,7 +28,10 @@ class RegisterTile:
 
 @dataclass(frozen=True)
 class GemmSchedule(Schedule):
-    """`k_block` and `split_k` fix the order of each sum. No other field changes the rounding of a result."""
+    """`k_block` and `split_k` fix the order of each sum. No other field changes the rounding of a result.
+
+    The loop nests that pack the operands and run the epilogue are not listed: their schedules follow from the blocks.
+    """
 
     kind = "gemm"
 
