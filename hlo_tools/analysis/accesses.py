@@ -24,7 +24,7 @@ class Access(NamedTuple):
 
 
 def element_cost(instr: Instruction) -> float:
-    """About how many simple operations one element takes, or one step of a fold."""
+    """About how many simple operations one element takes, or one step of a reduction."""
     op = instr.op
     if isinstance(op, REDUCTIONS):
         return sum(map(element_cost, op.callees[0])) if op.callees else 1
@@ -69,7 +69,7 @@ class Trace:
         self.nodes = post_order(roots, self._expand)
 
     def loops(self) -> list[Node]:
-        """The folds and the staged rows, each after those that it needs. A row's point has only its first indices."""
+        """Reductions and staged rows, each after those that it needs. A row's point has only its first indices."""
         found: dict[Node, None] = {}
         for instr, point in self.nodes:
             if (row_dims := staged_row_dims(instr)) is not None:

@@ -1,6 +1,6 @@
 """The arithmetic and the memory traffic of instructions, counted as XLA's cost analysis counts them.
 
-There are three differences. A loop counts as often as it turns, where that is known. A tuple costs nothing, since it
+There are three differences. A loop counts once per iteration, if their number is known. A tuple costs nothing, since it
 only names its parts. And a gather or a scatter in a fusion touches only the elements that it would touch outside one.
 """
 
@@ -143,9 +143,9 @@ def _flops(instr: Instruction) -> int:
     op, operands = instr.op, instr.operands
     match op:
         case ops.Dot() | ops.ScaledDot() | ops.RaggedDot():
-            depth = math.prod(abs(operands[0].array.dims[d]) for d in op.lhs_contracting_dims)
+            k = math.prod(abs(operands[0].array.dims[d]) for d in op.lhs_contracting_dims)
             is_shared = isinstance(op, ops.RaggedDot) and op.lhs_ragged_dims[0] in op.lhs_contracting_dims
-            return 2 * _size(instr) * depth // (max(instr.array.dims[0], 1) if is_shared else 1)  # among the groups
+            return 2 * _size(instr) * k // (max(instr.array.dims[0], 1) if is_shared else 1)  # among the groups
         case ops.Convolution():
             return 2 * _convolution_products(instr)
         case ops.Sort():

@@ -1,4 +1,4 @@
-"""Recognising a reduce-window that is a cumulative fold, which is how JAX writes `cumsum` and its kin."""
+"""Recognising a reduce-window that is a cumulative reduction, which is how JAX writes `cumsum` and its kin."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SHORT_IN_ORDER = 32  # likewise for any other reducer; this far, it also need n
 
 
 class Scan(NamedTuple):
-    """Each result folds the elements along `dimension` up to its own, or from its own on if `is_reverse`."""
+    """Each result reduces the elements along `dimension` up to its own, or from its own on if `is_reverse`."""
 
     dimension: int
     is_reverse: bool

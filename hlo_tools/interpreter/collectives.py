@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlo_tools.interpreter.combiners import Reducer, fold
+from hlo_tools.interpreter.combiners import Reducer, tree_reduce
 from hlo_tools.interpreter.control import with_context
 from hlo_tools.interpreter.rules import PreparedRule, Run, Value, evaluates, flatten, one_or_tuple, prepares, unflatten
 from hlo_tools.ir import ops
@@ -58,7 +58,7 @@ def prepare_reduction(instr: Instruction[Reducing]) -> PreparedRule:
         if len(stacks[0]) == 1:
             return [x[0, ...] for x in stacks]
         load, combine, store = Reducer.of(run, op.to_apply)
-        return [store(fold(combine, load([x])))[0] for x in stacks]
+        return [store(tree_reduce(combine, load([x])))[0] for x in stacks]
 
     def reduce(run: Run, *operands: Array) -> Value:
         device, group = run.device, members(op, run.device)

@@ -62,7 +62,7 @@ def each(arrays: Arrays, index: Any) -> list[Array]:
     return [x[index] for x in arrays]
 
 
-def fold(combine: Combine, arrays: Arrays) -> Arrays:
+def tree_reduce(combine: Combine, arrays: Arrays) -> Arrays:
     """Combine along the first dimension, which is not empty, as a tree of neighbours."""
     leftovers = []
     while (count := len(arrays[0])) > 1:
@@ -75,7 +75,7 @@ def fold(combine: Combine, arrays: Arrays) -> Arrays:
     return total
 
 
-def fold_windows(combine: Combine, arrays: Arrays, size: int, dilation: int) -> Arrays:
+def reduce_windows(combine: Combine, arrays: Arrays, size: int, dilation: int) -> Arrays:
     """Combine each window along the first dimension. Runs of 1, 2, 4, ... elements are shared among the windows."""
     places = len(arrays[0]) - (size - 1) * dilation
     total: Arrays = ()
@@ -100,13 +100,13 @@ def combine_at(run: Run, computation: Computation, results: Arrays, targets: Arr
         return
     order = np.argsort(targets, kind="stable")
     targets, updates = targets[order], each(updates, order)
-    turns = np.arange(len(targets)) - np.searchsorted(targets, targets)  # how many updates reach the target earlier
-    while all(cls in _ASSOCIATIVE for cls in plain) and turns.any():  # halve each target's updates
-        second = np.flatnonzero(turns % 2)
+    rounds = np.arange(len(targets)) - np.searchsorted(targets, targets)  # how many updates reach the target earlier
+    while all(cls in _ASSOCIATIVE for cls in plain) and rounds.any():  # halve each target's updates
+        second = np.flatnonzero(rounds % 2)
         _assign(updates, second - 1, run.apply(computation, *each(updates, second - 1), *each(updates, second)))
-        first = turns % 2 == 0
-        targets, updates, turns = targets[first], each(updates, first), turns[first] // 2
-    for chosen in np.split(np.argsort(turns, kind="stable"), np.cumsum(np.bincount(turns))[:-1]):
+        first = rounds % 2 == 0
+        targets, updates, rounds = targets[first], each(updates, first), rounds[first] // 2
+    for chosen in np.split(np.argsort(rounds, kind="stable"), np.cumsum(np.bincount(rounds))[:-1]):
         places = targets[chosen]
         _assign(results, places, run.apply(computation, *each(results, places), *each(updates, chosen)))
 

@@ -176,16 +176,16 @@ def _correlate(x: Array, weights: Array, window: Sequence[WindowDim]) -> Array:
 
     x is [group, batch, spatial..., feature], weights [group, patch, output], the sums [group, batch, place..., output].
     """
-    groups, depth, outputs = weights.shape
+    groups, k, outputs = weights.shape
     dims = (x.shape[1], *windows.places(x.shape[2:-1], window))
     sums = np.zeros((groups, *dims, outputs), np.result_type(x, weights))
-    if not sums.size or not depth:
+    if not sums.size or not k:
         return sums
     patches = sliding_window_view(x, [w.span for w in window], range(2, x.ndim - 1))  # type: ignore[call-overload]
     steps = [1, 1, *(w.stride for w in window), *(w.rhs_dilate for w in window), 1]
     patches = np.moveaxis(patches, x.ndim - 1, -1)[tuple(slice(None, None, step) for step in steps)]
-    outer = next((d for d in range(len(dims)) if groups * depth * math.prod(dims[d:]) <= _PATCH_ELEMENTS), len(dims))
+    outer = next((d for d in range(len(dims)) if groups * k * math.prod(dims[d:]) <= _PATCH_ELEMENTS), len(dims))
     for index in np.ndindex(dims[:outer]):
         block = (slice(None), *index)
-        sums[block] = _matmul(patches[block].reshape(groups, -1, depth), weights).reshape(sums[block].shape)
+        sums[block] = _matmul(patches[block].reshape(groups, -1, k), weights).reshape(sums[block].shape)
     return sums

@@ -114,5 +114,5 @@ def complex_power(x: Array, y: Array) -> Array:
 @calculates(ops.Atan2, Kind.COMPLEX, in_f64=True)
 def complex_atan2(y: Array, x: Array) -> Array:
     """-i log((x + iy) / sqrt(x^2 + y^2))"""
-    turn = np.log(divide_complex(make_complex(x.real - y.imag, x.imag + y.real), np.sqrt(x * x + y * y)))
-    return make_complex(turn.imag, -turn.real)
+    logarithm = np.log(divide_complex(make_complex(x.real - y.imag, x.imag + y.real), np.sqrt(x * x + y * y)))
+    return make_complex(logarithm.imag, -logarithm.real)

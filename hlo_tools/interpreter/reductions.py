@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from hlo_tools.interpreter import windows
-from hlo_tools.interpreter.combiners import Arrays, Reducer, combine_at, each, fold, fold_windows
+from hlo_tools.interpreter.combiners import Arrays, Reducer, combine_at, each, reduce_windows, tree_reduce
 from hlo_tools.interpreter.rules import Run, Value, executes, one_or_tuple
 from hlo_tools.ir import ops
 from hlo_tools.ir.arrays import resized
@@ -27,7 +27,9 @@ def reduce(instr: Instruction[ops.Reduce], run: Run, *operands: Array) -> Value:
     length, dims = math.prod(sizes[d] for d in reduced), [sizes[d] for d in kept]
     rows = [x.transpose(reduced + kept).reshape(length, *dims) for x in inputs]
     total: Arrays = [np.broadcast_to(x, dims) for x in initial]
-    parts = [fold(reducer.combine, rows)] if length > _ONE_BY_ONE else [each(rows, (i, ...)) for i in range(length)]
+    parts = (
+        [tree_reduce(reducer.combine, rows)] if length > _ONE_BY_ONE else [each(rows, (i, ...)) for i in range(length)]
+    )
     for part in parts:
         total = reducer.combine(total, part)
     return one_or_tuple(reducer.store(total))
@@ -46,8 +48,8 @@ def reduce_window(instr: Instruction[ops.ReduceWindow], run: Run, *operands: Arr
             total = reducer.combine(total, each(inputs, tap))
         return one_or_tuple(reducer.store(total))
     for d, w in reversed(list(enumerate(window))):  # the last dimension first, which keeps the row-major order
-        folded = fold_windows(reducer.combine, [x.swapaxes(0, d) for x in inputs], w.size, w.rhs_dilate)
-        inputs = [x[:: w.stride].swapaxes(0, d) for x in folded]
+        reduced = reduce_windows(reducer.combine, [x.swapaxes(0, d) for x in inputs], w.size, w.rhs_dilate)
+        inputs = [x[:: w.stride].swapaxes(0, d) for x in reduced]
     return one_or_tuple(reducer.store(reducer.combine(total, inputs)))
 
 

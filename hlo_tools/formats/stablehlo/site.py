@@ -77,7 +77,7 @@ class Body:
 class ModuleContext:
     """One module while it is read.
 
-    Bodies wait their turn, so that regions and calls may nest to any depth. Only shape refinement cannot wait.
+    Bodies wait in a queue, so that regions and calls may nest to any depth. Only shape refinement cannot wait.
     """
 
     symbols: dict[str, Operation]

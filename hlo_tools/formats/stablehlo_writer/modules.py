@@ -94,7 +94,7 @@ class _Writer:
         return "\n".join([*lines, "}", *self._locations.definitions(), ""])
 
     def function(self, computation: Computation) -> str:
-        """Its symbol. The function itself waits its turn, so that calls may nest to any depth."""
+        """Its symbol. The function itself waits in a queue, so that calls may nest to any depth."""
         if computation not in self._functions:
             name = "main" if computation is self.module.entry else computation.name
             self._functions[computation] = symbol(self._symbols.fresh(name))

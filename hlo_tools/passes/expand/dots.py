@@ -88,8 +88,8 @@ def expand_scaled_dot(instr: Instruction[ops.ScaledDot], b: Builder) -> Instruct
     lhs, rhs, lhs_scale, rhs_scale = instr.operands
     types = [x.array.type for x in (instr, *instr.operands)]
     type = C128 if any(t.is_complex for t in types) else F32 if all(t.is_float and t is not F64 for t in types) else F64
-    factors = _scaled(b, lhs, lhs_scale, type), _scaled(b, rhs, rhs_scale, type)
-    return b.convert(b.emit(_plain_dot(instr.op), *factors), instr.array.type)
+    operands = _scaled(b, lhs, lhs_scale, type), _scaled(b, rhs, rhs_scale, type)
+    return b.convert(b.emit(_plain_dot(instr.op), *operands), instr.array.type)
 
 
 def _scaled(b: Builder, x: Instruction, scale: Instruction, type: ElementType) -> Instruction:

@@ -131,13 +131,13 @@ def expand_dot(instr: Instruction[ops.Dot], b: Builder) -> Instruction | None:
     type = instr.array.type
     sums = S32 if type is PRED else accumulator_type(type)
     lhs, rhs = (joined(b, b.convert(x, sums), dot_dimensions(instr, side)) for side, x in enumerate(instr.operands))
-    (batch, rows, depth), columns = lhs.array.dims, rhs.array.dims[1]
+    (batch, rows, k), columns = lhs.array.dims, rhs.array.dims[1]
 
     def step(b: Builder, i: Instruction, changing: list[Instruction], fixed: list[Instruction]) -> list[Instruction]:
-        row = b.broadcast(take(b, fixed[0], 1, i), (batch, columns, depth), (0, 2))
+        row = b.broadcast(take(b, fixed[0], 1, i), (batch, columns, k), (0, 2))
         return [put(b, changing[0], 1, i, total(b, b.emit(ops.Multiply(), row, fixed[1]), [2]))]
 
-    if math.prod(dims := (batch, rows, columns, depth)) > _MOST_PRODUCTS and rows > 1:
+    if math.prod(dims := (batch, rows, columns, k)) > _MOST_PRODUCTS and rows > 1:
         (result,) = counted_loop(b, "rows", rows, [b.zeros(ArrayShape(sums, dims[:3]))], [lhs, rhs], step)
     else:
         products = b.emit(ops.Multiply(), b.broadcast(lhs, dims, (0, 1, 3)), b.broadcast(rhs, dims, (0, 2, 3)))

@@ -35,15 +35,15 @@ def normalize_bf16(module: Module, *, permit: Permit) -> None:
 @UPCAST_RULES.rule(ops.Dot, ops.RaggedDot, ops.Convolution)
 def upcast_factors(instr: Instruction, b: Builder) -> Instruction | None:
     """f32 dot(bf16 x, bf16 y) -> dot(convert(x), convert(y))"""
-    type, factors = instr.array.type, instr.operands[:2]
-    types = {x.array.type for x in factors}
+    type, operands = instr.array.type, instr.operands[:2]
+    types = {x.array.type for x in operands}
     if types == {type} or not all(_may_widen(narrow, type) for narrow in types):
         return None
-    return b.emit(instr.op, *(b.convert(x, type) for x in factors), *instr.operands[2:], shape=instr.shape)
+    return b.emit(instr.op, *(b.convert(x, type) for x in operands), *instr.operands[2:], shape=instr.shape)
 
 
 def _may_widen(narrow: ElementType, wide: ElementType) -> bool:
-    """Whether factors of one type give the same sum as another. Integer sums wrap, so their signs do not matter."""
+    """Whether operands of one type give the same sum as another. Integer sums wrap, so their signs do not matter."""
     if narrow is wide:
         return True
     if wide.is_integer:

@@ -67,7 +67,7 @@ def _estimate(instr: Instruction, found: dict[Instruction, Estimate], machine: M
 
 
 def is_repeatable(instr: Instruction) -> bool:
-    """Whether every copy gives the same bits. Each kernel adds up the terms of a long fold in an order of its own."""
+    """Whether every copy gives the same bits. Each kernel sums a long reduction in an order of its own."""
     return math.prod(reduction_sizes(instr)) < 4 or not any(leaf.type.is_inexact for leaf in instr.shape.arrays())
 
 

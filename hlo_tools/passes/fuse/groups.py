@@ -16,11 +16,12 @@ from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.passes.fuse.machine import Machine
 
-Points = dict[Point, int]  # where a group reads an instruction, and how many folds and gathers lie around each read
+# Where a group reads an instruction, and how many reductions and gathers lie around each read.
+Points = dict[Point, int]
 
 _MAX_MEMBERS = 1500  # LLVM's time grows faster than the size of a block
 _MAX_OUTPUTS = 12
-_MAX_NESTING = 12  # each fold or gather takes a few frames of Python's stack to emit
+_MAX_NESTING = 12  # each reduction or gather takes a few frames of Python's stack to emit
 _MAX_INDEX_LENGTH = 100  # each reshape of a transposed array can multiply it
 _SLICING = (ops.Slice, ops.DynamicSlice, ops.Gather, ops.Reshape, ops.Transpose)
 
@@ -63,12 +64,12 @@ class Group:
         if self.hero is not None and not isinstance(self.hero.op, ops.DynamicUpdateSlice):
             return False
         if any(points.values()) and steps > 1 and instr.operands[0].array.size > self.machine.serial_work:
-            # Inside another fold it would run on as few threads as that one has results.
+            # Inside another reduction it would run on as few threads as that one has results.
             return all(vars_of(point) <= vars_of(self.point) for point in points) and self._has_rows(points)
         return self.size <= self.machine.serial_work or steps <= 64 or self._has_rows(points)
 
     def _has_rows(self, points: Iterable[Point]) -> bool:
-        """A kernel is shared among cores only outside its folds."""
+        """A kernel is shared among cores only outside its reductions."""
         return all(evaluations(point) >= self.machine.parallel_rows for point in points)
 
     def _reads_what_is_written(self, instr: Instruction, points: Points) -> bool:
@@ -84,7 +85,7 @@ class Group:
         source = instr
         while isinstance(source.op, _SLICING):
             if isinstance(source.op, ops.DynamicSlice) and source.operands[0] in updated:
-                return False  # decided when its turn comes
+                return False  # decided when that one is visited
             source = source.operands[0]
         return source in updated
 
@@ -111,7 +112,7 @@ class Group:
         return all(isinstance(member.op, ops.Reshape | ops.Copy) for member in self.members)
 
     def can_be_epilogue(self) -> bool:
-        """An epilogue runs on short pieces of rows, where seams and folds would be costly."""
+        """An epilogue runs on short pieces of rows, where seams and reductions would be costly."""
         if self.hero or self.has_folds:
             return False
         return all(element_cost(member) == 0 or member.op.traits & Trait.ELEMENTWISE for member in self.members)

@@ -17,9 +17,9 @@ from hlo_tools.ir.sizes import ceil_div
 from hlo_tools.passes.registry import Permit, computation_pass
 from hlo_tools.passes.shorthands import total
 
-_LONGEST_ROW = 32768  # elements that one task folds across its lanes
+_LONGEST_ROW = 32768  # elements that one task reduces across its lanes
 _ROW_PIECE = 8192
-_LONGEST_COLUMN = 512  # rows that one task folds
+_LONGEST_COLUMN = 512  # rows that one task reduces
 _COLUMN_PIECE = 256
 _THIN_DOT = 512  # results; with no more, a long dot has nothing else for threads to share
 _SMALL = 16384  # elements; the first cache level holds this much, and one thread is quickest
@@ -65,11 +65,11 @@ def _as_reduction(b: Builder, dot: Instruction[ops.Dot]) -> Instruction:
     by_size = sorted(zip(dot.operands, labels, strict=True), key=lambda pair: -pair[0].array.size)
     sizes = {label: size for x, own in by_size for label, size in zip(own, x.array.dims, strict=True)}
     order = list(sizes)
-    factors = []
+    operands = []
     for x, own in by_size:
-        turned = b.transpose(b.convert(x, type), (own.index(label) for label in order if label in own))
-        factors.append(b.broadcast(turned, sizes.values(), (n for n, label in enumerate(order) if label in own)))
-    sums = total(b, b.emit(ops.Multiply(), *factors), (n for n, label in enumerate(order) if label < 0))
+        transposed = b.transpose(b.convert(x, type), (own.index(label) for label in order if label in own))
+        operands.append(b.broadcast(transposed, sizes.values(), (n for n, label in enumerate(order) if label in own)))
+    sums = total(b, b.emit(ops.Multiply(), *operands), (n for n, label in enumerate(order) if label < 0))
     kept = [label for label in order if label >= 0]
     return b.convert(b.transpose(sums, inverse(kept)), dot.array.type)
 

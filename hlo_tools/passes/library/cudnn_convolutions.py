@@ -174,7 +174,7 @@ def _span(size: int, dilation: int) -> int:
 
 @library_call("__cudnn$convBackwardInput")
 def input_gradient(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction:
-    """(gradient of the output, filter) -> gradient of the input: a convolution with the filter turned round."""
+    """(gradient of the output, filter) -> gradient of the input: a convolution with the filter reversed."""
     op, n, operands, x = instr.op, _labels(instr.op), Operands(instr), outputs(instr)[0]
     gradient, kernel = operands.take("the gradient"), operands.take("the filter")
     operands.finish()
@@ -217,8 +217,8 @@ def filter_gradient(instr: Instruction[ops.CustomCall], b: Builder) -> Instructi
     labels = DimLabels(n.input_feature, n.input_batch, n.input_spatial, *n[6:], *n[3:6])
     over_batch = ops.Convolution(window=tuple(window), dim_labels=labels, batch_group_count=op.feature_group_count)
     y = _convolve(b, over_batch, x, gradient, kernel.type)
-    if turned := tuple(d for w, d in zip(op.window, n.kernel_spatial, strict=True) if w.reversal):
-        y = b.emit(ops.Reverse(turned), y)
+    if reversed_dims := tuple(d for w, d in zip(op.window, n.kernel_spatial, strict=True) if w.reversal):
+        y = b.emit(ops.Reverse(reversed_dims), y)
     return _scaled_result(instr, b, y)
 
 

@@ -163,5 +163,8 @@ def symmetric_product(instr: Call, b: Builder) -> Instruction:
         operand_precision=(Precision.HIGHEST,) * 2,
     )
     kept = select(equal(beta, 0), 0, c * beta)
-    updated = b.emit(dot, a, a) * alpha + kept
+    product = b.emit(dot, a, a)
+    if product.array.dims != c.array.dims:  # `+` would broadcast sizes of 1
+        raise UnsupportedError(f"the product is {product.shape}, but c is {c.shape}")
+    updated = product * alpha + kept
     return results(instr, b, [select(where_row(b, c, Direction.GE), updated, c)])

@@ -87,8 +87,8 @@ def merge_transposes(instr: Instruction[ops.Transpose], b: Builder) -> Instructi
 def merge_transposes_over_reshape(instr: Instruction[ops.Transpose], b: Builder) -> Instruction | None:
     """transpose(reshape(transpose(x))) -> reshape(transpose(x)), where the reshape only adds or drops sizes of 1"""
     match instr.operands[0]:
-        case Instruction(ops.Reshape(), [Instruction(ops.Transpose(inner), [x]) as turned]) as reshaped:
-            source = surviving_dimensions(reshaped.array.dims, turned.array.dims)
+        case Instruction(ops.Reshape(), [Instruction(ops.Transpose(inner), [x]) as transposed]) as reshaped:
+            source = surviving_dimensions(reshaped.array.dims, transposed.array.dims)
             long = [d for d in instr.op.dimensions if reshaped.array.dims[d] != 1]
             if len(reshaped.users) == 1 and x.array.size and all(d in source for d in long):
                 order = [inner[source[d]] for d in long]
