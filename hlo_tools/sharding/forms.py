@@ -134,7 +134,7 @@ class NamedSharding(NamedTuple):
         return ", ".join([str(self.mesh), f"[{', '.join(dimensions)}]", *listed])
 
 
-Form = Uniform | Maximal | TileAssignment | NamedSharding
+ShardingForm = Uniform | Maximal | TileAssignment | NamedSharding
 
 
 def _axes_text(axes: Axes, is_open: bool = False) -> str:

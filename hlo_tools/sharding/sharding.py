@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from hlo_tools.errors import ShapeError
-from hlo_tools.sharding.forms import Form, Maximal, NamedSharding, TileAssignment, Uniform
+from hlo_tools.sharding.forms import Maximal, NamedSharding, ShardingForm, TileAssignment, Uniform
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
 
@@ -33,17 +33,17 @@ class Sharding:
     __slots__ = ("elements", "form", "group", "metadata", "text")
     _interned: ClassVar[dict[str, Sharding]] = {}
 
-    form: Form | None  # None for a tuple
+    form: ShardingForm | None  # None for a tuple
     elements: tuple[Sharding, ...]  # of a tuple: one for each leaf, however the tuple is nested
     group: ShardGroup | None
     metadata: tuple[str, ...]  # each as written between its braces, like an instruction's
     text: str  # as it prints, braces included
 
     def __new__(
-        cls, form: Form, group: ShardGroup | None = None, metadata: tuple[str, ...] = (), spelling: str = ""
+        cls, form: ShardingForm, group: ShardGroup | None = None, metadata: tuple[str, ...] = (), spelling: str = ""
     ) -> Sharding:
         """The text reader passes the `spelling` that it read, where that must print unchanged."""
-        if not isinstance(form, Form):
+        if not isinstance(form, ShardingForm):
             raise TypeError(f"a sharding is made from one of its forms, not from {form!r}")
         return cls._intern(spelling or _spelled(form, group, metadata), form, (), group, metadata)
 
@@ -141,18 +141,18 @@ class Sharding:
         _check_devices(self, partitions)
 
     def anonymized(self) -> Sharding:
-        """Without metadata, and with its mesh axes named `axis_0`, `axis_1` and so on."""
+        """Without source metadata, and with its mesh axes named `axis_0`, `axis_1` and so on."""
         return _anonymized(self)
 
     def error(self, problem: str) -> ShapeError:
         return ShapeError(f"the sharding {self} {problem}", attribute="sharding")
 
 
-def _has_mesh(form: Form | None) -> bool:
+def _has_mesh(form: ShardingForm | None) -> bool:
     return isinstance(form, NamedSharding) or (isinstance(form, Maximal) and bool(form.mesh_keyword))
 
 
-def _kinds(form: Form | None) -> Iterable[str]:
+def _kinds(form: ShardingForm | None) -> Iterable[str]:
     if isinstance(form, NamedSharding):
         return form.axis_sets
     if isinstance(form, TileAssignment):
@@ -160,7 +160,7 @@ def _kinds(form: Form | None) -> Iterable[str]:
     return (form.kind,) if isinstance(form, Uniform) else ()
 
 
-def _spelled(form: Form, group: ShardGroup | None, metadata: tuple[str, ...]) -> str:
+def _spelled(form: ShardingForm, group: ShardGroup | None, metadata: tuple[str, ...]) -> str:
     """As XLA prints it. The forms that came with meshes separate their metadata by a comma, and always list it."""
     text = f"{form} shard_{group.kind} {group.id}" if group else str(form)
     notes = ", ".join(f"{{{note}}}" for note in metadata)
@@ -233,6 +233,12 @@ def _anonymized(sharding: Sharding) -> Sharding:
             for name in form.mesh.sizes:
                 names.setdefault(name, f"axis_{len(names)}")
             form = form.renamed(names)
-        return Sharding(form, part.group)
+        return Sharding(form, part.group, _reduction_note(part))
 
     return Sharding.tuple_of(map(leaf, sharding.elements)) if sharding.is_tuple else leaf(sharding)
+
+
+def _reduction_note(sharding: Sharding) -> tuple[str, ...]:
+    """The only metadata that affects the value: that which names a pending reduction other than a sum."""
+    note = f'op_type="{REDUCTION_OP_TYPE}" op_name="{sharding.reduction.upper()}"'
+    return (note,) if sharding.reduction != "sum" and any(note in x for x in sharding.metadata) else ()

@@ -8,6 +8,7 @@ import pytest
 import hlo_tools
 from hlo_tools.ir.op import Trait
 from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.sharding.sharding import Sharding
 from tests.generators.shardings import RandomMesh, check_partitioned
 
 WHOLE, ROWS, COLUMNS = "{replicated}", "{devices=[4,1]<=[4]}", "{devices=[1,4]<=[4]}"
@@ -73,7 +74,7 @@ def test_a_single_row_is_spread_without_its_padding():
 def test_any_tiling_reaches_any_other(seed):
     mesh = RandomMesh(rng := random.Random(seed))
     dims = [rng.choice([1, 2, 5, 6, 9, 24, 24]) for _ in range(rng.randint(1, 3))]
-    checked(moving(dims, mesh.tiling(len(dims)), mesh.tiling(len(dims)), mesh.devices))
+    checked(moving(dims, Sharding.of(mesh.tiling(len(dims))), Sharding.of(mesh.tiling(len(dims))), mesh.devices))
 
 
 @pytest.mark.parametrize("depth", [16, 13])

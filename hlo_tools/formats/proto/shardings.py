@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlo_tools.formats.proto.annotations import metadata_fields, read_metadata
 from hlo_tools.formats.proto.meshes import axes_fields, iota_fields, mesh_fields, read_axis_refs, read_iota, read_mesh
 from hlo_tools.formats.proto.schema import Fields, Message, enum_name
-from hlo_tools.sharding.forms import KINDS, Form, Maximal, NamedSharding, TileAssignment, Uniform
+from hlo_tools.sharding.forms import KINDS, Maximal, NamedSharding, ShardingForm, TileAssignment, Uniform
 from hlo_tools.sharding.sharding import REDUCTION_OP_TYPE, ShardGroup, Sharding
 
 
@@ -29,7 +29,7 @@ def _type_name(number: int) -> str:
     return enum_name("ShardingType", number).lower()
 
 
-def _without_mesh(message: Message) -> Form:
+def _without_mesh(message: Message) -> ShardingForm:
     kind, ids = _type_name(message.type), tuple(message.tile_assignment_devices)
     if kind in KINDS:
         return Uniform(kind)
@@ -47,7 +47,7 @@ def _without_mesh(message: Message) -> Form:
     return tiles.canonical()
 
 
-def _with_mesh(named: Message) -> Form:
+def _with_mesh(named: Message) -> ShardingForm:
     if not named.mesh.axes and len(named.mesh.device_ids) == 1:
         return Maximal(named.mesh.device_ids[0], "maximal_mesh")
     mesh = read_mesh(named.mesh)

@@ -11,7 +11,7 @@ from hlo_tools.formats.text.grammar import parse_piece
 from hlo_tools.formats.text.lexer import TextError
 from hlo_tools.ir.strings import inner_groups
 from hlo_tools.sharding.device_order import DeviceOrder, IotaOrder
-from hlo_tools.sharding.forms import KINDS, Form, Maximal, NamedSharding, TileAssignment, Uniform
+from hlo_tools.sharding.forms import KINDS, Maximal, NamedSharding, ShardingForm, TileAssignment, Uniform
 from hlo_tools.sharding.mesh import Axes, Axis, Mesh
 from hlo_tools.sharding.sharding import ShardGroup, Sharding
 
@@ -78,7 +78,7 @@ def _without_mesh(text: str) -> Sharding:
     return Sharding(form, group, _notes(written), f"{bare.text[:-1]} metadata={written}}}") if written else bare
 
 
-def _checked(parsed: int | str | TileAssignment) -> Form:
+def _checked(parsed: int | str | TileAssignment) -> ShardingForm:
     if isinstance(parsed, int):
         return Maximal(parsed)
     if isinstance(parsed, str):
@@ -132,13 +132,13 @@ def _last_metadata(text: str, start: int) -> tuple[str, ...]:
     return _notes(text[found.end() : end]) if found else ()
 
 
-def _maximal_mesh(text: str) -> tuple[Form, int] | None:
+def _maximal_mesh(text: str) -> tuple[ShardingForm, int] | None:
     """The form, and where its text ends."""
     found = re.match(_MAXIMAL_MESH, text)
     return (Maximal(int(found[2]), found[1]), found.end()) if found else None
 
 
-def _named(text: str) -> tuple[Form, int] | None:
+def _named(text: str) -> tuple[ShardingForm, int] | None:
     """The form, and where its text ends."""
     mesh, position = leading_mesh(text)
     if mesh is None:

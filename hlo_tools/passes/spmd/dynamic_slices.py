@@ -1,4 +1,4 @@
-"""Rules for slices whose place is known only at run time: each device handles the part that falls in its shard."""
+"""Rules for slices whose start is known only at run time: each device handles the part that falls in its shard."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from hlo_tools.ir.attributes import SliceDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.passes.patterns import uniform_value
 from hlo_tools.passes.shorthands import clamped_index, index_type, scalars, within
-from hlo_tools.passes.spmd.halo_plan import moved_by, overlap, shares
-from hlo_tools.passes.spmd.halos import Halos, placed_for_halos
-from hlo_tools.passes.spmd.lines import Line
+from hlo_tools.passes.spmd.halo_transfers import moved_by, overlap, shares
+from hlo_tools.passes.spmd.halos import HaloExchange, reshard_for_halos
+from hlo_tools.passes.spmd.local_dimension import LocalDimension
 from hlo_tools.passes.spmd.movement import sliced
-from hlo_tools.passes.spmd.plans import BY_INDEX, WITH_HALOS, choose, dimensions_with
 from hlo_tools.passes.spmd.resharding import (
+    additive_identity,
     can_be_collected,
     collected,
-    nothing,
     reshard,
     resharding_cost,
 )
-from hlo_tools.passes.spmd.rules import compute, has_elements, placed, rule
+from hlo_tools.passes.spmd.rules import compute, has_elements, reshard_operands, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.passes.spmd.strategies import BY_INDEX, WITH_HALOS, choose_strategy, dimensions_with
 from hlo_tools.sharding.factors import Factors, Role
 from hlo_tools.sharding.tiling import Tiling
 
@@ -37,26 +37,30 @@ def _dynamic_slice(
         return None
     dims, sizes = operands[0].dims, instr.array.dims
     if (fixed := _fixed_starts(operands[1:], dims, sizes)) is not None:
-        plan = choose(instr, operands, wanted, WITH_HALOS, _as_shifted(instr, 1, sizes))
-        return [sliced(b, instr, plan, operands, [SliceDim(at, at + n) for at, n in zip(fixed, sizes, strict=True)])]
+        strategy = choose_strategy(instr, operands, wanted, WITH_HALOS, _as_shifted(instr, 1, sizes))
+        return [
+            sliced(b, instr, strategy, operands, [SliceDim(at, at + n) for at, n in zip(fixed, sizes, strict=True)])
+        ]
     if own := _own_part(b, instr, operands, Tiling(wanted[0].splits, wanted[0].manual)):
         return [own]
     if not can_be_collected(instr.array.type):
         return None
-    plan = choose(instr, operands, wanted, BY_INDEX)
-    x, *given = placed(b, plan, operands)
-    if not (cut := dimensions_with(Role.INDEXED, plan)):
-        return compute(b, instr, plan, [x.local, *(start.local for start in given)])
+    strategy = choose_strategy(instr, operands, wanted, BY_INDEX)
+    x, *given = reshard_operands(b, strategy, operands)
+    if not (cut := dimensions_with(Role.INDEXED, strategy)):
+        return compute(b, instr, strategy, [x.local, *(start.local for start in given)])
     starts, lags = _local_starts(b, x, given, sizes, cut)
     local = b.emit(ops.DynamicSlice(tuple(map(min, sizes, x.local.array.dims))), x.local, *starts)
     for d, lag in lags.items():
-        wide = Line(b, local, d, x.tiling.splits[d]).padded(nothing(b, x.array.type), sizes[d], sizes[d])
+        wide = LocalDimension(b, local, d, x.tiling.splits[d]).padded(
+            additive_identity(b, x.array.type), sizes[d], sizes[d]
+        )
         local = wide.cut(b.adopt(sizes[d] - lag), sizes[d]).local
-    return [collected(b, Shard(local, instr.shape, plan.results[0]), plan.along(Role.INDEXED), wanted[0])]
+    return [collected(b, Shard(local, instr.shape, strategy.results[0]), strategy.along(Role.INDEXED), wanted[0])]
 
 
 def _own_part(b: ShardBuilder, instr: Instruction, operands: list[Shard], tiling: Tiling) -> Shard | None:
-    """Where the slice is split but the operand is not, each device cuts out its part. None if it would have to ask."""
+    """Where the slice is split but the operand is not, each device cuts out its part. None if it needs other shards."""
     (x, *given), sizes, steps = operands, instr.array.dims, tiling.shard_dims(instr.array.dims)
     cut = [d for d in range(tiling.rank) if sizes[d] < x.dims[d] and tiling.counts[d] > 1]
     source = tiling.with_splits(split.major(1) if d in cut else split for d, split in enumerate(tiling.splits))
@@ -75,7 +79,7 @@ def _own_part(b: ShardBuilder, instr: Instruction, operands: list[Shard], tiling
 def _dynamic_update_slice(
     b: ShardBuilder, instr: Instruction, operands: list[Shard], wanted: list[Tiling]
 ) -> list[Shard] | None:
-    """Every device updates a piece of its shard in place, with what was there wherever the update does not reach."""
+    """Every device updates a piece of its shard in place, keeping the old values outside the update."""
     sizes = operands[1].dims
     if not has_elements(instr) or 0 in sizes:
         return None
@@ -83,29 +87,29 @@ def _dynamic_update_slice(
     partly = [d for d, size in enumerate(sizes) if size < instr.array.dims[d]]
     if fixed is not None and any(operands[1].tiling.counts[d] > 1 for d in partly):
         return [_updated_at(b, instr, operands, wanted, fixed)]
-    plan = choose(instr, operands, wanted, BY_INDEX)
-    x, update, *given = placed(b, plan, operands)
-    if not (cut := dimensions_with(Role.INDEXED, plan)):
-        return compute(b, instr, plan, [x.local, update.local, *(start.local for start in given)])
+    strategy = choose_strategy(instr, operands, wanted, BY_INDEX)
+    x, update, *given = reshard_operands(b, strategy, operands)
+    if not (cut := dimensions_with(Role.INDEXED, strategy)):
+        return compute(b, instr, strategy, [x.local, update.local, *(start.local for start in given)])
     starts, lags = _local_starts(b, x, given, sizes, cut)
     old = b.emit(ops.DynamicSlice(tuple(map(min, sizes, x.local.array.dims))), x.local, *starts)
     new, reaches, dims = update.local, [], old.array.dims
     for d, lag in lags.items():
-        wide = Line(b, new, d, x.tiling.splits[d]).padded(None, dims[d], dims[d])
+        wide = LocalDimension(b, new, d, x.tiling.splits[d]).padded(None, dims[d], dims[d])
         new = wide.cut(b.adopt(lag + dims[d]), dims[d]).local
         reaches.append(within(b, b.iota(lag.array.with_dims(dims), d) + lag, 0, sizes[d]))
     for inside in reaches:
         new = b.emit(ops.Select(), inside, new, old)
-    return compute(b, instr, plan, [x.local, new, *starts])
+    return compute(b, instr, strategy, [x.local, new, *starts])
 
 
 def _updated_at(
     b: ShardBuilder, instr: Instruction, operands: list[Shard], wanted: list[Tiling], starts: Sequence[int]
 ) -> Shard:
-    """An update that is itself split, at a fixed place: each device fetches the part that lands in its shard."""
-    plan = choose(instr, operands, wanted, WITH_HALOS, _as_shifted(instr, 2, operands[1].dims))
-    x, update, *_ = placed_for_halos(b, plan, operands, [1])
-    halos, landing = Halos(b, update, x.tiling), {}
+    """An update that is itself split, at a constant start: each device fetches the part that lands in its shard."""
+    strategy = choose_strategy(instr, operands, wanted, WITH_HALOS, _as_shifted(instr, 2, operands[1].dims))
+    x, update, *_ = reshard_for_halos(b, strategy, operands, [1])
+    halos, landing = HaloExchange(b, update, x.tiling), {}
     for d, split in enumerate(x.tiling.splits):
         if update.dims[d] < x.dims[d]:
             needed = [moved_by(part, -starts[d]) for part in shares(x.dims[d], split)]
@@ -113,7 +117,7 @@ def _updated_at(
             landing[d] = [moved_by(overlap(part, range(update.dims[d])), -part.start) for part in needed]
     local = halos.local
     for d, parts in landing.items():
-        local = Line(b, local, d, x.tiling.splits[d]).kept(parts, x.local)
+        local = LocalDimension(b, local, d, x.tiling.splits[d]).kept(parts, x.local)
     return Shard(local, instr.shape, x.tiling)
 
 
@@ -131,7 +135,7 @@ def _fixed_starts(starts: Sequence[Shard], dims: Sequence[int], sizes: Sequence[
 
 
 def _as_shifted(instr: Instruction, arrays: int, sizes: Sequence[int]) -> Factors:
-    """The factors of a slice at a fixed place. The operands are so many arrays, and then the starts."""
+    """The factors of a slice at a constant start. The first `arrays` operands are arrays; the rest are starts."""
     builder = FactorsBuilder(instr)
     for d, (whole, size) in enumerate(zip(builder.sizes[0], sizes, strict=True)):
         builder.align(Role.PARALLEL if size == whole else Role.SHIFTED, [*range(arrays), builder.result], d)

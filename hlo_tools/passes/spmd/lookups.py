@@ -14,12 +14,12 @@ from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.passes.shorthands import blank, clamped_index, index_type, parts_of, stack, within
-from hlo_tools.passes.spmd.halo_plan import shares
-from hlo_tools.passes.spmd.halos import Halos
-from hlo_tools.passes.spmd.plans import BY_INDEX, Plan, choose, dimensions_with
-from hlo_tools.passes.spmd.resharding import can_be_collected, collected, combine, nothing, reshard
-from hlo_tools.passes.spmd.rules import compute, has_elements, placed, rule
+from hlo_tools.passes.spmd.halo_transfers import shares
+from hlo_tools.passes.spmd.halos import HaloExchange
+from hlo_tools.passes.spmd.resharding import additive_identity, can_be_collected, collected, combine, reshard
+from hlo_tools.passes.spmd.rules import compute, has_elements, reshard_operands, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.passes.spmd.strategies import BY_INDEX, ShardingStrategy, choose_strategy, dimensions_with
 from hlo_tools.sharding.factors import Role
 from hlo_tools.sharding.tiling import Tiling
 
@@ -31,11 +31,11 @@ def _gather(
     """A slice is read by the device that holds its start, with a halo if it is longer than one element."""
     if not has_elements(instr) or not can_be_collected(instr.array.type):
         return None
-    op, plan = instr.op, choose(instr, operands, wanted, BY_INDEX)
-    x, indices = placed(b, plan, operands)
-    if not (cut := dimensions_with(Role.INDEXED, plan)):
-        return compute(b, instr, plan, [x.local, indices.local])
-    halos, starts, owned = Halos(b, x, x.tiling), [], []
+    op, strategy = instr.op, choose_strategy(instr, operands, wanted, BY_INDEX)
+    x, indices = reshard_operands(b, strategy, operands)
+    if not (cut := dimensions_with(Role.INDEXED, strategy)):
+        return compute(b, instr, strategy, [x.local, indices.local])
+    halos, starts, owned = HaloExchange(b, x, x.tiling), [], []
     for d, given in zip(op.start_index_map, _components(b, indices.local, op.index_vector_dim), strict=True):
         size, step = max(op.slice_sizes[d], 1), x.local.array.dims[d]
         start = b.convert(clamped_index(b, given, x.dims[d] - size), index_type(2 * max(x.dims)))
@@ -49,41 +49,45 @@ def _gather(
     found = b.emit(op, halos.local, stack(b, starts, op.index_vector_dim))
     batch = others(found.array.rank, *op.offset_dims)
     is_owned = b.broadcast(reduce(lambda p, q: b.emit(ops.And(), p, q), owned), found.array.dims, batch)
-    local = b.adopt(select(is_owned, found, nothing(b, x.array.type)))
-    return [collected(b, Shard(local, instr.shape, plan.results[0]), plan.along(Role.INDEXED), wanted[0])]
+    local = b.adopt(select(is_owned, found, additive_identity(b, x.array.type)))
+    return [collected(b, Shard(local, instr.shape, strategy.results[0]), strategy.along(Role.INDEXED), wanted[0])]
 
 
 @rule(ops.Scatter)
 def _scatter(
     b: ShardBuilder, instr: Instruction[ops.Scatter], operands: list[Shard], wanted: list[Tiling]
 ) -> list[Shard] | None:
-    """Where their order does not matter, the updates may be shared out too, and the devices' results combined."""
+    """Where their order does not matter, the updates may be divided too, and the devices' results combined."""
     if not has_elements(instr) or not operands[-1].array.size:
         return None
     monoid = monoid_of(instr.op.to_apply)
-    plan = choose(instr, operands, wanted, BY_INDEX if monoid is None else (*BY_INDEX, Role.REDUCED))
-    along = plan.along(Role.REDUCED)
+    strategy = choose_strategy(instr, operands, wanted, BY_INDEX if monoid is None else (*BY_INDEX, Role.REDUCED))
+    along = strategy.along(Role.REDUCED)
     if monoid is None or along.is_whole:
-        results = _scattered(b, instr.op, plan, placed(b, plan, operands))
-        return list(map(Shard, results, instr.shape.arrays(), plan.results))
+        results = _scattered(b, instr.op, strategy, reshard_operands(b, strategy, operands))
+        return list(map(Shard, results, instr.shape.arrays(), strategy.results))
 
-    # The input joins in only at the end, so it is never needed in more places than the result is.
-    x, indices, updates = placed(b, plan._replace(operands=(operands[0].tiling, *plan.operands[1:])), operands)
-    (tiling,), shape = plan.results, x.array.with_type(monoid.type)
+    # The input is combined in at the end, so no device needs more of it than of the result.
+    x, indices, updates = reshard_operands(
+        b, strategy._replace(operands=(operands[0].tiling, *strategy.operands[1:])), operands
+    )
+    (tiling,), shape = strategy.results, x.array.with_type(monoid.type)
     reducer, identity = scalar_computation(monoid.op, monoid.type), b.constant(monoid.type, monoid.identity)
     empty = Shard(b.broadcast(identity, tiling.shard_dims(x.dims)), shape, tiling)
     wide = b.converted(updates, monoid.type)
-    wide = Shard(b.masked(wide, identity, dimensions_with(Role.REDUCED, plan, 2)), wide.shape, wide.tiling)
-    (partial,) = _scattered(b, instr.op.replace(to_apply=reducer), plan, [empty, indices, wide])
+    wide = Shard(b.masked(wide, identity, dimensions_with(Role.REDUCED, strategy, 2)), wide.shape, wide.tiling)
+    (partial,) = _scattered(b, instr.op.replace(to_apply=reducer), strategy, [empty, indices, wide])
     total = combine(b, Shard(partial, shape, tiling), along, reducer, wanted[0])
     local = b.emit(monoid.op, b.convert(reshard(b, x, total.tiling).local, monoid.type), total.local)
     return [Shard(b.convert(local, x.array.type), instr.shape, total.tiling)]
 
 
-def _scattered(b: ShardBuilder, op: ops.Scatter, plan: Plan, operands: Sequence[Shard]) -> list[Instruction]:
+def _scattered(
+    b: ShardBuilder, op: ops.Scatter, strategy: ShardingStrategy, operands: Sequence[Shard]
+) -> list[Instruction]:
     """A window that is partly outside is skipped whole, so a shard gets margins for those that cross its border."""
     targets, indices, updates = scatter_operands(operands)
-    x, cut, inputs = targets[0], dimensions_with(Role.INDEXED, plan), [y.local for y in targets]
+    x, cut, inputs = targets[0], dimensions_with(Role.INDEXED, strategy), [y.local for y in targets]
     if cut or indices.local.array.size * indices.tiling.tiles.count != indices.array.size:
         op = op.replace(indices_are_sorted=False, unique_indices=False)  # skipped or padded indices are neither
     if not cut:

@@ -10,12 +10,12 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim, SliceDim, WindowDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.reshapes import Regrouping, tight_regroupings
-from hlo_tools.passes.spmd.halo_plan import held_ranges, moved_by, shares
-from hlo_tools.passes.spmd.halos import Halos, placed_for_halos
-from hlo_tools.passes.spmd.plans import WITH_HALOS, Plan, choose, dimensions_with
+from hlo_tools.passes.spmd.halo_transfers import held_ranges, moved_by, shares
+from hlo_tools.passes.spmd.halos import HaloExchange, reshard_for_halos
 from hlo_tools.passes.spmd.resharding import combining_cost, resharding_cost
-from hlo_tools.passes.spmd.rules import compute, has_elements, placed, rule
+from hlo_tools.passes.spmd.rules import compute, has_elements, reshard_operands, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.passes.spmd.strategies import WITH_HALOS, ShardingStrategy, choose_strategy, dimensions_with
 from hlo_tools.sharding.factors import Factor, Factors, Role
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
@@ -27,24 +27,26 @@ def _slice(
 ) -> list[Shard] | None:
     if not has_elements(instr):
         return None
-    result = sliced(b, instr, choose(instr, operands, wanted, WITH_HALOS), operands, instr.op.slice)
+    result = sliced(b, instr, choose_strategy(instr, operands, wanted, WITH_HALOS), operands, instr.op.slice)
     result.sliced_from = operands[0]
     return [result]
 
 
-def sliced(b: ShardBuilder, instr: Instruction, plan: Plan, operands: list[Shard], cuts: Sequence[SliceDim]) -> Shard:
+def sliced(
+    b: ShardBuilder, instr: Instruction, strategy: ShardingStrategy, operands: list[Shard], cuts: Sequence[SliceDim]
+) -> Shard:
     """A slice is a window of one element, with negative padding."""
-    x, shifted = placed_for_halos(b, plan, operands, [0])[0], dimensions_with(Role.SHIFTED, plan)
-    halos, left = Halos(b, x, plan.operands[0]), []
-    for d, cut in enumerate(cuts):  # these first, which makes the halos smaller
-        if plan.operands[0].splits[d].is_whole:
+    x, shifted = reshard_for_halos(b, strategy, operands, [0])[0], dimensions_with(Role.SHIFTED, strategy)
+    halos, left = HaloExchange(b, x, strategy.operands[0]), []
+    for d, cut in enumerate(cuts):  # unsplit dimensions are sliced first, which makes the halos smaller
+        if strategy.operands[0].splits[d].is_whole:
             halos.local = b.slice(halos.local, d, *cut)
     for d, cut in enumerate(cuts):
         if d in shifted:
             halos.slide(d, WindowDim(1, cut.stride, -cut.start), instr.array.dims[d], None)
         left.append(SliceDim(0, halos.local.array.dims[d], cut.stride if d in shifted else 1))
     local = b.emit(ops.Slice(tuple(left)), halos.local) if any(cut.stride > 1 for cut in left) else halos.local
-    return Shard(local, instr.shape, plan.results[0])
+    return Shard(local, instr.shape, strategy.results[0])
 
 
 @rule(ops.Pad)
@@ -54,14 +56,14 @@ def _pad(
     """A pad is a window of one element, over a dilated array."""
     if not has_elements(instr):
         return None
-    plan = choose(instr, operands, wanted, WITH_HALOS)
-    x, value = placed_for_halos(b, plan, operands, [0])
-    halos, padding = Halos(b, x, plan.operands[0]), list(instr.op.padding)
-    for d in dimensions_with(Role.SHIFTED, plan):
+    strategy = choose_strategy(instr, operands, wanted, WITH_HALOS)
+    x, value = reshard_for_halos(b, strategy, operands, [0])
+    halos, padding = HaloExchange(b, x, strategy.operands[0]), list(instr.op.padding)
+    for d in dimensions_with(Role.SHIFTED, strategy):
         low, high, interior = padding[d]
         left = halos.slide(d, WindowDim(1, 1, low, high, interior + 1), instr.array.dims[d], value.local)
         padding[d] = PadDim(left.low, left.high, left.lhs_dilate - 1)
-    return [Shard(b.pad(halos.local, value.local, padding), instr.shape, plan.results[0])]
+    return [Shard(b.pad(halos.local, value.local, padding), instr.shape, strategy.results[0])]
 
 
 @rule(ops.Reverse)
@@ -70,13 +72,13 @@ def _reverse(
 ) -> list[Shard] | None:
     if not has_elements(instr):
         return None
-    plan = choose(instr, operands, wanted, WITH_HALOS)
-    (x,) = placed_for_halos(b, plan, operands, [0])
-    halos, steps = Halos(b, x, plan.operands[0]), plan.operands[0].shard_dims(x.dims)
-    for d in dimensions_with(Role.SHIFTED, plan):
+    strategy = choose_strategy(instr, operands, wanted, WITH_HALOS)
+    (x,) = reshard_for_halos(b, strategy, operands, [0])
+    halos, steps = HaloExchange(b, x, strategy.operands[0]), strategy.operands[0].shard_dims(x.dims)
+    for d in dimensions_with(Role.SHIFTED, strategy):
         last = range(x.dims[d] - steps[d], x.dims[d])
-        halos.fetch(d, [moved_by(last, -p * steps[d]) for p in range(plan.operands[0].counts[d])])
-    return compute(b, instr, plan, [halos.local])
+        halos.fetch(d, [moved_by(last, -p * steps[d]) for p in range(strategy.operands[0].counts[d])])
+    return compute(b, instr, strategy, [halos.local])
 
 
 @rule(ops.Concatenate)
@@ -89,14 +91,14 @@ def _concatenate(
     (d,), whole = instr.op.dimensions, operands[0].sliced_from
     if whole and _is_roll(instr) and (count := whole.tiling.counts[d]) > 1 and whole.dims[d] % count == 0:
         return [_rolled(b, whole, d, operands[1].dims[d])]
-    plan = choose(instr, operands, wanted, WITH_HALOS)
-    (tiling,), operands = plan.results, placed_for_halos(b, plan, operands, range(len(operands)))
+    strategy = choose_strategy(instr, operands, wanted, WITH_HALOS)
+    (tiling,), operands = strategy.results, reshard_for_halos(b, strategy, operands, range(len(operands)))
     if tiling.splits[d].is_whole:
-        return compute(b, instr, plan, [x.local for x in operands])
+        return compute(b, instr, strategy, [x.local for x in operands])
     needed, joined = shares(instr.array.dims[d], tiling.splits[d]), None
     for x in operands:
         if x.dims[d]:
-            halos = Halos(b, x, tiling)
+            halos = HaloExchange(b, x, tiling)
             halos.fetch(d, needed, joined)
             needed, joined = [moved_by(part, -x.dims[d]) for part in needed], halos.local
     assert joined is not None
@@ -128,7 +130,7 @@ def _rolled(b: ShardBuilder, x: Shard, d: int, start: int) -> Shard:
 
 @rule(ops.Reshape)
 def _reshape(b: ShardBuilder, instr: Instruction, operands: list[Shard], wanted: list[Tiling]) -> list[Shard] | None:
-    """Where the shards of the two sides hold different stretches of the same elements, the borders move.
+    """Where the shards of the two sides hold different ranges of the same elements, they exchange halos.
 
     On four devices, the shards of [6,10] hold 20 elements each, and those of [60] hold 15.
     """
@@ -136,24 +138,26 @@ def _reshape(b: ShardBuilder, instr: Instruction, operands: list[Shard], wanted:
         return None
     (x,), dims = operands, instr.array.dims
 
-    def cost(plan: Plan) -> int:
-        after = combining_cost(plan.results[0], Split.whole(b.devices), wanted[0], dims)
-        return resharding_cost(x, plan.operands[0]) + after
+    def cost(strategy: ShardingStrategy) -> int:
+        after = combining_cost(strategy.results[0], Split.whole(b.devices), wanted[0], dims)
+        return resharding_cost(x, strategy.operands[0]) + after
 
     groups = tight_regroupings(x.dims, dims)
     uneven = [group for group in groups if _is_uneven(group, x, dims, wanted[0])]
     if not uneven:
         return None
-    plan = choose(instr, operands, wanted, WITH_HALOS, _by_major_dimensions(factors_of(instr), uneven))
-    if cost(plan) + math.prod(plan.results[0].shard_dims(dims)) > cost(choose(instr, operands, wanted)):
+    strategy = choose_strategy(instr, operands, wanted, WITH_HALOS, _by_major_dimensions(factors_of(instr), uneven))
+    if cost(strategy) + math.prod(strategy.results[0].shard_dims(dims)) > cost(
+        choose_strategy(instr, operands, wanted)
+    ):
         return None
-    flat = _flattened(b, placed(b, plan, operands)[0], [before for before, _ in groups])
-    halos, sizes = Halos(b, flat, flat.tiling), plan.results[0].shard_dims(dims)
+    flat = _flattened(b, reshard_operands(b, strategy, operands)[0], [before for before, _ in groups])
+    halos, sizes = HaloExchange(b, flat, flat.tiling), strategy.results[0].shard_dims(dims)
     for d, (before, after) in enumerate(groups):
         if (before, after) in uneven and flat.tiling.counts[d] > 1:
             step = math.prod(sizes[i] for i in after)
             halos.fetch(d, held_ranges(flat.dims[d], step, flat.tiling.counts[d]))
-    return [Shard(b.reshape(halos.local, sizes), instr.shape, plan.results[0])]
+    return [Shard(b.reshape(halos.local, sizes), instr.shape, strategy.results[0])]
 
 
 def _is_uneven(group: Regrouping, x: Shard, dims: Sequence[int], wanted: Tiling) -> bool:

@@ -33,11 +33,11 @@ from hlo_tools.passes.spmd import (  # noqa: F401  (each adds its rules to the t
     top_k,
     windows,
 )
+from hlo_tools.passes.spmd.fallback import compute_whole, remarks
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.rules import RULES, by_factors, emit_like
-from hlo_tools.passes.spmd.shards import Job, Shard, ShardBuilder, local_shape, rank_of
+from hlo_tools.passes.spmd.shards import PartitionContext, Shard, ShardBuilder, local_shape, rank_of
 from hlo_tools.passes.spmd.shardy import import_shardy
-from hlo_tools.passes.spmd.whole import compute_whole, remarks
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
 
@@ -50,11 +50,11 @@ def partition(module: Module, *, options: Options) -> None:
     if module.num_partitions == 1 or is_partitioned(module, options):
         return
     import_shardy(module)
-    entry, job, signature = module.entry, Job(module), module.entry_layout or module.entry.signature
-    parameters = [stated_tilings(x, job.devices) for x in entry.parameters]
-    result = stated_tilings(entry.root, job.devices)
+    entry, context, signature = module.entry, PartitionContext(module), module.entry_layout or module.entry.signature
+    parameters = [stated_tilings(x, context.devices) for x in entry.parameters]
+    result = stated_tilings(entry.root, context.devices)
     _flatten(module)
-    module.entry = _Partitioner(entry, job, f"{entry.name}_spmd").run(parameters, result)
+    module.entry = _Partitioner(entry, context, f"{entry.name}_spmd").run(parameters, result)
     module.partitioning = Partitioning(
         signature,
         tuple(map(sharding_from, parameters, signature.parameters)),
@@ -70,13 +70,13 @@ def partition(module: Module, *, options: Options) -> None:
         for alias in module.aliases
         if local.result.at(alias.output).nbytes == local.parameters[alias.parameter].at(alias.parameter_index).nbytes
     )
-    module.remarks += tuple(remarks(job.fallbacks))
+    module.remarks += tuple(remarks(context.fallbacks))
 
 
 def _flatten(module: Module) -> None:
     """Inline calls and fusions, drop the markers in reducers and the like, and drop work that is unused or repeated."""
     for computation in module.computations():
-        regions.pin_borders(computation)
+        regions.pin_boundaries(computation)
     while kinds := {type(x.op) for x in instructions_under([module.entry]) if isinstance(x.op, ops.Call | ops.Fusion)}:
         inline_all(module, ops.Call if ops.Call in kinds else ops.Fusion, _always)
     others = (x for x in instructions_under([module.entry]) if not isinstance(x.op, ops.While | ops.Conditional))
@@ -84,7 +84,7 @@ def _flatten(module: Module) -> None:
         remove_shardings(computation, permit=_always)
     for computation in reached([module.entry]):
         computation.remove_dead(*computation)
-        merge_duplicates(computation, permit=_always)  # later, their collectives would differ in channel
+        merge_duplicates(computation, permit=_always)  # now, while no channel id tells collectives apart
 
 
 def _always(rule: str, instr: Instruction) -> bool:
@@ -113,19 +113,23 @@ def _within(tiling: Tiling, manual: Split) -> Tiling:
 
 
 def _constrained(b: ShardBuilder, x: Shard, tiling: Tiling) -> Shard:
-    """Whoever splits a value further means its users to divide their work, so they do not see its coarser versions."""
+    """A constraint that splits a value further hides its coarser versions, so that its users divide their work."""
     there = reshard(b, x, tiling)
-    return Shard(there.local, x.shape, tiling, remake=x.remake) if tiling.tiles.count > x.tiling.tiles.count else there
+    return (
+        Shard(there.local, x.shape, tiling, recompute=x.recompute)
+        if tiling.tiles.count > x.tiling.tiles.count
+        else there
+    )
 
 
 class _Partitioner:
     """Builds the per-device form of one computation."""
 
-    def __init__(self, computation: Computation, job: Job, name: str | None = None) -> None:
+    def __init__(self, computation: Computation, context: PartitionContext, name: str | None = None) -> None:
         self.computation = computation
-        self.b = ShardBuilder(Computation(name or computation.name, computation.execution_thread), job)
+        self.b = ShardBuilder(Computation(name or computation.name, computation.execution_thread), context)
         self.values: dict[Instruction, Value] = {}
-        self.anchors: dict[Instruction, list[Instruction]] = {}  # what a control edge from an instruction now leaves
+        self.anchors: dict[Instruction, list[Instruction]] = {}  # the new sources of each one's control edges
 
     def run(self, parameters: Sequence[Sequence[Tiling]], result: Sequence[Tiling]) -> Computation:
         b, root = self.b, self.computation.root
@@ -194,16 +198,16 @@ class _Partitioner:
         arrays, rule = [value[0] for value in operands], RULES.get(type(instr.op))
         return (rule and rule(self.b, instr, arrays, wanted)) or by_factors(self.b, instr, arrays, wanted)
 
-    def _border(self, instr: Instruction, value: Value) -> list[Tiling]:
+    def _callee_tilings(self, instr: Instruction, value: Value) -> list[Tiling]:
         """The tilings in which a value enters a callee: those stated for `instr`, or else those that it has."""
         stated = stated_tilings(instr, self.b.devices) if instr.sharding else [x.tiling for x in value]
         return [_within(tiling, x.tiling.manual) for tiling, x in zip(stated, value, strict=True)]
 
     def _loop(self, instr: Instruction[ops.While], state: Value) -> Value:
         b, op = self.b, instr.op
-        tilings = self._border(op.body.parameters[0] if op.body.parameters[0].sharding else instr, state)
-        condition = _Partitioner(op.condition, b.job).run([tilings], [Tiling.replicated(0, b.devices)])
-        body = _Partitioner(op.body, b.job).run([tilings], tilings)
+        tilings = self._callee_tilings(op.body.parameters[0] if op.body.parameters[0].sharding else instr, state)
+        condition = _Partitioner(op.condition, b.context).run([tilings], [Tiling.replicated(0, b.devices)])
+        body = _Partitioner(op.body, b.context).run([tilings], tilings)
         loop = emit_like(b, instr, [self._packed(instr.shape, state, tilings)], tilings, ops.While(condition, body))
         return b.shards(loop, instr.shape, tilings)
 
@@ -212,7 +216,7 @@ class _Partitioner:
         results = self._wanted(instr, [selector])
         arguments, branches = [reshard(b, selector, selector.tiling.unsplit()).local], []
         for branch, value in zip(instr.op.branch_computations, values, strict=True):
-            tilings = self._border(branch.parameters[0], value)
+            tilings = self._callee_tilings(branch.parameters[0], value)
             arguments.append(self._packed(branch.parameters[0].shape, value, tilings))
-            branches.append(_Partitioner(branch, b.job).run([tilings], results))
+            branches.append(_Partitioner(branch, b.context).run([tilings], results))
         return b.shards(emit_like(b, instr, arguments, results, ops.Conditional(tuple(branches))), instr.shape, results)

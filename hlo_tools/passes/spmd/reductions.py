@@ -14,10 +14,10 @@ from hlo_tools.ir.op import Op
 from hlo_tools.ir.sizes import ceil_div
 from hlo_tools.ir.types import PRED
 from hlo_tools.passes.shorthands import parts_of, skipping_reducer
-from hlo_tools.passes.spmd.plans import WITH_SUMS, Plan, choose, split_dimensions
 from hlo_tools.passes.spmd.resharding import adder, combine
-from hlo_tools.passes.spmd.rules import compute, emit_like, local_op, placed, rule
+from hlo_tools.passes.spmd.rules import compute, emit_like, local_op, reshard_operands, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
+from hlo_tools.passes.spmd.strategies import WITH_SUMS, ShardingStrategy, choose_strategy, split_dimensions
 from hlo_tools.sharding.factors import Factors, Role
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
@@ -28,29 +28,31 @@ def partition_contraction(
     b: ShardBuilder, instr: Instruction, operands: list[Shard], wanted: list[Tiling]
 ) -> list[Shard]:
     """Both sides get zeros in the padding that is summed, since zero times garbage may be NaN."""
-    plan = choose(instr, operands, wanted, WITH_SUMS)
-    summed = {f for f, factor in enumerate(plan.factors.factors) if factor.role is Role.REDUCED}
+    strategy = choose_strategy(instr, operands, wanted, WITH_SUMS)
+    summed = {f for f, factor in enumerate(strategy.factors.factors) if factor.role is Role.REDUCED}
     masked = [
         b.masked(x, 0 if number < 2 else 1, [d for d, dim in enumerate(dimensions) if summed.intersection(dim)])
-        for number, (x, dimensions) in enumerate(zip(placed(b, plan, operands), plan.factors.operands, strict=True))
+        for number, (x, dimensions) in enumerate(
+            zip(reshard_operands(b, strategy, operands), strategy.factors.operands, strict=True)
+        )
     ]
-    return contract(b, instr, plan, masked, wanted)
+    return contract(b, instr, strategy, masked, wanted)
 
 
 def contract(
     b: ShardBuilder,
     instr: Instruction,
-    plan: Plan,
+    strategy: ShardingStrategy,
     operands: Sequence[Instruction],
     wanted: Sequence[Tiling],
     op: Op | None = None,
     along: Split | None = None,
 ) -> list[Shard]:
     """Apply a dot or convolution, and add up the results `along` a split. Narrow floats are rounded after that."""
-    along, (tiling,) = along or plan.along(Role.REDUCED), plan.results
+    along, (tiling,) = along or strategy.along(Role.REDUCED), strategy.results
     if along.is_whole:
-        return compute(b, instr, plan, operands, op)
-    partial = emit_like(b, instr, operands, plan.results, op or local_op(instr, plan))
+        return compute(b, instr, strategy, operands, op)
+    partial = emit_like(b, instr, operands, strategy.results, op or local_op(instr, strategy))
     if along.unordered() is wanted[0].unreduced:
         return [Shard(partial, instr.shape, Tiling(tiling.splits, tiling.manual, along))]
     wide = accumulator_type(instr.array.type)
@@ -64,17 +66,22 @@ def _reduce(
     b: ShardBuilder, instr: Instruction[ops.Reduce], operands: list[Shard], wanted: list[Tiling]
 ) -> list[Shard]:
     monoid, factors = monoid_of(instr.op.to_apply), factors_of(instr)
-    plan = choose(instr, operands, wanted, WITH_SUMS, factors if monoid else _in_order(factors))
-    operands = placed(b, plan, operands)
-    if plan.along(Role.REDUCED).is_whole:
-        return compute(b, instr, plan, [x.local for x in operands])
+    strategy = choose_strategy(instr, operands, wanted, WITH_SUMS, factors if monoid else _in_order(factors))
+    operands = reshard_operands(b, strategy, operands)
+    if strategy.along(Role.REDUCED).is_whole:
+        return compute(b, instr, strategy, [x.local for x in operands])
     if monoid is None:
-        return _reduce_in_order(b, instr, plan, operands)
-    return [_reduce_in_any_order(b, instr, plan, operands, monoid, wanted[0])]
+        return _reduce_in_order(b, instr, strategy, operands)
+    return [_reduce_in_any_order(b, instr, strategy, operands, monoid, wanted[0])]
 
 
 def _reduce_in_any_order(
-    b: ShardBuilder, instr: Instruction[ops.Reduce], plan: Plan, operands: list[Shard], monoid: Monoid, wanted: Tiling
+    b: ShardBuilder,
+    instr: Instruction[ops.Reduce],
+    strategy: ShardingStrategy,
+    operands: list[Shard],
+    monoid: Monoid,
+    wanted: Tiling,
 ) -> Shard:
     x, initial = operands
     reducer, start = scalar_computation(monoid.op, monoid.type), b.convert(initial.local, monoid.type)
@@ -82,8 +89,8 @@ def _reduce_in_any_order(
     neutral = start if is_neutral else b.constant(monoid.type, monoid.identity)
     masked = b.masked(b.converted(x, monoid.type), neutral, instr.op.dimensions)
     partial = b.emit(ops.Reduce(instr.op.dimensions, reducer), masked, neutral, name=instr.name)
-    shard = Shard(partial, instr.array.with_type(monoid.type), plan.results[0])
-    total = combine(b, shard, plan.along(Role.REDUCED), reducer, wanted)
+    shard = Shard(partial, instr.array.with_type(monoid.type), strategy.results[0])
+    total = combine(b, shard, strategy.along(Role.REDUCED), reducer, wanted)
     local = total.local if is_neutral else b.adopt(draft(monoid.op, start, total.local))
     return Shard(b.convert(local, instr.array.type), instr.shape, total.tiling)
 
@@ -95,13 +102,15 @@ def _in_order(factors: Factors) -> Factors:
     return factors.kept_whole([f for f in sizes if f != major])
 
 
-def _reduce_in_order(b: ShardBuilder, instr: Instruction[ops.Reduce], plan: Plan, operands: list[Shard]) -> list[Shard]:
+def _reduce_in_order(
+    b: ShardBuilder, instr: Instruction[ops.Reduce], strategy: ShardingStrategy, operands: list[Shard]
+) -> list[Shard]:
     """For reducers such as argmax's: gather the partial results, and reduce those.
 
     The initial values may count only once, so they join in at the end. Until then, a flag tells real elements from
     the start of a shard's reduction and from its padding.
     """
-    inputs, initial = operands[: len(plan.results)], [x.local for x in operands[len(plan.results) :]]
+    inputs, initial = operands[: len(strategy.results)], [x.local for x in operands[len(strategy.results) :]]
     x, reduced = inputs[0], instr.op.dimensions
     flags = Shard(b.full(x.local.array.with_type(PRED), True), x.array.with_type(PRED), x.tiling)
     no = b.constant(PRED, False)
@@ -110,4 +119,4 @@ def _reduce_in_order(b: ShardBuilder, instr: Instruction[ops.Reduce], plan: Plan
     (d,) = split_dimensions(x.tiling, reduced)
     groups, real = x.tiling.groups(x.tiling.splits[d]), ceil_div(x.dims[d], x.local.array.dims[d])
     gathered = [b.slice(b.all_gather(b.reshape(y, (1, *y.array.dims)), 0, groups), 0, 0, real) for y in partial]
-    return compute(b, instr, plan, [*gathered, *initial], instr.op.replace(dimensions=(0,)))
+    return compute(b, instr, strategy, [*gathered, *initial], instr.op.replace(dimensions=(0,)))

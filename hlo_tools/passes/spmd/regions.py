@@ -1,4 +1,4 @@
-"""The borders of manual regions. Nothing moves there: the same shard is taken as part of another array."""
+"""The boundaries of manual regions. No data moves there: a shard of the global array becomes the local array."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
 
 
-def pin_borders(computation: Computation) -> None:
-    """Hold the sharding of each border's operand in a constraint, which inlining leaves alone."""
-    for border in [x for x in computation if marker(x) in (ENTER, LEAVE) and marker(x.operands[0]) != CONSTRAINT]:
-        (x,) = border.operands
-        constraint = Builder(computation, border).emit(ops.CustomCall(CONSTRAINT), x, shape=x.shape)
+def pin_boundaries(computation: Computation) -> None:
+    """Hold the sharding of each boundary's operand in a constraint, which inlining leaves alone."""
+    for boundary in [x for x in computation if marker(x) in (ENTER, LEAVE) and marker(x.operands[0]) != CONSTRAINT]:
+        (x,) = boundary.operands
+        constraint = Builder(computation, boundary).emit(ops.CustomCall(CONSTRAINT), x, shape=x.shape)
         constraint.sharding = x.sharding
-        computation.update(border, operands=[constraint])
+        computation.update(boundary, operands=[constraint])
 
 
 def enter(b: ShardBuilder, instr: Instruction, x: Shard) -> Shard:

@@ -12,7 +12,7 @@ from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import PRED, ElementType
-from hlo_tools.passes.spmd.routes import Dims, Route, further, nests, route
+from hlo_tools.passes.spmd.routes import Dims, ReshardingRoute, further, nests, route
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
 from hlo_tools.sharding.sharding import Sharding
 from hlo_tools.sharding.splits import Split
@@ -20,7 +20,7 @@ from hlo_tools.sharding.tiling import Tiling
 
 
 def reshard(b: ShardBuilder, x: Shard, target: Tiling) -> Shard:
-    """The value in the target tiling, from whichever of its versions is nearest."""
+    """The value in the target tiling, from whichever of its versions is cheapest to reshard."""
     if target in x.versions or not isinstance(x.shape, ArrayShape):
         return x.version(x.versions.get(target, x.local), target)
     if not target.tiles.independent_of(x.tiling.manual):
@@ -31,36 +31,36 @@ def reshard(b: ShardBuilder, x: Shard, target: Tiling) -> Shard:
             hint="leave the manual region through SPMDShardToFullShape",
         )
     plain = Tiling(target.splits, x.tiling.manual)
-    if x.remake:
-        local = x.remake(plain)
+    if x.recompute:
+        local = x.recompute(plain)
     else:
-        x = _settled(b, x, plain)
-        source, way = _nearest(x, plain)
+        x = _reduced_or_broadcast(b, x, plain)
+        source, cheapest = _nearest(x, plain)
         x = x.version(x.versions[source], source)
-        for step in way.steps:
-            x = x.version(_step(b, x, step), step)
+        for step in cheapest.steps:
+            x = x.version(_emit_step(b, x, step), step)
         local = x.local
-    if not target.unreduced.is_whole:  # the first term is all of it
+    if not target.unreduced.is_whole:  # one device keeps the value, and the others hold -0
         is_first = equal(b.offset(target.unreduced, 1), 0)
-        local = b.adopt(select(is_first, local, nothing(b, x.array.type)))
+        local = b.adopt(select(is_first, local, additive_identity(b, x.array.type)))
     return x.version(local, target)
 
 
 def resharding_cost(x: Shard, target: Tiling) -> int:
     """The elements that `reshard` would pass through a device's collectives."""
-    if target in x.versions or x.remake or not target.tiles.independent_of(x.tiling.manual):
+    if target in x.versions or x.recompute or not target.tiles.independent_of(x.tiling.manual):
         return 0
     return _nearest(x, Tiling(target.splits, x.tiling.manual))[1].cost
 
 
-def _nearest(x: Shard, target: Tiling) -> tuple[Tiling, Route]:
+def _nearest(x: Shard, target: Tiling) -> tuple[Tiling, ReshardingRoute]:
     plain = [tiling for tiling in x.versions if tiling is Tiling(tiling.splits, target.manual)]
     sources = plain or [Tiling(x.tiling.splits, target.manual)]
     routes = ((source, route(source, target, x.dims)) for source in sources)
     return min(routes, key=lambda found: (found[1].cost, len(found[1].steps)))
 
 
-def _settled(b: ShardBuilder, x: Shard, wanted: Tiling) -> Shard:
+def _reduced_or_broadcast(b: ShardBuilder, x: Shard, wanted: Tiling) -> Shard:
     """The value with a version that is neither maximal nor unreduced."""
     plain = Tiling(x.tiling.splits, x.tiling.manual)
     if any(tiling is Tiling(tiling.splits, plain.manual) for tiling in x.versions):
@@ -71,7 +71,7 @@ def _settled(b: ShardBuilder, x: Shard, wanted: Tiling) -> Shard:
     return x.version(total.local, total.tiling)
 
 
-def _step(b: ShardBuilder, x: Shard, there: Tiling) -> Instruction:
+def _emit_step(b: ShardBuilder, x: Shard, there: Tiling) -> Instruction:
     here, sizes = x.tiling, there.shard_dims(x.dims)
     finer = [d for d in range(here.rank) if there.counts[d] > here.counts[d]]
     coarser = [d for d in range(here.rank) if there.counts[d] < here.counts[d]]
@@ -99,13 +99,13 @@ def _step(b: ShardBuilder, x: Shard, there: Tiling) -> Instruction:
 
 
 def _in_place(b: ShardBuilder, x: Shard, d: int) -> Instruction:
-    """A shard that is one element long, at its place in the whole dimension, with `nothing` around it."""
+    """A shard that is one element long, at its place in the whole dimension, with zeros around it."""
     before, after = x.local.array.dims[:d], x.local.array.dims[d + 1 :]
     others = [k for k in range(x.array.rank) if k != d]
     spread = b.broadcast(b.reshape(x.local, before + after), (*before, x.dims[d], *after), others)
     position = b.offset(x.tiling.splits[d], 1)
     is_own = equal(b.iota(position.array.with_dims(spread.array.dims), d), position)
-    return b.adopt(select(is_own, spread, nothing(b, x.array.type)))
+    return b.adopt(select(is_own, spread, additive_identity(b, x.array.type)))
 
 
 def _pairs(here: Tiling, there: Tiling) -> list[tuple[int, int]]:
@@ -123,8 +123,8 @@ def can_be_collected(type: ElementType) -> bool:
     return type.format is None or type.format.signed
 
 
-def nothing(b: ShardBuilder, type: ElementType) -> Instruction:
-    """What changes no sum, not even the sign of a zero."""
+def additive_identity(b: ShardBuilder, type: ElementType) -> Instruction:
+    """Zero, which for floats is -0: adding +0 would change the sign of a zero."""
     return b.constant(type, complex(-0.0, -0.0) if type.is_complex else -0.0 if type.is_float else 0)
 
 
@@ -135,7 +135,7 @@ def adder(type: ElementType) -> Computation:
 def combine(b: ShardBuilder, partial: Shard, along: Split, reducer: Computation, wanted: Tiling) -> Shard:
     """Reduce the partial results of devices that differ on `along`. Each keeps its part of what `wanted` splits."""
     local, tiling = partial.local, partial.tiling
-    steps, rest = _scatters(tiling, along, wanted, partial.dims)
+    steps, rest = _reduce_scatters(tiling, along, wanted, partial.dims)
     for d, there in steps:
         part = there.splits[d].minor(there.counts[d] // tiling.counts[d])
         padded = b.resized(local, d, there.shard_dims(partial.dims)[d] * part.count)
@@ -144,20 +144,22 @@ def combine(b: ShardBuilder, partial: Shard, along: Split, reducer: Computation,
 
 
 def collected(b: ShardBuilder, part: Shard, along: Split, wanted: Tiling) -> Shard:
-    """Each element from the one device that has it. The others have `nothing` there."""
+    """Each element from the one device that has it. The others have the additive identity there."""
     return combine(b, part, along, adder(part.array.type), wanted)
 
 
 def combining_cost(tiling: Tiling, along: Split, wanted: Tiling, dims: Dims) -> int:
     """The elements that `combine`, and resharding its result, would pass through a device's collectives."""
-    steps, rest = _scatters(tiling, along, wanted, dims)
+    steps, rest = _reduce_scatters(tiling, along, wanted, dims)
     path = [tiling, *(there for _, there in steps)]
     reduced = itertools.islice(path, len(steps) + (not rest.is_whole))
     goal = Tiling(wanted.splits, tiling.manual)
     return sum(math.prod(step.shard_dims(dims)) for step in reduced) + route(path[-1], goal, dims).cost
 
 
-def _scatters(tiling: Tiling, along: Split, wanted: Tiling, dims: Dims) -> tuple[list[tuple[int, Tiling]], Split]:
+def _reduce_scatters(
+    tiling: Tiling, along: Split, wanted: Tiling, dims: Dims
+) -> tuple[list[tuple[int, Tiling]], Split]:
     """Each dimension to reduce and scatter, with the tiling after that; and what is then left to all-reduce."""
     steps = []
     for d, size in enumerate(dims if not along.is_whole else ()):

@@ -1,4 +1,4 @@
-"""The cheapest way from one tiling of an array to another, as a list of the tilings in between.
+"""The cheapest option from one tiling of an array to another, as a list of the tilings in between.
 
 Each step is one operation. A dimension is split further (a local slice) or less (an all-gather), the minor part of a
 split moves to another dimension (an all-to-all), or the same tiles go to other devices (a collective-permute).
@@ -19,16 +19,16 @@ from hlo_tools.sharding.tiling import Tiling
 Dims = tuple[int, ...]
 
 
-class Route(NamedTuple):
+class ReshardingRoute(NamedTuple):
     cost: int  # the elements that pass through a device's collectives
     steps: tuple[Tiling, ...]
 
 
 @lru_cache(1 << 14)
-def route(source: Tiling, target: Tiling, dims: Dims) -> Route:
+def route(source: Tiling, target: Tiling, dims: Dims) -> ReshardingRoute:
     """Both tilings are in one manual region, and neither is unreduced or maximal."""
     found = (_follow(steps, source, target, dims) for steps in (_steps_by_axes, _steps_by_counts))
-    return min(filter(None, found), key=lambda way: (way.cost, len(way.steps)))
+    return min(filter(None, found), key=lambda option: (option.cost, len(option.steps)))
 
 
 def nests(size: int, coarse: int, fine: int) -> bool:
@@ -44,7 +44,7 @@ def further(size: int, split: Split, goal: Split) -> Split:
 
 def _follow(
     steps: Callable[[Tiling, Tiling, Dims], Iterator[Tiling]], source: Tiling, target: Tiling, dims: Dims
-) -> Route | None:
+) -> ReshardingRoute | None:
     """Take the first possible step until the target is reached. None where uneven shards leave no step."""
     path, cost = [source], 0
     while (here := path[-1]) is not target:
@@ -54,7 +54,7 @@ def _follow(
         if there.tiles.count <= here.tiles.count:
             cost += math.prod(there.shard_dims(dims))
         path.append(there)
-    return Route(cost, tuple(path[1:]))
+    return ReshardingRoute(cost, tuple(path[1:]))
 
 
 def _is_possible(here: Tiling, there: Tiling, dims: Dims) -> bool:
@@ -79,7 +79,7 @@ def _steps_by_axes(here: Tiling, target: Tiling, dims: Dims) -> Iterator[Tiling]
             divides = surplus[i].count % count == missing[j].count % count == 0
             if divides and surplus[i].minor(count) is missing[j].major(count):
                 yield _moved(here, i, j, count)
-    # What stands in the way of a slice is gathered first, since the slice makes the other gathers smaller.
+    # What stands in the option of a slice is gathered first, since the slice makes the other gathers smaller.
     for d in sorted(range(here.rank), key=lambda d: surplus[d].independent_of(target.tiles)):
         yield here.with_split(d, kept[d])
 

@@ -24,15 +24,15 @@ from hlo_tools.sharding.tiling import Tiling
 
 @dataclass(eq=False)
 class Shard:
-    """`local` is a device's part of a value of the global `shape`. The padding of an uneven shard holds anything."""
+    """`local` is a device's part of a value of the global `shape`. The padding of an uneven shard is undefined."""
 
     local: Instruction
     shape: Shape
     tiling: Tiling
     # The same value in each tiling that it has had, so that none is communicated twice.
     versions: dict[Tiling, Instruction] = field(default_factory=dict)
-    # Computes the value in any tiling, where that is cheaper than moving it.
-    remake: Callable[[Tiling], Instruction] | None = None
+    # Rematerializes the value in any tiling. It is set where that is cheaper than communication.
+    recompute: Callable[[Tiling], Instruction] | None = None
     sliced_from: Shard | None = None  # the operand, if this is the result of a `slice`
 
     def __post_init__(self) -> None:
@@ -48,7 +48,7 @@ class Shard:
         return self.shape.dims if isinstance(self.shape, ArrayShape) else ()
 
     def version(self, local: Instruction, tiling: Tiling) -> Shard:
-        return Shard(local, self.shape, tiling, self.versions, self.remake, self.sliced_from)
+        return Shard(local, self.shape, tiling, self.versions, self.recompute, self.sliced_from)
 
 
 def rank_of(leaf: Shape) -> int:
@@ -64,7 +64,7 @@ def local_shape(shape: Shape, tilings: Iterable[Tiling]) -> Shape:
     return shard_shape(tiling, shape) if isinstance(shape, ArrayShape) else shape
 
 
-class Job:
+class PartitionContext:
     """What the partitioning of all computations in a module shares."""
 
     def __init__(self, module: Module) -> None:
@@ -72,15 +72,15 @@ class Job:
         taken = (getattr(instr.op, "channel_id", None) or 0 for instr in module.instructions())
         self.channels = itertools.count(max(taken) + 1)
         self.fallbacks: list[Instruction] = []  # computed whole along a dimension that was split
-        self.hears_host = any(isinstance(x.op, ops.Recv) and x.op.is_host_transfer for x in module.instructions())
+        self.has_host_recv = any(isinstance(x.op, ops.Recv) and x.op.is_host_transfer for x in module.instructions())
 
 
 class ShardBuilder(Builder):
     """Adds what depends on the device: its position, masks for its padding, and collectives."""
 
-    def __init__(self, computation: Computation, job: Job) -> None:
+    def __init__(self, computation: Computation, context: PartitionContext) -> None:
         super().__init__(computation)
-        self.job, self.devices = job, job.devices
+        self.context, self.devices = context, context.devices
         self.copies: list[Instruction] = []  # those that do the work of `origin` itself, and inherit its control edges
         self._tables: dict[tuple[int, ...], Instruction] = {}
         self._tuples: dict[tuple[Instruction, ...], list[Instruction]] = {}
@@ -134,7 +134,9 @@ class ShardBuilder(Builder):
 
     def permute(self, x: Instruction, pairs: Iterable[tuple[int, int]]) -> Instruction:
         """Send from the first of each pair to the second. A device to which none sends gets zeros."""
-        return self.emit(ops.CollectivePermute(source_target_pairs=tuple(pairs), channel_id=next(self.job.channels)), x)
+        return self.emit(
+            ops.CollectivePermute(source_target_pairs=tuple(pairs), channel_id=next(self.context.channels)), x
+        )
 
     def all_gather(self, x: Instruction, dimension: int, groups: Groups) -> Instruction:
         shape = _with_size(x.array, dimension, x.array.dims[dimension] * len(groups[0]))
@@ -151,16 +153,16 @@ class ShardBuilder(Builder):
         return self.emit(ops.AllToAll(dimensions=(dimension,), **self._by_partition(groups)), x)
 
     def from_device(self, x: Instruction, device: int) -> Instruction:
-        """What one device holds, on all."""
+        """Broadcast one device's value to all."""
         group = (device, *(other for other in range(self.devices) if other != device))
         return self.emit(ops.CollectiveBroadcast(**self._by_partition((group,))), x)
 
     def _by_partition(self, groups: Groups) -> dict[str, Any]:
-        return {"replica_groups": ReplicaGroups(groups), "channel_id": next(self.job.channels)}
+        return {"replica_groups": ReplicaGroups(groups), "channel_id": next(self.context.channels)}
 
     def _by_global_id(self, groups: Groups) -> dict[str, Any]:
-        if self.job.replicas > 1:
-            firsts = range(0, self.job.replicas * self.devices, self.devices)
+        if self.context.replicas > 1:
+            firsts = range(0, self.context.replicas * self.devices, self.devices)
             groups = tuple(tuple(first + device for device in group) for first in firsts for group in groups)
         return self._by_partition(groups) | {"use_global_device_ids": True}
 
@@ -173,7 +175,7 @@ class ShardBuilder(Builder):
         return leaves
 
     def pack(self, shape: Shape, leaves: Iterable[Instruction]) -> Instruction:
-        """A value nested as `shape` is. What was unpacked comes back as it was, so a `done` still finds its start."""
+        """A value nested as `shape` is. An unpacked tuple is reused, so a `done` keeps its start as operand."""
         remaining: Iterator[Instruction] = iter(leaves)
         if not isinstance(shape, TupleShape):
             return next(remaining)

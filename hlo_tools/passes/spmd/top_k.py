@@ -1,4 +1,4 @@
-"""The rule for top-k along a split dimension: the best of all are among the best of each shard."""
+"""The rule for top-k along a split dimension: the global top k are among the top k of each shard."""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
 """`sharding-propagation`: from a few annotations to a sharding for every value.
 
-`network` gives each array a cell and ties cells together by factors, `step` lets one tie refine its cells, and `driver`
-runs the ties, the surest first, until nothing changes.
+It is a propagator network. `network` gives each array a cell, which holds its tiling, and connects the cells of each
+instruction by propagators. `priorities` gives an instruction's propagation rules, `projection` applies one, and
+`driver` runs the propagators from a worklist, in order of priority, to a fixed point.
 """

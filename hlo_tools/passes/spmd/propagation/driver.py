@@ -1,4 +1,4 @@
-"""The pass itself."""
+"""The pass: manual regions are propagated first, and then splits, from a worklist ordered by priority."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from hlo_tools.options import Options
 from hlo_tools.passes.registry import module_pass
 from hlo_tools.passes.simplify.calls import flatten_call_graph
 from hlo_tools.passes.spmd.batches import declare_batches
-from hlo_tools.passes.spmd.propagation.network import Cell, Flow, Network, Tie
-from hlo_tools.passes.spmd.propagation.step import Freedom, refine
+from hlo_tools.passes.spmd.propagation.network import Cell, DataFlow, Propagator, PropagatorNetwork
+from hlo_tools.passes.spmd.propagation.projection import Freedom, refine
 from hlo_tools.passes.spmd.shardy import import_shardy
 from hlo_tools.sharding.factors import Role
 from hlo_tools.sharding.splits import Split
@@ -44,13 +44,15 @@ def propagate_shardings(module: Module, *, options: Options) -> None:
     for computation in module.computations():
         declare_batches(computation)
         _copy_generators(computation)
-    network = Network(module, devices)
-    _spread_manual(network.flows)
-    if split := [cell for tie in network.ties for cell in tie.cells if not cell.tiling.tiles.is_whole]:
-        _spread_in_rounds(network, dict.fromkeys(split))
+    network = PropagatorNetwork(module, devices)
+    _propagate_manual(network.flows)
+    if split := [
+        cell for propagator in network.propagators for cell in propagator.cells if not cell.tiling.tiles.is_whole
+    ]:
+        _propagate_in_rounds(network, dict.fromkeys(split))
         for instr in network.cells:
             if isinstance(instr.op, ops.Dot | ops.Convolution):
-                _spread_splits(network.ties, _share_out(instr, network))
+                _propagate_splits(network.propagators, _split_heavy_contraction(instr, network))
     for instr, cells in network.cells.items():
         _annotate(instr, [cell.tiling for cell in cells], devices)
 
@@ -65,7 +67,7 @@ def _count_devices(module: Module) -> int:
 
 
 def _copy_generators(computation: Computation) -> None:
-    """Give each use its own iota or broadcast, which is free under any sharding and should not tie its uses together.
+    """Give each use its own iota or broadcast, which is free under any sharding and should not couple their shardings.
 
     One tuple may hold the same zeros many times, as the start of several buffers that a loop fills.
     """
@@ -86,38 +88,41 @@ def _copy_generators(computation: Computation) -> None:
         computation.reorder([x for instr in order for x in (instr, *copies.get(instr, ()))])
 
 
-def _spread_manual(flows: Sequence[Flow]) -> None:
+def _propagate_manual(flows: Sequence[DataFlow]) -> None:
     """What is computed from a manual value is manual. So is what has no sharded origin and feeds only such values."""
-    given = {cell for flow in flows for cell in (*flow.sources, *flow.targets) if cell.is_given}
+    given = {cell for flow in flows for cell in (*flow.sources, *flow.targets) if cell.is_annotated}
     if any(not cell.tiling.manual.is_whole for cell in given):
         computed = _flood(flows, given, lambda tiling: tiling.manual.count)
-        backward = [Flow(targets, sources) for sources, targets in reversed(flows)]
+        backward = [DataFlow(targets, sources) for sources, targets in reversed(flows)]
         _flood(backward, computed, lambda tiling: -tiling.manual.count)
 
 
-def _flood(flows: Sequence[Flow], fixed: set[Cell], merit: Callable[[Tiling], int]) -> set[Cell]:
-    """Make each cell that the fixed ones lead to as manual as its best source. Gives both kinds of cell."""
-    readers: dict[Cell, list[Flow]] = defaultdict(list)
+def _flood(flows: Sequence[DataFlow], fixed: set[Cell], score: Callable[[Tiling], int]) -> set[Cell]:
+    """Give each cell that is reachable from `fixed` the manual split of its highest-scoring source.
+
+    Returns the fixed cells and the reached ones.
+    """
+    readers: dict[Cell, list[DataFlow]] = defaultdict(list)
     for flow in flows:
         for source in flow.sources:
             readers[source].append(flow)
     reached, work = set(fixed), deque(flows)
     while work:
         sources, targets = work.popleft()
-        if best := max((cell.tiling for cell in sources if cell in reached), key=merit, default=None):
+        if best := max((cell.tiling for cell in sources if cell in reached), key=score, default=None):
             for cell in targets:
-                if cell not in fixed and (cell not in reached or merit(best) > merit(cell.tiling)):
+                if cell not in fixed and (cell not in reached or score(best) > score(cell.tiling)):
                     cell.tiling = best.unsplit(len(cell.dims))
                     reached.add(cell)
                     work += readers[cell]
     return reached
 
 
-def _share_out(instr: Instruction, network: Network) -> list[Cell]:
+def _split_heavy_contraction(instr: Instruction, network: PropagatorNetwork) -> list[Cell]:
     """Split a heavy contraction that every device would repeat. Gives the cells that this changes."""
     (result,) = network.cells[instr]
     arrays = [result, *(cell for x in instr.operands for cell in network.cells[x])]
-    if result.is_given or not all(cell.tiling.is_replicated for cell in arrays):
+    if result.is_annotated or not all(cell.tiling.is_replicated for cell in arrays):
         return []
     table = factors_of(instr)
     if math.prod(factor.size for factor in table.factors) < _HEAVY:
@@ -130,7 +135,7 @@ def _share_out(instr: Instruction, network: Network) -> list[Cell]:
     return []
 
 
-def _spread_in_rounds(network: Network, split: Iterable[Cell]) -> None:
+def _propagate_in_rounds(network: PropagatorNetwork, split: Iterable[Cell]) -> None:
     """A split with Shardy's priority `p1` stays hidden until those with `p0` have spread as far as they can."""
     late = {
         cell: (cell.tiling, cell.freedom, rounds)
@@ -146,27 +151,27 @@ def _spread_in_rounds(network: Network, split: Iterable[Cell]) -> None:
                 cell.tiling = cell.tiling.with_split(d, whole if d in hidden else stated.splits[d])
             reserved = Split.product((stated.splits[d] for d in hidden), network.devices)
             cell.freedom = Freedom(freedom.dimensions.difference(hidden), freedom.evenly, reserved)
-        _spread_splits(network.ties, late if now else split)
+        _propagate_splits(network.propagators, late if now else split)
 
 
-def _spread_splits(ties: Sequence[Tie], changed: Iterable[Cell]) -> None:
-    """Run the most urgent tie whose cells have changed, the earliest in the program first, until there is none."""
-    waiting = {number for cell in changed for number in cell.ties}
-    queue = sorted((ties[n].priority, n) for n in waiting)
+def _propagate_splits(propagators: Sequence[Propagator], changed: Iterable[Cell]) -> None:
+    """Run the propagators whose cells have changed, by priority and then in program order, to a fixed point."""
+    waiting = {number for cell in changed for number in cell.propagators}
+    queue = sorted((propagators[n].priority, n) for n in waiting)
     while queue:
         _, number = heapq.heappop(queue)
         waiting.remove(number)
-        _, step, cells = ties[number]
+        _, rule, cells = propagators[number]
         if not any(cell.freedom.dimensions and cell.tiling.used.count < cell.tiling.devices for cell in cells):
             continue
         before = [cell.tiling for cell in cells]
-        for cell, old, new in zip(cells, before, refine(step, before, [x.freedom for x in cells]), strict=True):
-            if new is not old and cell.tiling is old:  # an operand that appears twice learns once
+        for cell, old, new in zip(cells, before, refine(rule, before, [x.freedom for x in cells]), strict=True):
+            if new is not old and cell.tiling is old:  # an operand that appears twice is refined once
                 cell.tiling = new
-                for other in cell.ties:
+                for other in cell.propagators:
                     if other not in waiting:
                         waiting.add(other)
-                        heapq.heappush(queue, (ties[other].priority, other))
+                        heapq.heappush(queue, (propagators[other].priority, other))
 
 
 def _annotate(instr: Instruction, tilings: list[Tiling], devices: int) -> None:

@@ -10,12 +10,12 @@ from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.passes.shorthands import blank, index_type, within
-from hlo_tools.passes.spmd.halo_plan import moved_by, overlap
+from hlo_tools.passes.spmd.halo_transfers import moved_by, overlap
 from hlo_tools.passes.spmd.shards import ShardBuilder
 from hlo_tools.sharding.splits import Split
 
 
-class Line(NamedTuple):
+class LocalDimension(NamedTuple):
     """Dimension `d` of an array. Sequences have an entry for each position of `split`."""
 
     b: ShardBuilder
@@ -27,17 +27,17 @@ class Line(NamedTuple):
     def size(self) -> int:
         return self.local.array.dims[self.d]
 
-    def padded(self, value: Instruction | None, low: int, high: int, interior: int = 0) -> Line:
-        """With no value, the padding holds anything."""
+    def padded(self, value: Instruction | None, low: int, high: int, interior: int = 0) -> LocalDimension:
+        """With no value, the padding is undefined."""
         shape, here = self.local.array, PadDim(low, high, interior)
         padding = [here if d == self.d else PadDim(0, 0) for d in range(shape.rank)]
         return self._replace(local=self.b.pad(self.local, value or blank(self.b, ArrayShape(shape.type)), padding))
 
-    def cut(self, start: Instruction, size: int) -> Line:
+    def cut(self, start: Instruction, size: int) -> LocalDimension:
         return self._replace(local=self.b.dynamic_slice(self.local, self.d, start, size))
 
     def shifted(self, starts: Sequence[int | None], size: int) -> Instruction:
-        """So many elements from each start on. Outside the array, or with no start, they hold anything."""
+        """`size` elements from each start. Those outside the array, or with no start, are undefined."""
         known = [start for start in starts if start is not None] or [0]
         first, last = min(known), max(known)
         low = max(-first, 0)

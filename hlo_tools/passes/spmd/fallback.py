@@ -1,4 +1,4 @@
-"""Instructions whose work is not divided: every device does all of it, or one device does where it has an effect."""
+"""The fallback: every device computes the whole instruction, or one device does if it has a side effect."""
 
 from __future__ import annotations
 
@@ -24,22 +24,22 @@ def compute_whole(
     """`operands` has the leaves of each operand."""
     tilings = [*(x.tiling for leaves in operands for x in leaves), *wanted]
     if not isinstance(instr.op, ops.Constant) and any(not tiling.tiles.is_whole for tiling in tilings):
-        b.job.fallbacks.append(instr)
+        b.context.fallbacks.append(instr)
     gathered = [
         b.pack(operand.shape, [reshard(b, x, x.tiling.unsplit()).local for x in leaves])
         for operand, leaves in zip(instr.operands, operands, strict=True)
     ]
     results = [tiling.unsplit() for tiling in wanted]
     device = _only_device(instr, tilings, b.devices)
-    # Every device takes what a recv from the host does, and that comes from the queue of the infeeds.
-    if device is None or (isinstance(instr.op, ops.Infeed) and b.job.hears_host):
+    # A recv from the host runs on every device and shares the infeed queue, so infeeds must run on every device too.
+    if device is None or (isinstance(instr.op, ops.Infeed) and b.context.has_host_recv):
         return b.shards(emit_like(b, instr, gathered, results, instr.op), instr.shape, results)
     there = [Tiling.maximal(tiling.rank, b.devices, device) for tiling in results]
     return b.shards(_on_device(b, instr, gathered, results, device), instr.shape, there)
 
 
 def _only_device(instr: Instruction, tilings: Sequence[Tiling], devices: int) -> int | None:
-    """The device that carries out an effect on the world outside. In a manual region each has its own."""
+    """The one device that performs a side effect. None in a manual region, where every device performs its own."""
     if not isinstance(instr.op, ops.Infeed | ops.Outfeed | ops.CustomCall) or not instr.op.has_side_effect:
         return None
     stated = list(filter(None, leaf_tilings(instr.sharding, instr.shape, devices))) if instr.sharding else []
@@ -53,7 +53,7 @@ def _on_device(
     b: ShardBuilder, instr: Instruction, operands: Sequence[Instruction], results: Sequence[Tiling], device: int
 ) -> Instruction:
     arguments = b.tuple_of(operands)
-    here = ShardBuilder(nested(b, f"{instr.name}_here").computation, b.job)
+    here = ShardBuilder(nested(b, f"{instr.name}_here").computation, b.context)
     here.finish(emit_like(here, instr, parts_of(here, here.parameter(arguments.shape)), results, instr.op))
     elsewhere = nested(b, f"{instr.name}_elsewhere")
     elsewhere.parameter(arguments.shape)

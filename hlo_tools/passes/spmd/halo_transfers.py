@@ -1,4 +1,4 @@
-"""Who sends which elements to whom, so that each position of a split gets the stretch of a dimension that it needs."""
+"""Who sends which elements to whom, so that each position of a split gets the range of a dimension that it needs."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def shares(size: int, split: Split) -> list[range]:
 
 
 def covered(window: WindowDim, places: range) -> range:
-    """What the window covers at these places, counted from the first element of the dilated array."""
+    """What the window covers at these output positions, counted from the first element of the dilated array."""
     if not places:
         return range(0)
     return range(places[0] * window.stride - window.low, places[-1] * window.stride - window.low + window.span)
