@@ -165,12 +165,12 @@ def _platform_names(flags: dict[str, Any]) -> tuple[str, str]:
 
 
 def _measurement_settings(flags: dict[str, Any], test: Side) -> MeasurementSettings | None:
+    if not (flags["benchmark"] or flags["profile"] or flags["ablate"]):
+        return None
     from hlo_tools.debug.measuring.measurements import MeasurementSettings
     from hlo_tools.platforms.registry import find
 
     measuring = MeasurementSettings(flags["benchmark"], flags["profile"], flags["ablate"], flags["benchmark_seconds"])
-    if not (measuring.benchmark or measuring.profile or measuring.ablate):
-        return None
     if measuring.profile and test.platform != "cpu":
         raise click.UsageError(f"--profile times the kernels of the cpu platform, not those of {test.platform}")
     if measuring.ablate and not find(test.platform).pipeline:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from hlo_tools import formats
 from hlo_tools.cli import streams
@@ -12,7 +12,6 @@ from hlo_tools.cli.command import Status, diagnose
 from hlo_tools.debug.arguments.saved import saved_results
 from hlo_tools.debug.differential.run import DifferentialRun, DifferentialSettings, Verdict, differential_runs
 from hlo_tools.debug.execution.devices import Devices
-from hlo_tools.debug.measuring.measurements import MeasurementSettings, measure
 from hlo_tools.errors import HloError, PlatformCrash
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.formats.selection import DEFAULT, Selection
@@ -20,9 +19,12 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Signature
 from hlo_tools.ir.verifier import verify
 from hlo_tools.options import Options
-from hlo_tools.report import differential, nans
+from hlo_tools.report import differential
 from hlo_tools.report.differential import Outcome
 from hlo_tools.report.terminal import printable
+
+if TYPE_CHECKING:
+    from hlo_tools.debug.measuring.measurements import MeasurementSettings
 
 
 class Output(Protocol):
@@ -102,6 +104,8 @@ class Runner:
         if self.outputs:
             _save(saved_results(kept[-1].test.results), self.outputs, out)
         if self.measuring:
+            from hlo_tools.debug.measuring.measurements import measure
+
             outcome.measurements = measure(module, kept[-1].arguments, self.settings, self.measuring)
 
     def _signature(self, module: Module) -> Signature:
@@ -122,6 +126,8 @@ class Runner:
             elif comparison.elements:
                 out.say(f"** {subject} are close enough. **", "green")
         if run.nans:
+            from hlo_tools.report import nans
+
             out.say("** The outputs are not all finite. **", "red")
             out.say(nans.findings_text(module, run.nans))
         elif run.nans is not None:

@@ -11,13 +11,13 @@ from hlo_tools.debug.differential.run import Comparison, DifferentialRun, Execut
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Signature, braces
 from hlo_tools.report.literals import literal_text, number_json, number_text
-from hlo_tools.report.nans import finding_json
 
 if TYPE_CHECKING:
     from rich.table import Table
 
     from hlo_tools.debug.differential.rounding import Rounding
     from hlo_tools.debug.measuring.measurements import Measurements
+    from hlo_tools.debug.nans.findings import NanFinding
 
 _ARRAYS_SHOWN = 10
 _REMARK_WIDTH = 100
@@ -154,8 +154,14 @@ def _run_json(module: Module, run: DifferentialRun) -> dict[str, Any]:
         "reference": run.reference and _timing_json(run.reference),
         "warnings": run.warnings,
         "comparisons": [_comparison_json(comparison) for comparison in run.comparisons],
-        "not_finite": run.nans and [finding_json(module, finding) for finding in run.nans],
+        "not_finite": run.nans and _nans_json(module, run.nans),
     }
+
+
+def _nans_json(module: Module, findings: Sequence[NanFinding]) -> list[dict[str, Any]]:
+    from hlo_tools.report.nans import finding_json
+
+    return [finding_json(module, finding) for finding in findings]
 
 
 def _timing_json(execution: Execution) -> dict[str, Any]:

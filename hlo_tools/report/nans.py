@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hlo_tools.debug.nans.findings import NanFinding, Origin, ValueRange
+from hlo_tools.debug.nans.findings import NanFinding, NanOrigin, ValueRange
 from hlo_tools.ir import ops
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import braces
@@ -35,7 +35,7 @@ def finding_json(module: Module, finding: NanFinding) -> dict[str, Any]:
     return _origin_json(module, finding.origin) | {"outputs": finding.outputs}
 
 
-def _origin_lines(module: Module, origin: Origin) -> Iterator[str]:
+def _origin_lines(module: Module, origin: NanOrigin) -> Iterator[str]:
     instr = origin.instr
     verb = "comes in with" if isinstance(instr.op, ops.Parameter | ops.Constant | ops.Infeed) else "is made by"
     yield f"{number_text(origin.value)} {verb} {instr!r}{f', at index {braces(origin.index)}' * bool(origin.index)}"
@@ -50,7 +50,7 @@ def _origin_lines(module: Module, origin: Origin) -> Iterator[str]:
         yield f"  written at {instr.place}"
 
 
-def _origin_json(module: Module, origin: Origin) -> dict[str, Any]:
+def _origin_json(module: Module, origin: NanOrigin) -> dict[str, Any]:
     source = _source(module, origin)
     held = [x._asdict() if isinstance(x, ValueRange) else {"value": x} for x in origin.operands]
     return {
@@ -68,12 +68,12 @@ def _origin_json(module: Module, origin: Origin) -> dict[str, Any]:
     }
 
 
-def _operand_names(origin: Origin) -> list[str]:
+def _operand_names(origin: NanOrigin) -> list[str]:
     """One for each array among the operands."""
     return [x.name for x in origin.instr.operands for _ in x.shape.arrays()]
 
 
-def _source(module: Module, origin: Origin) -> SourceLine | None:
+def _source(module: Module, origin: NanOrigin) -> SourceLine | None:
     """The instruction's own line, or else that of the nearest caller which has one."""
     around = (origin.instr, *(frame.caller for frame in reversed(origin.frames)))
     return next(filter(None, (source_line(module, instr) for instr in around)), None)

@@ -363,7 +363,7 @@ def is_jaxlib_newer():
 
 @needs_xla
 @pytest.mark.parametrize(
-    ("name", "guilty", "instruction", "mended"),
+    ("name", "guilty", "instruction", "fixed"),
     [
         ("mask_times_nonfinite", "algsimp", "out", False),
         ("update_shifted_then_reshape", None, "out", False),
@@ -371,11 +371,11 @@ def is_jaxlib_newer():
         ("atan2_of_derived_zeros", None, "angle", True),
     ],
 )
-def test_faults_of_xla(name, guilty, instruction, mended):
-    """jaxlib 0.10.2 has them all. One that 0.12.1 has mended must come out clean, and only then."""
+def test_faults_of_xla(name, guilty, instruction, fixed):
+    """jaxlib 0.10.2 has them all. One that 0.12.1 has fixed must come out clean, and only then."""
     stem = shlex.quote(str(ROOT / "testdata/faults" / name))
     if (
-        mended
+        fixed
         and is_jaxlib_newer()
         and run(f"run-hlo-module --platform=xla {stem}.hlo --inputs={stem}.npz", None).exit_code == 0
     ):
@@ -393,7 +393,7 @@ def test_the_worked_example_in_the_docs(tmp_path):
     assert (ROOT / "testdata/faults/doubling.py").read_text() in page
     shutil.copy(ROOT / "testdata/faults/doubling.py", ".")
     if is_jaxlib_newer() and subprocess.check_output([sys.executable, "doubling.py"], text=True) == "[3 5 7]\n":
-        pytest.skip("this jaxlib has mended the fault of 0.10.2 that the page follows")
+        pytest.skip("this jaxlib has fixed the fault of 0.10.2 that the page follows")
     sessions = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", page, re.MULTILINE)
     assert len(sessions) >= 4
     for line, shown in sessions:

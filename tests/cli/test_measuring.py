@@ -7,7 +7,7 @@ from tests.support import needs_xla
 
 RUN = "run-hlo-module --platform=cpu --benchmark_seconds=0"
 
-# Its length is not known when it is compiled, so only a real run can count the turns.
+# Its length is not known when it is compiled, so only a real run can count the iterations.
 LOOP = """HloModule m
 test {
   state = (f32[], f32[64,64]) parameter(0)

@@ -41,7 +41,7 @@ def heirs_of(before, after):
     return {old: [x for x in after.entry if x.metadata == old.metadata] for old in before.entry}
 
 
-class Trial:
+class DifferentialTest:
     def __init__(self, seed):
         self.seed, self.module = seed, annotated_module(seed)
         self.text = self.module.to_text()
@@ -79,10 +79,10 @@ class Trial:
 
 @pytest.mark.parametrize("seed", [*range(30), 1000035])  # the last folds a copy that was made to keep a layout
 def test_no_pass_changes_a_result_or_loses_an_annotation(seed):
-    assert list(Trial(seed).failures()) == []
+    assert list(DifferentialTest(seed).failures()) == []
 
 
 if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:3])):
-        for failure in Trial(seed).failures():
+        for failure in DifferentialTest(seed).failures():
             print(failure, flush=True)

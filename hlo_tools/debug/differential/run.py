@@ -14,7 +14,6 @@ from hlo_tools.debug.arguments import saved
 from hlo_tools.debug.arguments.fake import FakeData, fill_elided_constants
 from hlo_tools.debug.differential.compare import Bounds, Mismatch, blind_spot, compare
 from hlo_tools.debug.execution.devices import Devices, outfed
-from hlo_tools.debug.nans.findings import NanFinding
 from hlo_tools.errors import HloError
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.ir import ops
@@ -28,6 +27,7 @@ from hlo_tools.runtime.feeds import Feeds
 
 if TYPE_CHECKING:
     from hlo_tools.debug.differential.rounding import Rounding
+    from hlo_tools.debug.nans.findings import NanFinding
 
 _LEAST_STUDY_SECONDS = 10.0
 _DRAWS_PER_SEED = 1 << 44

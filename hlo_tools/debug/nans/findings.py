@@ -22,7 +22,7 @@ class ValueRange(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Origin:
+class NanOrigin:
     """One element that is not finite, at the instruction that made it so."""
 
     instr: Instruction
@@ -30,12 +30,12 @@ class Origin:
     index: tuple[int, ...]
     value: complex
     operands: tuple[complex | ValueRange, ...]
-    cause: Origin | None  # for a NaN that was made of an infinity, where that came from
+    cause: NanOrigin | None  # for a NaN that was made of an infinity, where that came from
 
 
 @dataclass(frozen=True)
 class NanFinding:
     """An instruction whose NaNs or infinities reach the outputs, with the first element that does."""
 
-    origin: Origin
+    origin: NanOrigin
     outputs: dict[str, int]  # such as "result 0", with the number of elements that it makes non-finite there

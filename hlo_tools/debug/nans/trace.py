@@ -16,7 +16,7 @@ import numpy as np
 
 from hlo_tools.debug.execution.devices import Devices
 from hlo_tools.debug.execution.interpreting import with_library_calls
-from hlo_tools.debug.nans.findings import CallFrame, NanFinding, Origin, ValueRange
+from hlo_tools.debug.nans.findings import CallFrame, NanFinding, NanOrigin, ValueRange
 from hlo_tools.interpreter.evaluator import Evaluator, evaluate_op
 from hlo_tools.interpreter.numbers import element_type, widen
 from hlo_tools.interpreter.rules import PreparedRule, Run, Value, flatten, step_for, unflatten
@@ -256,14 +256,14 @@ class _Tracer(Evaluator):
     def _event(self, tag: int) -> _Event:
         return self._events[bisect.bisect(self._firsts, tag) - 1]
 
-    def _origin(self, tag: int) -> Origin:
+    def _origin(self, tag: int) -> NanOrigin:
         event = self._event(tag)
         own = tag - event.first
         index = tuple(map(int, np.unravel_index(event.positions[own], event.dims)))
         operands = tuple(x if isinstance(x, ValueRange) else x[own].item() for x in event.operands)
         value, cause = event.values[own].item(), int(event.causes[own])
         made_of_infinity = np.isnan(value) and cause != _UNTAGGED
-        return Origin(
+        return NanOrigin(
             event.instr, event.frames, index, value, operands, self._origin(cause) if made_of_infinity else None
         )
 
