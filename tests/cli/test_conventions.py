@@ -31,7 +31,7 @@ needs_full_device = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="
 
 @pytest.fixture(autouse=True)
 def files(shell, monkeypatch, request):
-    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
     Path("modules").mkdir()
     for name, text in FILES.items():
         Path(name).write_text(text)

@@ -58,7 +58,8 @@ def start(tmp_path, tmp_path_factory, request):
     settings = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm", "HLO_TOOLS_CACHE": "off", "XLA_FLAGS": ""}
     settings["BYTECODE"] = str(tmp_path_factory.getbasetemp() / "bytecode")
     settings["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin in every rank
-    environment = {**os.environ, **settings, "PYTHONPATH": str(request.config.rootpath)}
+    path = os.pathsep.join([str(request.config.rootpath), os.environ["PYTHONPATH"]])
+    environment = {**os.environ, **settings, "PYTHONPATH": path}
 
     def start(tasks, module, flags):
         (tmp_path / "m.hlo").write_text(module)

@@ -39,7 +39,7 @@ def test_installed_packages_are_found_and_a_broken_one_only_warns(tmp_path, requ
         capture_output=True,
         text=True,
         cwd=request.config.rootpath,
-        env=os.environ | {"PYTHONPATH": str(tmp_path), "HLO_TOOLS_PLUGINS": ""},
+        env=os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}", "HLO_TOOLS_PLUGINS": ""},
     )
     assert done.returncode == 0, done.stderr
     assert "clamp(" in done.stdout and "constant(-0.5)" in done.stdout and "tanh(" not in done.stdout

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import BOOL, I8, Type, Value
+from hlo_tools.backend.loop_ir.nodes import BFLOAT, BOOL, HALF, I8, Type, Value
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.types import PRED, ElementType
+from hlo_tools.ir.types import BF16, F16, PRED, ElementType
 
 # The real and imaginary parts of a complex number; one value for any other type. Each part is a vector, or a scalar
 # that stands for all lanes.
@@ -21,8 +22,11 @@ def part_count(type: ElementType) -> int:
     return 2 if type.is_complex else 1
 
 
+@cache
 def stored_type(type: ElementType) -> Type:
-    """What memory holds for each part. Floats narrower than f32 are their bits, so that moving one changes nothing."""
+    """What memory holds for each part. A float of 8 bits or fewer is held as its bits, in an i8."""
+    if type in (F16, BF16):
+        return HALF if type is F16 else BFLOAT
     bits = 8 * type.real.itemsize
     return Type("f" if type.is_inexact and bits >= 32 else "i", bits)
 
@@ -56,7 +60,7 @@ def literal_element(b: LoopBuilder, literal: Literal) -> Element:
         return (b.constant(held_type(type), int(literal.values().flat[0])),)
     stored, count = stored_type(type), part_count(type)
     bits = np.frombuffer(literal.data, f"i{stored.bits // 8}", count)
-    numbers = bits.view(f"f{stored.bits // 8}") if stored.is_float else bits
+    numbers = bits.view(f"f{stored.bits // 8}") if stored.bits >= 32 else bits
     return tuple(
         b.constant(stored, number.item())
         if number == number

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, Launch
 from hlo_tools.backend.llvm.render import Renderer
 from hlo_tools.backend.loop_ir import nodes
+from hlo_tools.backend.loop_ir.legalize import legalized
 from hlo_tools.backend.loop_ir.nodes import Effect, Expression, Type, Value
 from hlo_tools.errors import InternalError
 
@@ -35,7 +36,7 @@ class _KernelRenderer(Renderer):
 
     def kernel(self) -> str:
         """Told the size of a block, `ptxas` uses no more registers than a block of that size can have."""
-        function = self._launch.function
+        function = legalized(self._launch.function)
         attributes = f'convergent nounwind "nvvm.reqntid"="{self._launch.threads}"'
         parameters = self._from_table() if self._launch.takes_table else self.typed(*function.parameters)
         return self.definition(f"define ptx_kernel void @{self._name}({parameters}) {attributes} {{", function)

@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 
 from hlo_tools.backend.loop_ir import nodes
+from hlo_tools.backend.loop_ir.legalize import legalized
 from hlo_tools.backend.loop_ir.nodes import (
     BOOL,
     Assign,
@@ -35,7 +36,9 @@ def module_text(functions: Mapping[str, Function], inlined: Mapping[str, Functio
     """An LLVM module that defines these functions and declares whatever else they call. `inlined` are private to it."""
     declarations: dict[str, str] = {}
     defined = {**functions, **(inlined or {})}
-    definitions = [Renderer(declarations).function(name, x, name not in functions) for name, x in defined.items()]
+    definitions = [
+        Renderer(declarations).function(name, legalized(x), name not in functions) for name, x in defined.items()
+    ]
     return "\n".join([*definitions, *(text for name, text in declarations.items() if name not in defined), ""])
 
 
@@ -66,7 +69,7 @@ def constant_text(type: Type, value: float | tuple[float, ...]) -> str:
 
 
 class Renderer:
-    """Renders one function. What it needs at module level goes into `declarations`, by name."""
+    """Renders one legalised function. What it needs at module level goes into `declarations`, by name."""
 
     def __init__(self, declarations: dict[str, str]) -> None:
         self.declarations = declarations

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.legalize import legalized
 from hlo_tools.backend.loop_ir.nodes import (
     I64,
     Assign,
@@ -33,6 +34,7 @@ Parts = list[Value]
 
 
 def scalarized(function: Function) -> Function:
+    function = legalized(function)
     b = LoopBuilder(function.target, [x.type for x in function.parameters])
     scalarizer = _Scalarizer(b)
     return b.finish(*scalarizer.block(function.body, function.parameters, b.parameters))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from hlo_tools.backend.emit.arithmetic import integers
-from hlo_tools.backend.emit.arithmetic.narrow_floats import add_rounding, narrow, top_half, widen
+from hlo_tools.backend.emit.arithmetic.narrow_floats import add_rounding, narrow, truncate_to_bf16, widen
 from hlo_tools.backend.emit.math import exponentials, logarithms, powers, rounding, trigonometry
 from hlo_tools.backend.emit.math.primitives import (
     INF,
@@ -86,7 +86,8 @@ def apply(b: LoopBuilder, op: Op, type: ElementType, operands: Sequence[Value]) 
     if isinstance(op, ops.Real):
         return operands[0]
     if isinstance(op, (ops.Negate, ops.Abs)) and type.bits == 16:
-        return operands[0] ^ 0x8000 if isinstance(op, ops.Negate) else operands[0] & 0x7FFF
+        bits = to_bits(operands[0])
+        return b.cast("bitcast", bits ^ 0x8000 if isinstance(op, ops.Negate) else bits & 0x7FFF, operands[0].type)
     if isinstance(op, ops.Compare) and op.type is Ordering.TOTALORDER:
         return integers.compare(b, op.direction, *(total_order_key(b, type, x) for x in operands), signed=True)
     wide = [widen(b, type, x) for x in operands]
@@ -134,9 +135,9 @@ def _rounded(b: LoopBuilder, op: Op, type: ElementType, x: Value) -> Value:
     """Rounding to bf16 costs more than most operations do, so leave out the steps that cannot matter."""
     if type is BF16 and x.type.bits == 32 and b.target.keeps_nan_payloads:
         if isinstance(op, _NEVER_ROUND):
-            return top_half(b, to_bits(x))
+            return truncate_to_bf16(b, to_bits(x))
         if op.__class__ in _INSTRUCTIONS:  # the low half of a NaN is still 0, so no carry can spoil it
-            return top_half(b, add_rounding(to_bits(x), 16))
+            return truncate_to_bf16(b, add_rounding(to_bits(x), 16))
     if type.format and type.format.specials is Specials.NONE:  # else the sign of a new NaN would choose the zero
         x = b.select(is_nan(x), 0, x)
     return narrow(b, type, x)

@@ -1,9 +1,10 @@
-"""Floats of 16 bits or fewer. They are held as their bits, widened to f32 for each operation, and rounded after it."""
+"""Floats of 16 bits or fewer. They are widened to f32 for each operation, and rounded after it."""
 
 from __future__ import annotations
 
 import struct
 
+from hlo_tools.backend.emit.elements import stored_type
 from hlo_tools.backend.emit.math.primitives import (
     exponent_bias,
     from_bits,
@@ -16,7 +17,7 @@ from hlo_tools.backend.emit.math.primitives import (
     to_bits,
 )
 from hlo_tools.backend.loop_ir.builder import LoopBuilder, builder_of
-from hlo_tools.backend.loop_ir.nodes import FLOAT, HALF, I16, I32, Type, Value
+from hlo_tools.backend.loop_ir.nodes import BFLOAT, FLOAT, HALF, I16, I32, Type, Value
 from hlo_tools.ir.types import BF16, F16, ElementType, FloatFormat, Specials
 
 _F32_INFINITY, _F32_QUIET_BIT = 0x7F800000, 0x00400000
@@ -27,14 +28,16 @@ def widen(b: LoopBuilder, type: ElementType, x: Value) -> Value:
     """The f32 that has the same value. f32 and f64 stay as they are."""
     if type.bits >= 32:
         return x
-    if type is BF16 and isinstance(x.constant, int) and x.constant & 0x7FFF <= 0x7F80:
+    if type is BF16 and isinstance(x.constant, int):
+        if x.constant & 0x7FFF > 0x7F80:  # a NaN, whose payload a Python float might lose
+            return from_bits(b.cast("zext", to_bits(x), I32) << 16)
         return b.constant(FLOAT.vector(x.lanes), struct.unpack("<f", struct.pack("<i", x.constant << 16))[0])
     if type is BF16:
-        return from_bits(b.cast("zext", x, I32) << 16)
+        return b.cast("fpext", x, FLOAT)
     if type is F16 and b.target.has_f16_conversions:
         return _widen_half(b, x)
     assert type.format is not None
-    return _decode(b, type.format, b.cast("zext", x, I32))
+    return _decode(b, type.format, b.cast("zext", to_bits(x), I32))
 
 
 def narrow(b: LoopBuilder, type: ElementType, x: Value) -> Value:
@@ -42,31 +45,36 @@ def narrow(b: LoopBuilder, type: ElementType, x: Value) -> Value:
     if type.bits >= 32:
         return b.cast("fpext" if type.bits > x.type.bits else "fptrunc", x, Type("f", type.bits))
     if type is BF16 and x.type.bits == 32:
-        return top_half(b, b.select(is_nan(x), to_bits(x) | _F32_QUIET_BIT, add_rounding(to_bits(x), 16)))
+        return truncate_to_bf16(b, b.select(is_nan(x), to_bits(x) | _F32_QUIET_BIT, add_rounding(to_bits(x), 16)))
     if type is F16 and x.type.bits == 32 and b.target.has_f16_conversions:
         return _narrow_half(b, x)
     assert type.format is not None
-    return b.cast("trunc", _encode(b, type.format, x), Type("i", 8 * type.itemsize))
+    stored = stored_type(type)
+    return b.cast("bitcast", b.cast("trunc", _encode(b, type.format, x), stored.as_integer), stored)
 
 
 def _widen_half(b: LoopBuilder, x: Value) -> Value:
-    """A GPU's conversions lose the sign of a NaN, which the total order shows. So NaNs go round them."""
-    wide = b.cast("fpext", b.cast("bitcast", x, HALF), FLOAT)
+    """A GPU's conversions lose the sign of a NaN, which the total order shows. So a NaN is converted by its bits."""
+    wide = b.cast("fpext", x, FLOAT)
     if b.target.keeps_nan_payloads:
         return wide
-    return b.select(is_nan(wide), from_bits(b.cast("sext", x, I32) << 13 | _F32_INFINITY), wide)
+    return b.select(is_nan(wide), from_bits(b.cast("sext", to_bits(x), I32) << 13 | _F32_INFINITY), wide)
 
 
 def _narrow_half(b: LoopBuilder, x: Value) -> Value:
-    bits = b.cast("bitcast", b.cast("fptrunc", x, HALF), I16)
+    half = b.cast("fptrunc", x, HALF)
     if b.target.keeps_nan_payloads:
-        return bits
-    return b.select(is_nan(x), top_half(b, to_bits(x)) & _F16_SIGNED_NAN, bits)
+        return half
+    return b.select(is_nan(x), b.cast("bitcast", _high_half(b, to_bits(x)) & _F16_SIGNED_NAN, HALF), half)
 
 
-def top_half(b: LoopBuilder, bits: Value) -> Value:
-    """The bf16 that the bits of an f32 start with."""
+def _high_half(b: LoopBuilder, bits: Value) -> Value:
     return b.cast("trunc", shift_right(bits, 16), I16)
+
+
+def truncate_to_bf16(b: LoopBuilder, bits: Value) -> Value:
+    """The bf16 that the bits of an f32 start with."""
+    return b.cast("bitcast", _high_half(b, bits), BFLOAT)
 
 
 def add_rounding(bits: Value, dropped: int) -> Value:

@@ -9,7 +9,7 @@ from hlo_tools.analysis.accesses import Node, live_reads, staged_row_dims
 from hlo_tools.analysis.affine import Point
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, has_index_map
 from hlo_tools.backend.emit import arithmetic
-from hlo_tools.backend.emit.elements import Element, flatten, literal_element, part_count, select_element
+from hlo_tools.backend.emit.elements import Element, flatten, literal_element, part_count, select_element, stored_type
 from hlo_tools.backend.emit.fusion.indexing import Array, Indexer
 from hlo_tools.backend.emit.fusion.reductions import emit_reduction
 from hlo_tools.backend.emit.kernel import PhaseBuilder
@@ -38,10 +38,12 @@ class Emitter(Indexer):
         self._sources: dict[Instruction, Callable[[Point], Element]] = {}
 
     def operand(self, parameter: Instruction[ops.Parameter]) -> Array:
-        return Array(self.b.operand(parameter.op.number), parameter.array.type, parameter.array.dims, invariant=True)
+        type, dims = parameter.array.type, parameter.array.dims
+        return Array(self.b.buffer(self.b.operand(parameter.op.number), stored_type(type)), type, dims, invariant=True)
 
     def results(self, body: Computation) -> list[Array]:
-        return [Array(self.b.result(n), leaf.type, leaf.dims) for n, leaf in enumerate(body.root.shape.arrays())]
+        b, leaves = self.b, enumerate(body.root.shape.arrays())
+        return [Array(b.buffer(b.result(n), stored_type(leaf.type)), leaf.type, leaf.dims) for n, leaf in leaves]
 
     def bind(self, instr: Instruction, source: Callable[[Point], Element]) -> None:
         """Take the elements of `instr` from `source`, as an epilogue takes those of its hero."""

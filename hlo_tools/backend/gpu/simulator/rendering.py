@@ -13,6 +13,7 @@ from typing import NamedTuple
 from hlo_tools.backend.gpu.simulator.accesses import describe_access
 from hlo_tools.backend.llvm.render import Renderer
 from hlo_tools.backend.loop_ir import nodes
+from hlo_tools.backend.loop_ir.legalize import legalized
 from hlo_tools.backend.loop_ir.nodes import (
     FLOAT,
     HALF,
@@ -87,7 +88,7 @@ class _Provenance(NamedTuple):
 
 def host_kernel(name: str, function: Function) -> HostKernel:
     renderer = _HostRenderer({})
-    text = "\n".join([renderer.kernel(name, function), *renderer.declarations.values(), ""])
+    text = "\n".join([renderer.kernel(name, legalized(function)), *renderer.declarations.values(), ""])
     return HostKernel(text, renderer.stack_bytes, renderer.accesses)
 
 
