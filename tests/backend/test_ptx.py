@@ -11,7 +11,7 @@ from hlo_tools.backend.emit.elements import from_stored, part_count, stored_type
 from hlo_tools.backend.gpu.device import PTX_VERSIONS, GpuModel
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, I16, I32
+from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, HALF, I32, Assign, Call, Prefetch, Unary
 from hlo_tools.errors import InternalError, UnsupportedError
 from hlo_tools.ir import ops
 from hlo_tools.ir.op import Trait
@@ -115,16 +115,20 @@ def test_f16_converts_in_one_instruction():
     def compute(b, x):
         return arithmetic.apply(b, ops.Multiply(), F16, [F16, F16], [(x,), (x,)])[0]
 
-    ptx = ptx_of(kernel_of(compute, I16))
+    ptx = ptx_of(kernel_of(compute, HALF))
     assert re.findall(r"\t((?:cvt|mul|add)\S*\.f\d\d)\s", ptx) == ["cvt.f32.f16", "mul.rn.f32", "cvt.rn.f16.f32"]
 
 
-@pytest.mark.parametrize(
-    "compute", [lambda b, x: b.op("exp", x), lambda b, x: b.call("expf", x, returns=FLOAT)], ids=["intrinsic", "call"]
-)
-def test_what_would_end_the_process_never_reaches_llvm(compute):
-    with pytest.raises(InternalError, match="launch0 has a"):
-        ptx_of(kernel_of(compute))
+@pytest.mark.parametrize("name", ["exp", "call", "prefetch"])
+def test_what_would_end_the_process_never_reaches_llvm(name):
+    kernel = kernel_of(lambda b, x: -x)
+    statements = kernel.launches[0].function.body.statements
+    at = next(n for n, x in enumerate(statements) if isinstance(x, Assign) and isinstance(x.op, Unary))
+    result, (_, x) = statements[at]
+    faults = {"exp": Assign(result, Unary("exp", x)), "call": Call("expf", (x,)), "prefetch": Prefetch(x)}
+    statements[at] = faults[name]
+    with pytest.raises(InternalError, match=f"launch0 has a `{name}`"):
+        ptx_of(kernel)
 
 
 @pytest.mark.parametrize(
