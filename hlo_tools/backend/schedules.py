@@ -31,6 +31,16 @@ def require(holds: object, problem: str) -> None:
         raise ScheduleError(problem)
 
 
+def require_range(name: str, value: int, least: int, most: int) -> None:
+    require(least <= value <= most, f"{name} must be from {least} to {most}, but is {value}")
+
+
+def require_power_of_two(name: str, value: int, most: int) -> None:
+    require(
+        1 <= value <= most and value.bit_count() == 1, f"{name} must be a power of two up to {most}, but is {value}"
+    )
+
+
 def check_names(schedules: Mapping[str, Schedule], fusions: Collection[str]) -> None:
     for name in schedules.keys() - set(fusions):
         hint = nearest_hint(name, fusions) or "print the schedules of this module with hlo-opt --stage=schedules"

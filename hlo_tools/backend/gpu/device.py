@@ -43,7 +43,7 @@ class GpuModel:
 
     arch: str = "sm_80"
     name: str = ""
-    core_count: int = 108
+    core_count: int = 108  # streaming multiprocessors, which XLA calls cores
     threads_per_block: int = 1024
     threads_per_core: int = 2048
     shared_bytes: int = 49152  # of a block

@@ -9,8 +9,8 @@ from hlo_tools.passes.pipelines import DEVICE_PIPELINE
 _CORE_OPERATIONS = 90e9  # in a second: 64 lanes at 1.4 GHz
 _ELEMENT_BYTES = 4
 _HIGHEST_MEMORY_COST = 64  # beyond it, the repeated code would cost more than any figure in a file can save
-_ROWS_IN_A_KERNEL = 4  # that share a block's memory
-_SERIAL_STEPS = 16  # of a whole block, which take about as long as a launch
+_ROWS_IN_A_KERNEL = 4  # that share a block's shared memory
+_SERIAL_ITERATIONS = 16  # of a whole block, which take about as long as a launch
 
 
 def pipeline_for(device: GpuModel) -> tuple[str, ...]:
@@ -22,8 +22,9 @@ def _machine(device: GpuModel) -> Machine:
     operations_per_load = device.core_count * _CORE_OPERATIONS * _ELEMENT_BYTES / device.memory_bandwidth
     return Machine(
         memory_cost=min(max(round(operations_per_load), CPU.memory_cost), _HIGHEST_MEMORY_COST),
-        kernel_cost=device.core_count * device.threads_per_core,  # a launch takes at least a step of every thread
+        kernel_cost=device.core_count
+        * device.threads_per_core,  # a launch takes at least one operation of every thread
         row_bytes=device.shared_bytes // _ROWS_IN_A_KERNEL,
         parallel_rows=device.core_count,
-        serial_work=device.threads_per_block * _SERIAL_STEPS,
+        serial_work=device.threads_per_block * _SERIAL_ITERATIONS,
     )

@@ -14,10 +14,12 @@ from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, PTR, Type, Value
+from hlo_tools.backend.schedules import require
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir.sizes import ceil_div, round_up
 from hlo_tools.runtime.cuda.code import LaunchConfig
 
+BLOCK_SIZE = 256  # threads; what default schedules use where nothing speaks for another size
 SHARED_ALIGNMENT = 16  # the widest access
 MAX_PARAMETERS = 512  # every driver allows 4,096 bytes of them
 MAX_STACK_BYTES = 2**16  # the driver sets this much aside for every thread that the device can hold
@@ -67,8 +69,10 @@ class GridBuilder(PhaseBuilder):
 
     kernel: GridKernel
 
-    def __init__(self, kernel: GridKernel, threads: int = 256) -> None:
-        assert threads % WARP == 0 and 0 < threads <= kernel.device.threads_per_block, threads
+    def __init__(self, kernel: GridKernel, threads: int = BLOCK_SIZE) -> None:
+        most = kernel.device.threads_per_block
+        problem = f"the size of a block must be a multiple of {WARP} up to {most}, but is {threads}"
+        require(threads in range(WARP, most + 1, WARP), problem)
         buffers = kernel.operand_count + kernel.result_count + 1
         LoopBuilder.__init__(self, kernel.target, [PTR] * buffers)
         self.kernel, self.device, self.threads = kernel, kernel.device, threads
@@ -96,7 +100,7 @@ class GridBuilder(PhaseBuilder):
         return self.parameters[number]
 
     def shared(self, nbytes: int) -> Value:
-        """The address of that many new bytes, common to the threads of a block."""
+        """The address of that many new bytes of shared memory."""
         offset = self.shared_bytes
         self.shared_bytes += round_up(nbytes, SHARED_ALIGNMENT)
         return self.offset(self._pure(nodes.SharedMemory(), PTR), offset)
@@ -160,9 +164,9 @@ class GridBuilder(PhaseBuilder):
 
     def launch(self, blocks: int) -> None:
         """Finish the function and append it to the kernel. A launch of no blocks is left out."""
-        _require(blocks, self.device.max_blocks, "blocks")
-        _require(self.shared_bytes, self.device.shared_bytes, "bytes of shared memory")
-        _require(self._stack_bytes, MAX_STACK_BYTES, "bytes of stack")
+        _check_limit(blocks, self.device.max_blocks, "blocks")
+        _check_limit(self.shared_bytes, self.device.shared_bytes, "bytes of shared memory")
+        _check_limit(self._stack_bytes, MAX_STACK_BYTES, "bytes of stack")
         if blocks:
             self.kernel.phases.append(Launch(self.finish(), blocks, self.threads, self.shared_bytes))
 
@@ -176,6 +180,6 @@ def _vector_bytes(type: Type) -> int:
     return size
 
 
-def _require(needed: int, limit: int, what: str) -> None:
+def _check_limit(needed: int, limit: int, what: str) -> None:
     if needed > limit:
         raise UnsupportedError(f"its kernel needs {needed:,} {what}, and a launch can have {limit:,}")

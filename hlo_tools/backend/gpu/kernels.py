@@ -1,64 +1,54 @@
-"""A GPU kernel for each fusion: its points are spread over blocks of threads."""
+"""A GPU kernel for each fusion. Its hero, if it has one, decides the kernel's shape."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
-from hlo_tools.analysis.fusions import hero_of
-from hlo_tools.backend.gpu.contraction import emit_contraction
+from hlo_tools.backend.gpu import contraction, nest, scan, scatter, select_and_scatter, sort
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import GridKernel
-from hlo_tools.backend.gpu.maps import emit_map, emit_update
-from hlo_tools.backend.gpu.scan import emit_scan
-from hlo_tools.backend.gpu.scatter import emit_scatter
-from hlo_tools.backend.gpu.select_and_scatter import emit_select_and_scatter
-from hlo_tools.backend.gpu.sort import emit_sort, emit_top_k
-from hlo_tools.backend.schedules import Schedule
+from hlo_tools.backend.kernel_shapes import KernelShape, ShapeTable, kinds_in, shape_of
+from hlo_tools.backend.schedules import Schedule, require
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Computation, Instruction
-from hlo_tools.ir.op import Op
+from hlo_tools.ir.graph import Instruction
 
-HERO_KERNELS: dict[type[Op], Callable[[GridKernel, Computation, Instruction], None]] = {
-    ops.DynamicUpdateSlice: emit_update,
-    ops.Convolution: emit_contraction,
-    ops.Dot: emit_contraction,
-    ops.ReduceWindow: emit_scan,
-    ops.Scatter: emit_scatter,
-    ops.SelectAndScatter: emit_select_and_scatter,
-    ops.Sort: emit_sort,
-    ops.TopK: emit_top_k,
+_GEMM = KernelShape((contraction.GemmSchedule,), contraction.choose_gemm, contraction.emit_gemm)
+
+KERNEL_SHAPES: ShapeTable[GpuModel, GridKernel] = {
+    None: KernelShape(nest.NEST_KINDS, nest.choose_nest, nest.emit_nest),
+    ops.Convolution: _GEMM,
+    ops.Dot: _GEMM,
+    ops.DynamicUpdateSlice: KernelShape(nest.UPDATE_KINDS, nest.choose_update, nest.emit_update),
+    ops.ReduceWindow: KernelShape((scan.ScanSchedule,), scan.choose_scan, scan.emit_scan),
+    ops.Scatter: KernelShape((scatter.ScatterSchedule,), scatter.choose_scatter, scatter.emit_scatter),
+    ops.SelectAndScatter: KernelShape(
+        (select_and_scatter.SelectAndScatterSchedule,),
+        select_and_scatter.choose_select_and_scatter,
+        select_and_scatter.emit_select_and_scatter,
+    ),
+    ops.Sort: KernelShape((sort.SortSchedule,), sort.choose_sort, sort.emit_sort),
+    ops.TopK: KernelShape((sort.TopKSchedule,), sort.choose_top_k, sort.emit_top_k),
 }
-
-
-@dataclass(frozen=True)
-class Default(Schedule):
-    """The kernel chooses while it emits."""
-
-    kind = "default"
-
-
-SCHEDULE_KINDS = (Default,)
+SCHEDULE_KINDS = kinds_in(KERNEL_SHAPES)
 
 
 def choose_schedule(fusion: Instruction[ops.Fusion], device: GpuModel) -> Schedule:
-    return Default()
+    shape, hero = shape_of(KERNEL_SHAPES, fusion.op.calls)
+    return shape.choose(fusion.op.calls, hero, device)
 
 
 def emit_kernel(fusion: Instruction[ops.Fusion], schedule: Schedule, device: GpuModel) -> GridKernel:
-    body = fusion.op.calls
+    """A kernel beyond the device's limits is the fault of its schedule, unless that is the default one."""
+    shape, hero = shape_of(KERNEL_SHAPES, fusion.op.calls)
     kernel = GridKernel(device, len(fusion.operands), len(fusion.shape.arrays()))
-    hero = hero_of(body)
     try:
-        if hero is None:
-            emit_map(kernel, body)
-        else:
-            HERO_KERNELS[type(hero.op)](kernel, body, hero)
+        shape.apply(kernel, fusion.op.calls, hero, schedule)
     except UnsupportedError as error:
         if error.place:
             raise
-        named = hero or body.root
-        problem = f"{named.op.opcode} %{named.name} cannot be compiled for a GPU: {error.message}"
-        raise UnsupportedError(problem, place=named.place, hint=error.hint) from None
+        require(schedule == choose_schedule(fusion, device), error.message)
+        problem = f"{hero.op.opcode} %{hero.name} cannot be compiled for a GPU: {error.message}"
+        raise UnsupportedError(problem, place=hero.place, hint=error.hint) from None
+    if kernel.workspace_bytes > device.memory_bytes:
+        problem = f"its kernel needs {kernel.workspace_bytes:,} bytes of workspace, which is more than the device has"
+        require(schedule == choose_schedule(fusion, device), problem)
     return kernel

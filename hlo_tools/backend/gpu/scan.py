@@ -1,16 +1,18 @@
-"""A cumulative fold, in linear time.
+"""Scans (prefix sums), in linear time.
 
-A warp runs down some columns of [outer, length, inner]. With fewer columns than lanes, it takes several positions at a
-step, and scans them by doubling. Where there are too few columns to fill a GPU, they are cut into parts: one launch
-finds each part's total, those are scanned in the same way, and a last launch starts each part from the one before.
+The array is seen as [outer, length, inner], and a column is one sequence to scan. A warp runs down a few adjacent
+columns. With fewer columns than lanes, it takes several positions in each iteration, and does a Kogge-Stone scan of
+them by shuffles. Where there are too few columns to fill the device, each is split, for a reduce-then-scan: one launch
+finds each split's total, the totals are scanned in the same way, and a last launch starts each split from its carry.
 
-Nothing here needs an identity, and earlier elements stay on their side, so any associative reducer will do.
+Nothing here needs an identity, and operands keep their order, so any associative reducer will do.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hlo_tools.analysis.affine import ZERO, Point, reshaped, unflattened
@@ -18,27 +20,105 @@ from hlo_tools.backend.emit.elements import Element, number_element, select_elem
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.scans import ScanArithmetic
-from hlo_tools.backend.gpu.device import WARP
+from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
 from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.backend.schedules import Schedule, require, require_power_of_two, require_range
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div, power_above
 
-_THREADS = 128
-_ENOUGH_WARPS = 4096  # not the device's figure, so that sums are the same on all
-_LEAST_STEPS = 32  # of a part
+_BLOCK_SIZE = 128
+_ENOUGH_WARPS = 4096  # not the device's figure, so that sums are the same on all devices
+_MIN_ITERATIONS = 32  # of a split
+_MAX_LEVELS = 8
 
 # Their points count positions in the order of the scan.
 _Source = Callable[[Emitter, Point], Element]
 _Sink = Callable[[Emitter, Point, Element], None]
 
 
-class _Table:
-    """Partial folds, in the workspace."""
+@dataclass(frozen=True)
+class ScanSchedule(Schedule):
+    kind = "scan"
 
-    def __init__(self, kernel: GridKernel, fold: ScanArithmetic, dims: tuple[int, ...]) -> None:
-        self.type, self.dims = fold.type, dims
-        self.offset = kernel.reserve_workspace(math.prod(dims) * fold.type.itemsize)
+    block_size: int
+    columns_per_warp: int
+    splits: tuple[int, ...]  # of a column, then of the column of their totals, and so on; empty for a single launch
+    padding_splits: tuple[int, ...]  # the same for the scan of the padding, where that is needed
+
+
+def _split(iterations: int, wanted: int) -> tuple[int, int]:
+    """The iterations in each split of a column, and the number of splits, so that none is empty."""
+    each = ceil_div(iterations, wanted)
+    return each, ceil_div(iterations, each)
+
+
+# Choosing
+
+
+def choose_scan(body: Computation, hero: Instruction, device: GpuModel) -> ScanSchedule:
+    if hero.array.size == 0:
+        return ScanSchedule(_BLOCK_SIZE, 1, (), ())
+    scan = ScanArithmetic(body, hero)
+    columns = min(WARP, power_above(scan.inner))
+    splits = _choose_splits(scan.length, WARP // columns, scan.outer * ceil_div(scan.inner, columns))
+    return ScanSchedule(_BLOCK_SIZE, columns, splits, () if scan.scan.monoid else _choose_splits(scan.length, WARP, 1))
+
+
+def _choose_splits(length: int, positions: int, warps: int) -> tuple[int, ...]:
+    """A warp takes `positions` in each iteration. Without splits there would be `warps` warps."""
+    iterations = ceil_div(length, positions)
+    _, splits = _split(iterations, max(1, min(_ENOUGH_WARPS // warps, iterations // _MIN_ITERATIONS)))
+    return () if splits == 1 else (splits, *_choose_splits(splits - 1, positions, warps))
+
+
+# Applying
+
+
+def emit_scan(kernel: GridKernel, body: Computation, hero: Instruction, schedule: ScanSchedule) -> None:
+    if hero.array.size == 0:
+        return
+    scan = ScanArithmetic(body, hero)
+    dims = (scan.outer, scan.length, scan.inner)
+    require_power_of_two("columns_per_warp", schedule.columns_per_warp, WARP)
+    require(not (scan.scan.monoid and schedule.padding_splits), "padding_splits must be empty: no padding is scanned")
+
+    def in_array(point: Point) -> Point:
+        outer, done, column = point
+        position = scan.length - 1 - done if scan.scan.is_reverse else done
+        return reshaped((outer, position, column), dims, hero.array.dims)
+
+    def term(e: Emitter, point: Point) -> Element:
+        return scan.widened(e, e.read(hero.operands[0], in_array(point)))
+
+    def initial(e: Emitter, point: Point = ()) -> Element:
+        return scan.widened(e, e.read(hero.operands[1], ()))
+
+    # A window's padding holds the initial value. Unless that is known to change nothing, it is scanned first.
+    padding = None if scan.scan.monoid else _WorkspaceArray(kernel, scan, (1, scan.length, 1))
+    if padding:
+        one_column = ScanSchedule(schedule.block_size, 1, schedule.padding_splits, ())
+        _ScanLevel(kernel, scan, padding.dims, one_column, initial).launch(padding.write)
+
+    def store(e: Emitter, point: Point, prefix: Element) -> None:
+        if padding:
+            last_padding = scan.length - 2 - point[1]
+            padded = scan.extended(e, padding.read(e, (ZERO, last_padding, ZERO)), prefix)
+            window = select_element(e.b, e.holds([last_padding]), padded, prefix)
+            (result,) = e.call(hero.op.to_apply, [initial(e), window])
+        else:
+            result = scan.narrowed(e, scan.extended(e, initial(e), prefix))
+        e.store(e.results(body)[0], in_array(point), result)
+
+    _ScanLevel(kernel, scan, dims, schedule, term).launch(store)
+
+
+class _WorkspaceArray:
+    """Partial results that one launch leaves for another."""
+
+    def __init__(self, kernel: GridKernel, scan: ScanArithmetic, dims: tuple[int, ...]) -> None:
+        self.type, self.dims = scan.type, dims
+        self.offset = kernel.reserve_workspace(math.prod(dims) * scan.type.itemsize)
 
     def read(self, e: Emitter, point: Point) -> Element:
         return e.load(Array(e.b.workspace(self.offset), self.type, self.dims), point)
@@ -47,119 +127,97 @@ class _Table:
         e.store(Array(e.b.workspace(self.offset), self.type, self.dims), point, element)
 
 
-class _Scan:
-    def __init__(self, kernel: GridKernel, fold: ScanArithmetic, dims: Sequence[int], source: _Source) -> None:
-        self.kernel, self.fold, self.source = kernel, fold, source
+class _ScanLevel:
+    """The scan of one array: the operand, or the totals of the splits of the level before."""
+
+    def __init__(
+        self,
+        kernel: GridKernel,
+        arithmetic: ScanArithmetic,
+        dims: Sequence[int],
+        schedule: ScanSchedule,
+        source: _Source,
+    ) -> None:
+        self.kernel, self.arithmetic, self.schedule, self.source = kernel, arithmetic, schedule, source
         self.outer, self.length, self.inner = dims
-        self.across = min(WARP, power_above(self.inner))  # lanes that hold different columns
-        self.along = WARP // self.across
-        self.strips, steps = ceil_div(self.inner, self.across), ceil_div(self.length, self.along)
-        wanted = max(1, min(_ENOUGH_WARPS // (self.outer * self.strips), steps // _LEAST_STEPS))
-        self.steps = ceil_div(steps, wanted)
-        self.parts = ceil_div(steps, self.steps)
+        self.columns, self.positions = schedule.columns_per_warp, WARP // schedule.columns_per_warp
+        self.iterations, self.splits = ceil_div(self.length, self.positions), 1
+        if schedule.splits:
+            require_range("the number of levels of splits", len(schedule.splits), 1, _MAX_LEVELS)
+            require_range(f"the splits of a column of {self.length}", schedule.splits[0], 2, self.iterations)
+            self.iterations, self.splits = _split(self.iterations, schedule.splits[0])
 
     def launch(self, sink: _Sink) -> None:
         carries = None
-        if self.parts > 1:
-            dims = (self.outer, self.parts - 1, self.inner)  # nothing follows the last part
-            totals, carries = (_Table(self.kernel, self.fold, dims) for _ in range(2))
-            _Sweep(self, self.parts - 1).find_totals(totals)
-            _Scan(self.kernel, self.fold, dims, totals.read).launch(carries.write)
-        _Sweep(self, self.parts).find_results(carries, sink)
+        if self.splits > 1:
+            dims = (self.outer, self.splits - 1, self.inner)  # nothing follows the last split
+            totals, carries = (_WorkspaceArray(self.kernel, self.arithmetic, dims) for _ in range(2))
+            _WarpScan(self, self.splits - 1).launch_reduce(totals)
+            rest = replace(self.schedule, splits=self.schedule.splits[1:])
+            _ScanLevel(self.kernel, self.arithmetic, dims, rest, totals.read).launch(carries.write)
+        _WarpScan(self, self.splits).launch_scan(carries, sink)
 
 
-class _Sweep:
-    """A launch in which each warp passes down one part of a strip of columns.
+class _WarpScan:
+    """A launch in which each warp runs down one split of its columns.
 
-    Every lane takes every step, for the sake of the shuffles. Those with no element of their own store nothing, and
-    what they fold reaches only lanes that have none either.
+    Every lane runs every iteration, because of the shuffles. A lane past the end of the array stores nothing, and its
+    values reach only other such lanes.
     """
 
-    def __init__(self, scan: _Scan, parts: int) -> None:
-        self.b = b = GridBuilder(scan.kernel, _THREADS)
+    def __init__(self, level: _ScanLevel, splits: int) -> None:
+        self.b = b = GridBuilder(level.kernel, level.schedule.block_size)
         self.e = e = Emitter(b)
-        self.scan, self.extended = scan, partial(scan.fold.extended, e)
-        dims = (scan.outer, parts, scan.strips)
+        self.level, self.extended = level, partial(level.arithmetic.extended, e)
+        dims = (level.outer, splits, ceil_div(level.inner, level.columns))
         warps, warp = math.prod(dims), b.op("udiv", b.global_thread, WARP)
-        self.blocks = ceil_div(warps * WARP, _THREADS)
-        self.outer, self.part, strip = unflattened(e.variable(b.op("smin", warp, warps - 1), warps), dims)
-        self.depth, self.beside = unflattened(e.variable(b.lane, WARP), (scan.along, scan.across))
-        self.column = strip * scan.across + self.beside
-        self.has_column = b.compare("slt", warp, warps) & e.holds([scan.inner - 1 - self.column])
+        self.blocks = ceil_div(warps * WARP, b.threads)
+        self.outer, self.split, strip = unflattened(e.variable(b.op("smin", warp, warps - 1), warps), dims)
+        self.lane_position, self.lane_column = unflattened(e.variable(b.lane, WARP), (level.positions, level.columns))
+        self.column = strip * level.columns + self.lane_column
+        self.has_column = b.compare("slt", warp, warps) & e.holds([level.inner - 1 - self.column])
 
-    def find_totals(self, totals: _Table) -> None:
-        total = self._sweep(None, None)
-        with self.b.when(self.has_column & self.e.holds([0 - self.depth])):
-            totals.write(self.e, (self.outer, self.part, self.column), total)
+    def launch_reduce(self, totals: _WorkspaceArray) -> None:
+        total = self._run(None, None)
+        with self.b.when(self.has_column & self.e.holds([0 - self.lane_position])):
+            totals.write(self.e, (self.outer, self.split, self.column), total)
         self.b.launch(self.blocks)
 
-    def find_results(self, carries: _Table | None, sink: _Sink) -> None:
-        self._sweep(carries, sink)
+    def launch_scan(self, carries: _WorkspaceArray | None, sink: _Sink) -> None:
+        self._run(carries, sink)
         self.b.launch(self.blocks)
 
-    def _sweep(self, carries: _Table | None, sink: _Sink | None) -> Element:
-        e, b, scan = self.e, self.b, self.scan
+    def _run(self, carries: _WorkspaceArray | None, sink: _Sink | None) -> Element:
+        e, b, level = self.e, self.b, self.level
 
         def step(number: Value, carry: Sequence[Value]) -> Element:
-            in_part = e.variable(number, scan.steps)
-            overall = self.part * scan.steps + in_part
-            position = overall * scan.along + self.depth
+            in_split = e.variable(number, level.iterations)
+            overall = self.split * level.iterations + in_split
+            position = overall * level.positions + self.lane_position
             point = (self.outer, position, self.column)
-            terms = self._scanned(scan.source(e, tuple(map(e.capped, point, (scan.outer, scan.length, scan.inner)))))
-            has_carry = e.holds([(overall if carries else in_part) - 1])
-            folded = select_element(b, has_carry, self.extended(tuple(carry), terms), terms)
+            inside = tuple(map(e.capped, point, (level.outer, level.length, level.inner)))
+            terms = self._kogge_stone(level.source(e, inside))
+            has_carry = e.holds([(overall if carries else in_split) - 1])
+            prefix = select_element(b, has_carry, self.extended(tuple(carry), terms), terms)
             if sink:
-                with b.when(self.has_column & e.holds([scan.length - 1 - position])):
-                    sink(e, point, folded)
-            return self._shuffled(folded, e.value(self.beside + WARP - scan.across)) if scan.along > 1 else folded
+                with b.when(self.has_column & e.holds([level.length - 1 - position])):
+                    sink(e, point, prefix)
+            if level.positions == 1:
+                return prefix
+            return self._shuffled(prefix, e.value(self.lane_column + WARP - level.columns))
 
-        unused = number_element(b, scan.fold.type, 1)
-        first = carries.read(e, (self.outer, self.part - 1, self.column)) if carries else unused
-        return tuple(b.for_loop(0, scan.steps, 1, first, step))
+        unused = number_element(b, level.arithmetic.type, 1)
+        first = carries.read(e, (self.outer, self.split - 1, self.column)) if carries else unused
+        return tuple(b.for_loop(0, level.iterations, 1, first, step))
 
-    def _scanned(self, terms: Element) -> Element:
-        """After the step of each distance, a lane has folded twice that many of its predecessors."""
+    def _kogge_stone(self, terms: Element) -> Element:
+        """An inclusive scan across the lanes of a column. Each round doubles the positions that a lane has combined."""
         b = self.b
-        for level in range((min(self.scan.along, self.scan.length) - 1).bit_length()):
-            source = b.lane - (self.scan.across << level)
+        for power in range((min(self.level.positions, self.level.length) - 1).bit_length()):
+            source = b.lane - (self.level.columns << power)
             extended = self.extended(self._shuffled(terms, source), terms)
             terms = select_element(b, b.compare("sge", source, 0), extended, terms)
         return terms
 
     def _shuffled(self, element: Element, lane: Value) -> Element:
         return tuple(self.b.warp_shuffle(part, lane) for part in element)
-
-
-def emit_scan(kernel: GridKernel, body: Computation, hero: Instruction) -> None:
-    if hero.array.size == 0:
-        return
-    fold = ScanArithmetic(body, hero)
-    dims = (fold.outer, fold.length, fold.inner)
-
-    def in_array(point: Point) -> Point:
-        outer, done, column = point
-        position = fold.length - 1 - done if fold.scan.is_reverse else done
-        return reshaped((outer, position, column), dims, hero.array.dims)
-
-    def term(e: Emitter, point: Point) -> Element:
-        return fold.widened(e, e.read(hero.operands[0], in_array(point)))
-
-    def initial(e: Emitter, point: Point = ()) -> Element:
-        return fold.widened(e, e.read(hero.operands[1], ()))
-
-    # A window's padding holds the initial value. Unless that is known to change nothing, a table gives its powers.
-    powers = None if fold.scan.monoid else _Table(kernel, fold, (1, fold.length, 1))
-    if powers:
-        _Scan(kernel, fold, powers.dims, initial).launch(powers.write)
-
-    def store(e: Emitter, point: Point, folded: Element) -> None:
-        if powers:
-            last_padding = fold.length - 2 - point[1]
-            padded = fold.extended(e, powers.read(e, (ZERO, last_padding, ZERO)), folded)
-            window = select_element(e.b, e.holds([last_padding]), padded, folded)
-            (result,) = e.call(hero.op.to_apply, [initial(e), window])
-        else:
-            result = fold.narrowed(e, fold.extended(e, initial(e), folded))
-        e.store(e.results(body)[0], in_array(point), result)
-
-    _Scan(kernel, fold, dims, term).launch(store)

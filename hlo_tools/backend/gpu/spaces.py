@@ -1,4 +1,4 @@
-"""The points of an index space, numbered in row-major order so that adjacent threads take adjacent points."""
+"""The points of an iteration space, numbered in row-major order so that adjacent threads take adjacent points."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ def size_of(axes: Sequence[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def digits(b: LoopBuilder, number: Value, sizes: Sequence[int]) -> list[Value]:
-    """Of a number below the product of `sizes`, the most significant first."""
+def delinearized(b: LoopBuilder, number: Value, sizes: Sequence[int]) -> list[Value]:
+    """The indices of the point with this row-major number in an array of these sizes."""
     if len(sizes) > 1 and math.prod(sizes) < 2**31:
         number = b.resize(number, I32, signed=False)  # a GPU has no 64-bit multiplier to divide with
     found = []
@@ -25,10 +25,10 @@ def digits(b: LoopBuilder, number: Value, sizes: Sequence[int]) -> list[Value]:
         rest = b.op("udiv", number, size)
         found.append(number - rest * size)
         number = rest
-    return [b.resize(digit, I64, signed=False) for digit in (number, *reversed(found))] if sizes else []
+    return [b.resize(index, I64, signed=False) for index in (number, *reversed(found))] if sizes else []
 
 
 def indices_at(e: Indexer, number: Value, axes: Sequence[Axis]) -> list[Index]:
-    """Each axis gets a variable of its own, so that indices simplify just as they did when the axes were planned."""
+    """Each axis gets a variable of its own, so that indices simplify just as they did when the axes were chosen."""
     sizes = [axis.size for axis in axes]
-    return list(map(e.variable, digits(e.b, number, sizes), sizes))
+    return list(map(e.variable, delinearized(e.b, number, sizes), sizes))

@@ -1,10 +1,11 @@
-"""The grid kernel for dots and convolutions.
+"""The GEMM kernel, for dots and convolutions.
 
-Each block of threads sums one tile of the result (`tiling`). It brings a slab of both factors into shared memory
-(`slabs`), and each thread multiplies them into its own few sums, in registers. Then the fusion's other instructions run
-on the finished tile (`kernel`).
+Each block computes one tile of the result (`schedule`). For each step along K it copies a tile of both operands into
+shared memory (`shared_tiles`), and each thread multiplies them into its own accumulators, in registers. Then the
+epilogue, the fusion's other instructions, runs on the finished tile (`kernel`).
 """
 
-from hlo_tools.backend.gpu.contraction.kernel import emit_contraction
+from hlo_tools.backend.gpu.contraction.kernel import emit_gemm
+from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule, choose_gemm
 
-__all__ = ["emit_contraction"]
+__all__ = ["GemmSchedule", "choose_gemm", "emit_gemm"]

@@ -2,35 +2,55 @@
 
 from __future__ import annotations
 
+from dataclasses import astuple, dataclass
 from functools import partial
 
 from hlo_tools.analysis.affine import Point
 from hlo_tools.analysis.orders import keys_of
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.sorting import SortRows, TopKRows, key_bits, read_key
+from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import GridKernel
-from hlo_tools.backend.gpu.sort.merge_sort import sort_rows
-from hlo_tools.backend.gpu.sort.records import ByComparator, ByKeys, Order, Record, position_in
+from hlo_tools.backend.gpu.sort.merge_sort import SortSchedule, choose_merge_sort, emit_merge_sort
+from hlo_tools.backend.gpu.sort.records import ByComparator, ByKeys, Record, RecordOrder, position_in
 from hlo_tools.backend.loop_ir.nodes import Type, Value
 from hlo_tools.ir.graph import Computation, Instruction
 
-
-def emit_sort(kernel: GridKernel, body: Computation, hero: Instruction) -> None:
-    if hero.operands[0].array.size == 0:
-        return
-    rows = SortRows(body, hero, *hero.op.dimensions)
-    sort_rows(kernel, _order_of(rows), partial(_move, rows))
+__all__ = ["SortSchedule", "TopKSchedule", "choose_sort", "choose_top_k", "emit_sort", "emit_top_k"]
 
 
-def emit_top_k(kernel: GridKernel, body: Computation, hero: Instruction) -> None:
-    if hero.shape.arrays()[0].size == 0:
-        return
-    rows = TopKRows(body, hero)
-    order = ByKeys(rows.dims, rows.length, [(rows.key, _key_type(hero.operands[0]))])
-    sort_rows(kernel, order, partial(_move, rows), keep=hero.op.k)
+@dataclass(frozen=True)
+class TopKSchedule(SortSchedule):
+    """A merge sort that keeps the first k records of each run."""
+
+    kind = "top-k"
 
 
-def _order_of(rows: SortRows) -> Order:
+def choose_sort(body: Computation, hero: Instruction, device: GpuModel) -> SortSchedule:
+    return choose_merge_sort(_order_of(SortRows(body, hero, *hero.op.dimensions)), device)
+
+
+def emit_sort(kernel: GridKernel, body: Computation, hero: Instruction, schedule: SortSchedule) -> None:
+    if hero.operands[0].array.size:
+        rows = SortRows(body, hero, *hero.op.dimensions)
+        emit_merge_sort(kernel, _order_of(rows), schedule, partial(_move, rows))
+
+
+def choose_top_k(body: Computation, hero: Instruction, device: GpuModel) -> TopKSchedule:
+    return TopKSchedule(*astuple(choose_merge_sort(_top_k_order(TopKRows(body, hero)), device)))
+
+
+def emit_top_k(kernel: GridKernel, body: Computation, hero: Instruction, schedule: TopKSchedule) -> None:
+    if hero.shape.arrays()[0].size:
+        rows = TopKRows(body, hero)
+        emit_merge_sort(kernel, _top_k_order(rows), schedule, partial(_move, rows), keep=hero.op.k)
+
+
+def _top_k_order(rows: TopKRows) -> RecordOrder:
+    return ByKeys(rows.dims, rows.length, [(rows.key, _key_type(rows.hero.operands[0]))])
+
+
+def _order_of(rows: SortRows) -> RecordOrder:
     keys = keys_of(rows.hero.op.to_apply)
     if keys is None:
         return ByComparator(rows)
@@ -41,5 +61,5 @@ def _key_type(value: Instruction) -> Type:
     return Type("i", key_bits(value.array.type))
 
 
-def _move(rows: SortRows, e: Emitter, row: Point, place: Value, record: Record) -> None:
-    rows.move(e, row, position_in(e.b, record), place)
+def _move(rows: SortRows, e: Emitter, row: Point, rank: Value, record: Record) -> None:
+    rows.move(e, row, position_in(e.b, record), rank)

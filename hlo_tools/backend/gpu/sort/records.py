@@ -1,4 +1,4 @@
-"""What a sort moves in place of an element: the values that decide its place, and then its position in the row."""
+"""Records: what a sort moves instead of the elements. One holds an element's keys, and then its position in the row."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def position_in(b: LoopBuilder, record: Record) -> Value:
     return b.resize(record[-1], I64, signed=False)
 
 
-class Order(ABC):
+class RecordOrder(ABC):
     """How to sort rows of `length` elements, of which there is one at each point of `dims`."""
 
     is_consistent: bool  # whether `precedes` is known to be a strict weak order
@@ -36,18 +36,18 @@ class Order(ABC):
         self.dims, self.length, self.types = dims, length, [*types, type_below(length)]
 
     def record(self, e: Emitter, row: Point, position: Value) -> Record:
-        deciding = self._deciding(e, row, e.variable(position, self.length))
-        return [*deciding, e.b.resize(position, self.types[-1], signed=False)]
+        keys = self._keys(e, row, e.variable(position, self.length))
+        return [*keys, e.b.resize(position, self.types[-1], signed=False)]
 
     @abstractmethod
     def precedes(self, e: Emitter, x: Record, y: Record) -> Value: ...
 
     @abstractmethod
-    def _deciding(self, e: Emitter, row: Point, position: Index) -> list[Value]: ...
+    def _keys(self, e: Emitter, row: Point, position: Index) -> list[Value]: ...
 
 
-class ByKeys(Order):
-    """Signed integers, the most significant first."""
+class ByKeys(RecordOrder):
+    """The keys are signed integers, compared lexicographically."""
 
     is_consistent = True
 
@@ -62,11 +62,11 @@ class ByKeys(Order):
             result = e.b.compare("slt", *pair) | e.b.compare("eq", *pair) & result
         return result
 
-    def _deciding(self, e: Emitter, row: Point, position: Index) -> list[Value]:
+    def _keys(self, e: Emitter, row: Point, position: Index) -> list[Value]:
         return [read(e, row, position) for read in self._readers]
 
 
-class ByComparator(Order):
+class ByComparator(RecordOrder):
     """A record holds the elements of those operands that the comparator looks at."""
 
     is_consistent = False
@@ -83,7 +83,7 @@ class ByComparator(Order):
         arguments = [side.get(number, ()) for number in range(len(self._rows.hero.operands)) for side in sides]
         return e.call(self._comparator, arguments)[0][0]
 
-    def _deciding(self, e: Emitter, row: Point, position: Index) -> list[Value]:
+    def _keys(self, e: Emitter, row: Point, position: Index) -> list[Value]:
         return [
             to_stored(e.b, type, part)
             for number, type in self._used.items()
@@ -99,7 +99,7 @@ class ByComparator(Order):
 
 
 class Records:
-    """Records in memory. Each field has an array of its own, so that a warp's accesses are adjacent."""
+    """Records in memory, as a structure of arrays, so that a warp's accesses coalesce."""
 
     def __init__(self, b: LoopBuilder, types: Sequence[Type], pointers: Sequence[Value]) -> None:
         self._b, self._fields = b, list(zip(pointers, types, strict=True))
@@ -113,7 +113,7 @@ class Records:
 
 
 class WorkspaceRecords:
-    """Room for `count` records that lasts from one launch to the next."""
+    """Memory for `count` records that lasts from one launch to the next."""
 
     def __init__(self, kernel: GridKernel, types: Sequence[Type], count: int) -> None:
         self._types, self._offsets = types, [kernel.reserve_workspace(count * type.bits // 8) for type in types]

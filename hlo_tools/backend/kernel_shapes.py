@@ -1,0 +1,42 @@
+"""Kernel shapes. Each target has a table of them, and a fusion's hero picks one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from hlo_tools.analysis.fusions import hero_of
+from hlo_tools.backend.schedules import Schedule, require
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.op import Op
+
+_Machine = TypeVar("_Machine")
+_Kernel = TypeVar("_Kernel")
+
+
+class KernelShape(NamedTuple, Generic[_Machine, _Kernel]):
+    """Both functions take the fusion's body and its hero, or its root if it has none."""
+
+    kinds: tuple[type[Schedule], ...]  # of the schedules that `choose` gives and `emit` takes
+    choose: Callable[[Computation, Instruction, _Machine], Schedule]
+    emit: Callable[[_Kernel, Computation, Instruction, Any], None]
+
+    def apply(self, kernel: _Kernel, body: Computation, hero: Instruction, schedule: Schedule) -> None:
+        kinds = " or ".join(kind.kind for kind in self.kinds)
+        require(type(schedule) in self.kinds, f"its kind must be {kinds}, not {schedule.kind}")
+        self.emit(kernel, body, hero, schedule)
+
+
+ShapeTable = Mapping[type[Op] | None, KernelShape[_Machine, _Kernel]]  # by the hero's op; None where there is no hero
+
+
+def shape_of(
+    table: ShapeTable[_Machine, _Kernel], body: Computation
+) -> tuple[KernelShape[_Machine, _Kernel], Instruction]:
+    """The kernel shape of a fusion, and the instruction that its functions take as the hero."""
+    hero = hero_of(body)
+    return (table[type(hero.op)], hero) if hero else (table[None], body.root)
+
+
+def kinds_in(table: ShapeTable[Any, Any]) -> tuple[type[Schedule], ...]:
+    return tuple(dict.fromkeys(kind for shape in table.values() for kind in shape.kinds))
