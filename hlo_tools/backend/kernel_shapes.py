@@ -27,16 +27,15 @@ class KernelShape(NamedTuple, Generic[_Machine, _Kernel]):
         self.emit(kernel, body, hero, schedule)
 
 
-ShapeTable = Mapping[type[Op] | None, KernelShape[_Machine, _Kernel]]  # by the hero's op; None where there is no hero
+class ShapeTable(NamedTuple, Generic[_Machine, _Kernel]):
+    nest: KernelShape[_Machine, _Kernel]  # for a fusion with no hero
+    heroes: Mapping[type[Op], KernelShape[_Machine, _Kernel]]
 
+    @property
+    def kinds(self) -> tuple[type[Schedule], ...]:
+        return tuple(dict.fromkeys(kind for shape in (self.nest, *self.heroes.values()) for kind in shape.kinds))
 
-def shape_of(
-    table: ShapeTable[_Machine, _Kernel], body: Computation
-) -> tuple[KernelShape[_Machine, _Kernel], Instruction]:
-    """The kernel shape of a fusion, and the instruction that its functions take as the hero."""
-    hero = hero_of(body)
-    return (table[type(hero.op)], hero) if hero else (table[None], body.root)
-
-
-def kinds_in(table: ShapeTable[Any, Any]) -> tuple[type[Schedule], ...]:
-    return tuple(dict.fromkeys(kind for shape in table.values() for kind in shape.kinds))
+    def find(self, body: Computation) -> tuple[KernelShape[_Machine, _Kernel], Instruction]:
+        """The kernel shape of a fusion, and the instruction that its functions take as the hero."""
+        hero = hero_of(body)
+        return (self.heroes[type(hero.op)], hero) if hero else (self.nest, body.root)

@@ -36,9 +36,8 @@ def require_range(name: str, value: int, least: int, most: int) -> None:
 
 
 def require_power_of_two(name: str, value: int, most: int) -> None:
-    require(
-        1 <= value <= most and value.bit_count() == 1, f"{name} must be a power of two up to {most}, but is {value}"
-    )
+    problem = f"{name} must be a power of two up to {most}, but is {value}"
+    require(1 <= value <= most and value.bit_count() == 1, problem)
 
 
 def check_names(schedules: Mapping[str, Schedule], fusions: Collection[str]) -> None:

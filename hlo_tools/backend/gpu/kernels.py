@@ -5,16 +5,15 @@ from __future__ import annotations
 from hlo_tools.backend.gpu import contraction, nest, scan, scatter, select_and_scatter, sort
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import GridKernel
-from hlo_tools.backend.kernel_shapes import KernelShape, ShapeTable, kinds_in, shape_of
+from hlo_tools.backend.kernel_shapes import KernelShape, ShapeTable
 from hlo_tools.backend.schedules import Schedule, require
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.op import Op
 
 _GEMM = KernelShape((contraction.GemmSchedule,), contraction.choose_gemm, contraction.emit_gemm)
-
-KERNEL_SHAPES: ShapeTable[GpuModel, GridKernel] = {
-    None: KernelShape(nest.NEST_KINDS, nest.choose_nest, nest.emit_nest),
+HERO_KERNELS: dict[type[Op], KernelShape[GpuModel, GridKernel]] = {
     ops.Convolution: _GEMM,
     ops.Dot: _GEMM,
     ops.DynamicUpdateSlice: KernelShape(nest.UPDATE_KINDS, nest.choose_update, nest.emit_update),
@@ -28,17 +27,18 @@ KERNEL_SHAPES: ShapeTable[GpuModel, GridKernel] = {
     ops.Sort: KernelShape((sort.SortSchedule,), sort.choose_sort, sort.emit_sort),
     ops.TopK: KernelShape((sort.TopKSchedule,), sort.choose_top_k, sort.emit_top_k),
 }
-SCHEDULE_KINDS = kinds_in(KERNEL_SHAPES)
+_SHAPES = ShapeTable(KernelShape(nest.NEST_KINDS, nest.choose_nest, nest.emit_nest), HERO_KERNELS)
+SCHEDULE_KINDS = _SHAPES.kinds
 
 
 def choose_schedule(fusion: Instruction[ops.Fusion], device: GpuModel) -> Schedule:
-    shape, hero = shape_of(KERNEL_SHAPES, fusion.op.calls)
+    shape, hero = _SHAPES.find(fusion.op.calls)
     return shape.choose(fusion.op.calls, hero, device)
 
 
 def emit_kernel(fusion: Instruction[ops.Fusion], schedule: Schedule, device: GpuModel) -> GridKernel:
     """A kernel beyond the device's limits is the fault of its schedule, unless that is the default one."""
-    shape, hero = shape_of(KERNEL_SHAPES, fusion.op.calls)
+    shape, hero = _SHAPES.find(fusion.op.calls)
     kernel = GridKernel(device, len(fusion.operands), len(fusion.shape.arrays()))
     try:
         shape.apply(kernel, fusion.op.calls, hero, schedule)

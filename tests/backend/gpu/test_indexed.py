@@ -1,17 +1,26 @@
-"""The grid kernels for sort, top-k, scatter and scans, on the simulator and before `ptxas`."""
+"""The GPU's kernels for sort, top-k, scatter and scans, on the simulator and before `ptxas`."""
+
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import hlo_tools
-from hlo_tools.backend.gpu import scan, scatter
-from hlo_tools.backend.gpu.device import GpuModel
-from hlo_tools.backend.gpu.sort import merge_sort
+from hlo_tools.analysis.fusions import hero_of
+from hlo_tools.analysis.scans import scan_of
+from hlo_tools.backend.gpu.device import WARP, GpuModel
+from hlo_tools.backend.gpu.scan import ScanSchedule
+from hlo_tools.backend.gpu.scatter import ScatterSchedule
+from hlo_tools.backend.gpu.sort import SortSchedule
 from hlo_tools.ir import ops
+from hlo_tools.ir.sizes import ceil_div
 from tests.backend.backends import grid_kernel_for
+from tests.backend.gpu.cases import windows_module
+from tests.backend.gpu.simulation import simulate_changed
 from tests.backend.indexed_cases import awkward_values, pick, seeds, small_values
 from tests.backend.scan_cases import COMPOSE, random_scan, scan_module
-from tests.backend.scatter_cases import combiner, random_scatter
+from tests.backend.scatter_cases import random_scatter
 from tests.backend.sort_cases import (
     BY_DIFFERENCE,
     lexicographic,
@@ -23,82 +32,61 @@ from tests.backend.sort_cases import (
 from tests.ptxas import assert_assembles, needs_ptxas
 
 
-@pytest.fixture
-def simulate(monkeypatch):
-    """Gives the results with threads in each order, so that races show."""
-
-    monkeypatch.setenv("HLO_TOOLS_SIM_RACES", "on")
-
-    def both_orders(text, args):
-        for order in ("forward", "reverse"):
-            monkeypatch.setenv("HLO_TOOLS_SIM_ORDER", order)
-            yield hlo_tools.compile(hlo_tools.parse(text), "cuda-sim").run(args)
-
-    return both_orders
+def simulate(text, args, *change):
+    return simulate_changed(hlo_tools.parse(text), args, *change)
 
 
-@pytest.fixture
-def check(simulate):
-    def same_bits(text, args):
-        expected = hlo_tools.compile(hlo_tools.parse(text), "interpreter").run(args)
-        for results in simulate(text, args):
-            for ours, right in zip(results, expected, strict=True):
-                assert ours.tobytes() == right.tobytes(), f"{text}\n{ours}\n{right}"
-
-    return same_bits
+def check(text, args, *change):
+    expected = hlo_tools.compile(hlo_tools.parse(text), "interpreter").run(args)
+    for results in simulate(text, args, *change):
+        for ours, right in zip(results, expected, strict=True):
+            assert ours.tobytes() == right.tobytes(), f"{text}\n{ours}\n{right}"
 
 
-def lower_limits(monkeypatch, seed):
+def with_more_launches(rng, fusion, schedule):
     """Small arrays would otherwise never need a second launch."""
-    rng = np.random.default_rng([seed, 1])
-    monkeypatch.setattr(merge_sort, "_MAX_TILE_THREADS", pick(rng, [4, 32, 512]))
-    monkeypatch.setattr(scan, "_LEAST_STEPS", pick(rng, [2, 3, 32]))
-    monkeypatch.setattr(scatter, "_FEW_VECTORS", pick(rng, [0, 0, 100]))
+    match schedule:
+        case SortSchedule():
+            return replace(schedule, threads_per_tile=min(schedule.threads_per_tile, pick(rng, [4, 32, 512])))
+        case ScatterSchedule(method="search") if rng.integers(3):
+            return replace(schedule, method="sort", sort=SortSchedule(5, pick(rng, [4, 32]), 1, 256))
+        case ScanSchedule():
+            hero = hero_of(fusion.op.calls)
+            iterations = ceil_div(hero.array.dims[scan_of(hero).dimension] * schedule.columns_per_warp, WARP)
+            splits = iterations // pick(rng, [1, 2, 3])
+            return replace(schedule, splits=(splits,)) if splits > 1 else schedule
+    return schedule
 
 
 @pytest.mark.parametrize("seed", seeds(8))
 @pytest.mark.parametrize("generate", [random_sort, random_top_k, random_scatter, random_scan])
-def test_random_cases(generate, seed, check, monkeypatch):
-    lower_limits(monkeypatch, seed)
-    check(*generate(5 * seed + 1))
+def test_random_cases(generate, seed):
+    check(*generate(5 * seed + 1), partial(with_more_launches, np.random.default_rng([seed, 1])))
 
 
 @pytest.mark.parametrize("lines", [BY_DIFFERENCE, ["r = pred[] compare(a0, b0), direction=GE"]])
 @pytest.mark.parametrize(("dims", "along"), [([37, 9], 0), ([5200], 0)])
-def test_sort_by_any_comparator(lines, dims, along, check):
+def test_sort_by_any_comparator(lines, dims, along):
     rng = np.random.default_rng(2)
     check(sort_module(["s32", "c64"], dims, along, lines), [small_values(rng, type, dims) for type in ("s32", "c64")])
 
 
 @pytest.mark.parametrize("test", ["compare(a0, b1), direction=LT", "compare(a0, b0), direction=NE"])
-def test_a_comparator_that_is_no_order_still_permutes(test, simulate):
+def test_a_comparator_that_is_no_order_still_permutes(test):
     x = np.random.default_rng(3).permutation(3001).astype(np.int32)
     for first, second in simulate(sort_module(["s32", "s32"], x.shape, 0, [f"r = pred[] {test}"]), [x, 3000 - x]):
         assert sorted(first) == list(range(3001))
         assert (second == 3000 - first).all()
 
 
-def test_many_keys_fit_in_shared_memory(check):
+def test_many_keys_fit_in_shared_memory():
     rng, types = np.random.default_rng(4), ["s64"] * 20
     check(sort_module(types, [2, 90], 1, lexicographic(rng, types)), [small_values(rng, t, [2, 90]) for t in types])
 
 
 @pytest.mark.parametrize("k", [3, 2700])
-def test_top_k_of_several_tiles(k, check):
+def test_top_k_of_several_tiles(k):
     check(top_k_module("f32", [2, 5300], k, True), [awkward_values(np.random.default_rng(5), "f32", [2, 5300])])
-
-
-def windows_module(type, opcode, count):
-    """The windows overlap."""
-    return f"""HloModule m
-    {combiner([type], opcode)}
-    ENTRY e {{
-      x = {type}[9,3] parameter(0)
-      starts = s32[{count}] parameter(1)
-      updates = {type}[{count},2,3] parameter(2)
-      ROOT s = {type}[9,3] scatter(x, starts, updates), update_window_dims={{1,2}}, inserted_window_dims={{}},
-        scatter_dims_to_operand_dims={{0}}, index_vector_dim=1, to_apply=combine
-    }}"""
 
 
 @pytest.mark.parametrize(
@@ -112,7 +100,7 @@ def windows_module(type, opcode, count):
         ("u32", "maximum", 40),
     ],
 )
-def test_updates_that_meet_are_applied_in_order(type, opcode, count, check):
+def test_updates_that_collide_are_applied_in_order(type, opcode, count):
     rng = np.random.default_rng(6)
     x, updates = (
         rng.standard_normal(dims, np.float32) if type == "f32" else awkward_values(rng, type, dims)
@@ -122,7 +110,7 @@ def test_updates_that_meet_are_applied_in_order(type, opcode, count, check):
 
 
 @pytest.mark.parametrize(("dims", "along", "is_reverse"), [([2100], 0, False), ([2, 600, 3], 1, True)])
-def test_a_scan_in_parts_keeps_the_order_of_its_terms(dims, along, is_reverse, check):
+def test_a_split_scan_keeps_the_order_of_its_terms(dims, along, is_reverse):
     values = np.random.default_rng(7).integers(2**32, size=dims, dtype=np.uint32)
     check(scan_module("u32", dims, along, is_reverse, COMPOSE, "196613"), [values])
 

@@ -9,44 +9,25 @@ import hlo_tools
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.loop_ir.printer import function_text
 from hlo_tools.ir import ops
-from hlo_tools.ir.builder import Builder, scalar_computation
-from hlo_tools.ir.graph import Computation
-from hlo_tools.ir.module import Module
-from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.types import U32
 from hlo_tools.runtime.cuda.simulator import Simulator
 from tests.backend.backends import grid_kernel_for, on_driver
+from tests.backend.gpu.cases import (
+    listed,
+    module_of,
+    ordered_reduction,
+    random_rows,
+    reduction,
+    small_numbers,
+    softmax,
+    transpose,
+)
 from tests.generators.programs import assert_same, random_arguments, random_module
 from tests.ptxas import assert_assembles, needs_ptxas
-
-REDUCERS = """HloModule m
-add { a = T[] parameter(0)  b = T[] parameter(1)  ROOT c = T[] add(a, b) }
-max { a = T[] parameter(0)  b = T[] parameter(1)  ROOT c = T[] maximum(a, b) }
-compose {
-  a = u32[] parameter(0)  b = u32[] parameter(1)  c = u32[] parameter(2)  d = u32[] parameter(3)
-  ac = u32[] multiply(a, c)  bc = u32[] multiply(b, c)  bcd = u32[] add(bc, d)
-  ROOT t = (u32[], u32[]) tuple(ac, bcd)
-}
-"""
-
-
-def listed(numbers):
-    return ",".join(map(str, numbers))
-
-
-def module_of(body, type="s32"):
-    return hlo_tools.parse(f"{REDUCERS}ENTRY main {{{body}\n}}".replace("T[", f"{type}["))
 
 
 def kernels_of(module):
     fused = hlo_tools.run_passes(module, ["fusion"])
     return [grid_kernel_for(x, GpuModel()) for x in fused.entry.post_order() if isinstance(x.op, ops.Fusion)]
-
-
-def small_numbers(module):
-    """Their sums are exact in any order."""
-    rng = np.random.default_rng(0)
-    return [rng.integers(0, 4, x.shape).astype(x.dtype) for x in random_arguments(module, 0)]
 
 
 def simulated(module, options):
@@ -71,50 +52,6 @@ def assert_agrees(monkeypatch):
             same(compile(module, options).run(arguments), expected)
 
     return check
-
-
-def reduction(dims, reduced):
-    kept = listed(size for d, size in enumerate(dims) if d not in reduced)
-    return f"""
-      x = T[{listed(dims)}] parameter(0)
-      first = T[] parameter(1)
-      ROOT s = T[{kept}] reduce(x, first), dimensions={{{listed(reduced)}}}, to_apply=add"""
-
-
-def ordered_reduction(dims, reduced):
-    """Composing functions `a * x + b` is associative, and no two terms commute."""
-    kept, whole = listed(size for d, size in enumerate(dims) if d not in reduced), listed(dims)
-    return f"""
-      x = u32[{whole}] parameter(0)
-      b = u32[{whole}] parameter(1)
-      one = u32[] constant(1)
-      zero = u32[] constant(0)
-      ones = u32[{whole}] broadcast(one), dimensions={{}}
-      a = u32[{whole}] or(x, ones)
-      ROOT s = (u32[{kept}], u32[{kept}]) reduce(a, b, one, zero), dimensions={{{listed(reduced)}}}, to_apply=compose"""
-
-
-def softmax(rows, length):
-    whole = f"T[{rows},{length}]"
-    return f"""
-      x = {whole} parameter(0)
-      zero = T[] constant(0)
-      m = T[{rows}] reduce(x, zero), dimensions={{1}}, to_apply=max
-      ms = {whole} broadcast(m), dimensions={{0}}
-      d = {whole} subtract(x, ms)
-      e = {whole} exponential(d)
-      s = T[{rows}] reduce(e, zero), dimensions={{1}}, to_apply=add
-      ss = {whole} broadcast(s), dimensions={{0}}
-      ROOT y = {whole} divide(e, ss)"""
-
-
-def transpose(dims, order):
-    turned = listed(dims[d] for d in order)
-    return f"""
-      x = T[{listed(dims)}] parameter(0)
-      y = T[{turned}] parameter(1)
-      t = T[{turned}] transpose(x), dimensions={{{listed(order)}}}
-      ROOT z = T[{turned}] add(t, y)"""
 
 
 def random_reduction(seed):
@@ -168,7 +105,7 @@ def test_a_row_too_long_for_shared_memory_is_kept_in_the_workspace(assert_agrees
     assert_agrees(module, same=assert_close, compile=fused_as_for_cpu)
 
 
-def test_a_few_long_rows_are_cut_into_spans(assert_agrees):
+def test_a_few_long_rows_are_cut_into_segments(assert_agrees):
     module = module_of("""
       x = T[9,50] parameter(0)
       y = T[9,5001] parameter(1)
@@ -190,7 +127,7 @@ def test_transposes(assert_agrees, dims, order):
 
 
 @pytest.mark.parametrize("rows", [1, 5])
-def test_a_result_replaces_an_operand_that_its_whole_team_reads(assert_agrees, rows):
+def test_a_result_replaces_an_operand_that_its_whole_thread_group_reads(assert_agrees, rows):
     module = module_of(f"""
       x = T[{rows},40] parameter(0)
       y = T[{rows}] parameter(1)
@@ -216,30 +153,6 @@ def test_a_large_slice_is_updated_in_place_at_a_clamped_start(assert_agrees):
 def test_random_programs(assert_agrees, seed):
     module = random_module(seed)
     assert_agrees(module, random_arguments(module, seed), {"xla_disable_hlo_passes": "algsimp"} if seed % 2 else None)
-
-
-def random_rows(seed):
-    """Chains of reductions whose results are spread over their operands again, as in norms and attention."""
-    rng, b = random.Random(seed), Builder(Computation("main"))
-    dims = [rng.choice([1, 3, 9, 40, 130]), rng.choice([1, 1, 2, 8, 20]), rng.choice([8, 16, 33, 70, 300])]
-    values = [b.parameter(ArrayShape(U32, dims))]
-    for _ in range(rng.randint(2, 6)):
-        x, kind = values[-1], rng.randrange(6)
-        dims = x.array.dims
-        if kind == 0:  # costly enough to be staged
-            values.append(b.emit(ops.Divide(), b.emit(ops.Multiply(), x, x), b.parameter(x.array)))
-        elif kind == 1:
-            values.append(b.transpose(x, rng.sample(range(3), 3)))
-        elif kind == 2:
-            weights = b.parameter(ArrayShape(U32, (dims[2], rng.choice([1, 2, 9]))))
-            values.append(b.emit(ops.Dot(lhs_contracting_dims=(2,), rhs_contracting_dims=(0,)), x, weights))
-        else:
-            reduced = rng.choice([(2,), (2,), (1, 2), (0, 1, 2), (0,), (1,)])
-            folded = b.emit(ops.Reduce(reduced, scalar_computation(ops.Add(), U32)), x, b.constant(U32, 7))
-            spread = b.broadcast(folded, dims, [d for d in range(3) if d not in reduced])
-            values += [folded, b.emit(ops.Xor(), x, spread)]
-    entry = b.finish(b.tuple_of([rng.choice(values[-2:]), *rng.choices(values, k=rng.randint(0, 1))]))
-    return hlo_tools.parse(Module(f"rows_{seed}", entry).to_text())
 
 
 @pytest.mark.parametrize("seed", range(8))
