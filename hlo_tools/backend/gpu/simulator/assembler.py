@@ -19,7 +19,7 @@ from hlo_tools.backend.llvm.cache import object_code
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.llvm.render import module_text
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import FLOAT, I16, I32, Function
+from hlo_tools.backend.loop_ir.nodes import FLOAT, HALF, I16, I32, Function
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.types import F16
 from hlo_tools.runtime.cpu.native import core_count
@@ -30,14 +30,14 @@ from hlo_tools.runtime.cuda.executor import KernelFault
 def _widen_half(target: Target) -> Function:
     """A GPU's conversion of f16. Not every host has such an instruction, and none gives the GPU's NaN."""
     b = LoopBuilder(target, (I16,))
-    wide = widen(b, F16, b.parameters[0])
+    wide = widen(b, F16, b.cast("bitcast", b.parameters[0], HALF))
     return b.finish(from_bits(b.select(is_nan(wide), b.constant(I32, 0x7FFFFFFF), to_bits(wide))))
 
 
 def _narrow_half(target: Target) -> Function:
     b = LoopBuilder(target, (FLOAT,))
     (x,) = b.parameters
-    return b.finish(b.select(is_nan(x), 0x7FFF, narrow(b, F16, x)))
+    return b.finish(b.select(is_nan(x), 0x7FFF, to_bits(narrow(b, F16, x))))
 
 
 _ROUTINES = {  # that kernels call
