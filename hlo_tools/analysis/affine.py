@@ -1,7 +1,10 @@
-"""Index expressions: sums of loop variables, with known bounds, which simplify as they are built.
+"""Array indices as quasi-affine expressions with known bounds, which simplify as they are built.
 
-There is no remainder atom: `x % c` is held as `x - c * (x // c)`. Taking an offset apart into digits and putting them
-together again, as two reshapes do, then cancels by plain addition.
+An `Index` is an affine combination of atoms. An atom is a loop variable, a floor division by a constant, or, for
+gathers and dynamic slices, a value read from an array.
+
+There is no remainder atom: `x % c` is held as `x - c * (x // c)`. Delinearising an offset and linearising it
+again, as two reshapes do, then cancels by plain addition.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from hlo_tools.ir.reshapes import tight_regroupings
 
 
 class Var:
-    """Takes each value from 0 up to, but not including, `size`. `runs` counts all runs of its loop's body."""
+    """A loop variable in `range(size)`. `runs` is how often its loop's body runs, over all the loops around it."""
 
     __slots__ = ("high", "runs", "size", "vars")
     low, length = 0, 1
@@ -32,7 +35,7 @@ class Var:
 
 @dataclass(frozen=True, slots=True)
 class FloorDiv:
-    """Rounded down."""
+    """`dividend // divisor`, for a positive divisor."""
 
     dividend: Index
     divisor: int
@@ -76,7 +79,7 @@ Atom = Var | FloorDiv | Lookup
 
 
 class Index:
-    """`constant` plus each atom times its factor. It always lies between `low` and `high`, both included."""
+    """An affine expression: `constant` plus each atom times its coefficient. Its value is in [`low`, `high`]."""
 
     __slots__ = ("_hash", "constant", "high", "length", "low", "terms", "vars")
 
@@ -85,10 +88,10 @@ class Index:
         self.terms, self.constant = terms, constant
         low = high = constant
         self.vars: frozenset[Var] = frozenset()
-        self.length = 0  # how many atoms it takes to write it out, those within others included
-        for atom, factor in terms.items():
-            low += factor * (atom.low if factor > 0 else atom.high)
-            high += factor * (atom.high if factor > 0 else atom.low)
+        self.length = 0  # the number of its atoms, nested ones included
+        for atom, coefficient in terms.items():
+            low += coefficient * (atom.low if coefficient > 0 else atom.high)
+            high += coefficient * (atom.high if coefficient > 0 else atom.low)
             self.vars |= atom.vars
             self.length += atom.length
         self.low, self.high = (max(low, bounds[0]), min(high, bounds[1])) if bounds else (low, high)
@@ -101,7 +104,7 @@ class Index:
         return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
 
     def __repr__(self) -> str:
-        return " + ".join([*(f"{factor}*{atom}" for atom, factor in self.terms.items()), str(self.constant)])
+        return " + ".join([*(f"{coefficient}*{atom}" for atom, coefficient in self.terms.items()), str(self.constant)])
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
@@ -114,8 +117,8 @@ class Index:
     def __rsub__(self, other: int) -> Index:
         return self * -1 + other
 
-    def __mul__(self, factor: int) -> Index:
-        return self if factor == 1 else weighted_sum((self,), (factor,))
+    def __mul__(self, coefficient: int) -> Index:
+        return self if coefficient == 1 else weighted_sum((self,), (coefficient,))
 
     def __floordiv__(self, divisor: int) -> Index:
         if divisor == 1:
@@ -133,15 +136,15 @@ class Index:
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """`whole` and `rest` such that this is `whole * divisor + rest`."""
-        whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
-        rest = {atom: factor for atom, factor in self.terms.items() if factor % divisor}
+        whole = {atom: coefficient // divisor for atom, coefficient in self.terms.items() if coefficient % divisor == 0}
+        rest = {atom: coefficient for atom, coefficient in self.terms.items() if coefficient % divisor}
         return Index(whole, self.constant // divisor), Index(rest, self.constant % divisor)
 
     def within(self, size: int) -> bool:
         return self.low >= 0 and self.high < size
 
     def stride(self, var: Var) -> int | None:
-        """What a step of `var` adds, or None if that varies."""
+        """The coefficient of `var`, or None if the index is not affine in it."""
         if var not in self.vars:
             return 0
         return None if any(atom is not var and var in atom.vars for atom in self.terms) else self.terms[var]
@@ -149,7 +152,7 @@ class Index:
     def evaluate(self, values: Mapping[Var, int]) -> int | None:
         """None if it depends on more than these variables."""
         total = self.constant
-        for atom, factor in self.terms.items():
+        for atom, coefficient in self.terms.items():
             if isinstance(atom, FloorDiv):
                 dividend = atom.dividend.evaluate(values)
                 value = None if dividend is None else dividend // atom.divisor
@@ -157,7 +160,7 @@ class Index:
                 value = values.get(atom) if isinstance(atom, Var) else None
             if value is None:
                 return None
-            total += factor * value
+            total += coefficient * value
         return total
 
 
@@ -166,6 +169,7 @@ ZERO = Index({})
 
 
 def fixed(value: int) -> Index:
+    """A constant index."""
     return Index({}, value) if value else ZERO
 
 
@@ -199,25 +203,25 @@ def weighted_sum(indices: Iterable[Index], weights: Iterable[int]) -> Index:
     terms: dict[Atom, int] = {}
     constant = low = high = 0
     for index, weight in zip(indices, weights, strict=True):
-        for atom, factor in index.terms.items():
-            terms[atom] = terms.get(atom, 0) + factor * weight
+        for atom, coefficient in index.terms.items():
+            terms[atom] = terms.get(atom, 0) + coefficient * weight
         constant += index.constant * weight
         low += weight * (index.low if weight > 0 else index.high)
         high += weight * (index.high if weight > 0 else index.low)
-    return Index({atom: factor for atom, factor in terms.items() if factor}, constant, (low, high))
+    return Index({atom: coefficient for atom, coefficient in terms.items() if coefficient}, constant, (low, high))
 
 
 def _divided(index: Index, divisor: int) -> Index:
-    """`index // divisor`, where the divisor divides no factor."""
+    """`index // divisor`, where the divisor divides no coefficient."""
     if index.low // divisor == index.high // divisor:
         return fixed(index.low // divisor)
     # (8 * i + j) // 32 is i // 4 where j stays below 8.
-    for common in sorted({math.gcd(factor, divisor) for factor in index.terms.values()} - {1}, reverse=True):
+    for common in sorted({math.gcd(coefficient, divisor) for coefficient in index.terms.values()} - {1}, reverse=True):
         whole, rest = index._split(common)
         if rest.low // common == rest.high // common:
             return (whole + rest.low // common) // (divisor // common)
-    for atom, factor in index.terms.items():
-        if isinstance(atom, FloorDiv) and factor == 1:
+    for atom, coefficient in index.terms.items():
+        if isinstance(atom, FloorDiv) and coefficient == 1:
             others = Index({other: n for other, n in index.terms.items() if other is not atom}, index.constant)
             return (atom.dividend + others * atom.divisor) // (atom.divisor * divisor)
     return index_of(FloorDiv(index, divisor))
@@ -231,12 +235,12 @@ def strides_of(dims: Sequence[int]) -> list[int]:
 
 
 def flattened(point: Point, dims: Sequence[int]) -> Index:
-    """The offset in a row-major array."""
+    """Linearise: the offset in a row-major array."""
     return point[0] if len(point) == 1 else weighted_sum(point, strides_of(dims))
 
 
 def unflattened(offset: Index, dims: Sequence[int]) -> Point:
-    """The inverse of `flattened`. An offset out of range puts only the first index out of range."""
+    """Delinearise: the inverse of `flattened`. An offset out of range puts only the first index out of range."""
     digits = []
     for size in reversed(dims[1:]):
         digits.append(offset % size)
@@ -245,7 +249,7 @@ def unflattened(offset: Index, dims: Sequence[int]) -> Point:
 
 
 def reshaped(point: Point, dims: Sequence[int], new_dims: Sequence[int]) -> Point:
-    """The same element after a reshape. Dimensions mix only as far as they must."""
+    """The same element after a reshape. Only the dimensions that the reshape splits or merges are linearised."""
     if tuple(dims) == tuple(new_dims):
         return point
     result = [ZERO] * len(new_dims)

@@ -1,6 +1,7 @@
 """Which elements of its operands an instruction needs for one element of its result.
 
-Fusion, the planning of loops and code generation all ask here, so they cannot disagree.
+An index map takes the affine indices of a result element to those of the operands. Fusion, scheduling and code
+generation all use these maps, so they cannot disagree.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from hlo_tools.ir.shapes import ArrayShape
 
 
 class Read(NamedTuple):
-    """An element of an operand. It counts only where no guard is negative; elsewhere `point` may be out of range."""
+    """An element of an operand. It is used only where no guard is negative; elsewhere `point` may be out of range."""
 
     operand: Instruction
     point: Point
@@ -50,7 +51,7 @@ def dims_of(instr: Instruction) -> tuple[int, ...]:
 
 
 def reduction_sizes(instr: Instruction) -> tuple[int, ...]:
-    """The sizes of the loops that one element of a reduction, a window, a dot or a convolution takes."""
+    """The sizes of the loops that one element of a reduce, a reduce-window, a dot or a convolution takes."""
     match op := instr.op:
         case ops.Reduce():
             return tuple(instr.operands[0].array.dims[d] for d in sorted(op.dimensions))
@@ -84,10 +85,11 @@ def _placed(rank: int, *parts: tuple[Iterable[int], Iterable[Index]]) -> Point:
 
 
 def _in_range(index: Index, size: int) -> list[Index]:
+    """The guards that keep an index in `range(size)`, except those that its bounds already prove."""
     return [*([index] if index.low < 0 else []), *([size - 1 - index] if index.high >= size else [])]
 
 
-def _spread(operand: Instruction, positions: Iterable[Index], steps: Iterable[int]) -> Read:
+def _read_dilated(operand: Instruction, positions: Iterable[Index], steps: Iterable[int]) -> Read:
     """Read an operand whose elements lie `steps` apart, from position 0 on."""
     point, guards = [], []
     for position, step, size in zip(positions, steps, operand.array.dims, strict=True):
@@ -142,18 +144,18 @@ def _slice(instr: Instruction[ops.Slice], point: Point, inner: Point) -> list[Re
 def _pad(instr: Instruction[ops.Pad], point: Point, inner: Point) -> list[Read]:
     (x, value), padding = instr.operands, instr.op.padding
     positions = (i - pad.low for i, pad in zip(point, padding, strict=True))
-    return [_spread(x, positions, (pad.interior + 1 for pad in padding)), Read(value, ())]
+    return [_read_dilated(x, positions, (pad.interior + 1 for pad in padding)), Read(value, ())]
 
 
 @functools.lru_cache(maxsize=4)  # a concatenate of thousands of operands is asked once for each
-def _seams(operands: tuple[Instruction, ...], d: int) -> list[int]:
+def _operand_starts(operands: tuple[Instruction, ...], d: int) -> list[int]:
     return [0, *itertools.accumulate(x.array.dims[d] for x in operands)]
 
 
 @_maps(ops.Concatenate)
 def _concatenate(instr: Instruction[ops.Concatenate], point: Point, inner: Point) -> list[Read]:
     (d,), reads = instr.op.dimensions, []
-    starts = _seams(instr.operands, d)
+    starts = _operand_starts(instr.operands, d)
     first, last = (
         bisect.bisect_right(starts, bound, hi=len(instr.operands)) for bound in (point[d].low, point[d].high)
     )
@@ -161,11 +163,11 @@ def _concatenate(instr: Instruction[ops.Concatenate], point: Point, inner: Point
         index, size = point[d] - starts[n], starts[n + 1] - starts[n]
         if size and index.low < size:
             reads.append(Read(instr.operands[n], (*point[:d], index, *point[d + 1 :]), tuple(_in_range(index, size))))
-    return reads or [Read(instr.operands[0], point)]  # under a pad, where the value does not count
+    return reads or [Read(instr.operands[0], point)]  # under a pad, where the value is not used
 
 
 def slice_starts(starts: Sequence[Instruction], dims: Sequence[int], sizes: Sequence[int]) -> Point:
-    """Where a dynamic slice begins, moved so that all of it lies in the array."""
+    """Where a dynamic slice begins, clamped so that all of it lies in the array."""
     return tuple(_start(x, (), dim - size) for x, dim, size in zip(starts, dims, sizes, strict=True))
 
 
@@ -186,7 +188,7 @@ def _dynamic_slice(instr: Instruction, point: Point, inner: Point) -> list[Read]
 def _dynamic_update_slice(instr: Instruction, point: Point, inner: Point) -> list[Read]:
     x, update, *starts = instr.operands
     positions = map(Index.__sub__, point, slice_starts(starts, x.array.dims, update.array.dims))
-    return [Read(x, point), _spread(update, positions, [1] * len(point)), *(Read(start, ()) for start in starts)]
+    return [Read(x, point), _read_dilated(update, positions, [1] * len(point)), *(Read(start, ()) for start in starts)]
 
 
 @_maps(ops.Gather)
@@ -227,7 +229,7 @@ def window_position(window: WindowDim, index: Index, offset: Index) -> Index:
 def _reduce_window(instr: Instruction[ops.ReduceWindow], point: Point, inner: Point) -> list[Read]:
     windows = instr.op.window
     positions = map(window_position, windows, point, inner)
-    return _with_initial_values(instr, _spread(instr.operands[0], positions, (w.lhs_dilate for w in windows)))
+    return _with_initial_values(instr, _read_dilated(instr.operands[0], positions, (w.lhs_dilate for w in windows)))
 
 
 @_maps(ops.Dot)
@@ -258,4 +260,4 @@ def _convolution(instr: Instruction[ops.Convolution], point: Point, inner: Point
     weights = _placed(
         len(point), ((labels.kernel_input, labels.kernel_output), (channel, feature)), (labels.kernel_spatial, taps)
     )
-    return [_spread(image, positions, (steps.get(d, 1) for d in range(len(point)))), Read(kernel, weights)]
+    return [_read_dilated(image, positions, (steps.get(d, 1) for d in range(len(point)))), Read(kernel, weights)]

@@ -19,7 +19,7 @@ class Monoid(NamedTuple):
     identity: complex
 
     def may_repeat(self, initial: Instruction) -> bool:
-        """Whether it makes no difference how often this initial value is folded in."""
+        """Whether it makes no difference how often this initial value is combined into the result."""
         if is_idempotent(self.op):
             return True
         is_known = isinstance(initial.op, ops.Constant) and initial.op.literal.is_known

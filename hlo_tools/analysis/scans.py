@@ -9,7 +9,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.graph import Instruction
 
-_SHORT = 8  # up to this length, folding each window anew costs less than a kernel of its own
+_SHORT = 8  # up to this length, reducing each window separately costs less than a kernel of its own
 _SHORT_IN_ORDER = 32  # likewise for any other reducer; this far, it also need not associate
 
 
@@ -18,7 +18,7 @@ class Scan(NamedTuple):
 
     dimension: int
     is_reverse: bool
-    monoid: Monoid | None  # only if it does not matter how often the initial value is folded in
+    monoid: Monoid | None  # only if it does not matter how often the initial value is combined into a result
 
 
 def scan_of(instr: Instruction) -> Scan | None:

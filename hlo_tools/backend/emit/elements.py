@@ -14,7 +14,7 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import BF16, F16, PRED, ElementType
 
 # The real and imaginary parts of a complex number; one value for any other type. Each part is a vector, or a scalar
-# that stands for all lanes.
+# if all lanes are equal.
 Element = tuple[Value, ...]
 
 

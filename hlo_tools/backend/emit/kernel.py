@@ -1,4 +1,4 @@
-"""A kernel: the code for one fusion, and what whoever launches it must provide."""
+"""A kernel: the code for one fusion, and the memory that its caller must provide."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Phase:
 
 @dataclass
 class Kernel:
-    """Phases run one after another. Workspace and scratch are aligned to ALIGNMENT, and start with any content."""
+    """Phases run one after another. Workspace and scratch are aligned to ALIGNMENT, and are not initialised."""
 
     target: Target
     operand_count: int
@@ -82,7 +82,7 @@ class PhaseBuilder(LoopBuilder):
         return self.offset(self.result(self.kernel.result_count), offset)
 
     def scratch(self, nbytes: int) -> Value:
-        """The address of that many new bytes of this thread's own."""
+        """The address of that many new bytes, private to this thread."""
         offset = self._scratch_bytes
         self._scratch_bytes += round_up(nbytes, ALIGNMENT)
         return self.offset(self._scratch, offset)

@@ -58,7 +58,7 @@ def _wrapped(value: int, bits: int) -> int:
 
 
 class LoopBuilder:
-    """Builds one function. Where scalars and vectors meet, the scalars are repeated across the lanes."""
+    """Builds one function. Where scalars and vectors meet, the scalars are splatted."""
 
     def __init__(self, target: Target, parameter_types: Iterable[Type]) -> None:
         self.target = target
@@ -179,7 +179,7 @@ class LoopBuilder:
         return pointer if count.constant == 0 else self._pure(nodes.Offset(pointer, count, element.scalar), PTR)
 
     def stack(self, nbytes: int) -> Value:
-        """Memory of this call's own, aligned for any vector. Threads have small stacks, so keep it to a few pages."""
+        """Memory private to this call, aligned for any vector. Threads have small stacks, so keep it to a few pages."""
         result = Value(PTR, self._blocks[0], next(self._numbers))
         self._blocks[0].statements.append(Assign(result, nodes.Stack(nbytes)))
         return result

@@ -54,7 +54,7 @@ def _convert_real(b: LoopBuilder, x: Value, source: ElementType, target: Element
 
 
 def _integer_to_float(b: LoopBuilder, x: Value, source: ElementType, target: ElementType) -> Value:
-    """Rounds once: a float on the way holds the integer exactly, or else remembers that it was inexact."""
+    """Rounds once: the intermediate float holds the integer exactly, or else has a sticky bit set."""
     assert target.format is not None
     name: Conversion = "sitofp" if source.is_signed else "uitofp"
     if target.bits >= 32:
@@ -63,7 +63,7 @@ def _integer_to_float(b: LoopBuilder, x: Value, source: ElementType, target: Ele
         return narrow(b, target, b.cast(name, x, FLOAT))
     if source.bits == 64:
         fits = b.compare("ult", b.op("abs", x) if source.is_signed else x, 1 << 53)
-        x = b.select(fits, x, (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF)  # bit 11 stands for all those below it
+        x = b.select(fits, x, (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF)  # bit 11 is the sticky bit for those below it
     return narrow(b, target, b.cast(name, x, DOUBLE))
 
 

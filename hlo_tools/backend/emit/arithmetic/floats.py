@@ -132,11 +132,11 @@ def _unrounded(b: LoopBuilder, op: Op, type: ElementType, operands: Sequence[Val
 
 
 def _rounded(b: LoopBuilder, op: Op, type: ElementType, x: Value) -> Value:
-    """Rounding to bf16 costs more than most operations do, so leave out the steps that cannot matter."""
+    """Rounding to bf16 costs more than most operations do, so leave out the steps that cannot change this result."""
     if type is BF16 and x.type.bits == 32 and b.target.keeps_nan_payloads:
         if isinstance(op, _NEVER_ROUND):
             return truncate_to_bf16(b, to_bits(x))
-        if op.__class__ in _INSTRUCTIONS:  # the low half of a NaN is still 0, so no carry can spoil it
+        if op.__class__ in _INSTRUCTIONS:  # the low half of a NaN is still 0, so rounding carries nothing into it
             return truncate_to_bf16(b, add_rounding(to_bits(x), 16))
     if type.format and type.format.specials is Specials.NONE:  # else the sign of a new NaN would choose the zero
         x = b.select(is_nan(x), 0, x)

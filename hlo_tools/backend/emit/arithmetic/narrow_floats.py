@@ -81,7 +81,7 @@ def add_rounding(bits: Value, dropped: int) -> Value:
     """Adds so much that cutting off the low bits then rounds to nearest, ties to even."""
     below_half, is_odd = (1 << (dropped - 1)) - 1, shift_right(bits, dropped) & 1
     if dropped > 1 and bits.lanes > 1 and builder_of(bits).target.has_ternary_logic:
-        return (bits | is_odd) + below_half  # setting the lowest bit lifts a tie over the half, and nothing else
+        return (bits | is_odd) + below_half  # setting the lowest bit changes the result only for a tie
     return bits + below_half + is_odd
 
 
@@ -90,7 +90,7 @@ def _sign_bit(format: FloatFormat) -> int:
 
 
 def _finite_count(format: FloatFormat) -> int:
-    """The patterns without a sign that are finite come first. This is the one after them."""
+    """How many bit patterns without a sign are finite. They come first, so this is also the first that is not."""
     reserved = {Specials.IEEE: 1 << format.mantissa_bits, Specials.NAN_ALL_ONES: 1}.get(format.specials, 0)
     return _sign_bit(format) - reserved
 

@@ -1,4 +1,4 @@
 """What a fusion computes at one point, as loop IR, in whatever order the points are visited.
 
-`kernels` chooses that order for a CPU, and `grid` for a GPU. Start at `emitter`.
+A schedule in `backend/cpu` or `backend/gpu` chooses that order. Start at `emitter.py`.
 """

@@ -1,4 +1,4 @@
-"""The value of any instruction of a fusion, at any point: what every kernel shape is built on."""
+"""The elemental emitter: the value of any instruction of a fusion at any point. Every kind of kernel uses it."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from hlo_tools.analysis.affine import Point
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, has_index_map
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, flatten, literal_element, part_count, select_element, stored_type
-from hlo_tools.backend.emit.fusion.indexing import Array, Indexer
-from hlo_tools.backend.emit.fusion.reductions import emit_reduction
+from hlo_tools.backend.emit.fusion.indexing import Array
+from hlo_tools.backend.emit.fusion.reductions import ElementReader, emit_reduction
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import Block, Value
 from hlo_tools.errors import UnsupportedError
@@ -24,7 +24,7 @@ from hlo_tools.ir.types import S32, S64
 _FEW_OPERANDS = 4  # of a concatenate: computing them all is quicker than branching
 
 
-class Emitter(Indexer):
+class Emitter(ElementReader):
     """Emits into one phase. A value is computed once for as long as the loop or branch that holds it is open.
 
     The value of a tuple is the parts of its leaves, one after another.
@@ -46,10 +46,11 @@ class Emitter(Indexer):
         return [Array(b.buffer(b.result(n), stored_type(leaf.type)), leaf.type, leaf.dims) for n, leaf in leaves]
 
     def bind(self, instr: Instruction, source: Callable[[Point], Element]) -> None:
-        """Take the elements of `instr` from `source`, as an epilogue takes those of its hero."""
+        """Take the elements of `instr` from `source`, as an epilogue takes those of the GEMM or scan before it."""
         self._sources[instr] = source
 
     def remember(self, instr: Instruction, point: Point, element: Element) -> None:
+        """Use `element` for this point from now on, instead of computing it."""
         self._known[instr, point] = element
 
     def remember_row(self, instr: Instruction, row: Point, array: Array) -> None:
@@ -57,14 +58,13 @@ class Emitter(Indexer):
         self._rows[instr, row] = array, self.b.current_block
 
     def is_known(self, instr: Instruction, point: Point) -> bool:
-        """Whether reading it needs none of its operands."""
-        return self._is_held((instr, point)) or instr in self._sources or self._row(instr, point) is not None
+        return self._is_in_scope((instr, point)) or instr in self._sources or self._row(instr, point) is not None
 
     def lanes_at(self, point: Point) -> int:
         return max(self._least_lanes, super().lanes_at(point))
 
     def read(self, instr: Instruction, point: Point) -> Element:
-        plans: dict[Node, list[Read]] = {}
+        operand_reads: dict[Node, list[Read]] = {}
 
         def needed(node: Node) -> list[Node]:
             if self.is_known(*node) or isinstance(node[0].op, (*REDUCTIONS, ops.Parameter, ops.Constant)):
@@ -73,22 +73,21 @@ class Emitter(Indexer):
             if self._should_search(node[0], reads):
                 self._known[node] = self._search(node[0].op.dimensions[0], reads)
                 return []
-            plans[node] = reads
+            operand_reads[node] = reads
             return [read[:2] for read in reads]
 
         for node in post_order([(instr, point)], needed):
-            if not self._is_held(node):
-                self._known[node] = self._compute(*node, plans.get(node))
+            if not self._is_in_scope(node):
+                self._known[node] = self._compute(*node, operand_reads.get(node))
         return self._known[instr, point]
 
     def call(self, computation: Computation, arguments: Sequence[Element]) -> list[Element]:
-        """Run a scalar computation, such as a reducer, in each lane."""
         callee = Emitter(self.b, max([part.lanes for part in flatten(arguments)], default=1))
         for parameter, argument in zip(computation.parameters, arguments, strict=True):
             callee.remember(parameter, (), argument)
         return _split_leaves(computation.root.shape, callee.read(computation.root, ()))
 
-    def _is_held(self, node: Node) -> bool:
+    def _is_in_scope(self, node: Node) -> bool:
         element = self._known.get(node)
         return element is not None and all(part.block.is_open for part in element)
 
@@ -128,42 +127,45 @@ class Emitter(Indexer):
                 return self._loop(op, values[0])
             case ops.DynamicUpdateSlice():
                 reached = len(reads) == len(instr.operands)
-                return self._first_that_counts(reads[1::-1], values[1::-1]) if reached else values[0]
+                return self._select_by_guards(reads[1::-1], values[1::-1]) if reached else values[0]
         if not has_index_map(instr):
             problem = f"{op.opcode} %{instr.name} cannot be compiled inside a function on elements, such as a reducer"
             raise UnsupportedError(problem, place=instr.place)
         if op.traits & Trait.MOVES_DATA:
-            return self._first_that_counts(reads, values)
+            return self._select_by_guards(reads, values)
         return arithmetic.apply(self.b, op, instr.array.type, [x.array.type for x in instr.operands], values)
 
     def _loop(self, op: ops.While, initial: Element) -> Element:
         """A loop on scalars. It runs until every lane has finished, and those that finish early keep their state."""
         b, lanes = self.b, max([self._least_lanes, *(part.lanes for part in initial)])
 
-        def goes_on(state: Sequence[Value]) -> Value:
+        def continues(state: Sequence[Value]) -> Value:
             return self.call(op.condition, [tuple(state)])[0][0]
 
-        def turn(state: Sequence[Value]) -> Element:
-            return select_element(b, goes_on(state), tuple(flatten(self.call(op.body, [tuple(state)]))), tuple(state))
+        def iterate(state: Sequence[Value]) -> Element:
+            return select_element(b, continues(state), tuple(flatten(self.call(op.body, [tuple(state)]))), tuple(state))
 
-        return tuple(b.while_loop([b.splat(part, lanes) for part in initial], lambda s: b.any_lane(goes_on(s)), turn))
+        return tuple(
+            b.while_loop([b.splat(part, lanes) for part in initial], lambda s: b.any_lane(continues(s)), iterate)
+        )
 
     def _should_search(self, instr: Instruction, reads: list[Read]) -> bool:
-        """Lanes cannot branch apart, and work that operands share would be repeated in each branch."""
+        """Whether to branch in a concatenate. Vector lanes cannot, and each branch would repeat shared work."""
         if self.b.target.has_vectors or not isinstance(instr.op, ops.Concatenate) or len(reads) <= _FEW_OPERANDS:
             return False
         producers = post_order([read.operand for read in reads], lambda x: x.operands)
         return all(len(x.users) == 1 for x in producers if x.operands)
 
     def _search(self, dimension: int, reads: list[Read]) -> Element:
-        """Find by bisection the operand of a concatenate that holds the element, and compute only that one."""
+        """Find by binary search the operand of a concatenate that holds the element, and compute only that one."""
         if len(reads) == 1:
             return self.read(*reads[0][:2])
         middle = len(reads) // 2
         later, earlier = (partial(self._search, dimension, half) for half in (reads[middle:], reads[:middle]))
         return tuple(self.b.choose(self.holds([reads[middle].point[dimension]]), later, earlier))
 
-    def _first_that_counts(self, reads: list[Read], values: list[Element]) -> Element:
+    def _select_by_guards(self, reads: list[Read], values: list[Element]) -> Element:
+        """The value of the first read whose guards all hold."""
         last = next((n for n, read in enumerate(reads) if not read.guards), len(reads) - 1)
         result = values[last]
         for n in reversed(range(last)):

@@ -1,4 +1,4 @@
-"""Index expressions as loop IR, and the loads and stores that they address.
+"""Affine indices as loop IR, and the loads and stores that they address.
 
 One variable of an index may stand for the lanes of a vector. How the offset depends on it picks the instruction: a
 scalar load, a vector load, a load and a shuffle, or a gather.
@@ -31,7 +31,10 @@ class Array(NamedTuple):
 
 
 class Indexer:
-    """Knows the value of each variable. No load leaves its array, whatever the index: such lanes hold any value."""
+    """Holds the value of each index variable, and emits loads and stores.
+
+    A load never reads outside its array. Where its index is out of range, it gives an arbitrary value.
+    """
 
     def __init__(self, b: PhaseBuilder) -> None:
         self.b = b
@@ -39,6 +42,7 @@ class Indexer:
         self._lane_vars: dict[int, Var] = {}
 
     def read(self, instr: Instruction, point: Point) -> Element:
+        """An element of an instruction. Indices that contain a `Lookup` need it."""
         raise NotImplementedError
 
     # Variables
@@ -50,7 +54,7 @@ class Indexer:
         return self.assign(Var(size), value)
 
     def capped(self, index: Index, size: int) -> Index:
-        """An index that is never negative, held back to `size - 1` where it may go further."""
+        """The minimum of `size - 1` and an index that is never negative."""
         return index if index.within(size) else self.variable(self.b.op("smin", self.value(index), size - 1), size)
 
     def assign(self, var: Var, value: Value) -> Index:
@@ -93,6 +97,7 @@ class Indexer:
         return self._vector(varying, type) + self.b.resize(total, type, signed=True)
 
     def holds(self, guards: Sequence[Index]) -> Value:
+        """Whether no guard is negative."""
         condition = self.b.constant(BOOL, all(guard.high >= 0 for guard in guards))
         for guard in guards:
             condition &= self.b.compare("sge", self.value(guard), 0)
@@ -117,7 +122,7 @@ class Indexer:
         return total
 
     def _pattern(self, varying: Index) -> Sequence[int] | None:
-        """The value in each lane, if that is known now."""
+        """The value in each lane, if that is known at compile time."""
         lane, *others = varying.vars or [None]
         if others or lane is None or lane is not self._lane_vars.get(lane.size):
             return None
@@ -130,10 +135,10 @@ class Indexer:
         value = self._values.get(atom)
         if value is None or not value.block.is_open:
             assert not isinstance(atom, Var), "a variable is used outside its loop"
-            value = self._values[atom] = self._quotient(atom) if isinstance(atom, FloorDiv) else self._lookup(atom)
+            value = self._values[atom] = self._floor_div(atom) if isinstance(atom, FloorDiv) else self._lookup(atom)
         return value
 
-    def _quotient(self, atom: FloorDiv) -> Value:
+    def _floor_div(self, atom: FloorDiv) -> Value:
         shift = max(0, -atom.low)  # unsigned division is cheaper, and rounds down
         return self.b.op("udiv", self.value(atom.dividend + shift * atom.divisor), atom.divisor) - shift
 
@@ -160,13 +165,13 @@ class Indexer:
     def load(self, array: Array, point: Point) -> Element:
         if 0 in array.dims:
             return number_element(self.b, array.type, 0)
-        point, mask = self._confined(point, array.dims)
+        point, mask = self._in_bounds(point, array.dims)
         pointer, varying = self.address(array, flattened(point, array.dims))
         scalar = stored_type(array.type)
         parts = (self.b.offset(pointer, part, scalar) for part in range(part_count(array.type)))
         return tuple(from_stored(self.b, array.type, self._load(array, part, varying, mask)) for part in parts)
 
-    def _confined(self, point: Point, dims: Sequence[int]) -> tuple[Point, Value | None]:
+    def _in_bounds(self, point: Point, dims: Sequence[int]) -> tuple[Point, Value | None]:
         """Clamp the scalar indices that may be out of range, and mask the lanes of the others."""
         b, inside, mask = self.b, list(point), None
         for d, (index, size) in enumerate(zip(point, dims, strict=True)):

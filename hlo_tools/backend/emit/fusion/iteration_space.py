@@ -15,8 +15,8 @@ from hlo_tools.ir.graph import Computation, Instruction
 
 _GATHER_COST = 1.5  # for each element, in simple operations
 _SCATTER_COST = 2.5
-CHEAP_WORK = 12  # up to this many operations at a point, a loop waits for its accumulator rather than for them
-_HORIZONTAL_COST = 8  # of folding the lanes of a vector into one
+CHEAP_WORK = 12  # with at most this many operations for each term, the latency of the accumulator limits a loop
+_HORIZONTAL_COST = 8  # of reducing the lanes of a vector to one
 
 
 class LoopBody(NamedTuple):
@@ -37,11 +37,12 @@ class Axis(NamedTuple):
 
     @property
     def step(self) -> Var:
+        """The innermost of its variables: the one that advances in every iteration."""
         return self.variables[-1]
 
 
 class IterationSpace:
-    """The axes of an index space, the outermost first. They visit its points in row-major order."""
+    """The loops over some dimensions, the outermost first, which visit the points in row-major order."""
 
     def __init__(
         self,
@@ -98,7 +99,7 @@ class IterationSpace:
         return total
 
     def _cost(self, variables: frozenset[Var], offset: Index | None, vector: Axis | None) -> float:
-        """An inner loop that is the same in all lanes uses the lanes for itself."""
+        """An inner loop that does not depend on the vectorised axis is itself vectorised."""
         inner = [var for var in variables if var in self.trace.outer]
         choices = inner
         if vector and (vector.step in variables or any(vector.step in self.trace.outer[var] for var in inner)):
@@ -120,7 +121,7 @@ def most_runs(variables: Iterable[Var]) -> int:
 
 
 def _split(variables: Sequence[Var], indices: Iterable[Index]) -> list[int]:
-    """The sizes, with a dimension in two where that spares a division: a reshape has merged it."""
+    """The sizes, with each dimension that a reshape has merged split in two, if that removes a division."""
     factors: dict[Var, int] = {}
     for index in indices:
         for atom in index.terms:
@@ -146,12 +147,16 @@ def _merged(variables: Sequence[Var], indices: Sequence[Index]) -> list[Axis]:
 
 
 def _continues(index: Index, outer: Var, inner: Var) -> bool:
+    """Whether the index is affine in the one counter that would replace these two loops."""
     stride = index.stride(inner)
     return stride is not None and index.stride(outer) == stride * inner.size
 
 
 def _typical_itemsize(trace: Trace) -> int:
-    """Of the values that vary. Narrow floats are computed in f32, and narrow integers follow wider values."""
+    """The element size that sets the vector width: the smallest of at least 4 bytes, or else the largest.
+
+    Scalars do not count, and narrow floats count as f32, in which they are computed.
+    """
     types = {leaf.type.real for instr, point in trace.nodes if point for leaf in instr.shape.arrays()}
     sizes = {max(type.itemsize, 4 * type.is_float) for type in types}
     return min((size for size in sizes if size >= 4), default=max(sizes, default=4))

@@ -1,15 +1,15 @@
-"""One element of a reduction, a window, a dot or a convolution, as loops that carry an accumulator.
+"""One element of a reduce, a reduce-window, a dot or a convolution, as loops that carry an accumulator.
 
-Where the lanes hold several results, each lane folds its own terms. Where they all want the same result, they share
-its terms, and are folded into one at the end.
+If the vector lanes compute different results, each lane reduces its own terms. If they all compute one result, its
+terms are divided among the lanes, and a horizontal reduction combines the lanes at the end.
 """
 
 from __future__ import annotations
 
+import abc
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from hlo_tools.analysis.accesses import Trace, live_reads
 from hlo_tools.analysis.affine import Index, Point, fixed
@@ -17,25 +17,38 @@ from hlo_tools.analysis.index_maps import Read, operand_reads, reduction_sizes
 from hlo_tools.analysis.reducers import Monoid, accumulator_type, monoid_of
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, flatten, number_element, regroup, select_element
+from hlo_tools.backend.emit.fusion.indexing import Indexer
 from hlo_tools.backend.emit.fusion.iteration_space import Axis, IterationSpace, LoopBody
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.types import ElementType
 
-if TYPE_CHECKING:
-    from hlo_tools.backend.emit.fusion.emitter import Emitter
+Accumulators = list[Element]  # an element for each array that is reduced
+_UNROLLED_NODES = 40  # a reduction that computes at most this many values in all is fully unrolled
+_ORDERED_REGISTERS = 2  # for a reducer that may not commute; four run a little faster, but take longer to compile
 
-Accumulators = list[Element]  # an element for each array that is folded
-_UNROLLED_NODES = 40  # up to this many values in all its steps, a fold has no loop
-_ORDERED_REGISTERS = 2  # four run a little faster, but take longer to compile
+
+class ElementReader(Indexer, abc.ABC):
+    """What a reduction needs of the fusion's emitter, which in turn calls `emit_reduction`."""
+
+    @abc.abstractmethod
+    def is_known(self, instr: Instruction, point: Point) -> bool:
+        """Whether this element can be read without computing its operands."""
+
+    @abc.abstractmethod
+    def call(self, computation: Computation, arguments: Sequence[Element]) -> list[Element]:
+        """Run a scalar computation, such as a reducer, in each lane."""
 
 
 class Reduction:
-    """The arithmetic of a fold at one point."""
+    """The arithmetic of one element of a reduction. `inner` is a point of the reduced dimensions.
 
-    def __init__(self, e: Emitter, instr: Instruction, point: Point, monoid: Monoid | None) -> None:
+    `monoid` is None unless the reducer is a known commutative operation, whose terms may be reordered.
+    """
+
+    def __init__(self, e: ElementReader, instr: Instruction, point: Point, monoid: Monoid | None) -> None:
         self.e, self.b, self.instr, self.point, self.monoid = e, e.b, instr, point, monoid
 
     def initial(self) -> Accumulators:
@@ -75,9 +88,9 @@ class Reduction:
 
 
 class SumOfProducts(Reduction):
-    """A dot or a convolution too small or too thin for the register tile."""
+    """A dot or a convolution that is too small or too narrow for the GEMM microkernel."""
 
-    def __init__(self, e: Emitter, instr: Instruction, point: Point) -> None:
+    def __init__(self, e: ElementReader, instr: Instruction, point: Point) -> None:
         self.type = accumulator_type(instr.array.type)
         super().__init__(e, instr, point, Monoid(ops.Add(), self.type, 0))
 
@@ -85,88 +98,95 @@ class SumOfProducts(Reduction):
         return [number_element(self.b, self.type, 0)]
 
     def term(self, inner: Point) -> Accumulators:
-        return [arithmetic.apply(self.b, ops.Multiply(), self.type, [self.type] * 2, self._factors(inner))]
+        return [arithmetic.apply(self.b, ops.Multiply(), self.type, [self.type] * 2, self._operands(inner))]
 
     def step(self, state: Accumulators, inner: Point) -> Accumulators:
         if not self.type.is_float:
             return super().step(state, inner)
-        (x,), (y,) = self._factors(inner)
+        (x,), (y,) = self._operands(inner)
         return [(self.b.fma(x, y, state[0][0]),)]
 
-    def _factors(self, inner: Point) -> list[Element]:
+    def _operands(self, inner: Point) -> list[Element]:
         zero = number_element(self.b, self.type, 0)  # of the sum's type, since f8e8m0fnu has none
         return [self._read_or(read, zero, self.type) for read in operand_reads(self.instr, self.point, inner)]
 
 
-def reduction_at(e: Emitter, instr: Instruction, point: Point) -> Reduction:
+def reduction_at(e: ElementReader, instr: Instruction, point: Point) -> Reduction:
     if isinstance(instr.op, ops.Dot | ops.Convolution):
         return SumOfProducts(e, instr, point)
     return Reduction(e, instr, point, monoid_of(instr.op.to_apply))
 
 
-def emit_reduction(e: Emitter, instr: Instruction, point: Point) -> Accumulators:
-    fold = reduction_at(e, instr, point)
-    dims, state = reduction_sizes(instr), fold.initial()
+def emit_reduction(e: ElementReader, instr: Instruction, point: Point) -> Accumulators:
+    reduction = reduction_at(e, instr, point)
+    dims, state = reduction_sizes(instr), reduction.initial()
     if 0 in dims:
-        return fold.result(state)
+        return reduction.result(state)
 
     def body(inner: Point) -> LoopBody:
         return LoopBody([read[:2] for read in live_reads(instr, point, inner)])
 
-    plan = IterationSpace(e.b.target, dims, body, e.is_known, is_reduction=True)
-    _hoist_folds(e, plan.trace)
+    space = IterationSpace(e.b.target, dims, body, e.is_known, is_reduction=True)
+    _hoist_reductions(e, space.trace)
     lanes = e.lanes_at(point)
-    if lanes == 1 and (vector := _vector_axis(plan, any_order=fold.monoid is not None)):
-        return fold.result(_across_lanes(fold, plan, vector, state))
-    if math.prod(dims) * len(plan.trace.nodes) <= _UNROLLED_NODES:
+    if lanes == 1 and (vector := _vector_axis(space, any_order=reduction.monoid is not None)):
+        return reduction.result(_vectorized(reduction, space, vector, state))
+    if math.prod(dims) * len(space.trace.nodes) <= _UNROLLED_NODES:
         for inner in itertools.product(*map(range, dims)):
-            state = fold.step(state, tuple(map(fixed, inner)))
-        return fold.result(state)
+            state = reduction.step(state, tuple(map(fixed, inner)))
+        return reduction.result(state)
     state = splat_accumulators(e.b, state, lanes)
-    return fold.result(_loops(fold, plan.axes, state, lambda before, at: fold.step(before, plan.point(at))))
+    return reduction.result(
+        _loops(reduction, space.axes, state, lambda before, at: reduction.step(before, space.point(at)))
+    )
 
 
-def _hoist_folds(e: Emitter, trace: Trace) -> None:
-    """Compute now the folds that need none of the loops about to be opened."""
+def _hoist_reductions(e: ElementReader, trace: Trace) -> None:
+    """Emit, ahead of the loops, the nested reductions that do not depend on them."""
     for instr, point in trace.loops():
         whole = len(point) == instr.shape.arrays()[0].rank
         if whole and all(e.is_bound(var) for index in point for var in index.vars):
             e.read(instr, point)
 
 
-def _vector_axis(plan: IterationSpace, *, any_order: bool) -> Axis | None:
-    choices = [axis for axis in (plan.axes if any_order else plan.axes[-1:]) if axis.size >= 4 and plan.lanes > 1]
-    return min([None, *reversed(choices)], key=plan.cost)
+def _vector_axis(space: IterationSpace, *, any_order: bool) -> Axis | None:
+    choices = [axis for axis in (space.axes if any_order else space.axes[-1:]) if axis.size >= 4 and space.lanes > 1]
+    return min([None, *reversed(choices)], key=space.cost)
 
 
-def _across_lanes(fold: Reduction, plan: IterationSpace, vector: Axis, state: Accumulators) -> Accumulators:
-    """Several registers of accumulators hide the latency of each, where the terms are cheap."""
-    b, width = fold.b, plan.lanes
-    while width < plan.lanes * (4 if plan.is_cheap else 1) and 4 * width <= vector.size:
+def _vectorized(reduction: Reduction, space: IterationSpace, vector: Axis, state: Accumulators) -> Accumulators:
+    """Vectorise along a reduced axis. If the terms are cheap, several accumulators hide the latency of the reducer."""
+    b, width = reduction.b, space.lanes
+    while width < space.lanes * (4 if space.is_cheap else 1) and 4 * width <= vector.size:
         width *= 2
     width = min(width, vector.size)
-    if fold.monoid is None:
-        return _in_order(fold, plan, vector, min(width, _ORDERED_REGISTERS * plan.lanes), state)
-    identity = [number_element(b, fold.monoid.type, fold.monoid.identity)]
+    if reduction.monoid is None:
+        return _vectorized_in_order(reduction, space, vector, min(width, _ORDERED_REGISTERS * space.lanes), state)
+    identity = [number_element(b, reduction.monoid.type, reduction.monoid.identity)]
 
     def step(sums: Accumulators, indices: list[Index]) -> Accumulators:
-        inner = plan.point(indices)
-        lanes = fold.e.lanes_at(inner)
+        inner = space.point(indices)
+        lanes = reduction.e.lanes_at(inner)
         if lanes == width:
-            return fold.step(sums, inner)
-        term, unused = splat_accumulators(b, fold.term(inner), lanes), splat_accumulators(b, identity, lanes)
-        return fold.combine(sums, [tuple(_extended(b, x, y, width) for x, y in zip(term[0], unused[0], strict=True))])
+            return reduction.step(sums, inner)
+        term, unused = splat_accumulators(b, reduction.term(inner), lanes), splat_accumulators(b, identity, lanes)
+        return reduction.combine(
+            sums, [tuple(_padded(b, x, y, width) for x, y in zip(term[0], unused[0], strict=True))]
+        )
 
-    sums = _loops(fold, plan.axes, splat_accumulators(b, identity, width), step, vector, width)
-    return fold.combine(state, _tree(fold, sums, width))
+    sums = _loops(reduction, space.axes, splat_accumulators(b, identity, width), step, vector, width)
+    return reduction.combine(state, _horizontal(reduction, sums, width))
 
 
-def _in_order(fold: Reduction, plan: IterationSpace, vector: Axis, width: int, state: Accumulators) -> Accumulators:
-    """The lanes of a few registers hold the results of consecutive runs of terms, so no term passes another.
+def _vectorized_in_order(
+    reduction: Reduction, space: IterationSpace, vector: Axis, width: int, state: Accumulators
+) -> Accumulators:
+    """Vectorise a reducer that may not commute: an earlier term is always its left operand.
 
-    Each step lays as many new terms after them and combines neighbours, which halves them again.
+    Each of `width` lanes holds the result of a run of consecutive terms. An iteration appends `width` new terms and
+    combines adjacent pairs, which leaves `width` runs again.
     """
-    e, b, lanes = fold.e, fold.b, min(width, plan.lanes)
+    e, b, lanes = reduction.e, reduction.b, min(width, space.lanes)
     count, rest = divmod(vector.size, width)
     like = splat_accumulators(b, state, lanes) * (width // lanes)
 
@@ -176,45 +196,52 @@ def _in_order(fold: Reduction, plan: IterationSpace, vector: Axis, width: int, s
 
     def row(before: Accumulators, outer: list[Index]) -> Accumulators:
         def terms(first: Index, size: int) -> Accumulators:
-            return splat_accumulators(b, fold.term(plan.point([*outer, first + e.lanes(size)])), size)
+            return splat_accumulators(b, reduction.term(space.point([*outer, first + e.lanes(size)])), size)
 
         def step(counter: Value, carried: Sequence[Value]) -> Sequence[Value]:
             wide = flatten(terms(e.variable(counter, count) * width, width))
             new = [b.shuffle(x, x, range(n, n + lanes)) for n in range(0, width, lanes) for x in wide]
 
             def merged() -> list[Value]:
-                return [x for run in _halved(fold, registers(carried) + registers(new), lanes) for x in flatten(run)]
+                return [
+                    x
+                    for run in _combine_pairs(reduction, registers(carried) + registers(new), lanes)
+                    for x in flatten(run)
+                ]
 
             return b.choose(b.compare("eq", counter, 0), lambda: new, merged)
 
         runs = registers(b.for_loop(0, count, 1, flatten(like), step))
         while len(runs) > 1:
-            runs = _halved(fold, runs, lanes)
-        after = fold.combine(before, _tree(fold, runs[0], lanes))
-        return fold.combine(after, _tree(fold, terms(fixed(count * width), rest), rest)) if rest else after
+            runs = _combine_pairs(reduction, runs, lanes)
+        after = reduction.combine(before, _horizontal(reduction, runs[0], lanes))
+        return (
+            reduction.combine(after, _horizontal(reduction, terms(fixed(count * width), rest), rest)) if rest else after
+        )
 
-    return _loops(fold, plan.axes[:-1], state, row)
+    return _loops(reduction, space.axes[:-1], state, row)
 
 
-def _halved(fold: Reduction, runs: Sequence[Accumulators], lanes: int) -> list[Accumulators]:
+def _combine_pairs(reduction: Reduction, runs: Sequence[Accumulators], lanes: int) -> list[Accumulators]:
     """Combine each lane with its neighbour, which makes one register of every two."""
-    b, halves = fold.b, []
+    b, halves = reduction.b, []
     for first, second in zip(runs[::2], runs[1::2], strict=True):
         pairs = list(zip(flatten(first), flatten(second), strict=True))
         evens, odds = (regroup([b.shuffle(x, y, range(n, 2 * lanes, 2)) for x, y in pairs], first) for n in (0, 1))
-        halves.append(splat_accumulators(b, fold.combine(evens, odds), lanes))
+        halves.append(splat_accumulators(b, reduction.combine(evens, odds), lanes))
     return halves
 
 
-def _extended(b: LoopBuilder, x: Value, filler: Value, lanes: int) -> Value:
+def _padded(b: LoopBuilder, x: Value, filler: Value, lanes: int) -> Value:
+    """`x`, padded to that many lanes."""
     if x.lanes == 1:
         return b.insert(b.splat(filler, lanes), 0, x)
     return b.shuffle(x, filler, (min(n, x.lanes) for n in range(lanes)))
 
 
-def _tree(fold: Reduction, state: Accumulators, lanes: int) -> Accumulators:
-    """Fold the lanes into one. Halves are cheaper to combine than neighbours, but change the order."""
-    b, left_over = fold.b, []
+def _horizontal(reduction: Reduction, state: Accumulators, lanes: int) -> Accumulators:
+    """Reduce the lanes to one. Combining halves is cheaper than combining neighbours, but reorders the terms."""
+    b, left_over = reduction.b, []
     state = splat_accumulators(b, state, lanes)
 
     def picked(pattern: Sequence[int]) -> Accumulators:
@@ -225,23 +252,24 @@ def _tree(fold: Reduction, state: Accumulators, lanes: int) -> Accumulators:
         if lanes % 2:
             left_over.append(picked([lanes - 1]))
         first, second = range(0, 2 * half, 2), range(1, 2 * half, 2)
-        if fold.monoid is not None:
+        if reduction.monoid is not None:
             first, second = range(half), range(half, 2 * half)
-        state, lanes = splat_accumulators(b, fold.combine(picked(first), picked(second)), half), half
+        state, lanes = splat_accumulators(b, reduction.combine(picked(first), picked(second)), half), half
     for later in reversed(left_over):
-        state = fold.combine(state, later)
+        state = reduction.combine(state, later)
     return state
 
 
 def _loops(
-    fold: Reduction,
+    reduction: Reduction,
     axes: Sequence[Axis],
     state: Accumulators,
     step: Callable[[Accumulators, list[Index]], Accumulators],
     vector: Axis | None = None,
     width: int = 1,
 ) -> Accumulators:
-    e, b = fold.e, fold.b
+    """A loop nest over `axes` that carries `state`. The `vector` axis takes `width` terms at a time, then the rest."""
+    e, b = reduction.e, reduction.b
 
     def level(state: Accumulators, indices: list[Index]) -> Accumulators:
         if len(indices) == len(axes):

@@ -1,4 +1,4 @@
-"""The arithmetic of a cumulative fold, in whatever order its kernel visits the elements."""
+"""The arithmetic of a scan (a cumulative reduction), in whatever order its kernel visits the elements."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hlo_tools.ir.types import C64, C128, F32, F64
 
 
 class ScanArithmetic:
-    """The array is seen as [outer, length, inner], and is folded in `type`."""
+    """The array is seen as [outer, length, inner], and is accumulated in `type`."""
 
     def __init__(self, body: Computation, hero: Instruction) -> None:
         scan, dims = scan_of(hero), hero.array.dims
@@ -23,7 +23,7 @@ class ScanArithmetic:
         d, monoid = scan.dimension, scan.monoid
         self.outer, self.length, self.inner = math.prod(dims[:d]), dims[d], math.prod(dims[d + 1 :])
         self.type = monoid.type if monoid else hero.array.type
-        if monoid and isinstance(monoid.op, ops.Add):  # a running sum is the longest chain of roundings there is
+        if monoid and isinstance(monoid.op, ops.Add):  # the rounding error of a running sum grows with its length
             self.type = {F32: F64, C64: C128}.get(hero.array.type, self.type)
 
     def widened(self, e: Emitter, x: Element) -> Element:
@@ -33,7 +33,7 @@ class ScanArithmetic:
         return arithmetic.convert(e.b, x, self.type, self.hero.array.type)
 
     def extended(self, e: Emitter, carry: Element, terms: Element) -> Element:
-        """Fold in terms that the scan meets after those of `carry`."""
+        """Combine `carry` with terms that come after it in the direction of the scan."""
         if (monoid := self.scan.monoid) is not None:
             return arithmetic.apply(e.b, monoid.op, self.type, [self.type] * 2, [carry, terms])
         in_order = [terms, carry] if self.scan.is_reverse else [carry, terms]

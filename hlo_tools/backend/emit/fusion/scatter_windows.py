@@ -1,4 +1,4 @@
-"""Where the updates of a scatter land."""
+"""Which element of its result each update of a scatter is applied to."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class ScatterWindows:
         return [self.sizes[u] for u in dimensions]
 
     def start_count(self, d: int) -> int:
-        """At how many places a window fits along an indexed dimension."""
+        """How many start indices keep a window inside an indexed dimension."""
         return self.dims[d] - (self.sizes[self.follows[d]] if d in self.follows else 1) + 1
 
     def starts(self, e: Emitter, source: Point) -> dict[int, Value]:
@@ -43,7 +43,7 @@ class ScatterWindows:
         return starts
 
     def fits(self, e: Emitter, source: Point) -> Value:
-        """Whether the window of an update lies wholly in the result. No part of any other is applied."""
+        """Whether the window of an update lies wholly in the result. If it does not, all of it is skipped."""
         fits = e.holds([])
         for d, start in self.starts(e, source).items():
             fits &= e.b.compare("ult", start, self.start_count(d))

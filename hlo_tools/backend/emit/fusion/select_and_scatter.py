@@ -18,7 +18,7 @@ _UNROLLED_TAPS = 4
 
 
 class SelectionWindow:
-    """The window at one place. Its elements, or taps, are numbered in row-major order."""
+    """The window at one output position. Its elements, or taps, are numbered in row-major order."""
 
     def __init__(self, e: Emitter, hero: Instruction[ops.SelectAndScatter], place: Point) -> None:
         self.e, self.b, self.op, self.place = e, e.b, hero.op, place
@@ -32,12 +32,13 @@ class SelectionWindow:
         b, lanes = self.b, self.e.lanes_at(self.place)
         state: Sequence[Value] = [b.constant(self.tap_type, NO_TAP), *self.e.read(self.initial, ())]
         if self.taps > _UNROLLED_TAPS:
-            return b.for_loop(0, self.taps, 1, [b.splat(part, lanes) for part in state], self._challenge)[0]
+            return b.for_loop(0, self.taps, 1, [b.splat(part, lanes) for part in state], self._consider)[0]
         for tap in range(self.taps):
-            state = self._challenge(b.index(tap), state)
+            state = self._consider(b.index(tap), state)
         return state[0]
 
-    def _challenge(self, tap: Value, state: Sequence[Value]) -> list[Value]:
+    def _consider(self, tap: Value, state: Sequence[Value]) -> list[Value]:
+        """Compare one more tap with the selection so far. `state` is the selected tap and its element."""
         b, (chosen, *best) = self.b, state
         point, guards = self.locate(tap)
         if any(guard.high < 0 for guard in guards):

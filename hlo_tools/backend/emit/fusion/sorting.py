@@ -17,8 +17,14 @@ from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.types import PRED, ElementType
 
+MAX_LENGTH = 2**31 - 1  # a position must fit in an s32
+
+KeyReader = Callable[[Emitter, Point, Index], Value]  # the integer key at a position of a row
+
 
 class SortRows:
+    """The operands and results of a sort, as rows along the sorted dimension. `dims` are the other dimensions."""
+
     def __init__(self, body: Computation, hero: Instruction, along: int) -> None:
         self.body, self.hero, self.along = body, hero, along
         dims = hero.operands[0].array.dims
@@ -35,6 +41,8 @@ class SortRows:
 
 
 class TopKRows(SortRows):
+    """The operand and results of a top-k, as rows along the last dimension."""
+
     def __init__(self, body: Computation, hero: Instruction) -> None:
         super().__init__(body, hero, hero.operands[0].array.rank - 1)
         if self.length > MAX_LENGTH:
@@ -51,16 +59,11 @@ class TopKRows(SortRows):
         e.store(indices, point, (e.b.cast("trunc", source, I32),))
 
 
-MAX_LENGTH = 2**31 - 1
-
-KeyReader = Callable[[Emitter, Point, Index], Value]  # the integer key at a position of a row
-
-
 def integer_key(b: LoopBuilder, type: ElementType, x: Value, *, descending: bool, is_total: bool = True) -> Value:
     """A signed integer that is smaller for an element that comes earlier."""
     if type.is_float:
         key = total_order_key(b, type, x)
-        if not is_total:  # such a comparison is no order if there is a NaN, so any place will do for one
+        if not is_total:  # -0 must equal +0. With a NaN the comparator is not an order, so a NaN may go anywhere
             key = b.select(b.compare("oeq", widen(b, type, x), 0), 0, key)
     elif type is PRED:
         key = b.cast("zext", x, I8)

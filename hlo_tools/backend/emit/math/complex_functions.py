@@ -31,7 +31,7 @@ _HUGE = 2.0**500  # the square of a larger f64 may overflow
 
 
 class Complex(NamedTuple):
-    """The arithmetic works on f32 or f64 parts. The functions from `sqrt` on want f64."""
+    """The arithmetic works on f32 or f64 parts. The functions from `sqrt` on need f64."""
 
     re: Value
     im: Value
@@ -79,7 +79,7 @@ def _scaled(z: Complex, factor: Operand) -> Complex:
 
 
 def _times_unless_zero(factor: Value, x: Value) -> Value:
-    """An exact 0 stays 0, though the factor be infinite."""
+    """An exact 0 stays 0, even if the factor is infinite."""
     return select(equal(x, 0), copysign(1, factor), factor) * x
 
 

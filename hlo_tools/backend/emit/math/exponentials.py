@@ -58,7 +58,7 @@ def _scaled_exp(r: Value, exponent: Value) -> Value:
 
 
 def _reduce(x: Value, offset: int) -> tuple[Value, Value]:
-    """The r and n + offset of x = n ln 2 + r, with |r| <= ln 2 / 2."""
+    """Cody and Waite's argument reduction: the r and n + offset of x = n ln 2 + r, with |r| <= ln 2 / 2."""
     n, exponent = nearest_multiple(x, LN2, offset)
     high, low = LN2_PARTS[x.type.bits]
     return fma(n, -low, fma(n, -high, x)), exponent

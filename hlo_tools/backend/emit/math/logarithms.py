@@ -87,7 +87,7 @@ def with_log_edges(result: Value, x: Value) -> Value:
 
 
 def log_in_two_parts(x: Value) -> tuple[Value, Value]:
-    """The logarithm of a positive finite f64, as a sum that is good to about 68 bits."""
+    """The logarithm of a positive finite f64, as a double-double that is accurate to about 68 bits."""
     exponent, mantissa = split(x)
     f = mantissa - 1
     divisor, divisor_low = exact_sum(like(x, 2), f)

@@ -1,4 +1,4 @@
-"""The vocabulary of the math functions: IEEE operations, and floats taken apart as bits.
+"""What the math functions are built from: IEEE operations, and access to the bits of a float.
 
 Every function here takes scalars or vectors of f32 or f64, and emits into the builder that made its operands.
 """
@@ -97,7 +97,7 @@ def sqrt(x: Value) -> Value:
 
 
 def fma(x: Operand, y: Operand, z: Operand) -> Value:
-    """x * y + z, where rounding the product would do little harm."""
+    """x * y + z, fused if the target has FMA. For uses that can tolerate a rounded product."""
     return builder_of(x, y, z).fma(x, y, z)
 
 
@@ -107,13 +107,13 @@ def exact_fma(x: Operand, y: Operand, z: Operand) -> Value:
 
 
 def exact_product(x: Value, y: Operand) -> tuple[Value, Value]:
-    """The rounded product, and what the rounding lost."""
+    """TwoProduct: the rounded product, and its rounding error."""
     product = x * y
     return product, exact_fma(x, y, -product)
 
 
 def exact_sum(large: Value, small: Value) -> tuple[Value, Value]:
-    """The rounded sum, and what the rounding lost. `large` is 0, or has no smaller an exponent than `small`."""
+    """Fast2Sum: the rounded sum, and its rounding error. `large` is 0, or its exponent is at least that of `small`."""
     total = large + small
     return total, (large - total) + small
 

@@ -1,4 +1,4 @@
-"""Reducing an angle of any size to a quadrant and a remainder."""
+"""Argument reduction for the trigonometric functions: Cody and Waite's method, or Payne and Hanek's for huge angles."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _TABLE = TWO_OVER_PI.to_bytes(_TABLE_BITS // 8 + 16, "little")  # the zeros on t
 
 
 def reduce_angle(x: Value) -> tuple[Value, Value]:
-    """The n and r of x = n pi / 2 + r, for x >= 0, with |r| <= pi / 4. Only the low two bits of n mean anything."""
+    """The n and r of x = n pi / 2 + r, for x >= 0, with |r| <= pi / 4. Only the low two bits of n are valid."""
     b, limit = builder_of(x), by_width(x, 2.0**15, 2.0**30)
     n, quadrant = nearest_multiple(x, math.pi / 2)
     r = x
@@ -40,22 +40,22 @@ def reduce_angle(x: Value) -> tuple[Value, Value]:
         r = exact_fma(n, -part, r)
     is_huge = less(limit, x)
 
-    def mend_lane(lane: Value, carried: Sequence[Value]) -> Sequence[Value]:
+    def reduce_lane(lane: Value, carried: Sequence[Value]) -> Sequence[Value]:
         parts = _reduce_huge(at_least(b.extract(x, lane), limit))
         return [b.insert(vector, lane, part) for vector, part in zip(carried, parts, strict=True)]
 
-    def mend() -> Sequence[Value]:
-        huge_quadrant, huge_r = b.for_loop(0, x.lanes, 1, (quadrant, r), mend_lane)
+    def reduce_each_lane() -> Sequence[Value]:
+        huge_quadrant, huge_r = b.for_loop(0, x.lanes, 1, (quadrant, r), reduce_lane)
         return select(is_huge, huge_quadrant, quadrant), select(is_huge, huge_r + (x - x), r)  # infinity gives NaN
 
-    quadrant, r = b.choose(b.any_lane(is_huge), mend, lambda: (quadrant, r))
+    quadrant, r = b.choose(b.any_lane(is_huge), reduce_each_lane, lambda: (quadrant, r))
     return quadrant, r
 
 
 def _reduce_huge(x: Value) -> tuple[Value, Value]:
     """Payne and Hanek's method for one scalar, in fixed point four times as wide as the float.
 
-    Bits of 2 / pi that would only add whole turns overflow out of the product, so a window of them is enough.
+    Bits of 2 / pi that would only add multiples of 2 pi overflow out of the product, so a window of them is enough.
     """
     b, precision, wide = builder_of(x), mantissa_bits(x.type), Type("i", 4 * x.type.bits)
     bits = b.cast("zext", to_bits(x), I64)
@@ -65,16 +65,16 @@ def _reduce_huge(x: Value) -> tuple[Value, Value]:
     window = b.load(
         b.offset(b.table(_TABLE), shift_right(below_window + 7, 3)), I8.vector(wide.bits // 8), invariant=True
     )
-    turns = b.cast("zext", mantissa << (-below_window & 7), wide) * b.reinterpret(window, wide)
+    phase = b.cast("zext", mantissa << (-below_window & 7), wide) * b.reinterpret(window, wide)
 
-    quadrant = shift_right(turns + (1 << (wide.bits - 3)), wide.bits - 2)
-    fraction = shift_right(turns << 2, wide.bits // 2, signed=True)
+    quadrant = shift_right(phase + (1 << (wide.bits - 3)), wide.bits - 2)
+    fraction = shift_right(phase << 2, wide.bits // 2, signed=True)
     angle = fraction * (QUARTER_PI >> (128 - wide.bits // 2))
     return b.cast("trunc", quadrant, x.type.as_integer), _fixed_to_float(angle, x.type)
 
 
 def _fixed_to_float(fixed: Value, type: Type) -> Value:
-    """A signed fraction with no whole bits. Near a multiple of pi / 2 the top is all sign, so it takes three pieces."""
+    """A signed fraction below 1. Near a multiple of pi / 2 its high bits cancel, so it reads three pieces."""
     b, precision = builder_of(fixed), mantissa_bits(type)
     total = b.constant(type, 0)
     for i in range(3):

@@ -59,17 +59,17 @@ def tan(x: Value) -> Value:
 
 
 def asin(x: Value) -> Value:
-    is_small, angle = _folded_asin(x)
-    return copysign(select(is_small, angle, _subtract_from_quarter_turns(1, angle + angle)), x)
+    is_small, angle = _reduced_asin(x)
+    return copysign(select(is_small, angle, _subtract_from_half_pis(1, angle + angle)), x)
 
 
 def acos(x: Value) -> Value:
-    is_small, angle = _folded_asin(x)
-    near_an_end = select(less(x, 0), _subtract_from_quarter_turns(2, angle + angle), angle + angle)
-    return select(is_small, _subtract_from_quarter_turns(1, copysign(angle, x)), near_an_end)
+    is_small, angle = _reduced_asin(x)
+    near_an_end = select(less(x, 0), _subtract_from_half_pis(2, angle + angle), angle + angle)
+    return select(is_small, _subtract_from_half_pis(1, copysign(angle, x)), near_an_end)
 
 
-def _folded_asin(x: Value) -> tuple[Value, Value]:
+def _reduced_asin(x: Value) -> tuple[Value, Value]:
     """Whether |x| < 1/2, and then asin|x|; otherwise acos|x| / 2, which is asin(sqrt((1 - |x|) / 2))."""
     size = magnitude(x)
     is_small = less(size, 0.5)
@@ -77,7 +77,8 @@ def _folded_asin(x: Value) -> tuple[Value, Value]:
     return is_small, odd_polynomial(select(is_small, size, sqrt(square)), square, coefficients.ASIN[x.type.bits])
 
 
-def _subtract_from_quarter_turns(count: Value | int, angle: Value) -> Value:
+def _subtract_from_half_pis(count: Value | int, angle: Value) -> Value:
+    """count * pi / 2 - angle"""
     high, low, _ = HALF_PI_PARTS[angle.type.bits]
     return count * high - (angle - count * low)
 
@@ -91,5 +92,5 @@ def atan2(y: Value, x: Value) -> Value:
     diagonal = select(equal(width, 0), like(x, 0), math.pi / 4)  # also stands in for 0 / 0 and inf / inf
     angle = select(equal(width, height), diagonal, angle)
     is_left = has_sign_bit(x)
-    turns = select(is_steep, 1, select(is_left, like(x, 2), 0))
-    return copysign(_subtract_from_quarter_turns(turns, select(is_steep ^ is_left, angle, -angle)), y)
+    half_pis = select(is_steep, 1, select(is_left, like(x, 2), 0))
+    return copysign(_subtract_from_half_pis(half_pis, select(is_steep ^ is_left, angle, -angle)), y)
