@@ -24,15 +24,16 @@ from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import BLOCK_SIZE, GridBuilder, GridKernel
 from hlo_tools.backend.gpu.sort.merge_sort import SortSchedule, choose_merge_sort, emit_merge_sort
 from hlo_tools.backend.gpu.sort.records import ByKeys, Record, Records, WorkspaceRecords, position_in, type_below
-from hlo_tools.backend.loop_ir.nodes import I64, Value
-from hlo_tools.backend.schedules import Schedule, require
+from hlo_tools.backend.loop_ir.nodes import I64, AtomicName, Value
+from hlo_tools.backend.schedules import Schedule, ScheduleError, require
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Op
 
 _FEW_VECTORS = 16  # up to this many index vectors, a search is quicker than a sort
-_ATOMICS: dict[type[Op], str] = {ops.Add: "add", ops.And: "and", ops.Or: "or", ops.Xor: "xor"}
-_SIGNED_ATOMICS: dict[type[Op], str] = {ops.Minimum: "min", ops.Maximum: "max"}
+_ATOMICS: dict[type[Op], AtomicName] = {ops.Add: "add", ops.And: "and", ops.Or: "or", ops.Xor: "xor"}
+_SIGNED_ATOMICS: dict[type[Op], AtomicName] = {**_ATOMICS, ops.Minimum: "min", ops.Maximum: "max"}
+_UNSIGNED_ATOMICS: dict[type[Op], AtomicName] = {**_ATOMICS, ops.Minimum: "umin", ops.Maximum: "umax"}
 
 _Apply = Callable[[Point, Sequence[Value]], Sequence[Value]]  # combines the updates at a point with an element
 
@@ -114,18 +115,17 @@ def emit_scatter(kernel: GridKernel, body: Computation, hero: Instruction, sched
         _scatter_by_search(b, scatter)
 
 
-def _atomic_for(combiner: Computation) -> str | None:
+def _atomic_for(combiner: Computation) -> AtomicName | None:
     monoid = monoid_of(combiner)
     if monoid is None or monoid.type.is_inexact or monoid.type.bits < 32:
         return None
-    if name := _SIGNED_ATOMICS.get(type(monoid.op)):
-        return name if monoid.type.is_signed else f"u{name}"
-    return _ATOMICS.get(type(monoid.op))
+    return (_SIGNED_ATOMICS if monoid.type.is_signed else _UNSIGNED_ATOMICS).get(type(monoid.op))
 
 
 def _scatter_atomically(b: GridBuilder, scatter: _Scatter) -> None:
-    atomic = _atomic_for(scatter.op.to_apply) or ""
-    require(atomic, "atomics are only for add, min, max and bitwise operations on integers of 32 or 64 bits")
+    atomic = _atomic_for(scatter.op.to_apply)
+    if atomic is None:
+        raise ScheduleError("atomics are only for add, min, max and bitwise operations on integers of 32 or 64 bits")
     e, total = Emitter(b), math.prod(scatter.sizes)
     with b.each_thread(total) as thread:
         source = unflattened(e.variable(thread, total), scatter.sizes)
