@@ -14,10 +14,8 @@ from hlo_tools.ir.shapes import TupleShape, compatible
 from hlo_tools.ir.verifier import verify
 from hlo_tools.options import Options
 from hlo_tools.passes.inlining import drop_unused_computations, inline
-from hlo_tools.passes.library.forms import Call, operands
-from hlo_tools.passes.library.table import Expansion, expansions, library_call
+from hlo_tools.passes.library.table import Expansion, expansions
 from hlo_tools.passes.registry import Permit, module_pass
-from hlo_tools.passes.shorthands import blank
 
 EXPANDER = "library-call-expander"
 
@@ -129,18 +127,3 @@ def _identity(instr: Instruction[ops.CustomCall], b: Builder) -> Instruction:
     if instr.operands and compatible(instr.shape, instr.operands[0].shape):
         return instr.operands[0]
     raise UnsupportedError(f"it cannot run as an identity, since it takes {shapes} and gives {instr.shape}")
-
-
-@library_call("AllocateBuffer")
-def allocate(instr: Call, b: Builder) -> Instruction:
-    """`lax.empty`. What the memory holds is unspecified, and here it is zeros."""
-    operands(instr, 0)
-    return blank(b, instr.shape)
-
-
-@library_call("dce_sink")
-def sink(instr: Call, b: Builder) -> Instruction:
-    """It uses its operand, so that XLA does not remove what computes it."""
-    if instr.shape.arrays():
-        raise UnsupportedError(f"it has no result, but is written with {instr.shape}")
-    return blank(b, instr.shape)
