@@ -50,7 +50,7 @@ class NativeAssembler:
             self._objects.append(self._submit({unit.name: function}, unit.inlined))
             return
         self._batch[unit.name] = function
-        self._batch_statements += sum(1 for _ in walk(function.body))
+        self._batch_statements += len(walk(function.body))
         if self._batch_statements >= min(_FIRST_BATCH_STATEMENTS * (len(self._objects) + 1), _BATCH_STATEMENTS):
             self._flush()
 

@@ -193,7 +193,7 @@ class Renderer:
         """The right side of the line that defines `name`. Any lines that must come before it are added here."""
         match op:  # the commonest first
             case nodes.Binary() if op.name in _INSTRUCTIONS:
-                return f"{'f' * type.is_float}{op.name} {type_text(type)} {self.name(op.x)}, {self.name(op.y)}"
+                return f"{'f' * (type.kind == 'f')}{op.name} {type_text(type)} {self.name(op.x)}, {self.name(op.y)}"
             case nodes.Offset():
                 return f"getelementptr {type_text(op.element)}, {self.typed(op.pointer, op.distance)}"
             case nodes.Load() if op.mask is None:

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal, NamedTuple, Protocol
@@ -409,10 +409,12 @@ class Function(NamedTuple):
     buffers: Mapping[Value, Type]  # the pointers that are known to address arrays, each with the type of the elements
 
 
-def walk(block: Block) -> Iterator[Statement]:
+def walk(block: Block) -> list[Statement]:
     """Every statement, those of nested blocks included, in the order of the text."""
+    found: list[Statement] = []
     for statement in block.statements:
-        yield statement
+        found.append(statement)
         if isinstance(statement, ControlFlow):
             for inner in blocks_of(statement):
-                yield from walk(inner)
+                found += walk(inner)
+    return found
