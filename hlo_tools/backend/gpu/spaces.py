@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from hlo_tools.analysis.affine import Index
 from hlo_tools.backend.emit.fusion.indexing import Indexer
-from hlo_tools.backend.emit.fusion.iteration_space import Axis
+from hlo_tools.backend.emit.fusion.iteration_space import LoopAxis
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, Value
 
 
-def size_of(axes: Sequence[Axis]) -> int:
+def size_of(axes: Sequence[LoopAxis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
@@ -28,7 +28,7 @@ def delinearized(b: LoopBuilder, number: Value, sizes: Sequence[int]) -> list[Va
     return [b.resize(index, I64, signed=False) for index in (number, *reversed(found))] if sizes else []
 
 
-def indices_at(e: Indexer, number: Value, axes: Sequence[Axis]) -> list[Index]:
+def indices_at(e: Indexer, number: Value, axes: Sequence[LoopAxis]) -> list[Index]:
     """Each axis gets a variable of its own, so that indices simplify just as they did when the axes were chosen."""
     sizes = [axis.size for axis in axes]
     return list(map(e.variable, delinearized(e.b, number, sizes), sizes))

@@ -57,8 +57,8 @@ class MalformedLoopsError(InternalError):
 
 def verify(function: Function) -> None:
     """Check one function. `verify_calls` checks what it needs of others."""
-    checker = _Checker(function)
-    checker.block(function.body, function.parameters)
+    verifier = _FunctionVerifier(function)
+    verifier.block(function.body, function.parameters)
     _require(len(function.body.yields) <= 1, "a function returns at most one value")
 
 
@@ -100,7 +100,7 @@ def _expect(what: str, values: Sequence[Value], *types: Type) -> None:
         raise MalformedLoopsError(f"{what} must be ({_listed(types)}), not ({_listed(_types(values))})")
 
 
-class _Checker:
+class _FunctionVerifier:
     """Control flow is structured, so a definition dominates exactly the rest of its block and what is nested there."""
 
     def __init__(self, function: Function) -> None:

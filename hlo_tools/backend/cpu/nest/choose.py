@@ -21,7 +21,7 @@ from hlo_tools.backend.cpu.nest.schedule import (
 from hlo_tools.backend.cpu.nest.transposes import is_transposed_read
 from hlo_tools.backend.cpu.tasks import choose_task_count
 from hlo_tools.backend.emit.fusion.emitter import unstaged
-from hlo_tools.backend.emit.fusion.iteration_space import CHEAP_WORK, Axis, IterationSpace, LoopBody, most_runs
+from hlo_tools.backend.emit.fusion.iteration_space import CHEAP_WORK, IterationSpace, LoopAxis, LoopBody, most_runs
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
@@ -108,7 +108,7 @@ def _choose_loops(target: Target, space: IterationSpace, *, parallel: bool, repe
 # Vectorisation
 
 
-def _vector_axis(space: IterationSpace) -> tuple[Axis | None, Axis | None]:
+def _vector_axis(space: IterationSpace) -> tuple[LoopAxis | None, LoopAxis | None]:
     """The axis along the lanes, and a short last axis to unroll inside it. Rows are staged outside the vector loop."""
     rows = [vars_of(row) for instr, row in space.trace.loops() if staged_row_dims(instr) is not None]
     choices = [axis for axis in reversed(space.axes) if all(row.isdisjoint(axis.variables) for row in rows)]
@@ -118,7 +118,7 @@ def _vector_axis(space: IterationSpace) -> tuple[Axis | None, Axis | None]:
     return cheapest, None
 
 
-def _pays_to_interleave(space: IterationSpace, otherwise: Axis | None) -> bool:
+def _pays_to_interleave(space: IterationSpace, otherwise: LoopAxis | None) -> bool:
     """Whether to unroll a short last axis, such as the channels of an image, and vectorise the one before it."""
     if len(space.axes) < 2:
         return False
@@ -130,7 +130,7 @@ def _pays_to_interleave(space: IterationSpace, otherwise: Axis | None) -> bool:
     return is_dense and space.cost(outer, interleaved=True) < space.cost(otherwise)
 
 
-def _vector_lanes(space: IterationSpace, axis: Axis, repeats: int) -> int:
+def _vector_lanes(space: IterationSpace, axis: LoopAxis, repeats: int) -> int:
     """A reduction or a long formula is a chain of dependent operations. Several registers hide its latency."""
     lanes = space.lanes
     work = sum(cost for variables, cost in space.trace.work.items() if axis.step in variables)
@@ -149,7 +149,7 @@ def _tile_size(space: IterationSpace) -> int:
     return min(max(space.lanes, 4), MAX_TILE)
 
 
-def _tile_axis(space: IterationSpace, vector: Axis | None) -> Axis | None:
+def _tile_axis(space: IterationSpace, vector: LoopAxis | None) -> LoopAxis | None:
     """The axis along which those reads are contiguous that would otherwise be gathers."""
     size = _tile_size(space)
     if vector is None or space.trace.outer or vector.size < size or vector.step.runs < _LEAST_TILED_ELEMENTS:
@@ -161,7 +161,7 @@ def _tile_axis(space: IterationSpace, vector: Axis | None) -> Axis | None:
     return None
 
 
-def _is_column_reduction(space: IterationSpace, vector: Axis | None) -> bool:
+def _is_column_reduction(space: IterationSpace, vector: LoopAxis | None) -> bool:
     """Whether the nest has just one reduction, whose columns are long and lie side by side along the lanes."""
     loops = space.trace.loops()
     if vector is None or vector is not space.axes[-1] or vector.size not in _BANDED_WIDTHS or len(loops) != 1:
@@ -178,8 +178,8 @@ def _is_column_reduction(space: IterationSpace, vector: Axis | None) -> bool:
 
 
 def _task_sizes(
-    target: Target, space: IterationSpace, steps: dict[Axis, int], tasks: int, columns: Axis | None
-) -> dict[Axis, int]:
+    target: Target, space: IterationSpace, steps: dict[LoopAxis, int], tasks: int, columns: LoopAxis | None
+) -> dict[LoopAxis, int]:
     """Divide the outermost axes first, until there are about that many tasks."""
     sizes, parallel_depth = {}, _parallel_depth(space)
     for depth, axis in enumerate(space.axes):
@@ -202,7 +202,7 @@ def _parallel_depth(space: IterationSpace) -> int:
 # Index-set splitting
 
 
-def _splits(space: IterationSpace, vector: Axis | None) -> dict[Axis, tuple[int, ...]]:
+def _splits(space: IterationSpace, vector: LoopAxis | None) -> dict[LoopAxis, tuple[int, ...]]:
     trace, found, copies = space.trace, {}, 1
     for axis in reversed(space.axes):
         seams = _sign_changes(trace.seams, axis)
@@ -216,7 +216,7 @@ def _splits(space: IterationSpace, vector: Axis | None) -> dict[Axis, tuple[int,
     return found
 
 
-def _sign_changes(guards: Sequence[Index], axis: Axis) -> set[int]:
+def _sign_changes(guards: Sequence[Index], axis: LoopAxis) -> set[int]:
     """The positions along the axis at which a guard that depends on nothing else changes its sign."""
     positions = set()
     for guard in guards:

@@ -26,7 +26,7 @@ class LoopBody(NamedTuple):
     stores: Sequence[Index] = ()
 
 
-class Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     """One loop. It covers adjacent dimensions that every access treats as one."""
 
     variables: tuple[Var, ...]
@@ -81,7 +81,7 @@ class IterationSpace:
         """How many loops must be open for these to have values."""
         return max((n + 1 for n, axis in enumerate(self.axes) if variables & set(axis.variables)), default=0)
 
-    def cost(self, vector: Axis | None, *, interleaved: bool = False) -> float:
+    def cost(self, vector: LoopAxis | None, *, interleaved: bool = False) -> float:
         """An estimate of the simple operations in all, with that axis along the lanes.
 
         `interleaved` says that the stores of a short inner axis are shuffled together.
@@ -98,7 +98,7 @@ class IterationSpace:
                 total += _HORIZONTAL_COST * most_runs(outer) * (var.size > 1)
         return total
 
-    def _cost(self, variables: frozenset[Var], offset: Index | None, vector: Axis | None) -> float:
+    def _cost(self, variables: frozenset[Var], offset: Index | None, vector: LoopAxis | None) -> float:
         """An inner loop that does not depend on the vectorised axis is itself vectorised."""
         inner = [var for var in variables if var in self.trace.outer]
         choices = inner
@@ -136,13 +136,13 @@ def _split(variables: Sequence[Var], indices: Iterable[Index]) -> list[int]:
     ]
 
 
-def _merged(variables: Sequence[Var], indices: Sequence[Index]) -> list[Axis]:
-    axes: list[Axis] = []
+def _merged(variables: Sequence[Var], indices: Sequence[Index]) -> list[LoopAxis]:
+    axes: list[LoopAxis] = []
     for var in variables:
         if axes and all(_continues(index, axes[-1].step, var) for index in indices):
-            axes[-1] = Axis((*axes[-1].variables, var))
+            axes[-1] = LoopAxis((*axes[-1].variables, var))
         else:
-            axes.append(Axis((var,)))
+            axes.append(LoopAxis((var,)))
     return axes
 
 

@@ -18,7 +18,7 @@ from hlo_tools.analysis.reducers import Monoid, accumulator_type, monoid_of
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, flatten, number_element, regroup, select_element
 from hlo_tools.backend.emit.fusion.indexing import Indexer
-from hlo_tools.backend.emit.fusion.iteration_space import Axis, IterationSpace, LoopBody
+from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace, LoopAxis, LoopBody
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir import ops
@@ -149,12 +149,12 @@ def _hoist_reductions(e: ElementReader, trace: Trace) -> None:
             e.read(instr, point)
 
 
-def _vector_axis(space: IterationSpace, *, any_order: bool) -> Axis | None:
+def _vector_axis(space: IterationSpace, *, any_order: bool) -> LoopAxis | None:
     choices = [axis for axis in (space.axes if any_order else space.axes[-1:]) if axis.size >= 4 and space.lanes > 1]
     return min([None, *reversed(choices)], key=space.cost)
 
 
-def _vectorized(reduction: Reduction, space: IterationSpace, vector: Axis, state: Accumulators) -> Accumulators:
+def _vectorized(reduction: Reduction, space: IterationSpace, vector: LoopAxis, state: Accumulators) -> Accumulators:
     """Vectorise along a reduced axis. If the terms are cheap, several accumulators hide the latency of the reducer."""
     b, width = reduction.b, space.lanes
     while width < space.lanes * (4 if space.is_cheap else 1) and 4 * width <= vector.size:
@@ -179,7 +179,7 @@ def _vectorized(reduction: Reduction, space: IterationSpace, vector: Axis, state
 
 
 def _vectorized_in_order(
-    reduction: Reduction, space: IterationSpace, vector: Axis, width: int, state: Accumulators
+    reduction: Reduction, space: IterationSpace, vector: LoopAxis, width: int, state: Accumulators
 ) -> Accumulators:
     """Vectorise a reducer that may not commute: an earlier term is always its left operand.
 
@@ -262,10 +262,10 @@ def _horizontal(reduction: Reduction, state: Accumulators, lanes: int) -> Accumu
 
 def _loops(
     reduction: Reduction,
-    axes: Sequence[Axis],
+    axes: Sequence[LoopAxis],
     state: Accumulators,
     step: Callable[[Accumulators, list[Index]], Accumulators],
-    vector: Axis | None = None,
+    vector: LoopAxis | None = None,
     width: int = 1,
 ) -> Accumulators:
     """A loop nest over `axes` that carries `state`. The `vector` axis takes `width` terms at a time, then the rest."""
