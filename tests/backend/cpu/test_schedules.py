@@ -15,6 +15,7 @@ from hlo_tools.backend.cpu.backend import CpuBackend
 from hlo_tools.backend.cpu.contraction import GemmSchedule
 from hlo_tools.backend.cpu.kernels import SCHEDULE_KINDS, choose_schedule, emit_kernel
 from hlo_tools.backend.cpu.nest.schedule import Loop, LoopNest
+from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.schedules import ScheduleError
 from hlo_tools.ir import ops
@@ -23,14 +24,15 @@ from hlo_tools.platforms.compiled import Compiler
 from hlo_tools.platforms.cpu import PLATFORM
 from hlo_tools.runtime.cpu.executor import CpuExecutor
 from tests.backend.indexed_cases import seeds
-from tests.backend.scan_cases import scan_module
+from tests.backend.scan_cases import COMPOSE, scan_module
 from tests.backend.sort_cases import sort_module, top_k_module
 from tests.generators.programs import assert_same, random_arguments, random_module
 
-REDUCERS = """HloModule m
-add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
-minus { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] subtract(b, a) }
-ge { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=GE }
+REDUCERS = f"""HloModule m
+add {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }}
+minus {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] subtract(b, a) }}
+ge {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=GE }}
+compose {{ a = u32[] parameter(0)  b = u32[] parameter(1)  {COMPOSE} }}
 """
 ENTRIES = {
     "transpose": "x = f32[44,50] parameter(0)  ROOT y = f32[50,44] transpose(x), dimensions={1,0}",
@@ -43,6 +45,10 @@ ENTRIES = {
         e = f32[12,40] remainder(x, threes)
         s = f32[12] reduce(e, z), dimensions={1}, to_apply=add
         sums = f32[12,40] broadcast(s), dimensions={0}  ROOT y = f32[12,40] subtract(e, sums)""",
+    "sum": """x = f32[3,2,150] parameter(0)  z = f32[] parameter(1)
+        ROOT s = f32[2] reduce(x, z), dimensions={0,2}, to_apply=add""",
+    "in order": """x = u32[2,150] parameter(0)  z = u32[] constant(65536)
+        ROOT s = u32[2] reduce(x, z), dimensions={1}, to_apply=compose""",
     "update": """x = f32[20,9] parameter(0)  u = f32[18,4] parameter(1)  i = s32[] parameter(2)
         ROOT y = f32[20,9] dynamic-update-slice(x, u, i, i)""",
     "scatter": """x = f32[2,9,20] parameter(0)  i = s32[30] parameter(1)  u = f32[2,30,20] parameter(2)
@@ -63,7 +69,7 @@ MODULES = {name: f"{REDUCERS}ENTRY main {{ {entry} }}" for name, entry in ENTRIE
 
 
 def mutated(rng, value, type):
-    """Another value of the type, which differs in one place. A loop nest may also be replaced whole."""
+    """Another value of the type, which differs in one place. A nest of loops may also be replaced whole."""
     origin, parts = typing.get_origin(type), typing.get_args(type)
     if origin is types.UnionType:
         return rng.choice([None, 0, 1, 2, 5, -1, 1 << 40])
@@ -75,20 +81,32 @@ def mutated(rng, value, type):
             n = rng.randrange(len(items))
             items[n : n + 1] = rng.choice([[], [items[n]] * 2, *[[mutated(rng, items[n], parts[0])]] * 6])
         return tuple(items)
+    if type is bool:
+        return not value
     if type is int:
         return rng.choice([-1, 0, 1, 2, 3, 4, 7, 16, 64, value - 1, value + 1, value // 2, value * 2, 1 << 40])
     if isinstance(value, LoopNest) and rng.random() < 0.3:
         return dataclasses.replace(value, loops=random_loops(rng, [loop.extent for loop in value.loops]))
+    if isinstance(value, ReductionLoops) and rng.random() < 0.5:
+        axis, lanes, registers = rng.randrange(2), rng.choice([2, 3, 8]), rng.choice([1, 2, 4, 8])
+        return ReductionLoops(tuple(reshaped(rng, value.extents)), axis, lanes, registers, False)
     name = rng.choice(dataclasses.fields(value)).name
     return dataclasses.replace(value, **{name: mutated(rng, getattr(value, name), typing.get_type_hints(type)[name])})
 
 
-def random_loops(rng, extents):
-    """Tiling, or a change of shape, takes changes to several fields at once."""
+def reshaped(rng, extents):
+    """Sometimes with one of them in two factors."""
+    extents = list(extents)
     if extents and rng.random() < 0.3:
         n = rng.randrange(len(extents))
         factor = rng.choice([x for x in range(2, min(extents[n], 50)) if extents[n] % x == 0] or [1])
         extents[n : n + 1] = [x for x in (extents[n] // factor, factor) if x > 1]
+    return extents
+
+
+def random_loops(rng, extents):
+    """Tiling, or a change of shape, takes changes to several fields at once."""
+    extents = reshaped(rng, extents)
     kinds = ["vector", rng.choice(["serial", "tile"]), *["serial"] * len(extents)][: len(extents)]
     lanes, loops = rng.choice([2, 4, 5, 8, 16]), []
     for axis, (extent, kind) in enumerate(zip(extents, rng.sample(kinds, len(kinds)), strict=True)):
@@ -161,11 +179,12 @@ def test_printed_schedules_give_the_same_code_and_edited_ones_do_not(name, tmp_p
     assert stage("loops", module, path) == code
     schedules = json.loads(path.read_text())
     *_, last = schedules.values()
-    fields = last["loops"][0] if "loops" in last else last
-    if "segments" in fields:
-        fields["segments"] = 2
+    if "loops" in last:
+        last["loops"][0]["splits"] = [1]
+    elif "segments" in last:
+        last["segments"] = 2
     else:
-        fields["task_size"] -= 1
+        last["task_size"] = 1
     path.write_text(json.dumps(schedules))
     assert stage("loops", module, path) != code
 
@@ -177,6 +196,7 @@ def test_the_modules_cover_each_kind_and_strategy():
     assert [(loop.kind, loop.step) for loop in schedules["interleave"].loops] == [("vector", 8), ("serial", 3)]
     assert schedules["pad"].loops[-1].splits == (3, 73)
     assert schedules["columns"].band and len(schedules["rows"].rows) == 1
+    assert [schedules[name].reductions[0].registers for name in ("sum", "in order")] == [4, 2]
     assert (schedules["short top-k"].algorithm, schedules["long top-k"].algorithm) == ("selection", "filter")
 
 
@@ -185,7 +205,8 @@ def test_the_modules_cover_each_kind_and_strategy():
     [
         ("pad", {"loops": ()}, "the extents must multiply to 600"),
         ("pad", {"band": 4}, "a band needs a commutative reduction"),
-        ("rows", {"rows": ()}, "there must be 1 rows"),
+        ("rows", {"rows": ()}, "rows must have 1 items, but has 0"),
+        ("in order", {"reductions": (ReductionLoops((10, 15), 0, 4, 1, False),)}, r"must be null or among \[1\]"),
         ("scatter", {"partitioned_dimension": 2, "partitions": 2}, r"must be null or among \[1\]"),
         ("pooling", {"vector_dimension": 1}, r"must be null or among \[0, 2\]"),
         ("scan of columns", {"row_lanes": 2}, "row_lanes must be 1, but is 2"),

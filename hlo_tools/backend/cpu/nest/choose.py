@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from hlo_tools.analysis.accesses import staged_row_dims
 from hlo_tools.analysis.affine import Index, Point, Var, flattened, index_of, vars_of
-from hlo_tools.analysis.index_maps import REDUCTIONS, dims_of, reduction_sizes
+from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.backend.cpu.nest.columns import can_reduce_in_bands
 from hlo_tools.backend.cpu.nest.schedule import (
     MAX_BODY_COPIES,
@@ -16,12 +17,15 @@ from hlo_tools.backend.cpu.nest.schedule import (
     LoopNest,
     NestSchedule,
     instructions_under,
+    reduction_instructions,
     staged_instructions,
 )
 from hlo_tools.backend.cpu.nest.transposes import is_transposed_read
 from hlo_tools.backend.cpu.tasks import choose_task_count
 from hlo_tools.backend.emit.fusion.emitter import unstaged
 from hlo_tools.backend.emit.fusion.iteration_space import CHEAP_WORK, IterationSpace, LoopAxis, LoopBody, most_runs
+from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops, choose_reduction_loops, reduction_space
+from hlo_tools.backend.emit.fusion.reductions import has_loops
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
@@ -50,30 +54,42 @@ def choose_nest(
 ) -> NestSchedule:
     """`is_known` tells the values that will have been computed before the nest."""
     if 0 in dims:
-        return NestSchedule((), None, ())
+        return NestSchedule((), None, (), ())
     space = IterationSpace(target, dims, body, is_known)
     nest = _choose_loops(target, space, parallel=parallel)
-    roots = [instr for instr, _ in body(tuple(index_of(Var(size)) for size in dims)).roots]
-    rows = (_choose_row(target, instr) for instr in staged_instructions(instructions_under(roots)))
-    return NestSchedule(nest.loops, nest.band, tuple(rows))
+    instructions = instructions_under(instr for instr, _ in body(_any_point(dims)).roots)
+    rows = tuple(_choose_row(target, instr) for instr in staged_instructions(instructions))
+    reductions = tuple(_choose_reduction(target, instr) for instr in reduction_instructions(instructions))
+    return NestSchedule(nest.loops, nest.band, rows, reductions)
 
 
 def _choose_row(target: Target, instr: Instruction) -> LoopNest:
     count, plain = staged_row_dims(instr), unstaged(instr)
     row_dims, dims = dims_of(instr)[:count], dims_of(instr)[count:]
-    row = tuple(index_of(Var(size)) for size in row_dims)
-
-    def is_hoisted(other: Instruction, point: Point) -> bool:
-        """Reductions and staged rows that depend only on the row are computed before it."""
-        row_count = staged_row_dims(other)
-        has_loops = row_count is not None or isinstance(other.op, REDUCTIONS)
-        return has_loops and other is not plain and vars_of(point[:row_count]) <= vars_of(row)
+    row = _any_point(row_dims)
 
     def body(point: Point) -> LoopBody:
         return LoopBody([(plain, row + point)], [flattened(point, dims)])
 
-    space = IterationSpace(target, dims, body, is_hoisted)
+    space = IterationSpace(
+        target, dims, body, lambda other, point: other is not plain and _is_hoisted(row, other, point)
+    )
     return _choose_loops(target, space, parallel=False, repeats=math.prod(row_dims))
+
+
+def _choose_reduction(target: Target, instr: Instruction) -> ReductionLoops:
+    point = _any_point(dims_of(instr))
+    return choose_reduction_loops(instr, reduction_space(target, instr, point, partial(_is_hoisted, point)))
+
+
+def _any_point(dims: Sequence[int]) -> Point:
+    """The point of one iteration of the loops around those that are being chosen."""
+    return tuple(index_of(Var(size)) for size in dims)
+
+
+def _is_hoisted(outer: Point, instr: Instruction, point: Point) -> bool:
+    """A reduction or a staged row that depends only on `outer` is computed ahead of the loops inside it."""
+    return has_loops(instr) and vars_of(point[: staged_row_dims(instr)]) <= vars_of(outer)
 
 
 def _choose_loops(target: Target, space: IterationSpace, *, parallel: bool, repeats: int = 1) -> LoopNest:

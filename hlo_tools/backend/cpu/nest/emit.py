@@ -10,10 +10,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from hlo_tools.analysis.accesses import Node, Trace, staged_row_dims
 from hlo_tools.analysis.affine import Index, Point, Var, fixed, flattened, fresh_point, reshaped, vars_of
-from hlo_tools.analysis.index_maps import REDUCTIONS, dims_of
+from hlo_tools.analysis.index_maps import dims_of
 from hlo_tools.backend.cpu.nest.columns import ColumnReduction, can_reduce_in_bands
 from hlo_tools.backend.cpu.nest.schedule import (
     Loop,
@@ -21,17 +22,21 @@ from hlo_tools.backend.cpu.nest.schedule import (
     NestSchedule,
     check_nest,
     instructions_under,
+    reduction_instructions,
     staged_instructions,
 )
 from hlo_tools.backend.cpu.nest.transposes import TileTransposer
 from hlo_tools.backend.emit.fusion.emitter import Emitter, unstaged
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.iteration_space import ElementStore
+from hlo_tools.backend.emit.fusion.reduction_loops import check_reduction_loops
+from hlo_tools.backend.emit.fusion.reductions import has_loops
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import require
 from hlo_tools.ir.graph import Instruction
 
 Stores = Callable[[Point], Sequence[ElementStore]]
+_T = TypeVar("_T")
 
 
 def emit_nest(
@@ -42,12 +47,19 @@ def emit_nest(
     if 0 in dims:
         return
     instructions = instructions_under(store.instr for store in stores(fresh_point(dims)[0]))
-    staged = staged_instructions(instructions)
-    require(len(schedule.rows) == len(staged), f"there must be {len(staged)} rows, but there are {len(schedule.rows)}")
-    rows = dict(zip(staged, schedule.rows, strict=True))
+    rows = _by_instruction("rows", staged_instructions(instructions), schedule.rows)
+    reductions = _by_instruction("reductions", reduction_instructions(instructions), schedule.reductions)
+    for instr, loops in reductions.items():
+        check_reduction_loops(instr, loops)
+    e.reduction_loops |= reductions
     for instr, row in rows.items():
         check_nest(row, dims_of(instr)[staged_row_dims(instr) :], parallel=False)
     _NestEmitter(e, dims, stores, schedule, instructions, rows, TileTransposer(e)).emit()
+
+
+def _by_instruction(field: str, instructions: list[Instruction], items: Sequence[_T]) -> dict[Instruction, _T]:
+    require(len(items) == len(instructions), f"{field} must have {len(instructions)} items, but has {len(items)}")
+    return dict(zip(instructions, items, strict=True))
 
 
 class _NestEmitter:
@@ -68,7 +80,7 @@ class _NestEmitter:
         self.tile_depth = next((depth for depth, loop in enumerate(self.loops) if loop.kind == "tile"), None)
         self.task_starts: list[Value] = []
         self.hoisted: dict[int, list[Instruction]] = {}  # the reductions and staged rows, by the number of open loops
-        if any(instr in rows or isinstance(instr.op, REDUCTIONS) for instr in instructions):
+        if any(map(has_loops, instructions)):
             self._place_inner_loops()
         require(
             self.band is None or any(map(can_reduce_in_bands, instructions)), "a band needs a commutative reduction"
@@ -181,6 +193,8 @@ class _NestEmitter:
         def stores(point: Point) -> list[ElementStore]:
             return [ElementStore(plain, row + point, array, point)]
 
+        if instr in self.e.reduction_loops:
+            self.e.reduction_loops[plain] = self.e.reduction_loops[instr]
         instructions = instructions_under([plain])
         _NestEmitter(self.e, dims, stores, self.rows[instr], instructions, self.rows, self.transposer).emit()
         self.e.remember_row(instr, row, array)

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hlo_tools.analysis.accesses import staged_row_dims
+from hlo_tools.analysis.fusions import is_hero
+from hlo_tools.analysis.index_maps import REDUCTIONS, reduction_sizes
 from hlo_tools.backend.cpu.tasks import MAX_LANES, MAX_TASKS, require_range
+from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops
 from hlo_tools.backend.schedules import Schedule, require
 from hlo_tools.ir.graph import Instruction, post_order
 from hlo_tools.ir.sizes import ceil_div
@@ -57,10 +60,17 @@ class LoopNest:
 class NestSchedule(LoopNest, Schedule):
     kind = "nest"
     rows: tuple[LoopNest, ...]  # the nest that computes one row, for each of `staged_instructions`
+    reductions: tuple[ReductionLoops, ...]  # for each of `reduction_instructions`
 
 
 def instructions_under(roots: Iterable[Instruction]) -> list[Instruction]:
-    return list(post_order(roots, lambda instr: instr.operands))
+    """Those that the nest computes, operands first. A hero's elements are given to it."""
+    found = post_order(roots, lambda instr: () if is_hero(instr) else instr.operands)
+    return [instr for instr in found if not is_hero(instr)]
+
+
+def reduction_instructions(instructions: Iterable[Instruction]) -> list[Instruction]:
+    return [instr for instr in instructions if isinstance(instr.op, REDUCTIONS) and 0 not in reduction_sizes(instr)]
 
 
 def staged_instructions(instructions: Iterable[Instruction]) -> list[Instruction]:

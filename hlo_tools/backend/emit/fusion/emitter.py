@@ -11,6 +11,7 @@ from hlo_tools.analysis.index_maps import REDUCTIONS, Read, has_index_map
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, flatten, literal_element, part_count, select_element, stored_type
 from hlo_tools.backend.emit.fusion.indexing import Array
+from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops
 from hlo_tools.backend.emit.fusion.reductions import ElementReader, emit_reduction
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import Block, Value
@@ -36,6 +37,7 @@ class Emitter(ElementReader):
         self._known: dict[Node, Element] = {}
         self._rows: dict[Node, tuple[Array, Block]] = {}
         self._sources: dict[Instruction, Callable[[Point], Element]] = {}
+        self.reduction_loops: dict[Instruction, ReductionLoops] = {}  # as the kernel's schedule gives them
 
     def operand(self, parameter: Instruction[ops.Parameter]) -> Array:
         type, dims = parameter.array.type, parameter.array.dims
@@ -110,7 +112,7 @@ class Emitter(ElementReader):
             data = instr.op.literal.data
             assert isinstance(data, bytes)
             return self.load(Array(self.b.table(data), instr.array.type, instr.array.dims, invariant=True), point)
-        return tuple(flatten(emit_reduction(self, instr, point)))
+        return tuple(flatten(emit_reduction(self, instr, point, self.reduction_loops.get(instr))))
 
     def _combine(self, instr: Instruction, point: Point, reads: list[Read], values: list[Element]) -> Element:
         match op := instr.op:

@@ -8,26 +8,23 @@ from __future__ import annotations
 
 import abc
 import itertools
-import math
 from collections.abc import Callable, Sequence
 
-from hlo_tools.analysis.accesses import Trace, live_reads
-from hlo_tools.analysis.affine import Index, Point, fixed
-from hlo_tools.analysis.index_maps import Read, operand_reads, reduction_sizes
+from hlo_tools.analysis.accesses import Trace, live_reads, staged_row_dims
+from hlo_tools.analysis.affine import Index, Point, fixed, inner_point, reshaped
+from hlo_tools.analysis.index_maps import REDUCTIONS, Read, operand_reads, reduction_sizes
 from hlo_tools.analysis.reducers import Monoid, accumulator_type, monoid_of
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, flatten, number_element, regroup, select_element
 from hlo_tools.backend.emit.fusion.indexing import Indexer
-from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace, LoopAxis, LoopBody
+from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops, choose_reduction_loops, reduction_space
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.types import ElementType
 
 Accumulators = list[Element]  # an element for each array that is reduced
-_UNROLLED_NODES = 40  # a reduction that computes at most this many values in all is fully unrolled
-_ORDERED_REGISTERS = 2  # for a reducer that may not commute; four run a little faster, but take longer to compile
 
 
 class ElementReader(Indexer, abc.ABC):
@@ -117,28 +114,39 @@ def reduction_at(e: ElementReader, instr: Instruction, point: Point) -> Reductio
     return Reduction(e, instr, point, monoid_of(instr.op.to_apply))
 
 
-def emit_reduction(e: ElementReader, instr: Instruction, point: Point) -> Accumulators:
+def emit_reduction(e: ElementReader, instr: Instruction, point: Point, loops: ReductionLoops | None) -> Accumulators:
+    """Without `loops` from the kernel's schedule, it gets those that the heuristic chooses."""
     reduction = reduction_at(e, instr, point)
-    dims, state = reduction_sizes(instr), reduction.initial()
+    dims, state, lanes = reduction_sizes(instr), reduction.initial(), e.lanes_at(point)
     if 0 in dims:
         return reduction.result(state)
-
-    def body(inner: Point) -> LoopBody:
-        return LoopBody([read[:2] for read in live_reads(instr, point, inner)])
-
-    space = IterationSpace(e.b.target, dims, body, e.is_known, is_reduction=True)
-    _hoist_reductions(e, space.trace)
-    lanes = e.lanes_at(point)
-    if lanes == 1 and (vector := _vector_axis(space, any_order=reduction.monoid is not None)):
-        return reduction.result(_vectorized(reduction, space, vector, state))
-    if math.prod(dims) * len(space.trace.nodes) <= _UNROLLED_NODES:
+    if loops is None:
+        space = reduction_space(e.b.target, instr, point, e.is_known)
+        loops = choose_reduction_loops(instr, space, vectorize=lanes == 1)
+        _hoist_reductions(e, space.trace)
+    elif any(map(has_loops, post_order(instr.operands, lambda x: x.operands))):
+        terms = live_reads(instr, point, inner_point(dims, ())[0])
+        _hoist_reductions(e, Trace([read[:2] for read in terms], e.is_known))
+    if lanes == 1 and loops.vector_axis is not None:
+        return reduction.result((_vectorized if reduction.monoid else _vectorized_in_order)(reduction, loops, state))
+    if loops.unrolled:
         for inner in itertools.product(*map(range, dims)):
             state = reduction.step(state, tuple(map(fixed, inner)))
         return reduction.result(state)
-    state = splat_accumulators(e.b, state, lanes)
-    return reduction.result(
-        _loops(reduction, space.axes, state, lambda before, at: reduction.step(before, space.point(at)))
-    )
+
+    def step(before: Accumulators, indices: list[Index]) -> Accumulators:
+        return reduction.step(before, _term_point(reduction, loops, indices))
+
+    return reduction.result(_loops(reduction, loops.extents, splat_accumulators(e.b, state, lanes), step))
+
+
+def has_loops(instr: Instruction) -> bool:
+    """Whether it is a reduction, or is staged a row at a time."""
+    return isinstance(instr.op, REDUCTIONS) or staged_row_dims(instr) is not None
+
+
+def _term_point(reduction: Reduction, loops: ReductionLoops, indices: Sequence[Index]) -> Point:
+    return reshaped(tuple(indices), loops.extents, reduction_sizes(reduction.instr))
 
 
 def _hoist_reductions(e: ElementReader, trace: Trace) -> None:
@@ -149,23 +157,14 @@ def _hoist_reductions(e: ElementReader, trace: Trace) -> None:
             e.read(instr, point)
 
 
-def _vector_axis(space: IterationSpace, *, any_order: bool) -> LoopAxis | None:
-    choices = [axis for axis in (space.axes if any_order else space.axes[-1:]) if axis.size >= 4 and space.lanes > 1]
-    return min([None, *reversed(choices)], key=space.cost)
-
-
-def _vectorized(reduction: Reduction, space: IterationSpace, vector: LoopAxis, state: Accumulators) -> Accumulators:
-    """Vectorise along a reduced axis. If the terms are cheap, several accumulators hide the latency of the reducer."""
-    b, width = reduction.b, space.lanes
-    while width < space.lanes * (4 if space.is_cheap else 1) and 4 * width <= vector.size:
-        width *= 2
-    width = min(width, vector.size)
-    if reduction.monoid is None:
-        return _vectorized_in_order(reduction, space, vector, min(width, _ORDERED_REGISTERS * space.lanes), state)
+def _vectorized(reduction: Reduction, loops: ReductionLoops, state: Accumulators) -> Accumulators:
+    """Vectorise a reducer that commutes: each lane accumulates a strided subset of the terms."""
+    b, width = reduction.b, loops.lanes * loops.registers
+    assert reduction.monoid is not None
     identity = [number_element(b, reduction.monoid.type, reduction.monoid.identity)]
 
     def step(sums: Accumulators, indices: list[Index]) -> Accumulators:
-        inner = space.point(indices)
+        inner = _term_point(reduction, loops, indices)
         lanes = reduction.e.lanes_at(inner)
         if lanes == width:
             return reduction.step(sums, inner)
@@ -174,21 +173,19 @@ def _vectorized(reduction: Reduction, space: IterationSpace, vector: LoopAxis, s
             sums, [tuple(_padded(b, x, y, width) for x, y in zip(term[0], unused[0], strict=True))]
         )
 
-    sums = _loops(reduction, space.axes, splat_accumulators(b, identity, width), step, vector, width)
+    sums = _loops(reduction, loops.extents, splat_accumulators(b, identity, width), step, loops.vector_axis, width)
     return reduction.combine(state, _horizontal(reduction, sums, width))
 
 
-def _vectorized_in_order(
-    reduction: Reduction, space: IterationSpace, vector: LoopAxis, width: int, state: Accumulators
-) -> Accumulators:
+def _vectorized_in_order(reduction: Reduction, loops: ReductionLoops, state: Accumulators) -> Accumulators:
     """Vectorise a reducer that may not commute: an earlier term is always its left operand.
 
     Each of `width` lanes holds the result of a run of consecutive terms. An iteration appends `width` new terms and
     combines adjacent pairs, which leaves `width` runs again.
     """
-    e, b, lanes = reduction.e, reduction.b, min(width, space.lanes)
-    count, rest = divmod(vector.size, width)
-    like = splat_accumulators(b, state, lanes) * (width // lanes)
+    e, b, lanes, width = reduction.e, reduction.b, loops.lanes, loops.lanes * loops.registers
+    count, rest = divmod(loops.extents[-1], width)
+    like = splat_accumulators(b, state, lanes) * loops.registers
 
     def registers(parts: Sequence[Value]) -> list[Accumulators]:
         elements = regroup(parts, like)
@@ -196,7 +193,8 @@ def _vectorized_in_order(
 
     def row(before: Accumulators, outer: list[Index]) -> Accumulators:
         def terms(first: Index, size: int) -> Accumulators:
-            return splat_accumulators(b, reduction.term(space.point([*outer, first + e.lanes(size)])), size)
+            inner = _term_point(reduction, loops, [*outer, first + e.lanes(size)])
+            return splat_accumulators(b, reduction.term(inner), size)
 
         def step(counter: Value, carried: Sequence[Value]) -> Sequence[Value]:
             wide = flatten(terms(e.variable(counter, count) * width, width))
@@ -219,7 +217,7 @@ def _vectorized_in_order(
             reduction.combine(after, _horizontal(reduction, terms(fixed(count * width), rest), rest)) if rest else after
         )
 
-    return _loops(reduction, space.axes[:-1], state, row)
+    return _loops(reduction, loops.extents[:-1], state, row)
 
 
 def _combine_pairs(reduction: Reduction, runs: Sequence[Accumulators], lanes: int) -> list[Accumulators]:
@@ -262,21 +260,20 @@ def _horizontal(reduction: Reduction, state: Accumulators, lanes: int) -> Accumu
 
 def _loops(
     reduction: Reduction,
-    axes: Sequence[LoopAxis],
+    extents: Sequence[int],
     state: Accumulators,
     step: Callable[[Accumulators, list[Index]], Accumulators],
-    vector: LoopAxis | None = None,
+    vector: int | None = None,
     width: int = 1,
 ) -> Accumulators:
-    """A loop nest over `axes` that carries `state`. The `vector` axis takes `width` terms at a time, then the rest."""
+    """A loop nest that carries `state`. The `vector` axis takes `width` terms at a time, then the rest."""
     e, b = reduction.e, reduction.b
 
     def level(state: Accumulators, indices: list[Index]) -> Accumulators:
-        if len(indices) == len(axes):
+        if len(indices) == len(extents):
             return step(state, indices)
-        axis = axes[len(indices)]
-        lanes = width if axis is vector else 1
-        count, rest = divmod(axis.size, lanes)
+        lanes = width if len(indices) == vector else 1
+        count, rest = divmod(extents[len(indices)], lanes)
 
         def body(counter: Value, carried: Sequence[Value]) -> list[Value]:
             index = e.variable(counter, count) * lanes + e.lanes(lanes)
