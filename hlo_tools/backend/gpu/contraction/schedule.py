@@ -1,6 +1,7 @@
 """How a GEMM is tiled among blocks and threads.
 
-Split-K decides the order of a sum, so the default schedule depends on shapes and types, and not on the device.
+Split-K decides the order of a sum, so the default schedule depends on shapes and types, and not on the device. Tiles
+are sized for the accumulator's type, since operands are converted from their `source_type` as they are copied.
 """
 
 from __future__ import annotations
