@@ -31,7 +31,10 @@ _ELEMENT_COST = 2
 _STRIP = 256  # columns that are scanned together, so that each iteration reads whole cache lines
 _LEAST_SEGMENT = 65536  # elements
 _MOST_SEGMENTS = 32
-_PASSES = 2  # over the operand, if rows have segments
+# Segments cost a second pass, so they are used only where strips are too few to occupy the cores. For floats they
+# also set the order of a sum, which must not depend on the number of cores.
+_STRIPS_PER_CORE = 2
+_ENOUGH_FLOAT_STRIPS = 4
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,7 @@ def choose_scan(body: Computation, hero: Instruction, target: Target) -> ScanSch
     column_lanes, strips = min(lanes, view.inner), ceil_div(view.inner, _STRIP)
     row_lanes = min(lanes, view.length) if has_identity and view.inner == 1 else 1
     strip_size = view.length * _strip_vectors(view.inner, column_lanes, strips) * column_lanes
-    # Segments repay the extra pass if there are fewer strips than this. They also set the order of a sum, so for
-    # floats the bound is that of any machine with as many cores as passes.
-    enough_strips = _PASSES * (_PASSES if view.type.is_inexact else target.cores)
+    enough_strips = _ENOUGH_FLOAT_STRIPS if view.type.is_inexact else _STRIPS_PER_CORE * target.cores
     is_segmented = has_identity and view.outer * strips < enough_strips
     segments = max(1, min(_MOST_SEGMENTS, strip_size // _LEAST_SEGMENT)) if is_segmented else 1
     task_size = choose_task_size(view.outer * strips * segments, _ELEMENT_COST * strip_size / segments, target)

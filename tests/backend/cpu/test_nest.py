@@ -166,7 +166,7 @@ def test_a_sum_of_floats_is_never_computed_twice():
         "ROOT c = bf16[1376] concatenate(x, d), dimensions={0}",
     ],
 )
-def test_columns_are_folded_in_bands(body):
+def test_columns_are_reduced_in_bands(body):
     assert kernel_for(fusions_of(body)[0], AVX2).scratch_bytes >= 1200
     assert_agrees(body)
 

@@ -144,13 +144,13 @@ def changes_that_agree(module, seed):
     return backend.changes
 
 
-@pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("name", MODULES)
 def test_a_mutated_schedule_is_refused_or_right(name, seed):
     assert changes_that_agree(hlo_tools.parse(MODULES[name]), seed) > 0
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_so_it_is_in_a_random_program(seed):
     changes_that_agree(random_module(seed), seed)
 

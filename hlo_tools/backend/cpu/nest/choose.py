@@ -38,7 +38,7 @@ _MOST_INTERLEAVED_NODES = 200
 _MOST_RECOMPUTED_TERMS = 2048  # several tasks do not each compute a reduction that is longer than this
 _LEAST_TILED_ELEMENTS = 2048  # a smaller array does not repay the time to compile the shuffles
 _MOST_TILED_READS = 4
-# These two set the order of a sum, so they do not depend on the target's caches.
+# The band, and the widths that get one, set the order of a sum. So they do not depend on the target's caches.
 _BAND = 16
 _BANDED_WIDTHS = range(64, 16385)  # narrower rows are one stream anyway, and wider accumulators would leave the cache
 _LEAST_TASK_COLUMNS = 512  # fewer make the streams too short, which is accepted only to give every core a task
