@@ -4,13 +4,38 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from contextlib import nullcontext
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from hlo_tools.errors import HloError, nearest_hint
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_MAX_FILE_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A file that an option names. It is read once, since it may be a pipe, and a child process may need it."""
+
+    name: str = ""
+    text: str = field(default="", repr=False)
+
+    @staticmethod
+    def read(name: str) -> TextFile:
+        try:
+            with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as stream:
+                return TextFile(name, stream.read(_MAX_FILE_BYTES).decode("utf-8-sig", errors="replace"))
+        except OSError as error:
+            raise HloError(f"cannot read {name}: {error.strerror}") from None
+
+    def __bool__(self) -> bool:
+        return bool(self.name)
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -21,7 +46,7 @@ class Options:
     bisect_limit: int = -1  # optional passes and rewrites stop after this many steps
     identity_custom_calls: tuple[str, ...] = ()  # targets that only pass their operands on
     is_spmd_partitioned_module: bool | None = None  # None leaves it to what the module looks like
-    schedules: str = ""  # a file in the form of `--stage=schedules`, which overrides the choice for its fusions
+    schedules: TextFile = TextFile()  # in the form of `--stage=schedules`; it overrides the choice for its fusions
     xla_cpu_enable_fast_math: bool = False
     xla_cpu_max_isa: str = ""
     xla_gpu_target_config_filename: str = ""
@@ -80,6 +105,10 @@ class Options:
         kept = {name: value for name, value in self.changed().items() if not name.startswith("xla_dump_")}
         return Options.of(kept | {name: value for name, value in self.others if not name.startswith("xla_dump_")})
 
+    def without_schedules(self) -> Options:
+        """For another module or another platform than the one that the schedules were written for."""
+        return replace(self, schedules=TextFile())
+
     def as_flags(self) -> list[str]:
         """The words of a command line that gives these options."""
         spelled = {name: ",".join(x) if isinstance(x, tuple) else x for name, x in self.changed().items()}
@@ -115,12 +144,16 @@ def _convert(name: str, value: object, default: object) -> Any:
             return _checked_pattern(name, text) if name.endswith("_re") else text
         case str(), os.PathLike():
             return os.fspath(value)
+        case TextFile(), TextFile():
+            return value
+        case TextFile(), str() | os.PathLike():
+            return TextFile.read(os.fspath(value)) if value else default
         case tuple(), str(text):
             return tuple(filter(None, map(str.strip, text.split(","))))
         case tuple(), [*items] if all(isinstance(item, str) for item in items):
             return tuple(items)
-    wanted = {int: "an integer", str: "a string", tuple: "a list of names"}.get(type(default), "true or false")
-    raise HloError(f"option {name} takes {wanted}, not {value!r}")
+    wanted = {int: "an integer", str: "a string", tuple: "a list of names", TextFile: "the name of a file"}
+    raise HloError(f"option {name} takes {wanted.get(type(default), 'true or false')}, not {value!r}")
 
 
 def _checked_pattern(name: str, pattern: str) -> str:

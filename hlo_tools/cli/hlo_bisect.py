@@ -79,6 +79,8 @@ def main(file: str | None, named_file: str | None, as_json: bool, options: Optio
 
     path = one_input(file, named_file)
     _refuse_conflicts(flags, os.path.isdir(path))
+    if options.schedules:
+        raise click.UsageError("bisection makes other fusions, so it cannot go with --schedules")
     bisections = Bisections(options, **flags)
     if os.path.isdir(path):
         bisections.run_folder(path)

@@ -96,14 +96,16 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
 
     platform, reference = _platform_names(flags)
     paths = module_files(files or (streams.input_path(None),))
-    _refuse_conflicts(flags, len(paths))
+    _refuse_conflicts(flags, options, len(paths))
     streams.refuse_overwriting(_output_files(flags), paths)
     if not options.dumps:  # which may yet make their folder
         for path in filter(None, _output_files(flags)):
             streams.check_writable(path)
     settings = DifferentialSettings(
         test=_side(platform, options, flags["run_test_hlo_passes"]),
-        reference=_side(reference, options, flags["run_reference_hlo_passes"]) if reference else None,
+        reference=_side(reference, options.without_schedules(), flags["run_reference_hlo_passes"])
+        if reference
+        else None,
         bounds=Bounds(flags["abs_error_bound"], flags["rel_error_bound"]),
         iterations=flags["iterations"],
         zeros=not flags["random_init_input_literals"],
@@ -194,10 +196,14 @@ def _side(name: str, options: Options, run_passes: bool) -> Side:
 
     options = options if run_passes else dataclasses.replace(options, xla_disable_all_hlo_passes=True)
     platform = find(name)
+    platform.check_options(options)
     return Side(platform.name, platform.for_running(options))
 
 
-def _refuse_conflicts(flags: dict[str, Any], file_count: int) -> None:
+def _refuse_conflicts(flags: dict[str, Any], options: Options, file_count: int) -> None:
+    for name in ("isolate_instructions", "ablate"):
+        if flags[name] and options.schedules:
+            raise click.UsageError(f"--{name} makes other fusions, so it cannot go with --schedules")
     for name in ("inputs", "outputs", "expected_outputs", "input_literals_file", "output_literals_file"):
         if flags[name] and flags["isolate_instructions"]:
             raise click.UsageError(f"--{name} is for a whole module, so it cannot go with --isolate_instructions")

@@ -77,12 +77,9 @@ class Compiler(Generic[Code]):
 
 def _given_schedules(options: Options, backend: Backend[Any]) -> Mapping[str, Schedule]:
     from hlo_tools.backend.schedules import read_schedules
-    from hlo_tools.formats import read_source
 
-    if not options.schedules:
-        return {}
-    source = read_source(options.schedules)
-    return read_schedules(source.text, source.name, backend.schedule_kinds)
+    file = options.schedules
+    return read_schedules(file.text, file.name, backend.schedule_kinds) if file else {}
 
 
 def _divides(module: Module) -> bool:

@@ -77,6 +77,7 @@ class Platform:
 
     def build(self, module: Module, options: Options, observers: Sequence[Observer] = ()) -> Executable:
         """All the way from a module as it was read. The module is not changed."""
+        self.check_options(options)
         _check_runnable(module)
         dump = _dump_for(module, options)
         executable = self.with_signature(module, self._compile_or_explain(module, options, observers, dump))
@@ -90,6 +91,7 @@ class Platform:
 
     def build_for_devices(self, module: Module, options: Options, observers: Sequence[Observer] = ()) -> Distributed:
         """Like `build`, for a caller that deals with each device, even if there is just one. It takes no snapshots."""
+        self.check_options(options)
         _check_runnable(module)
         compiled = self._compile_or_explain(module, options, observers, _dump_for(module, options))
         return self._distribute(module, options, self.with_signature(module, compiled))
@@ -157,6 +159,11 @@ class Platform:
             return self
         spec = f"{EXPANDER}{{strict=false,keep={'+'.join(self.own_calls)}}}"  # the stages can be shown in any case
         return dataclasses.replace(self, pipeline=(spec, *self.pipeline))
+
+    def check_options(self, options: Options) -> None:
+        if options.schedules and "schedules" not in self.stages:
+            hint = "cpu, cuda and cuda-sim have them"
+            raise HloError(f"platform {self.name} has no schedules, so it cannot use {options.schedules}", hint=hint)
 
     def for_running(self, options: Options) -> Options:
         """The options, completed from the hardware. Raises HloError if this machine cannot run the platform."""

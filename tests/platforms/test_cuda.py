@@ -1,5 +1,6 @@
 """The cuda platforms: control flow and host calls around kernels, and what travels between host and device."""
 
+import dataclasses
 import gc
 import random
 from collections import Counter
@@ -13,9 +14,11 @@ import hlo_tools
 from hlo_tools.backend.cpu.kernels import HERO_KERNELS as CPU_HERO_KERNELS
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernels import HERO_KERNELS
+from hlo_tools.errors import HloError
 from hlo_tools.ir import ops
 from hlo_tools.options import Options
 from hlo_tools.platforms.cuda import PLATFORM, SIMULATED
+from hlo_tools.platforms.isolation.remote import guarded
 from hlo_tools.runtime.cuda import gpu
 from hlo_tools.runtime.cuda.simulator import Simulator
 from tests.backend.backends import on_driver
@@ -154,6 +157,16 @@ def test_code_is_for_the_gpu_that_is_there(monkeypatch, present, arch):
     monkeypatch.setattr(gpu, "gpu_architecture", lambda: present)
     assert PLATFORM.for_running(Options()).arch == arch
     assert PLATFORM.for_running(Options(arch="8.0")).arch == "8.0"
+
+
+def test_a_child_process_compiles_for_the_gpu_that_is_there(monkeypatch):
+    def compile(module, options):
+        raise HloError(f"asked for {options.arch}")
+
+    monkeypatch.setattr(gpu, "gpu_architecture", lambda: (8, 6))
+    platform = guarded(dataclasses.replace(PLATFORM, compile=compile), timeout=60)
+    with pytest.raises(HloError, match="asked for sm_86"):
+        platform.build(hlo_tools.parse(LOOP), Options())
 
 
 def test_random_loops_and_branches():

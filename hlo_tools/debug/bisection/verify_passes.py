@@ -80,7 +80,7 @@ class _Reference:
         return None
 
     def _outputs(self, module: Module) -> list[dict[str, Array]]:
-        interpreted, outputs = PLATFORM.build(module, self.options), []
+        interpreted, outputs = PLATFORM.build(module, self.options.without_schedules()), []
         for number, (_, fake, arguments) in enumerate(self._argument_sets):
             feeds = fake.feeds(number)
             named = {f"result {n}": x for n, x in enumerate(self._devices.run(interpreted, arguments, feeds))}

@@ -85,7 +85,8 @@ def benchmark(module: Module, arguments: Sequence[Array], side: Side, seconds: f
 def _benchmark_here(text: str, arguments: Sequence[Array], side: Side, seconds: float) -> Benchmark:
     os.environ["HLO_TOOLS_CACHE"] = "off"
     platform, options = find(side.platform), side.options.without_dumps()
-    platform.build(parse_module(_WARM_UP, "<warm-up>"), options)  # loading the compiler is no part of compiling
+    # Loading the compiler is no part of compiling.
+    platform.build(parse_module(_WARM_UP, "<warm-up>"), options.without_schedules())
     module = parse_module(text, "<module>")
     start = time.perf_counter()
     executable = platform.build(module, options)

@@ -132,7 +132,7 @@ def _option_lines(options: Options) -> Iterator[str]:
     """A DebugOptions in protobuf text, whose scalars are spelled as JSON's are."""
     for name, value in options.changed().items():
         for item in value if isinstance(value, tuple) else [value]:
-            yield f"{name}: {json.dumps(item, ensure_ascii=False)}\n"
+            yield f"{name}: {json.dumps(item, ensure_ascii=False, default=str)}\n"
 
 
 def _finds(pattern: str, name: str) -> bool:

@@ -168,7 +168,7 @@ def chosen(text, **target):
 
 
 def stage(name, module, schedules=""):
-    return PLATFORM.stages[name](module, Options(schedules=str(schedules)))
+    return PLATFORM.stages[name](module, Options.of({"schedules": schedules}))
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -122,14 +122,14 @@ def test_printed_schedules_give_the_same_code(tmp_path):
         file.write_text(PLATFORM.stage("schedules")(fused, Options()))
         kinds |= {fields["kind"] for fields in json.loads(file.read_text()).values()}
         loops = PLATFORM.stage("loops")
-        assert loops(fused, Options(schedules=str(file))) == loops(fused, Options())
+        assert loops(fused, Options.of({"schedules": file})) == loops(fused, Options())
     assert kinds == {kind.kind for kind in SCHEDULE_KINDS}
 
 
 def test_a_file_of_schedules_changes_the_code(tmp_path):
     (fused, fusion, _), file = lowered("map"), tmp_path / "schedules.json"
     file.write_text(json.dumps({fusion.name: {"kind": "map", "block_size": 96, "elements_per_thread": 5}}))
-    assert "2 blocks of 96 threads" in PLATFORM.stage("loops")(fused, Options(schedules=str(file)))
+    assert "2 blocks of 96 threads" in PLATFORM.stage("loops")(fused, Options.of({"schedules": file}))
 
 
 def with_tiling(schedule, **changes):
