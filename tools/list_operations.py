@@ -100,7 +100,7 @@ def on_cpu(instr: Instruction) -> str:
     if type(op) in HERO_KERNELS:
         return "own kernel" + ", or fused" * has_index_map(instr)
     if has_index_map(instr) and not isinstance(op, ops.Map | ops.GetTupleElement):
-        return "fused fold" if isinstance(op, REDUCTIONS) else "fused"
+        return "fused reduction" if isinstance(op, REDUCTIONS) else "fused"
     if not runs_on_host(instr) and not isinstance(op, ops.Bitcast | ops.Fusion):
         return "program"
     module, pipeline = Module("example", instr.parent), find_pass("prepare-for-codegen")

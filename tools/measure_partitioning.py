@@ -106,12 +106,12 @@ def strategies(devices: int) -> dict[str, dict[str, str]]:
     rows, columns = f"{{devices=[{devices},1]<=[{devices}]}}", f"{{devices=[1,{devices}]<=[{devices}]}}"
     model = 1 << (devices.bit_length() - 1) // 2
     grid = f"{{devices=[{devices // model},{model}]<=[{devices}]}}"
-    turned = f"{{devices=[{model},{devices // model}]<=[{devices // model},{model}]T(1,0)}}"
+    transposed = f"{{devices=[{model},{devices // model}]<=[{devices // model},{model}]T(1,0)}}"
     return {
         "Data": {"x": rows, "h": rows, "up": "{replicated}", "down": "{replicated}"},
         "Fully sharded": {"x": rows, "h": rows, "up": rows, "down": columns},
         "Tensor": {"x": "{replicated}", "h": columns, "up": columns, "down": rows},
-        "Both, on a square mesh": {"x": grid, "h": grid, "up": grid, "down": turned},
+        "Both, on a square mesh": {"x": grid, "h": grid, "up": grid, "down": transposed},
     }
 
 

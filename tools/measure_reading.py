@@ -72,7 +72,7 @@ def main() -> int:
     for case in sys.argv[1:] or CASES:
         size = CASES[case][1]
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            # The sizes take turns, so that a slow spell of the machine does not fall on one of them alone.
+            # The sizes alternate, so that a slow spell of the machine does not fall on one of them alone.
             rounds = [[pool.apply(measure, (case, n)) for n in (size, 10 * size)] for _ in range(5)]
         small, large = map(min, zip(*rounds, strict=True))
         times, memories = (b / a for a, b in zip(small, large, strict=True))

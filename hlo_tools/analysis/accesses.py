@@ -16,7 +16,7 @@ Node = tuple[Instruction, Point]
 
 
 class Access(NamedTuple):
-    """An element of an array in memory, or of one that the kernel has at hand."""
+    """An element of an array in memory, or of one that the kernel has already computed."""
 
     instr: Instruction
     point: Point
@@ -24,7 +24,7 @@ class Access(NamedTuple):
 
 
 def element_cost(instr: Instruction) -> float:
-    """About how many simple operations one element takes, or one step of a reduction."""
+    """About how many simple operations one element takes, or one term of a reduction."""
     op = instr.op
     if isinstance(op, REDUCTIONS):
         return sum(map(element_cost, op.callees[0])) if op.callees else 1
@@ -42,7 +42,7 @@ def element_cost(instr: Instruction) -> float:
 
 
 def stage_rows(instr: Instruction, row_dims: int) -> None:
-    """Ask that for each index into the first `row_dims` dimensions, the rest be computed once and kept at hand."""
+    """Ask that for each index into the first `row_dims` dimensions, the rest be computed once into scratch memory."""
     instr.backend_config = json.dumps({"row_dims": row_dims})
 
 
@@ -63,7 +63,7 @@ class Trace:
         self._rows: dict[Node, Point] = {}
         self.accesses: list[Access] = []
         self.positions: list[Index] = []  # indices that are used as numbers: guards and iotas
-        self.seams: list[Index] = []  # the guards of concatenates
+        self.concat_guards: list[Index] = []  # the guards of concatenates
         self.work: dict[frozenset[Var], float] = {}  # by the variables that it depends on
         self.outer: dict[Var, frozenset[Var]] = {}  # for the variable of an inner loop: what that loop depends on
         self.nodes = post_order(roots, self._expand)
@@ -98,7 +98,7 @@ class Trace:
             self.work[variables] = self.work.get(variables, 0) + cost
         reads = live_reads(instr, point, inner)
         for read in reads:
-            (self.seams if isinstance(instr.op, ops.Concatenate) else self.positions).extend(read.guards)
+            (self.concat_guards if isinstance(instr.op, ops.Concatenate) else self.positions).extend(read.guards)
         return [(read.operand, read.point) for read in reads]
 
     def _loop(self, dims: tuple[int, ...], around: Point) -> Point:

@@ -1,4 +1,4 @@
-"""The cheapest way to split a hypergraph in two, by maximum flow."""
+"""The minimum cut of a hypergraph, by maximum flow."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ _FORWARDS_FIRST_OPERAND = (ops.Bitcast, ops.OptBarrier, ops.AddDependency)
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class HloValue:
     """An array in memory: array leaf number `leaf` of the instruction that defines it."""
 
     instr: Instruction
@@ -37,8 +37,8 @@ class Value:
 class Update(NamedTuple):
     """`new` has to be written over `old`, which is array leaf `leaf` of operand number `operand`."""
 
-    new: Value
-    old: Value
+    new: HloValue
+    old: HloValue
     operand: int
     leaf: int
 
@@ -49,8 +49,8 @@ class Dataflow:
     def __init__(self, computation: Computation, callees: Mapping[Computation, Dataflow]) -> None:
         self.computation = computation
         self.order = computation.post_order()
-        self.held: dict[Instruction, tuple[Value, ...]] = {}  # one value for each array leaf
-        self.defined: dict[Instruction, list[Value]] = {}  # no entry for an instruction that only forwards
+        self.held: dict[Instruction, tuple[HloValue, ...]] = {}  # one value for each array leaf
+        self.defined: dict[Instruction, list[HloValue]] = {}  # no entry for an instruction that only forwards
         self.updates: dict[Instruction, list[Update]] = {}
         for instr in self.order:
             forwarded = self._forwarded(instr)
@@ -58,18 +58,18 @@ class Dataflow:
         self.parameters = [value for parameter in computation.parameters for value in self.held[parameter]]
         self.results = self.held[computation.root]
 
-    def inputs(self, instr: Instruction) -> list[Value]:
+    def inputs(self, instr: Instruction) -> list[HloValue]:
         """The array leaves of all the operands, in order."""
         return [value for operand in instr.operands for value in self.held[operand]]
 
-    def values(self) -> Iterator[Value]:
+    def values(self) -> Iterator[HloValue]:
         return itertools.chain.from_iterable(self.defined.values())
 
     def changing_state(self) -> list[int]:
         """Of a loop body: the leaves of the state that it does not just hand on."""
         return [leaf for leaf, value in enumerate(self.parameters) if self.results[leaf] is not value]
 
-    def _forwarded(self, instr: Instruction) -> tuple[Value, ...] | None:
+    def _forwarded(self, instr: Instruction) -> tuple[HloValue, ...] | None:
         op = instr.op
         if isinstance(op, ops.GetTupleElement):
             return self.held[instr.operands[0]][arrays_taken(instr)]
@@ -77,11 +77,11 @@ class Dataflow:
             return tuple(self.inputs(instr))
         return self.held[instr.operands[0]] if isinstance(op, _FORWARDS_FIRST_OPERAND) else None
 
-    def _define(self, instr: Instruction, callees: Mapping[Computation, Dataflow]) -> tuple[Value, ...]:
+    def _define(self, instr: Instruction, callees: Mapping[Computation, Dataflow]) -> tuple[HloValue, ...]:
         for value in self.inputs(instr):
             value.readers[instr] = None
         op = instr.op
-        held = self.defined[instr] = [Value(instr, i, x, x.nbytes) for i, x in enumerate(instr.shape.arrays())]
+        held = self.defined[instr] = [HloValue(instr, i, x, x.nbytes) for i, x in enumerate(instr.shape.arrays())]
         if isinstance(op, ops.While):
             state = self.held[instr.operands[0]]
             changing = {leaf: held[leaf] for leaf in callees[op.body].changing_state()}

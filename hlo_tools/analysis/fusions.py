@@ -1,4 +1,4 @@
-"""The kernel shape of a fusion, and which of its buffers may be shared."""
+"""Which instructions can be fused, which are heroes, and which buffers of a fusion may be shared."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape
 
 SMALL_UPDATE = 64  # elements; rewriting a whole array this small is quicker than a kernel of its own
-_UNMAPPED = (ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.TopK)
+_UNMAPPED = (ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.TopK)  # the heroes that have no index map
 
 
 def is_fusible(instr: Instruction) -> bool:
@@ -62,7 +62,7 @@ def _is_loop_nest(body: Computation) -> bool:
 
 
 def may_overwrite(fusion: Instruction[ops.Fusion], output_number: int, operand_number: int) -> bool:
-    """Whether a result may take the buffer of an operand: each element is read only to compute its successor."""
+    """Whether a result may take the buffer of an operand: each element is read only where it is overwritten."""
     body = fusion.op.calls
     if hero_of(body) is not None or not _is_loop_nest(body):
         return False

@@ -1,4 +1,4 @@
-"""How long each value of a scheduled computation is needed, and so which values may follow one another in memory."""
+"""The live range of each value of a scheduled computation, and so which values may share a buffer."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hlo_tools.analysis.dataflow import Dataflow, Value
+from hlo_tools.analysis.dataflow import Dataflow, HloValue
 from hlo_tools.analysis.fusions import may_overwrite
 from hlo_tools.analysis.leaves import arrays_at
 from hlo_tools.ir import ops
@@ -14,7 +14,7 @@ from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
 
 
-class Role(enum.Enum):
+class ComputationRole(enum.Enum):
     """Why a computation runs. It decides who owns the memory of its parameters and results."""
 
     ENTRY = enum.auto()  # parameters are read-only, and each result is written to memory that the caller supplies
@@ -23,17 +23,17 @@ class Role(enum.Enum):
     CONDITION = enum.auto()  # parameters are read-only, and the result may be anywhere
 
 
-def roles(module: Module) -> dict[Computation, Role]:
+def roles(module: Module) -> dict[Computation, ComputationRole]:
     """The entry, and the loops and branches that it reaches, callees first."""
-    found = {module.entry: Role.ENTRY}
+    found = {module.entry: ComputationRole.ENTRY}
 
     def callees(computation: Computation) -> list[Computation]:
-        called: dict[Computation, Role] = {}
+        called: dict[Computation, ComputationRole] = {}
         for instr in computation:
             if isinstance(instr.op, ops.While):
-                called |= {instr.op.condition: Role.CONDITION, instr.op.body: Role.BODY}
+                called |= {instr.op.condition: ComputationRole.CONDITION, instr.op.body: ComputationRole.BODY}
             elif isinstance(instr.op, ops.Conditional):
-                called |= dict.fromkeys(instr.op.branch_computations, Role.BRANCH)
+                called |= dict.fromkeys(instr.op.branch_computations, ComputationRole.BRANCH)
         found.update(called)
         return list(called)
 
@@ -74,14 +74,14 @@ def donations(module: Module, entry: Dataflow) -> dict[int, int]:
 class Chain:
     """Values that are updates of one another, oldest first, and so have one place in memory."""
 
-    values: list[Value]
+    values: list[HloValue]
 
     @property
-    def head(self) -> Value:
+    def head(self) -> HloValue:
         return self.values[0]
 
     @property
-    def tail(self) -> Value:
+    def tail(self) -> HloValue:
         return self.values[-1]
 
 
@@ -96,7 +96,7 @@ class Liveness(Dataflow):
         self.time.update(dict.fromkeys(computation.parameters, -1))
         self.last_use = {value: self.time[next(reversed(value.readers), value.instr)] for value in self.values()}
         self.last_use.update(dict.fromkeys(self.results, self.end))
-        self.chain: dict[Value, Chain] = {}
+        self.chain: dict[HloValue, Chain] = {}
         for instr, values in self.defined.items():
             updated = {update.new: self.chain[update.old] for update in self.updates.get(instr, ())}
             for value in values:
@@ -111,7 +111,7 @@ class Liveness(Dataflow):
         last_use, written = self.last_use[old], self.time[new.instr]
         return last_use < written or (last_use == written and self._may_overwrite(new.instr, new.leaf, old))
 
-    def _may_overwrite(self, instr: Instruction, leaf: int, old: Value) -> bool:
+    def _may_overwrite(self, instr: Instruction, leaf: int, old: HloValue) -> bool:
         """Whether an instruction can write one leaf of its result over a value that it reads."""
         op = instr.op
         if isinstance(op, ops.Fusion):

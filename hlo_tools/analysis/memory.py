@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hlo_tools.analysis.dataflow import Dataflow, Update, Value
+from hlo_tools.analysis.dataflow import Dataflow, HloValue, Update
 from hlo_tools.analysis.leaves import arrays_at
 from hlo_tools.analysis.liveness import donations
 from hlo_tools.analysis.tiles import is_on_host, stored_bytes
@@ -105,7 +105,7 @@ class _Timeline(Dataflow):
         self._time = {instr: time for time, instr in enumerate(self.order)}
         self._spans = {value: self._span(value) for value in self.values() if value.is_computed}
         self.constants = [self._span(x, "constant") for x in self.values() if isinstance(x.instr.op, ops.Constant)]
-        self._kept: set[Value] = set(self.results)  # what nothing may write over
+        self._kept: set[HloValue] = set(self.results)  # what nothing may write over
         if computation is module.entry:
             self._add_arguments(set(donations(module, self).values()))
         elif is_body:
@@ -118,7 +118,7 @@ class _Timeline(Dataflow):
         self.inner: dict[int, tuple[_Timeline, list[Span]]] = {}  # by time: a callee, and the spans that it counts
         self._add_callees(callees)
 
-    def _forwarded(self, instr: Instruction) -> tuple[Value, ...] | None:
+    def _forwarded(self, instr: Instruction) -> tuple[HloValue, ...] | None:
         if (index := _RESULT_AT.get(type(instr.op))) is not None:
             held, leaves = self.held[instr.operands[0]], arrays_at(instr.operands[0].shape, index)
             if len(leaves) == len(instr.shape.arrays()):
@@ -129,7 +129,7 @@ class _Timeline(Dataflow):
             return tuple(self.inputs(instr))
         return super()._forwarded(instr)
 
-    def _define(self, instr: Instruction, callees: Mapping[Computation, Dataflow]) -> tuple[Value, ...]:
+    def _define(self, instr: Instruction, callees: Mapping[Computation, Dataflow]) -> tuple[HloValue, ...]:
         held = list(super()._define(instr, callees))
         if (position := _OPERANDS_AT.get(type(instr.op))) is not None:
             leaves, inputs = arrays_at(instr.shape, (position,)), self.inputs(instr)
@@ -143,7 +143,7 @@ class _Timeline(Dataflow):
                     self.updates.setdefault(instr, []).append(Update(held[new], self.held[operand][old], number, old))
         return tuple(held)
 
-    def _span(self, value: Value, kind: str = "temporary") -> Span:
+    def _span(self, value: HloValue, kind: str = "temporary") -> Span:
         is_free = is_on_host(value.shape) or (not self._is_fused and _is_generated(value.instr))
         first, last = self._time[value.instr], self._time[next(reversed(value.readers), value.instr)]
         return Span(value.instr, value.shape, kind, 0 if is_free else stored_bytes(value.shape), first, last)
@@ -175,7 +175,7 @@ class _Timeline(Dataflow):
                     span.last -= 1
                     placed.add(new)
 
-    def _overwrites(self, instr: Instruction) -> Iterator[tuple[Value, Value]]:
+    def _overwrites(self, instr: Instruction) -> Iterator[tuple[HloValue, HloValue]]:
         op = instr.op
         if instr in self.updates:
             yield from ((update.new, update.old) for update in self.updates[instr])

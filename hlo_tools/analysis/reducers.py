@@ -12,7 +12,7 @@ from hlo_tools.ir.types import F32, PRED, ElementType
 
 
 class Monoid(NamedTuple):
-    """An operation that may be applied in any order, and the number that it leaves alone."""
+    """An associative and commutative operation, and its identity."""
 
     op: Op
     type: ElementType  # to accumulate in: floats narrower than f32 would lose the small terms of a sum

@@ -21,7 +21,7 @@ _Leaves = tuple[_Classes, ...]
 
 
 class Replication:
-    """Starts from the hope that all devices agree on everything, and gives up what it must, to a fixed point."""
+    """An optimistic dataflow analysis: it assumes that all devices agree, and iterates to a fixed point."""
 
     def __init__(self, module: Module) -> None:
         self._module, self._is_per_device = module, is_per_device(module)
@@ -134,7 +134,7 @@ class Replication:
         return tuple(leaves)
 
     def _merged(self, options: Sequence[_Leaves], *choosers: Instruction) -> _Leaves:
-        """For a value that is any of the options, by the choice of the choosers."""
+        """For a value that is one of the options, where the values of the choosers decide which."""
         leaves = (self._overall(choosers),) * len(options[0])
         for option in options:
             leaves = tuple(map(self._both, leaves, option))

@@ -13,7 +13,7 @@ _SHORT = 8  # up to this length, reducing each window separately costs less than
 _SHORT_IN_ORDER = 32  # likewise for any other reducer; this far, it also need not associate
 
 
-class Scan(NamedTuple):
+class CumulativeReduction(NamedTuple):
     """Each result reduces the elements along `dimension` up to its own, or from its own on if `is_reverse`."""
 
     dimension: int
@@ -21,7 +21,7 @@ class Scan(NamedTuple):
     monoid: Monoid | None  # only if it does not matter how often the initial value is combined into a result
 
 
-def scan_of(instr: Instruction) -> Scan | None:
+def scan_of(instr: Instruction) -> CumulativeReduction | None:
     if not isinstance(instr.op, ops.ReduceWindow) or len(instr.operands) != 2:
         return None
     moving = [(d, window) for d, window in enumerate(instr.op.window) if window != WindowDim(1)]
@@ -34,4 +34,4 @@ def scan_of(instr: Instruction) -> Scan | None:
     monoid = monoid_of(instr.op.to_apply)
     if monoid and not monoid.may_repeat(instr.operands[1]):
         monoid = None
-    return Scan(d, window.high > 0, monoid) if length > (_SHORT if monoid else _SHORT_IN_ORDER) else None
+    return CumulativeReduction(d, window.high > 0, monoid) if length > (_SHORT if monoid else _SHORT_IN_ORDER) else None

@@ -1,4 +1,4 @@
-"""How many steps a loop takes, where its condition compares a counter with a constant."""
+"""The trip count of a loop, where its condition compares a counter with a constant."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MIRRORED = {
 
 
 class Counter(NamedTuple):
-    """The integer at `path` of a loop's state. It wraps round; the loop ends after `trips` steps."""
+    """The integer at `path` of a loop's state. It wraps round; the loop ends after `trips` iterations."""
 
     path: ShapeIndex
     start: int

@@ -8,7 +8,7 @@ from typing import Any
 from hlo_tools.analysis.fingerprint import op_key
 from hlo_tools.analysis.fusions import runs_on_host
 from hlo_tools.analysis.liveness import roles
-from hlo_tools.backend.buffers.assignment import Assignment
+from hlo_tools.backend.buffers.assignment import BufferAssignment
 from hlo_tools.backend.emit.kernel import NamedKernel
 from hlo_tools.backend.interface import Backend, Unit
 from hlo_tools.backend.schedules import Schedule, ScheduleError, check_names
@@ -33,7 +33,7 @@ def compile_module(
     profiled: bool = False,
 ) -> Program[Code]:
     """`run_passes` applies the table in `passes/pipelines.py`. `schedules` overrides choices, by the fusion's name."""
-    # 1. Optimise. What is left is a scheduled module of fusions, copies, control flow and host calls.
+    # 1. Optimise. What is left is fusions, copies, control flow and host calls, in the order in which they run.
     module = run_passes(module)
     _check_host_calls(module)
     tight = find_tight_loops(module) if backend.has_tight_loops else {}
@@ -93,8 +93,10 @@ def emit_kernels(
     return kernels
 
 
-def assign_buffers(module: Module, backend: Backend[Any], kernels: Kernels) -> Assignment:
-    return Assignment(module, {fusion: x.kernel.workspace_bytes for fusion, x in kernels.items()}, backend.alignment)
+def assign_buffers(module: Module, backend: Backend[Any], kernels: Kernels) -> BufferAssignment:
+    return BufferAssignment(
+        module, {fusion: x.kernel.workspace_bytes for fusion, x in kernels.items()}, backend.alignment
+    )
 
 
 def scratch_bytes(kernels: Kernels) -> int:

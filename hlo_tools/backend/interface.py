@@ -66,7 +66,7 @@ class Backend(abc.ABC, Generic[Code]):
 
     @abc.abstractmethod
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
-        """How to tile, vectorise and share out a fusion. It emits nothing."""
+        """How to tile, vectorise and parallelise a fusion. It emits nothing."""
 
     @abc.abstractmethod
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from hlo_tools.analysis.fusions import hero_of
 from hlo_tools.backend.schedules import Schedule, require
+from hlo_tools.errors import InternalError
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Op
 
@@ -27,7 +28,7 @@ class KernelShape(NamedTuple, Generic[_Machine, _Kernel]):
         self.emit(kernel, body, hero, schedule)
 
 
-class ShapeTable(NamedTuple, Generic[_Machine, _Kernel]):
+class KernelShapeTable(NamedTuple, Generic[_Machine, _Kernel]):
     nest: KernelShape[_Machine, _Kernel]  # for a fusion with no hero
     heroes: Mapping[type[Op], KernelShape[_Machine, _Kernel]]
 
@@ -38,4 +39,8 @@ class ShapeTable(NamedTuple, Generic[_Machine, _Kernel]):
     def find(self, body: Computation) -> tuple[KernelShape[_Machine, _Kernel], Instruction]:
         """The kernel shape of a fusion, and the instruction that its functions take as the hero."""
         hero = hero_of(body)
-        return (self.heroes[type(hero.op)], hero) if hero else (self.nest, body.root)
+        if hero is None:
+            return self.nest, body.root
+        if type(hero.op) not in self.heroes:
+            raise InternalError(f"{hero.op.opcode} is a hero, but this target's HERO_KERNELS has no row for it")
+        return self.heroes[type(hero.op)], hero

@@ -26,13 +26,14 @@ class ScheduleError(HloError):
 
 
 def require(holds: object, problem: str) -> None:
-    """For whoever applies a schedule: no value that is handed in may give wrong or unsafe code."""
+    """Refuse a schedule. Each `emit_` function checks all that could make its code wrong or unsafe."""
     if not holds:
         raise ScheduleError(problem)
 
 
 def require_range(name: str, value: int, least: int, most: int) -> None:
-    require(least <= value <= most, f"{name} must be from {least} to {most}, but is {value}")
+    allowed = least if least == most else f"from {least} to {most}"
+    require(least <= value <= most, f"{name} must be {allowed}, but is {value}")
 
 
 def require_power_of_two(name: str, value: int, most: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hlo_tools.backend.buffers.assignment import Assignment
+from hlo_tools.backend.buffers.assignment import BufferAssignment
 from hlo_tools.backend.buffers.text import assignment_text
 from hlo_tools.backend.compile import Kernels, assign_buffers, emit_kernels, scratch_bytes
 from hlo_tools.backend.interface import Backend, Unit
@@ -18,7 +18,7 @@ class Lowered(NamedTuple):
     """What `compile_module` has after its step 5."""
 
     kernels: Kernels
-    buffers: Assignment
+    buffers: BufferAssignment
     units: list[Unit]
 
     @property

@@ -1,11 +1,11 @@
-"""Flattening a scheduled module's control flow into a list of steps, and the table of slots that the steps use."""
+"""Flattening an optimised module's control flow into a list of steps, and the table of slots that the steps use."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
 from hlo_tools.analysis.liveness import Liveness
-from hlo_tools.backend.buffers.assignment import Assignment, Buffer, Kind
+from hlo_tools.backend.buffers.assignment import Buffer, BufferAssignment, BufferKind
 from hlo_tools.backend.emit.kernel import NamedKernel
 from hlo_tools.backend.tight_loops import TightLoop
 from hlo_tools.errors import UnsupportedError
@@ -16,8 +16,8 @@ from hlo_tools.ir.sizes import ceil_div
 from hlo_tools.ir.types import PRED
 from hlo_tools.runtime.program import COPY, FINISHED, LAP, Action, HostCall, Slot, Space, Step
 
-_COPY_PIECE = 1 << 18
-_SPACES = {Kind.TEMPORARY: Space.ARENA, Kind.ARGUMENT: Space.ARGUMENT, Kind.RESULT: Space.RESULT}
+_COPY_TASK_BYTES = 1 << 18
+_SPACES = {BufferKind.TEMPORARY: Space.ARENA, BufferKind.ARGUMENT: Space.ARGUMENT, BufferKind.RESULT: Space.RESULT}
 
 
 class StepTable:
@@ -26,7 +26,7 @@ class StepTable:
     def __init__(
         self,
         entry: Computation,
-        buffers: Assignment,
+        buffers: BufferAssignment,
         kernels: Mapping[Instruction, NamedKernel],
         tight_loops: Mapping[Instruction, TightLoop],
         *,
@@ -79,7 +79,9 @@ class StepTable:
             for source, to in zip(inputs, outputs, strict=True):
                 if source is not to:
                     self._launch(
-                        self._slots([source, to, to.nbytes, _COPY_PIECE]), COPY, ceil_div(to.nbytes, _COPY_PIECE)
+                        self._slots([source, to, to.nbytes, _COPY_TASK_BYTES]),
+                        COPY,
+                        ceil_div(to.nbytes, _COPY_TASK_BYTES),
                     )
         else:
             self.host_calls.append(HostCall(instr, self._slots([*inputs, *outputs])))
@@ -102,16 +104,16 @@ class StepTable:
         leave = self._test(op)
         yield op.body
         self._add(Action.JUMP, target=top, amount=min(8 + self._nanoseconds - before, 1 << 32))
-        self._land(leave)
+        self._patch_jump(leave)
 
     def _tight_loop(self, instr: Instruction[ops.While]) -> None:
-        """Its function returns early only after so long that the caller should look for a signal."""
+        """Its function returns now and then before the loop has ended, so that the caller can look for a signal."""
         top, loop = len(self.steps), self._tight_loops[instr]
         self._launch(self._slots(loop.buffers), loop.unit.name, 1)
         leave = self._test(instr.op)
         self._add(Action.JUMP, target=top, amount=1 << 32)
-        self._land(leave)
-        self._nanoseconds += 1 << 14  # a guess, for the sake of a loop around it
+        self._patch_jump(leave)
+        self._nanoseconds += 1 << 14  # a guess, for the estimate of an enclosing loop
 
     def _test(self, op: ops.While) -> int:
         return self._add(Action.BRANCH, self._slots(self._buffers.of(self._buffers.liveness[op.condition].results)))
@@ -126,11 +128,11 @@ class StepTable:
         exits = []
         for entrance, branch in zip(entrances, branches, strict=True):
             if entrance is not None:
-                self._land(entrance)
+                self._patch_jump(entrance)
             yield branch
             exits.append(self._add(Action.JUMP))
         for jump in exits:
-            self._land(jump)
+            self._patch_jump(jump)
 
     def _slots(self, entries: Iterable[Buffer | int]) -> int:
         """Add a slot for each buffer or number, and give the first."""
@@ -141,7 +143,7 @@ class StepTable:
     def _slot(self, entry: Buffer | int) -> Slot:
         if isinstance(entry, int):
             return Slot(Space.NUMBER, entry)
-        if entry.kind is Kind.CONSTANT:
+        if entry.kind is BufferKind.CONSTANT:
             return Slot(Space.CONSTANT, self._constants.setdefault(entry, len(self._constants)))
         return Slot(_SPACES[entry.kind], entry.position)
 
@@ -149,7 +151,7 @@ class StepTable:
         self.steps.append(Step(action, slot, target, amount))
         return len(self.steps) - 1
 
-    def _land(self, jump: int) -> None:
+    def _patch_jump(self, jump: int) -> None:
         """Point a forward jump or branch at the next step."""
         self.steps[jump] = self.steps[jump]._replace(target=len(self.steps))
 

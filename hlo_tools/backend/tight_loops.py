@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hlo_tools.analysis.fusions import outputs_of, runs_on_host, updated_operands
 from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.analysis.trip_counts import trip_count
-from hlo_tools.backend.buffers.assignment import Assignment, Buffer
+from hlo_tools.backend.buffers.assignment import Buffer, BufferAssignment
 from hlo_tools.backend.emit.kernel import NamedKernel, Phase
 from hlo_tools.backend.interface import Unit
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
@@ -38,7 +38,7 @@ class TightLoop(NamedTuple):
 
 
 def find_tight_loops(module: Module) -> dict[Instruction, int]:
-    """The outermost loops that are worth it, each with the most work that one iteration can take."""
+    """The outermost loops whose kernels are all tiny, each with the most work that one iteration can take."""
     found, work = {}, [module.entry]
     while work:
         for instr in work.pop():
@@ -52,7 +52,7 @@ def find_tight_loops(module: Module) -> dict[Instruction, int]:
 def emit_tight_loops(
     found: Mapping[Instruction, int],
     kernels: Mapping[Instruction, NamedKernel],
-    assignment: Assignment,
+    assignment: BufferAssignment,
     target: Target,
     submit: Callable[[Unit], None],
 ) -> dict[Instruction, TightLoop]:
@@ -124,7 +124,7 @@ class _LoopFunction:
         self,
         loop: Instruction[ops.While],
         iteration_work: int,
-        assignment: Assignment,
+        assignment: BufferAssignment,
         kernels: Mapping[Instruction, NamedKernel],
         target: Target,
     ) -> None:

@@ -22,7 +22,7 @@ _PATCH_ELEMENTS = 1 << 22  # how much of a convolution's unfolded input exists a
 _Dot = ops.Dot | ops.RaggedDot | ops.ScaledDot
 
 
-def _factors(type: ElementType, lhs: Array, rhs: Array) -> tuple[Array, Array]:
+def _widened_operands(type: ElementType, lhs: Array, rhs: Array) -> tuple[Array, Array]:
     """The operands in the type in which their products are summed. Integer sums wrap, so any wider type will do."""
     if type.is_inexact or element_type(lhs).is_inexact or element_type(rhs).is_inexact:
         return widest(lhs), widest(rhs)
@@ -64,7 +64,7 @@ def _contract(op: _Dot, lhs: Array, rhs: Array) -> Array:
 @executes(ops.Dot)
 def dot(instr: Instruction[ops.Dot], run: Run, lhs: Array, rhs: Array) -> Array:
     type = instr.array.type
-    return _rounded(_contract(instr.op, *_factors(type, lhs, rhs)), type, lhs, rhs)
+    return _rounded(_contract(instr.op, *_widened_operands(type, lhs, rhs)), type, lhs, rhs)
 
 
 @executes(ops.ScaledDot)
@@ -92,7 +92,7 @@ def ragged_dot(instr: Instruction[ops.RaggedDot], run: Run, lhs: Array, rhs: Arr
     """One dot for each group. What belongs to no group gives zeros."""
     _check_full(instr, lhs, rhs, group_sizes)
     op, type, (ragged,) = instr.op, instr.array.type, instr.op.lhs_ragged_dims
-    left, right = _factors(type, lhs, rhs)
+    left, right = _widened_operands(type, lhs, rhs)
     if ragged in op.lhs_batch_dims:  # each batch element is a product of its own, whatever its group
         return _rounded(_contract(op, left, right), type, lhs, rhs)
     batch, contracting = op.lhs_batch_dims, op.lhs_contracting_dims
@@ -147,7 +147,7 @@ def prepare_convolution(instr: Instruction[ops.Convolution]) -> PreparedRule:
         is_grouped = op.feature_group_count * op.batch_group_count > 1
         if is_grouped and (x.shape[cut], kernel.shape[labels.kernel_output]) != bounds:
             raise UnsupportedError("its groups lie along a dynamic dimension")
-        return _rounded(_convolve(op, *_factors(type, x, kernel)), type, x, kernel)
+        return _rounded(_convolve(op, *_widened_operands(type, x, kernel)), type, x, kernel)
 
     return convolve
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from hlo_tools.errors import InternalError
 from hlo_tools.passes.registry import Pipeline, register
 
-# From any valid module to scheduled fusions, copies, control flow and host operations.
+# From any valid module to scheduled fusions, copies, control flow and host calls.
 PIPELINE = (
     "prepare-for-codegen",
     "while-loop-constant-sinking",
@@ -90,7 +90,7 @@ SIMPLIFICATION = Pipeline(
 register(PREPARE)
 register(SIMPLIFICATION)
 
-# Each row: a pass, one that must first run later, and why.
+# Each row: two passes, in the order in which their first runs must come, and why.
 ORDER = (
     ("sharding-propagation", "spmd-partitioning", "each instruction is split by its own sharding"),
     ("spmd-partitioning", "sharding-remover", "the shardings are dropped once they have been used"),
@@ -106,7 +106,7 @@ ORDER = (
     ("algsimp", "while-loop-weight-packing", "algsimp would fold the panels' transpose back into the dot"),
     ("contraction-type-expander", "fusion", "the conversions that it adds are fused into packing"),
     ("tree_reduction_rewriter", "fusion", "each level of a split reduction is a kernel"),
-    ("fusion", "hlo-memory-scheduler", "the schedule is an order of kernels"),
+    ("fusion", "hlo-memory-scheduler", "it orders kernels, not the instructions inside them"),
     ("hlo-memory-scheduler", "copy-insertion", "the order decides which values are still needed at an update"),
 )
 

@@ -6,9 +6,9 @@ import random
 import pytest
 
 import hlo_tools
-from hlo_tools.backend.buffers import packing
-from hlo_tools.backend.buffers.assignment import Assignment
-from hlo_tools.backend.buffers.packing import Block, pack
+from hlo_tools.backend.buffers import arena as packing
+from hlo_tools.backend.buffers.arena import LiveRange, pack
+from hlo_tools.backend.buffers.assignment import BufferAssignment
 from hlo_tools.ir import ops
 
 V = "f32[1024]"
@@ -71,7 +71,7 @@ def copies(computation):
 def test_an_argument_is_copied_once_for_a_chain_of_updates():
     module = planned(f"a = {update('p')}", f"ROOT b = {update('a')}")
     assert [copy.operands[0].name for copy in copies(module.entry)] == ["p"]
-    assert Assignment(module, {}, 64).arena_bytes == 0
+    assert BufferAssignment(module, {}, 64).arena_bytes == 0
 
 
 def test_readers_are_scheduled_ahead_of_an_update():
@@ -108,7 +108,7 @@ def test_an_update_in_a_branch_of_a_loop_moves_no_data():
     branches = f"yes {{\nx = {V} parameter(0)\nROOT y = {update('x')}\n}}\nno {{\nROOT x = {V} parameter(0)\n}}"
     choice = f"c = {V} conditional(k, a, a), true_computation=yes, false_computation=no"
     body, module = loop("k = pred[] constant(true)", choice, f"ROOT t = ({V}, {V}) tuple(c, b)", callees=branches)
-    assignment = Assignment(module, {}, 64)
+    assignment = BufferAssignment(module, {}, 64)
     assert not copies(body)
     for branch in body.callees():
         live, (copy,) = assignment.liveness[branch], copies(branch)
@@ -118,12 +118,12 @@ def test_an_update_in_a_branch_of_a_loop_moves_no_data():
 @pytest.mark.parametrize(("root", "donations"), [(update("p"), {0: 0}), (negate("p"), {0: 0}), (flip("p"), {})])
 def test_an_argument_is_reused_only_if_that_is_safe(root, donations):
     module = planned(f"ROOT a = {root}", header=", input_output_alias={ {}: (0, {}, may-alias) }")
-    assert Assignment(module, {}, 64).donations == donations
+    assert BufferAssignment(module, {}, 64).donations == donations
 
 
 def test_a_long_chain_needs_two_temporaries():
     lines = [f"v{i} = {flip(f'v{i - 1}' if i else 'p')}" for i in range(1200)]
-    assert Assignment(planned(*lines), {}, 64).arena_bytes == 2 * 4096
+    assert BufferAssignment(planned(*lines), {}, 64).arena_bytes == 2 * 4096
 
 
 def test_side_effects_keep_their_order():
@@ -136,9 +136,9 @@ def test_side_effects_keep_their_order():
 def test_blocks_that_are_live_together_do_not_overlap(round_size, monkeypatch):
     monkeypatch.setattr(packing, "_ROUND", round_size)
     rng = random.Random(round_size)
-    blocks = [Block(rng.randint(1, 999), t, t + rng.randrange(30)) for t in rng.choices(range(200), k=200)]
-    offsets, total = pack(blocks, 64)
-    assert all(at % 64 == 0 and at + block.nbytes <= total for at, block in zip(offsets, blocks, strict=True))
-    assert total < sum(block.nbytes for block in blocks) / 4
-    for (i, x), (j, y) in itertools.combinations(zip(offsets, blocks, strict=True), 2):
+    ranges = [LiveRange(rng.randint(1, 999), t, t + rng.randrange(30)) for t in rng.choices(range(200), k=200)]
+    offsets, total = pack(ranges, 64)
+    assert all(at % 64 == 0 and at + block.nbytes <= total for at, block in zip(offsets, ranges, strict=True))
+    assert total < sum(block.nbytes for block in ranges) / 4
+    for (i, x), (j, y) in itertools.combinations(zip(offsets, ranges, strict=True), 2):
         assert x.last < y.first or y.last < x.first or i + x.nbytes <= j or j + y.nbytes <= i

@@ -1,1 +1,1 @@
-"""Buffer assignment: a place in memory for every value."""
+"""Buffer assignment: `assignment` gives each value a buffer, and `arena` gives each temporary an offset."""

@@ -1,4 +1,4 @@
-"""Buffer assignment: a place in memory for every value of a scheduled module that has its copies."""
+"""Buffer assignment: a buffer for every value of a module, after instruction scheduling and copy insertion."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hlo_tools.analysis.dataflow import Value
-from hlo_tools.analysis.liveness import Chain, Liveness, Role, donations, roles
-from hlo_tools.backend.buffers.packing import Block, pack
+from hlo_tools.analysis.dataflow import HloValue
+from hlo_tools.analysis.liveness import Chain, ComputationRole, Liveness, donations, roles
+from hlo_tools.backend.buffers.arena import LiveRange, pack
 from hlo_tools.errors import InternalError
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 
 
-class Kind(enum.Enum):
+class BufferKind(enum.Enum):
     ARGUMENT = "argument"
     RESULT = "result"
     CONSTANT = "constant"
@@ -26,10 +26,10 @@ class Kind(enum.Enum):
 class Buffer:
     """Memory that holds its values one after another. A temporary with no values is a kernel's workspace."""
 
-    kind: Kind
+    kind: BufferKind
     nbytes: int
     position: int = 0  # the number of an argument or result, or the offset of a temporary in the arena
-    values: list[Value] = field(default_factory=list)
+    values: list[HloValue] = field(default_factory=list)
 
     @property
     def constant_bytes(self) -> bytes:
@@ -41,18 +41,18 @@ class Buffer:
         return literal.data
 
 
-class Assignment:
+class BufferAssignment:
     """`workspace_bytes` says which instructions need memory of their own while they run."""
 
     def __init__(self, module: Module, workspace_bytes: Mapping[Instruction, int], alignment: int) -> None:
-        self.buffers: dict[Value, Buffer] = {}
+        self.buffers: dict[HloValue, Buffer] = {}
         self.liveness: dict[Computation, Liveness] = {}
         role_of = roles(module)
         for computation in role_of:
             self.liveness[computation] = Liveness(computation, self.liveness)
         entry = self.liveness[module.entry]
-        self.arguments = [Buffer(Kind.ARGUMENT, value.nbytes, i) for i, value in enumerate(entry.parameters)]
-        self.results = [Buffer(Kind.RESULT, value.nbytes, i) for i, value in enumerate(entry.results)]
+        self.arguments = [Buffer(BufferKind.ARGUMENT, value.nbytes, i) for i, value in enumerate(entry.parameters)]
+        self.results = [Buffer(BufferKind.RESULT, value.nbytes, i) for i, value in enumerate(entry.results)]
         # The results that are still right if they are given the memory of an argument, and that argument.
         self.donations = {
             result: argument
@@ -62,35 +62,35 @@ class Assignment:
         self._interfaces = {module.entry: (self.arguments, self.results)}
         for computation in reversed(role_of):
             self._assign(self.liveness[computation], role_of[computation])
-        self.workspaces = {instr: Buffer(Kind.TEMPORARY, n) for instr, n in workspace_bytes.items() if n}
+        self.workspaces = {instr: Buffer(BufferKind.TEMPORARY, n) for instr, n in workspace_bytes.items() if n}
         self.spans = _spans(self.liveness)
         self.lifetimes = self._lifetimes()
-        blocks = [Block(buffer.nbytes, first, last) for buffer, (first, last) in self.lifetimes.items()]
-        offsets, self.arena_bytes = pack(blocks, alignment)
+        ranges = [LiveRange(buffer.nbytes, first, last) for buffer, (first, last) in self.lifetimes.items()]
+        offsets, self.arena_bytes = pack(ranges, alignment)
         for buffer, offset in zip(self.lifetimes, offsets, strict=True):
             buffer.position = offset
 
-    def of(self, values: Sequence[Value]) -> list[Buffer]:
+    def of(self, values: Sequence[HloValue]) -> list[Buffer]:
         return [self.buffers[value] for value in values]
 
-    def _assign(self, live: Liveness, role: Role) -> None:
+    def _assign(self, live: Liveness, role: ComputationRole) -> None:
         parameters, results = self._interfaces[live.computation]
         for value, buffer in zip(live.parameters, parameters, strict=True):
             self._place(live.chain[value], buffer)
-        if role is not Role.CONDITION:
+        if role is not ComputationRole.CONDITION:
             for value, buffer in zip(live.results, results, strict=True):
                 self._place(live.chain[value], buffer)
         # What the memory of a result may hold when the computation starts.
         occupants = {buffer: live.chain[value] for value, buffer in zip(live.parameters, parameters, strict=True)}
-        if role is Role.ENTRY:
+        if role is ComputationRole.ENTRY:
             occupants = {results[result]: occupants[parameters[i]] for result, i in self.donations.items()}
         # The caller of a branch has already relied on the time at which each result is first written.
-        closed = set(results) if role is Role.BRANCH else set()
+        closed = set(results) if role is ComputationRole.BRANCH else set()
         for instr in reversed(live.defined):
             for value in live.defined[instr]:
                 chain = live.chain[value]
                 if value not in self.buffers:
-                    kind = Kind.TEMPORARY if chain.head.is_computed else Kind.CONSTANT
+                    kind = BufferKind.TEMPORARY if chain.head.is_computed else BufferKind.CONSTANT
                     self._place(chain, Buffer(kind, value.nbytes))
                 if value is chain.head and (buffer := self.buffers[value]) not in closed:
                     self._share_with_an_input(live, chain, occupants.get(buffer))
@@ -127,7 +127,7 @@ class Assignment:
         found = {buffer: spans[instr] for instr, buffer in self.workspaces.items()}
         for live in self.liveness.values():
             for value in live.values():
-                if (buffer := self.buffers[value]).kind is Kind.TEMPORARY and value.is_computed:
+                if (buffer := self.buffers[value]).kind is BufferKind.TEMPORARY and value.is_computed:
                     first, last = spans[value.instr][0], spans[live.order[min(live.last_use[value], live.end - 1)]][1]
                     known = found.get(buffer, (first, last))
                     found[buffer] = min(known[0], first), max(known[1], last)

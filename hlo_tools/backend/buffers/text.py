@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from hlo_tools.backend.buffers.assignment import Assignment, Buffer, Kind
+from hlo_tools.backend.buffers.assignment import Buffer, BufferAssignment, BufferKind
 from hlo_tools.ir.module import Module
 
 
-def assignment_text(module: Module, assignment: Assignment) -> str:
-    constants = [buffer for buffer in dict.fromkeys(assignment.buffers.values()) if buffer.kind is Kind.CONSTANT]
+def assignment_text(module: Module, assignment: BufferAssignment) -> str:
+    constants = [buffer for buffer in dict.fromkeys(assignment.buffers.values()) if buffer.kind is BufferKind.CONSTANT]
     lines = [f"BufferAssignment of {module.name}"]
     for title, buffers in (
         ("arguments", assignment.arguments),
@@ -16,7 +16,7 @@ def assignment_text(module: Module, assignment: Assignment) -> str:
     ):
         lines.append(f"{title}: {sum(buffer.nbytes for buffer in buffers)} bytes")
         for number, buffer in enumerate(buffers):
-            donor = assignment.donations.get(number) if buffer.kind is Kind.RESULT else None
+            donor = assignment.donations.get(number) if buffer.kind is BufferKind.RESULT else None
             note = "" if donor is None else f", in argument {donor} if that is donated"
             lines += [f"  {buffer.kind.value} {number}, size {buffer.nbytes}{note}:", *_values(buffer)]
     lines.append(f"arena: {assignment.arena_bytes} bytes")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
-from hlo_tools.backend.cpu.maps import choose_map, choose_update, emit_map, emit_update
+from hlo_tools.backend.cpu.nest.kernel import choose_fusion_nest, choose_update, emit_fusion_nest, emit_update
 from hlo_tools.backend.cpu.nest.schedule import NestSchedule
 from hlo_tools.backend.cpu.scan import ScanSchedule, choose_scan, emit_scan
 from hlo_tools.backend.cpu.scatter import ScatterSchedule, choose_scatter, emit_scatter
@@ -16,14 +16,14 @@ from hlo_tools.backend.cpu.sort import emit_sort
 from hlo_tools.backend.cpu.sort.schedule import SortSchedule, choose_sort
 from hlo_tools.backend.cpu.sort.top_k import TopKSchedule, choose_top_k, emit_top_k
 from hlo_tools.backend.emit.kernel import Kernel
-from hlo_tools.backend.kernel_shapes import KernelShape, ShapeTable
+from hlo_tools.backend.kernel_shapes import KernelShape, KernelShapeTable
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.backend.target import Target
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Op
 
-_MAP = KernelShape((NestSchedule,), choose_map, emit_map)
+_NEST = KernelShape((NestSchedule,), choose_fusion_nest, emit_fusion_nest)
 _CONTRACTION = KernelShape((GemmSchedule,), choose_contraction, emit_contraction)
 HERO_KERNELS: dict[type[Op], KernelShape[Target, Kernel]] = {
     ops.Convolution: _CONTRACTION,
@@ -35,7 +35,7 @@ HERO_KERNELS: dict[type[Op], KernelShape[Target, Kernel]] = {
     ops.Sort: KernelShape((SortSchedule,), choose_sort, emit_sort),
     ops.TopK: KernelShape((TopKSchedule,), choose_top_k, emit_top_k),
 }
-_SHAPES = ShapeTable(_MAP, HERO_KERNELS)
+_SHAPES = KernelShapeTable(_NEST, HERO_KERNELS)
 SCHEDULE_KINDS = _SHAPES.kinds
 
 

@@ -15,14 +15,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hlo_tools.analysis.affine import ZERO, Index, Point, reshaped
-from hlo_tools.backend.cpu.tasks import MAX_LANES, ParallelLoop, choose_task_size, require_range
+from hlo_tools.backend.cpu.tasks import MAX_LANES, ParallelLoop, choose_task_size
 from hlo_tools.backend.emit.elements import Element, number_element, select_element
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.scans import ScanArithmetic
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
-from hlo_tools.backend.schedules import Schedule
+from hlo_tools.backend.schedules import Schedule, require_range
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from hlo_tools.analysis.affine import Index, Point, unflattened
 from hlo_tools.backend.emit.fusion.indexing import Indexer
-from hlo_tools.backend.schedules import require
+from hlo_tools.backend.schedules import require_range
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.sizes import ceil_div
 
@@ -29,10 +29,6 @@ def choose_task_count(cost: float, target: Target) -> int:
 def choose_task_size(count: int, cost: float, target: Target) -> int:
     """How many of `count` independent work items a task takes, if each costs that many simple operations."""
     return max(1, ceil_div(count, choose_task_count(count * cost, target)))
-
-
-def require_range(name: str, value: int, low: int, high: int) -> None:
-    require(low <= value <= high, f"{name} must be {low if low == high else f'from {low} to {high}'}, but is {value}")
 
 
 class ParallelLoop:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlo_tools.backend.gpu.device import GpuModel
-from hlo_tools.passes.fuse.machine import CPU, Machine
+from hlo_tools.passes.fuse.estimates import CPU, MachineModel
 from hlo_tools.passes.pipelines import DEVICE_PIPELINE
 
 _CORE_OPERATIONS = 90e9  # in a second: 64 lanes at 1.4 GHz
@@ -18,9 +18,9 @@ def pipeline_for(device: GpuModel) -> tuple[str, ...]:
     return tuple(f"fusion{{{figures}}}" if spec == "fusion" else spec for spec in DEVICE_PIPELINE)
 
 
-def _machine(device: GpuModel) -> Machine:
+def _machine(device: GpuModel) -> MachineModel:
     operations_per_load = device.core_count * _CORE_OPERATIONS * _ELEMENT_BYTES / device.memory_bandwidth
-    return Machine(
+    return MachineModel(
         memory_cost=min(max(round(operations_per_load), CPU.memory_cost), _HIGHEST_MEMORY_COST),
         kernel_cost=device.core_count
         * device.threads_per_core,  # a launch takes at least one operation of every thread

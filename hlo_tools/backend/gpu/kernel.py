@@ -19,7 +19,7 @@ from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir.sizes import ceil_div, round_up
 from hlo_tools.runtime.cuda.code import LaunchConfig
 
-BLOCK_SIZE = 256  # threads; what default schedules use where nothing speaks for another size
+BLOCK_SIZE = 256  # threads; what default schedules use unless they have a reason for another size
 SHARED_ALIGNMENT = 16  # the widest access
 MAX_PARAMETERS = 512  # every driver allows 4,096 bytes of them
 MAX_STACK_BYTES = 2**16  # the driver sets this much aside for every thread that the device can hold

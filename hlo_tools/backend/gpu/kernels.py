@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlo_tools.backend.gpu import contraction, nest, scan, scatter, select_and_scatter, sort
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import GridKernel
-from hlo_tools.backend.kernel_shapes import KernelShape, ShapeTable
+from hlo_tools.backend.kernel_shapes import KernelShape, KernelShapeTable
 from hlo_tools.backend.schedules import Schedule, require
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
@@ -27,7 +27,7 @@ HERO_KERNELS: dict[type[Op], KernelShape[GpuModel, GridKernel]] = {
     ops.Sort: KernelShape((sort.SortSchedule,), sort.choose_sort, sort.emit_sort),
     ops.TopK: KernelShape((sort.TopKSchedule,), sort.choose_top_k, sort.emit_top_k),
 }
-_SHAPES = ShapeTable(KernelShape(nest.NEST_KINDS, nest.choose_nest, nest.emit_nest), HERO_KERNELS)
+_SHAPES = KernelShapeTable(KernelShape(nest.NEST_KINDS, nest.choose_nest, nest.emit_nest), HERO_KERNELS)
 SCHEDULE_KINDS = _SHAPES.kinds
 
 

@@ -1,4 +1,4 @@
-"""Scatter, in rank.
+"""Scatter, in place.
 
 Updates to one element must be applied in the order of their index vectors. So every update has a thread, and the
 thread of an element's first update applies them all. It finds the others by a linear search of the index vectors, or

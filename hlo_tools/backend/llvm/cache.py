@@ -16,7 +16,7 @@ from hlo_tools.backend.target import Target
 
 _FORMAT = 1  # raise it when machines.py would make other code of the same text
 _NAME_DIGITS = 4  # a name is the start of a key, so a new entry may replace an old one and the cache is bounded
-_SEAL_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def object_code(text: str, target: Target) -> bytes:
@@ -44,15 +44,15 @@ def folder() -> Path | None:
     return base / "hlo_tools" if base.is_absolute() else None
 
 
-def _seal(key: bytes, code: bytes) -> bytes:
-    """It tells both a damaged entry and that of another key."""
+def _checksum(key: bytes, code: bytes) -> bytes:
+    """A checksum, which detects a damaged entry and the entry of another key."""
     return hashlib.sha256(key + code).digest()
 
 
 def read(path: Path, key: bytes) -> bytes | None:
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
-        if entry[:_SEAL_BYTES] == _seal(key, content := entry[_SEAL_BYTES:]):
+        if entry[:_CHECKSUM_BYTES] == _checksum(key, content := entry[_CHECKSUM_BYTES:]):
             return content
     return None
 
@@ -61,7 +61,7 @@ def write(path: Path, key: bytes, content: bytes) -> None:
     partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial.write_bytes(_seal(key, content) + content)
+        partial.write_bytes(_checksum(key, content) + content)
         partial.replace(path)
     except OSError:
         with contextlib.suppress(OSError):

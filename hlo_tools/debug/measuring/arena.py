@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from hlo_tools.analysis.dataflow import Value
+from hlo_tools.analysis.dataflow import HloValue
 from hlo_tools.analysis.memory import Peak, Span, live_bytes
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
@@ -25,7 +25,7 @@ class ArenaUse:
     """For a module after that platform's pipeline. Arguments and results are live for the whole run."""
 
     def __init__(self, module: Module, options: Options, platform: str = "cpu") -> None:
-        from hlo_tools.backend.buffers.assignment import Kind
+        from hlo_tools.backend.buffers.assignment import BufferKind
         from hlo_tools.platforms.compiled import Compiler
         from hlo_tools.platforms.registry import find
 
@@ -37,7 +37,7 @@ class ArenaUse:
         spans = self._spans = buffers.spans
         self.arena_bytes = buffers.arena_bytes
         entry, end = buffers.liveness[module.entry], max(last for _, last in spans.values())
-        constants = [x.values[0] for x in dict.fromkeys(buffers.buffers.values()) if x.kind is Kind.CONSTANT]
+        constants = [x.values[0] for x in dict.fromkeys(buffers.buffers.values()) if x.kind is BufferKind.CONSTANT]
         results = [value for number, value in enumerate(entry.results) if number not in buffers.donations]
         self._fixed = [
             Span(value.instr, value.shape, kind, value.nbytes, 0, end)
@@ -62,7 +62,7 @@ class ArenaUse:
                 live.append(Span(value.instr, value.shape, "temporary", buffer.nbytes, first, last))
         return Peak(sorted(running, key=self._start), live)
 
-    def _content(self, values: list[Value], time: int) -> Value:
+    def _content(self, values: list[HloValue], time: int) -> HloValue:
         """Of the values that follow one another in a buffer, the last to be written by then."""
         written = [value for value in values if value.is_computed and self._start(value.instr) <= time]
         return max(written or values, key=lambda value: self._start(value.instr))

@@ -33,7 +33,7 @@ def normalize_bf16(module: Module, *, permit: Permit) -> None:
 
 
 @UPCAST_RULES.rule(ops.Dot, ops.RaggedDot, ops.Convolution)
-def upcast_factors(instr: Instruction, b: Builder) -> Instruction | None:
+def upcast_operands(instr: Instruction, b: Builder) -> Instruction | None:
     """f32 dot(bf16 x, bf16 y) -> dot(convert(x), convert(y))"""
     type, operands = instr.array.type, instr.operands[:2]
     types = {x.array.type for x in operands}

@@ -12,9 +12,21 @@ from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, Shape
-from hlo_tools.passes.fuse.machine import Machine
 
 _REPEATED_CODE = 24  # instructions that may be compiled again to spare a kernel
+
+
+class MachineModel(NamedTuple):
+    """What the fusion pass knows of the hardware, by default a CPU's. Costs count simple operations on one element."""
+
+    memory_cost: int = 3  # of loading or storing an element
+    kernel_cost: int = 400  # of one more kernel in the program
+    row_bytes: int = 128 * 1024  # the longest row that a kernel keeps in fast memory
+    parallel_rows: int = 8  # so many rows keep the cores busy
+    serial_work: int = 65536  # elements that are not worth sharing among cores
+
+
+CPU = MachineModel()
 
 
 class Estimate(NamedTuple):
@@ -24,7 +36,7 @@ class Estimate(NamedTuple):
     code: int  # instructions that emit something
     loads: float  # the part of the cost that is memory traffic
 
-    def is_free(self, machine: Machine) -> bool:
+    def is_free(self, machine: MachineModel) -> bool:
         """Whether computing it costs less than loading it, so that even a stored copy is no use."""
         return self.code == 0 and self.cost < machine.memory_cost
 
@@ -41,7 +53,7 @@ def _is_one_element(shape: Shape) -> bool:
     return isinstance(shape, ArrayShape) and shape.size == 1
 
 
-def estimates(order: Iterable[Instruction], machine: Machine) -> dict[Instruction, Estimate]:
+def estimates(order: Iterable[Instruction], machine: MachineModel) -> dict[Instruction, Estimate]:
     found: dict[Instruction, Estimate] = {}
     for instr in order:
         if is_fusible(instr) and not is_hero(instr):
@@ -51,7 +63,7 @@ def estimates(order: Iterable[Instruction], machine: Machine) -> dict[Instructio
     return found
 
 
-def _estimate(instr: Instruction, found: dict[Instruction, Estimate], machine: Machine) -> Estimate:
+def _estimate(instr: Instruction, found: dict[Instruction, Estimate], machine: MachineModel) -> Estimate:
     load = Estimate(machine.memory_cost, 0, machine.memory_cost)
     size, steps = max(math.prod(dims_of(instr)), 1), math.prod(reduction_sizes(instr))
     own = element_cost(instr)
@@ -71,7 +83,7 @@ def is_repeatable(instr: Instruction) -> bool:
     return math.prod(reduction_sizes(instr)) < 4 or not any(leaf.type.is_inexact for leaf in instr.shape.arrays())
 
 
-def is_worth_repeating(estimate: Estimate, size: int, evaluations: int, copies: int, machine: Machine) -> bool:
+def is_worth_repeating(estimate: Estimate, size: int, evaluations: int, copies: int, machine: MachineModel) -> bool:
     """If it is fused, `evaluations` elements are computed, by `copies` places in the code."""
     if (copies - 1) * estimate.code > _REPEATED_CODE:
         return False

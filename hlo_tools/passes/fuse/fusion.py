@@ -12,9 +12,9 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import TupleShape
+from hlo_tools.passes.fuse.estimates import CPU, MachineModel
 from hlo_tools.passes.fuse.grouping import group_instructions
-from hlo_tools.passes.fuse.groups import Group
-from hlo_tools.passes.fuse.machine import CPU, Machine
+from hlo_tools.passes.fuse.groups import FusionGroup
 from hlo_tools.passes.registry import module_pass
 
 
@@ -33,7 +33,7 @@ def fuse(
     The options describe the hardware: what a load and one more kernel cost in simple operations, how long a row fits
     in fast memory, how many rows keep the cores busy, and how many elements are best left to one core.
     """
-    machine = Machine(memory_cost, kernel_cost, row_bytes, parallel_rows, serial_work)
+    machine = MachineModel(memory_cost, kernel_cost, row_bytes, parallel_rows, serial_work)
     for computation in post_order([module.entry], control_flow_callees):
         groups = group_instructions(computation, machine)
         stored: dict[Instruction, Instruction] = {}
@@ -49,7 +49,7 @@ def fuse(
 
 
 def _outline(
-    computation: Computation, group: Group, stored: dict[Instruction, Instruction]
+    computation: Computation, group: FusionGroup, stored: dict[Instruction, Instruction]
 ) -> dict[Instruction, Instruction]:
     """Add the group's fusion beside its members. Returns what now gives each of its outputs."""
     outer, root = Builder(computation, group.hero or group.root), group.root
@@ -70,7 +70,7 @@ def _outline(
     return {output: Builder(computation, output).element(fusion, n) for n, output in enumerate(group.outputs)}
 
 
-def _without_outer_tuples(group: Group) -> list[Instruction]:
+def _without_outer_tuples(group: FusionGroup) -> list[Instruction]:
     """The members, each after its operands. Taking apart a tuple that another kernel made is no work."""
     return [
         member
@@ -83,7 +83,7 @@ def _is_plain(members: list[Instruction]) -> bool:
     return all(x.array.layout is None for x in (*members, *members[0].operands))
 
 
-def _body(group: Group, members: list[Instruction]) -> tuple[Computation, list[Instruction]]:
+def _body(group: FusionGroup, members: list[Instruction]) -> tuple[Computation, list[Instruction]]:
     b = Builder(Computation(f"fused_{_name(group)}"))
     operands = list(updated_operands(group.hero)) if group.hero else []
     updated = [b.parameter(x.shape, x.name) for x in operands]
@@ -107,12 +107,12 @@ def _body(group: Group, members: list[Instruction]) -> tuple[Computation, list[I
     return b.finish(results[0] if len(results) == 1 else b.tuple_of(results)), operands
 
 
-def _name(group: Group) -> str:
+def _name(group: FusionGroup) -> str:
     main = group.hero or next((member for member in group.members if isinstance(member.op, REDUCTIONS)), group.root)
     return str(main.op.opcode).replace("-", "_")
 
 
-def _kind(group: Group) -> FusionKind:
+def _kind(group: FusionGroup) -> FusionKind:
     if group.hero is not None and takes_epilogue(group.hero):
         return FusionKind.OUTPUT
-    return FusionKind.INPUT if group.has_folds or group.hero else FusionKind.LOOP
+    return FusionKind.INPUT if group.has_reductions or group.hero else FusionKind.LOOP

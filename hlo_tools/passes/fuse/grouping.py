@@ -14,34 +14,39 @@ from hlo_tools.analysis.fusions import is_fusible, is_hero, takes_epilogue, upda
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
-from hlo_tools.passes.fuse.estimates import estimates, is_repeatable, is_scalar_constant, is_worth_repeating
-from hlo_tools.passes.fuse.groups import Group, Points
-from hlo_tools.passes.fuse.machine import Machine
+from hlo_tools.passes.fuse.estimates import (
+    MachineModel,
+    estimates,
+    is_repeatable,
+    is_scalar_constant,
+    is_worth_repeating,
+)
+from hlo_tools.passes.fuse.groups import FusionGroup, Points
 
 _HERO_REPEATS = 4  # a hero may read an element of its operand several times
 _STENCIL_SEARCH = 100  # instructions
 
-Reads = dict[Group, Points]
+Reads = dict[FusionGroup, Points]
 
 
-def group_instructions(computation: Computation, machine: Machine) -> list[Group]:
+def group_instructions(computation: Computation, machine: MachineModel) -> list[FusionGroup]:
     """The groups, each after those that it needs."""
     return _Grouping(computation, machine).run()
 
 
 class _Grouping:
-    def __init__(self, computation: Computation, machine: Machine) -> None:
+    def __init__(self, computation: Computation, machine: MachineModel) -> None:
         self.order = computation.post_order()
         self.positions = {instr: position for position, instr in enumerate(self.order)}
         self.machine = machine
         self.estimates = estimates(self.order, machine)
-        self.groups: list[Group] = []
+        self.groups: list[FusionGroup] = []
         self.reads: dict[Instruction, Reads] = {}
         self.points: dict[tuple[int, ...], Point] = {}  # groups of one shape share theirs, so that they can merge
         # For what must be in memory: the position of the first instruction that needs it there.
         self.needed: dict[Instruction, int] = {computation.root: len(self.order)}
 
-    def run(self) -> list[Group]:
+    def run(self) -> list[FusionGroup]:
         for instr in reversed(self.order):
             reads = _current(self.reads.pop(instr, {}))
             if is_scalar_constant(instr):
@@ -73,14 +78,14 @@ class _Grouping:
                 self._start(instr, {})
         elif allowed and not is_needed and self._stage(instr, reads):
             return
-        elif allowed and (host := self._host(instr, reads)):
-            self._add_output(instr, host, reads)
-            self._join(instr, host, reads[host])
+        elif allowed and (owner := self._reader_to_store(instr, reads)):
+            self._add_output(instr, owner, reads)
+            self._join(instr, owner, reads[owner])
         else:
             self._start(instr, reads)
 
     def _is_worth_fusing(self, instr: Instruction, reads: Reads) -> bool:
-        if isinstance(instr.op, ops.Concatenate) and not all(g.accepts_seams(instr, p) for g, p in reads.items()):
+        if isinstance(instr.op, ops.Concatenate) and not all(g.accepts_concatenate(instr, p) for g, p in reads.items()):
             return False
         points = [point for group_points in reads.values() for point in group_points]
         size, count = math.prod(dims_of(instr)), sum(map(evaluations, points))
@@ -98,7 +103,7 @@ class _Grouping:
         self._join(instr, group, {row + inner_point(instr.array.dims[row_dims:], row)[0]: max(points.values())})
         return True
 
-    def _host(self, instr: Instruction, reads: Reads) -> Group | None:
+    def _reader_to_store(self, instr: Instruction, reads: Reads) -> FusionGroup | None:
         """The first group to read it, if nothing needs it sooner and that group can store it."""
         group = min(reads, key=lambda group: group.position, default=None)
         if group is None or self._deadline(instr, []) <= group.position:
@@ -106,7 +111,7 @@ class _Grouping:
         return group if group.can_store(instr, reads[group]) else None
 
     def _place_hero(self, instr: Instruction, reads: Reads) -> None:
-        group = self._host(instr, reads) if takes_epilogue(instr) else None
+        group = self._reader_to_store(instr, reads) if takes_epilogue(instr) else None
         if group is None or not group.can_be_epilogue():
             group = self._new_group(instr, reads)
         elif len(reads) > 1 or instr in self.needed:
@@ -128,7 +133,7 @@ class _Grouping:
             self._note(group, Read(operand, point), 1)
 
     def _is_stencil(self, update: Instruction, updated: Sequence[Instruction]) -> bool:
-        """Whether it reads more of the updated arrays than its own size. It is then the least that can be set aside."""
+        """Whether it reads more of the updated arrays than its own size, so that storing it beats copying those."""
         if not updated:
             return False
         seen, work = {update}, [update]
@@ -139,27 +144,27 @@ class _Grouping:
         readers = [x for x in seen if any(operand in updated for operand in x.operands)]
         return sum(math.prod(dims_of(x)) for x in readers) > update.array.size
 
-    def _deadline(self, instr: Instruction, readers: Iterable[Group]) -> int:
+    def _deadline(self, instr: Instruction, readers: Iterable[FusionGroup]) -> int:
         return min([self.needed.get(instr, len(self.order)), *(group.position for group in readers)])
 
-    def _add_output(self, instr: Instruction, host: Group, reads: Reads) -> None:
-        host.outputs.append(instr)
-        host.deadline = min(host.deadline, self._deadline(instr, (group for group in reads if group is not host)))
+    def _add_output(self, instr: Instruction, owner: FusionGroup, reads: Reads) -> None:
+        owner.outputs.append(instr)
+        owner.deadline = min(owner.deadline, self._deadline(instr, (group for group in reads if group is not owner)))
 
-    def _new_group(self, root: Instruction, reads: Reads) -> Group:
+    def _new_group(self, root: Instruction, reads: Reads) -> FusionGroup:
         if (dims := dims_of(root)) not in self.points:
             self.points[dims] = fresh_point(dims)[0]
         deadline = self._deadline(root, reads)
-        self.groups.append(Group(self.machine, self.positions[root], self.points[dims], [root], deadline))
+        self.groups.append(FusionGroup(self.machine, self.positions[root], self.points[dims], [root], deadline))
         return self.groups[-1]
 
     def _start(self, instr: Instruction, reads: Reads) -> None:
         group = self._new_group(instr, reads)
         self._join(instr, group, {group.point: 0})
 
-    def _join(self, instr: Instruction, group: Group, points: Points) -> None:
+    def _join(self, instr: Instruction, group: FusionGroup, points: Points) -> None:
         group.members[instr] = self.positions[instr]
-        group.has_folds |= isinstance(instr.op, REDUCTIONS)
+        group.has_reductions |= isinstance(instr.op, REDUCTIONS)
         nests = isinstance(instr.op, (*REDUCTIONS, ops.Gather, ops.DynamicSlice, ops.DynamicUpdateSlice))
         unread = set(instr.operands)
         for point, nesting in points.items():
@@ -169,7 +174,7 @@ class _Grouping:
                 unread.discard(read.operand)
         self._need(unread, group.position)
 
-    def _note(self, group: Group, read: Read, nesting: int) -> None:
+    def _note(self, group: FusionGroup, read: Read, nesting: int) -> None:
         points = self.reads.setdefault(read.operand, {}).setdefault(group, {})
         points[read.point] = max(nesting, points.get(read.point, 0))
 
@@ -188,7 +193,7 @@ def _merged(reads: Reads) -> Reads:
     """Let groups that read a value at the same points become one, which computes it once."""
     if not 1 < len(reads) <= 16:
         return reads
-    survivors: list[Group] = []
+    survivors: list[FusionGroup] = []
     for group in sorted(reads, key=lambda group: -group.position):
         fitting = (x for x in reversed(survivors) if reads[x].keys() == reads[group].keys() and x.can_absorb(group))
         if later := next(fitting, None):

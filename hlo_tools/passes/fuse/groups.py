@@ -1,4 +1,4 @@
-"""The instructions of one kernel, and what else that kernel can take."""
+"""A fusion in the making: its instructions so far, and which others may join it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.passes.fuse.machine import Machine
+from hlo_tools.passes.fuse.estimates import MachineModel
 
 # Where a group reads an instruction, and how many reductions and gathers lie around each read.
 Points = dict[Point, int]
@@ -27,10 +27,10 @@ _SLICING = (ops.Slice, ops.DynamicSlice, ops.Gather, ops.Reshape, ops.Transpose)
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """Positions count instructions in the order of their computation. A group runs at that of its root."""
 
-    machine: Machine
+    machine: MachineModel
     position: int
     point: Point  # where the root is computed
     outputs: list[Instruction]  # the root first
@@ -38,9 +38,9 @@ class Group:
     members: dict[Instruction, int] = field(default_factory=dict)  # with their positions
     rows: dict[Instruction, int] = field(default_factory=dict)  # staged members, with their number of row dimensions
     hero: Instruction | None = None
-    has_folds: bool = False
+    has_reductions: bool = False
     written: Point | None = None  # where a dynamic-update-slice writes
-    absorbed_by: Group | None = None
+    absorbed_by: FusionGroup | None = None
 
     @property
     def root(self) -> Instruction:
@@ -55,11 +55,11 @@ class Group:
             return False
         if any(index.length > _MAX_INDEX_LENGTH for point in points for index in point):
             return False
-        if isinstance(instr.op, REDUCTIONS) and not self._accepts_fold(instr, points):
+        if isinstance(instr.op, REDUCTIONS) and not self._accepts_reduction(instr, points):
             return False
         return not self._reads_what_is_written(instr, points)
 
-    def _accepts_fold(self, instr: Instruction, points: Points) -> bool:
+    def _accepts_reduction(self, instr: Instruction, points: Points) -> bool:
         steps = math.prod(reduction_sizes(instr))
         if self.hero is not None and not isinstance(self.hero.op, ops.DynamicUpdateSlice):
             return False
@@ -69,7 +69,7 @@ class Group:
         return self.size <= self.machine.serial_work or steps <= 64 or self._has_rows(points)
 
     def _has_rows(self, points: Iterable[Point]) -> bool:
-        """A kernel is shared among cores only outside its reductions."""
+        """Whether there are enough rows for the cores, since only the loops outside a reduction run in parallel."""
         return all(evaluations(point) >= self.machine.parallel_rows for point in points)
 
     def _reads_what_is_written(self, instr: Instruction, points: Points) -> bool:
@@ -89,12 +89,12 @@ class Group:
             source = source.operands[0]
         return source in updated
 
-    def accepts_seams(self, instr: Instruction[ops.Concatenate], points: Points) -> bool:
-        """Unless loops can be cut at its seams, a concatenate computes all its operands for each element."""
+    def accepts_concatenate(self, instr: Instruction[ops.Concatenate], points: Points) -> bool:
+        """Unless the loops can be split between its operands, a concatenate computes them all for each element."""
         (d,) = instr.op.dimensions
         if len(instr.operands) <= 2 or all(not point[d].terms for point in points):
             return True
-        return len(self.members) <= 4 and not self.hero and not self.has_folds
+        return len(self.members) <= 4 and not self.hero and not self.has_reductions
 
     def can_store(self, instr: Instruction, points: Points) -> bool:
         """Whether it visits each element of `instr` once, in order, and can write it out on the way."""
@@ -112,15 +112,20 @@ class Group:
         return all(isinstance(member.op, ops.Reshape | ops.Copy) for member in self.members)
 
     def can_be_epilogue(self) -> bool:
-        """An epilogue runs on short pieces of rows, where seams and reductions would be costly."""
-        if self.hero or self.has_folds:
+        """An epilogue runs on short pieces of rows, where concatenates and reductions would be costly."""
+        if self.hero or self.has_reductions:
             return False
         return all(element_cost(member) == 0 or member.op.traits & Trait.ELEMENTWISE for member in self.members)
 
     def row_dims(self, instr: Instruction, points: Points) -> int | None:
         """How many leading indices all the points share, if the rest makes a row that scratch memory can hold."""
         shape = instr.shape
-        if self.hero or not self.has_folds or not isinstance(shape, ArrayShape) or isinstance(instr.op, REDUCTIONS):
+        if (
+            self.hero
+            or not self.has_reductions
+            or not isinstance(shape, ArrayShape)
+            or isinstance(instr.op, REDUCTIONS)
+        ):
             return None
         first, outer, count = next(iter(points)), vars_of(self.point), 0
         while count < shape.rank and first[count].vars <= outer and all(p[count] == first[count] for p in points):
@@ -131,7 +136,7 @@ class Group:
         fits = 8 <= row_size <= self.machine.row_bytes // shape.type.itemsize
         return count if is_once and has_threads and fits else None
 
-    def can_absorb(self, other: Group) -> bool:
+    def can_absorb(self, other: FusionGroup) -> bool:
         """Whether an earlier group over the same points can wait, and run in this one's loops."""
         if other.point is not self.point or other.deadline <= self.position:
             return False
@@ -140,9 +145,9 @@ class Group:
         few_members = len(self.members) + len(other.members) <= _MAX_MEMBERS
         return few_members and len(self.outputs) + len(other.outputs) <= _MAX_OUTPUTS
 
-    def absorb(self, other: Group) -> None:
+    def absorb(self, other: FusionGroup) -> None:
         self.outputs += other.outputs
         self.members |= other.members
-        self.has_folds |= other.has_folds
+        self.has_reductions |= other.has_reductions
         self.deadline = min(self.deadline, other.deadline)
         other.absorbed_by = self

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from hlo_tools.analysis.dataflow import Update
 from hlo_tools.analysis.leaves import array_starts
-from hlo_tools.analysis.liveness import Chain, Liveness, Role, roles
+from hlo_tools.analysis.liveness import Chain, ComputationRole, Liveness, roles
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -39,9 +39,9 @@ def insert_copies(module: Module) -> None:
         known[computation] = live
 
 
-def _protect_updated_values(live: Liveness, role: Role, editor: _Editor) -> None:
+def _protect_updated_values(live: Liveness, role: ComputationRole, editor: _Editor) -> None:
     """An update gets a copy to work on unless the value is ours to overwrite and nothing else will read it."""
-    state = set(live.parameters) if role is Role.BODY else set()
+    state = set(live.parameters) if role is ComputationRole.BODY else set()
     for instr, updates in live.updates.items():
         reads = Counter(live.inputs(instr))
         copied: dict[int, list[Update]] = defaultdict(list)
@@ -59,15 +59,15 @@ def _protect_updated_values(live: Liveness, role: Role, editor: _Editor) -> None
             live.computation.update(instr, operands=operands)
 
 
-def _deliver_results(live: Liveness, role: Role, editor: _Editor) -> None:
+def _deliver_results(live: Liveness, role: ComputationRole, editor: _Editor) -> None:
     """A result is computed in the memory where it must end up if it can be, and is otherwise copied there last."""
-    if role is Role.CONDITION:
+    if role is ComputationRole.CONDITION:
         return
     placed: set[Chain] = set()
     moved: list[int] = []
-    for leaf in live.changing_state() if role is Role.BODY else range(len(live.results)):
+    for leaf in live.changing_state() if role is ComputationRole.BODY else range(len(live.results)):
         chain = live.chain[live.results[leaf]]
-        if role is Role.BODY:
+        if role is ComputationRole.BODY:
             previous = live.chain[live.parameters[leaf]]
             fits = chain is previous or live.may_follow(previous, chain)
         else:
@@ -78,7 +78,7 @@ def _deliver_results(live: Liveness, role: Role, editor: _Editor) -> None:
             moved.append(leaf)
     if moved:
         root = live.computation.root
-        homes = {live.chain[live.parameters[leaf]]: leaf for leaf in moved} if role is Role.BODY else {}
+        homes = {live.chain[live.parameters[leaf]]: leaf for leaf in moved} if role is ComputationRole.BODY else {}
         blocks = {leaf: homes.get(live.chain[live.results[leaf]]) for leaf in moved}
         copies = _copy_in_parallel({leaf: editor.leaf(root, leaf) for leaf in moved}, blocks, editor.copy)
         live.computation.root = editor.with_leaves(root, copies)

@@ -7,8 +7,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from hlo_tools.analysis.dataflow import Dataflow, Value
-from hlo_tools.analysis.liveness import Role, donations, roles
+from hlo_tools.analysis.dataflow import Dataflow, HloValue
+from hlo_tools.analysis.liveness import ComputationRole, donations, roles
 from hlo_tools.ir.graph import Computation, Instruction, post_order, predecessors
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
@@ -23,10 +23,10 @@ def schedule(module: Module) -> None:
     for computation, role in roles(module).items():
         meetings.update(x for x in computation if _meets_others(x, meetings))
         flow = flows[computation] = Dataflow(computation, flows)
-        if role is Role.BODY:
+        if role is ComputationRole.BODY:
             replaced = {leaf: leaf for leaf in flow.changing_state()}
         else:
-            replaced = donations(module, flow) if role is Role.ENTRY else {}
+            replaced = donations(module, flow) if role is ComputationRole.ENTRY else {}
         computation.reorder(_Scheduler(flow, _overwritten(flow, replaced), meetings).run())
     module.is_scheduled = True
 
@@ -38,10 +38,10 @@ def _meets_others(instr: Instruction, meetings: set[Instruction]) -> bool:
     return bool(instr.op.traits & Trait.COLLECTIVE)
 
 
-def _overwritten(flow: Dataflow, replaced: dict[int, int]) -> dict[Instruction, set[Value]]:
+def _overwritten(flow: Dataflow, replaced: dict[int, int]) -> dict[Instruction, set[HloValue]]:
     """What each instruction would like to write over. `replaced` maps results to the parameters that they replace."""
-    found: dict[Instruction, set[Value]] = defaultdict(set)
-    origin: dict[Value, Value] = {}
+    found: dict[Instruction, set[HloValue]] = defaultdict(set)
+    origin: dict[HloValue, HloValue] = {}
     for instr, updates in flow.updates.items():
         for update in updates:
             found[instr].add(update.old)
@@ -61,7 +61,9 @@ class _Scheduler:
     3. its place in a depth-first walk, which finishes one subexpression before it starts another.
     """
 
-    def __init__(self, flow: Dataflow, overwritten: dict[Instruction, set[Value]], meetings: set[Instruction]) -> None:
+    def __init__(
+        self, flow: Dataflow, overwritten: dict[Instruction, set[HloValue]], meetings: set[Instruction]
+    ) -> None:
         self.flow = flow
         self.overwritten = overwritten
         self.results = set(flow.results)
@@ -74,7 +76,7 @@ class _Scheduler:
         self.walk = post_order(starts, self.before.__getitem__)
         self.place = {instr: place for place, instr in enumerate(self.walk)}
         self.waiting = {instr: len(before) for instr, before in self.before.items()}
-        self.writers: dict[Value, list[Instruction]] = defaultdict(list)
+        self.writers: dict[HloValue, list[Instruction]] = defaultdict(list)
         for instr, values in overwritten.items():
             for value in values:
                 self.writers[value].append(instr)
@@ -123,5 +125,5 @@ class _Scheduler:
         freed = [value for value in set(self.flow.inputs(instr)) if len(self.unread[value]) == 1]
         return self._temporary_bytes(self.flow.defined[instr]) - self._temporary_bytes(freed)
 
-    def _temporary_bytes(self, values: Iterable[Value]) -> int:
+    def _temporary_bytes(self, values: Iterable[HloValue]) -> int:
         return sum(value.nbytes for value in values if value.is_computed and value not in self.results)

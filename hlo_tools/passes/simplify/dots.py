@@ -60,25 +60,30 @@ def merge_dots(computation: Computation, *, permit: Permit) -> None:
                     _merge(computation, chosen, side)
 
 
-class _Seam(NamedTuple):
+class _ConcatDimension(NamedTuple):
     """The dimension along which dots are joined: the first free one of the operand that they do not share."""
 
     operand: int
     result: int
 
 
-def _seam(dot: Instruction[ops.Dot], side: int) -> _Seam | None:
+def _concat_dimension(dot: Instruction[ops.Dot], side: int) -> _ConcatDimension | None:
     batch, free, _ = dot_dimensions(dot, side)
-    return _Seam(free[0], dot.array.rank - len(free) if side else len(batch)) if free else None
+    return _ConcatDimension(free[0], dot.array.rank - len(free) if side else len(batch)) if free else None
 
 
 def _merging_key(dot: Instruction[ops.Dot], side: int) -> Hashable | None:
-    """Equal for dots that differ only in operand `side`, whose shapes differ only at the seam."""
+    """Equal for dots that differ only in operand `side`, whose shapes differ only where they are concatenated."""
     is_used = dot.users or (dot.parent is not None and dot is dot.parent.root)
-    if not is_used or dot.has_control_edges or not has_static_shapes(dot) or (seam := _seam(dot, side)) is None:
+    if (
+        not is_used
+        or dot.has_control_edges
+        or not has_static_shapes(dot)
+        or (concat := _concat_dimension(dot, side)) is None
+    ):
         return None
     own = dot.operands[side].array
-    rest = own.permuted(d for d in range(own.rank) if d != seam.operand)
+    rest = own.permuted(d for d in range(own.rank) if d != concat.operand)
     return dot.op, dot.operands[1 - side], rest, dot.array.type, dot.backend_config, dot.frontend_attributes
 
 
@@ -120,18 +125,18 @@ class _Dependencies:
 
 
 def _merge(computation: Computation, dots: list[Instruction], side: int) -> None:
-    first, seam = dots[0], _seam(dots[0], side)
-    assert seam is not None
+    first, concat = dots[0], _concat_dimension(dots[0], side)
+    assert concat is not None
     operands, dims = list(first.operands), list(first.array.dims)
-    operands[side] = Builder(computation, first).concatenate([dot.operands[side] for dot in dots], seam.operand)
-    dims[seam.result] = operands[side].array.dims[seam.operand]
+    operands[side] = Builder(computation, first).concatenate([dot.operands[side] for dot in dots], concat.operand)
+    dims[concat.result] = operands[side].array.dims[concat.operand]
     merged = first.copy(operands)
     merged.shape, merged.sharding = first.array.with_dims(dims), None
     computation.add(merged)
     start = 0
     for dot in dots:
         cuts = [SliceDim(0, size) for size in dims]
-        cuts[seam.result] = SliceDim(start, start := start + dot.array.dims[seam.result])
+        cuts[concat.result] = SliceDim(start, start := start + dot.array.dims[concat.result])
         # In place, so that the slice has the dot's name, layout and sharding.
         computation.update(dot, op=ops.Slice(tuple(cuts)), operands=[merged])
         dot.backend_config = ""

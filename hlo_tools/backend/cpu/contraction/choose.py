@@ -100,7 +100,7 @@ def _register_tiles(rows: int, vectors: int, tile_vectors: int) -> tuple[Registe
 
 
 def _edge_rows(rows: int, tile_rows: int) -> int:
-    """A lower tile for the last rows is quicker than one that overhangs, but is one more microkernel to compile."""
+    """A shorter tile for the last rows is quicker than one that overhangs, but is one more microkernel to compile."""
     rest = rows % tile_rows
     edge = max(round_up(rest, 2), _LEAST_TILE_ROWS)
     is_tolerated = tile_rows - max(rest, _LEAST_TILE_ROWS) <= rows * _TOLERATED_OVERHANG
@@ -206,9 +206,8 @@ def _least_wasteful_extent(size: int, most: int, inner: int, tile: int) -> int:
     rounded = [round_up(n, unit) for n in even if round_up(n, unit) <= most]
 
     def tiles(extent: int) -> int:
-        return ceil_div(size, extent) * (
-            ceil_div(extent * inner, tile) + 1
-        )  # beginning a block costs as much as a tile
+        # Beginning a block costs as much as a tile.
+        return ceil_div(size, extent) * (ceil_div(extent * inner, tile) + 1)
 
     return min([*even, *rounded], key=tiles)
 

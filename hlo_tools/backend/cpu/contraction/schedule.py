@@ -36,9 +36,8 @@ class GemmSchedule(Schedule):
     kind = "gemm"
 
     pmaddwd: bool  # multiply 16-bit integers two at a time, which halves K
-    swap_operands: (
-        bool  # compute the transposed GEMM. Vectors always run along N; the fields below apply after the swap
-    )
+    # Compute the transposed GEMM. Vectors always run along N; the fields below apply after the swap.
+    swap_operands: bool
     # The cache block, in elements: MC, NC and KC.
     m_block: int
     n_block: int

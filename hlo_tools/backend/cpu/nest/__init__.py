@@ -1,7 +1,7 @@
 """A loop nest that computes elements and stores them.
 
 This one nest is the map kernel, the row reduction, the column reduction and the tiled transpose. `schedule` says what
-can be chosen, `choose` holds the heuristics, and `emit` applies a schedule.
+can be chosen, `choose` holds the heuristics, and `emit` applies a schedule. `kernel` makes a whole kernel of a nest.
 """
 
 from __future__ import annotations

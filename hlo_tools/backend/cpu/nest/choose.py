@@ -162,11 +162,12 @@ def _vector_lanes(space: IterationSpace, axis: LoopAxis, repeats: int) -> int:
 
 
 def _tile_size(space: IterationSpace) -> int:
+    """The side of a transpose's square tile."""
     return min(max(space.lanes, 4), MAX_TILE)
 
 
 def _tile_axis(space: IterationSpace, vector: LoopAxis | None) -> LoopAxis | None:
-    """The axis along which those reads are contiguous that would otherwise be gathers."""
+    """The other axis of a transpose: reads that would be gathers along the lanes are contiguous along it."""
     size = _tile_size(space)
     if vector is None or space.trace.outer or vector.size < size or vector.step.runs < _LEAST_TILED_ELEMENTS:
         return None
@@ -209,7 +210,7 @@ def _task_sizes(
 
 
 def _parallel_depth(space: IterationSpace) -> int:
-    """Dividing a loop inside the one that holds a reduction makes every task recompute it. Only a short one may be."""
+    """Splitting below a reduction's loop makes every task recompute it, which is allowed only for a short one."""
     outers = space.trace.outer
     long = [outer for var, outer in outers.items() if var.runs > _MOST_RECOMPUTED_TERMS * most_runs(outer)]
     return min(map(space.depth, long), default=len(space.axes))
@@ -221,12 +222,12 @@ def _parallel_depth(space: IterationSpace) -> int:
 def _splits(space: IterationSpace, vector: LoopAxis | None) -> dict[LoopAxis, tuple[int, ...]]:
     trace, found, copies = space.trace, {}, 1
     for axis in reversed(space.axes):
-        seams = _sign_changes(trace.seams, axis)
-        # Between two seams only one operand of a concatenate is left, so splitting there adds little code.
-        size = len(trace.nodes) / (len(seams) + 1)
+        boundaries = _sign_changes(trace.concat_guards, axis)
+        # Between two boundaries only one operand of a concatenate is left, so splitting there adds little code.
+        size = len(trace.nodes) / (len(boundaries) + 1)
         most_nodes = min(len(trace.nodes) + _SPLIT_NODES, size * (MAX_BODY_COPIES // _MOST_INTERLEAVED))
-        both = seams | _sign_changes(trace.positions, axis) if axis is vector and axis.size >= 64 else seams
-        splits = next((x for x in (both, seams) if copies * (len(x) + 1) * size <= most_nodes), set())
+        both = boundaries | _sign_changes(trace.positions, axis) if axis is vector and axis.size >= 64 else boundaries
+        splits = next((x for x in (both, boundaries) if copies * (len(x) + 1) * size <= most_nodes), set())
         copies *= len(splits) + 1
         found[axis] = tuple(sorted(splits))
     return found
@@ -236,6 +237,6 @@ def _sign_changes(guards: Sequence[Index], axis: LoopAxis) -> set[int]:
     """The positions along the axis at which a guard that depends on nothing else changes its sign."""
     positions = set()
     for guard in guards:
-        if len(axis.variables) == len(guard.terms) == 1 and (factor := guard.terms.get(axis.step)):
-            positions.add(-(guard.constant // factor) if factor > 0 else guard.constant // -factor + 1)
+        if len(axis.variables) == len(guard.terms) == 1 and (coefficient := guard.terms.get(axis.step)):
+            positions.add(-(guard.constant // coefficient) if coefficient > 0 else guard.constant // -coefficient + 1)
     return {position for position in positions if 0 < position < axis.size}

@@ -10,9 +10,9 @@ from typing import Literal
 from hlo_tools.analysis.accesses import staged_row_dims
 from hlo_tools.analysis.fusions import is_hero
 from hlo_tools.analysis.index_maps import REDUCTIONS, reduction_sizes
-from hlo_tools.backend.cpu.tasks import MAX_LANES, MAX_TASKS, require_range
+from hlo_tools.backend.cpu.tasks import MAX_LANES, MAX_TASKS
 from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops
-from hlo_tools.backend.schedules import Schedule, require
+from hlo_tools.backend.schedules import Schedule, require, require_range
 from hlo_tools.ir.graph import Instruction, post_order
 from hlo_tools.ir.sizes import ceil_div
 

@@ -1,4 +1,4 @@
-"""A bottom-up merge sort, for any comparator. Even if that is no order, each pass only permutes the positions."""
+"""A bottom-up merge sort, for any comparator. Even with an inconsistent one, each pass only permutes the positions."""
 
 from __future__ import annotations
 

@@ -22,12 +22,12 @@ from hlo_tools.backend.cpu.sort.routines import (
     sort_entries,
 )
 from hlo_tools.backend.cpu.sort.schedule import SortSchedule
-from hlo_tools.backend.cpu.tasks import MAX_LANES, ParallelLoop, require_range
+from hlo_tools.backend.cpu.tasks import MAX_LANES, ParallelLoop
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.sorting import SortRows, read_key
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
-from hlo_tools.backend.schedules import require
+from hlo_tools.backend.schedules import require, require_range
 
 
 def sort_by_keys(kernel: Kernel, rows: SortRows, keys: Sequence[Key], schedule: SortSchedule) -> None:

@@ -55,7 +55,7 @@ def call_routine(b: PhaseBuilder, build: Callable[[Target], Function], *argument
 
 
 def rank_sort(target: Target) -> Function:
-    """The place of an entry is the number of entries that precede it. Counting those takes no branch."""
+    """The rank of an entry is the number of entries that precede it. Counting those takes no branch."""
     b = LoopBuilder(target, (PTR, PTR, I64))
     entries, spare, count = b.parameters
     vector, places = I64.vector(_RANK_LANES), b.stack(8 * _RANK_LANES)

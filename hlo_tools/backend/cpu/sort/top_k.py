@@ -21,13 +21,13 @@ from hlo_tools.backend.cpu.sort.routines import (
     choose_slice_sorts,
     sort_entries,
 )
-from hlo_tools.backend.cpu.tasks import ParallelLoop, choose_task_size, require_range
+from hlo_tools.backend.cpu.tasks import ParallelLoop, choose_task_size
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.sorting import TopKRows, key_bits
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Type, Value
-from hlo_tools.backend.schedules import Schedule, require
+from hlo_tools.backend.schedules import Schedule, require, require_range
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 

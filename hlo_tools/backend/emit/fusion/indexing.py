@@ -106,19 +106,19 @@ class Indexer:
     def _separated(self, index: Index) -> tuple[list[Value], Index]:
         """The scalar terms, those of outer loops first so that their sum is hoisted, and the vector terms."""
         uniform, varying = [], {}
-        for atom, factor in index.terms.items():
+        for atom, coefficient in index.terms.items():
             if (value := self._atom(atom)).lanes == 1:
-                uniform.append(value * factor)
+                uniform.append(value * coefficient)
             else:
-                varying[atom] = factor
+                varying[atom] = coefficient
         return sorted(uniform, key=lambda term: term.block.depth), Index(varying)
 
     def _vector(self, varying: Index, type: Type) -> Value:
         if (pattern := self._pattern(varying)) is not None:
             return self.b.constant(type.vector(len(pattern)), tuple(pattern))
         total = self.b.constant(type, 0)
-        for atom, factor in varying.terms.items():
-            total += self.b.resize(self._atom(atom), type, signed=True) * factor
+        for atom, coefficient in varying.terms.items():
+            total += self.b.resize(self._atom(atom), type, signed=True) * coefficient
         return total
 
     def _pattern(self, varying: Index) -> Sequence[int] | None:

@@ -60,7 +60,7 @@ class IterationSpace:
             roots, self.stores = body(reshaped(point, sizes, dims))
             self.trace = trace = Trace(roots, is_known)
             self.offsets = [access.offset for access in trace.accesses]
-            indices = [*self.offsets, *self.stores, *trace.positions, *trace.seams]
+            indices = [*self.offsets, *self.stores, *trace.positions, *trace.concat_guards]
             if (finer := _split(variables, indices)) == sizes:
                 break
             sizes = finer
@@ -116,23 +116,23 @@ class IterationSpace:
 
 
 def most_runs(variables: Iterable[Var]) -> int:
-    """How often a value is computed that needs these variables."""
+    """How often a value that depends on these variables is computed."""
     return max((var.runs for var in variables), default=1)
 
 
 def _split(variables: Sequence[Var], indices: Iterable[Index]) -> list[int]:
     """The sizes, with each dimension that a reshape has merged split in two, if that removes a division."""
-    factors: dict[Var, int] = {}
+    periods: dict[Var, int] = {}
     for index in indices:
         for atom in index.terms:
             if isinstance(atom, FloorDiv):
-                for var, factor in atom.dividend.terms.items():
-                    if isinstance(var, Var) and atom.divisor % factor == 0:
-                        period = atom.divisor // abs(factor)
+                for var, coefficient in atom.dividend.terms.items():
+                    if isinstance(var, Var) and atom.divisor % coefficient == 0:
+                        period = atom.divisor // abs(coefficient)
                         if 1 < period < var.size and var.size % period == 0:
-                            factors[var] = period
+                            periods[var] = period
     return [
-        n for var in variables for n in ((var.size // factors[var], factors[var]) if var in factors else (var.size,))
+        n for var in variables for n in ((var.size // periods[var], periods[var]) if var in periods else (var.size,))
     ]
 
 

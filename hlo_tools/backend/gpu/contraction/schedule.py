@@ -118,6 +118,7 @@ def check_gemm(c: Contraction, schedule: GemmSchedule, device: GpuModel) -> None
 
 # Choosing
 
+# The candidates for the M and for the N of a tile.
 _TILE_AXES = (TileAxis(16, 8), TileAxis(16, 4), TileAxis(8, 4), TileAxis(8, 2), TileAxis(8, 1), TileAxis(4, 1))
 
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import GridKernel
-from hlo_tools.backend.gpu.nest.loop_nest import LoopNest, UpdateNest
+from hlo_tools.backend.gpu.nest.loop_nest import FusionNest, UpdateNest
 from hlo_tools.backend.gpu.nest.maps import MapSchedule, choose_map, emit_map
 from hlo_tools.backend.gpu.nest.reductions import ReductionSchedule, choose_reduction, emit_reduction
 from hlo_tools.backend.gpu.nest.split_reductions import SplitReductionSchedule, choose_split, emit_split
@@ -42,19 +42,19 @@ def emit_update(kernel: GridKernel, body: Computation, hero: Instruction, schedu
 
 
 @lru_cache(maxsize=1)
-def _nest_of(body: Computation, version: int, update: Instruction | None, device: GpuModel) -> LoopNest:
+def _nest_of(body: Computation, version: int, update: Instruction | None, device: GpuModel) -> FusionNest:
     """A schedule is applied straight after it is chosen, so the two steps share one analysis."""
-    return UpdateNest(body, update, device.target) if update else LoopNest(body, device.target)
+    return UpdateNest(body, update, device.target) if update else FusionNest(body, device.target)
 
 
-def _choose(nest: LoopNest) -> Schedule:
+def _choose(nest: FusionNest) -> Schedule:
     if nest.size == 0:
         return choose_map(1, has_inner_loops=False)
     cooperative = choose_reduction(nest.space) or choose_transpose(nest)
     return cooperative or choose_map(nest.size, has_inner_loops=bool(nest.space.trace.outer))
 
 
-def _emit(kernel: GridKernel, nest: LoopNest, schedule: Schedule) -> None:
+def _emit(kernel: GridKernel, nest: FusionNest, schedule: Schedule) -> None:
     if nest.size == 0:
         return
     match schedule:

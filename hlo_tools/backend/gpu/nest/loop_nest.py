@@ -36,7 +36,7 @@ class AxisAccesses(NamedTuple):
     accesses: list[Access]
 
 
-class LoopNest:
+class FusionNest:
     """It visits each element of the results. An earlier launch has computed the instruction `precomputed`."""
 
     def __init__(self, body: Computation, target: Target, precomputed: Instruction | None = None) -> None:
@@ -78,7 +78,7 @@ class LoopNest:
         return instr is self._precomputed
 
 
-class UpdateNest(LoopNest):
+class UpdateNest(FusionNest):
     """A dynamic-update-slice in place: it visits only the slice. Fusion lets no start be read from the array."""
 
     def __init__(self, body: Computation, hero: Instruction, target: Target) -> None:

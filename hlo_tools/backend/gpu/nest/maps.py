@@ -10,7 +10,7 @@ from hlo_tools.analysis.affine import Point
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import BLOCK_SIZE, GridBuilder, GridKernel
-from hlo_tools.backend.gpu.nest.loop_nest import LoopNest, strided_loop
+from hlo_tools.backend.gpu.nest.loop_nest import FusionNest, strided_loop
 from hlo_tools.backend.gpu.spaces import indices_at
 from hlo_tools.backend.schedules import Schedule, require_range
 from hlo_tools.ir.sizes import ceil_div, round_up
@@ -33,13 +33,13 @@ def choose_map(size: int, *, has_inner_loops: bool) -> MapSchedule:
     return MapSchedule(min(BLOCK_SIZE, round_up(size, WARP)), elements)
 
 
-def emit_map(kernel: GridKernel, nest: LoopNest, schedule: MapSchedule) -> None:
+def emit_map(kernel: GridKernel, nest: FusionNest, schedule: MapSchedule) -> None:
     with each_point(kernel, nest, schedule) as (e, point):
         nest.store(e, point)
 
 
 @contextmanager
-def each_point(kernel: GridKernel, nest: LoopNest, schedule: MapSchedule) -> Iterator[tuple[Emitter, Point]]:
+def each_point(kernel: GridKernel, nest: FusionNest, schedule: MapSchedule) -> Iterator[tuple[Emitter, Point]]:
     """Add a launch that runs the body of the `with` once for each point of the nest."""
     require_range("elements_per_thread", schedule.elements_per_thread, 1, _MAX_ELEMENTS_PER_THREAD)
     b = GridBuilder(kernel, schedule.block_size)

@@ -16,7 +16,7 @@ from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import BLOCK_SIZE, GridBuilder, GridKernel
-from hlo_tools.backend.gpu.nest.loop_nest import LoopNest, strided_loop
+from hlo_tools.backend.gpu.nest.loop_nest import FusionNest, strided_loop
 from hlo_tools.backend.gpu.nest.thread_groups import ThreadGroup, ThreadLayout
 from hlo_tools.backend.gpu.spaces import delinearized, indices_at, size_of
 from hlo_tools.backend.schedules import Schedule, require, require_power_of_two, require_range
@@ -126,7 +126,7 @@ def _cost(space: IterationSpace, loops: list[_InnerLoop], schedule: ReductionSch
 # Applying
 
 
-def emit_reduction(kernel: GridKernel, nest: LoopNest, schedule: ReductionSchedule) -> None:
+def emit_reduction(kernel: GridKernel, nest: FusionNest, schedule: ReductionSchedule) -> None:
     space, b = nest.space, GridBuilder(kernel, schedule.block_size)
     _check(space, schedule)
     outer, inner = space.axes[: schedule.outer_axes], space.axes[schedule.outer_axes :]

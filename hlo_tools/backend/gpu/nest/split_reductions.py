@@ -19,7 +19,7 @@ from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.reductions import reduction_at
 from hlo_tools.backend.gpu.kernel import BLOCK_SIZE, GridBuilder, GridKernel
-from hlo_tools.backend.gpu.nest.loop_nest import LoopNest
+from hlo_tools.backend.gpu.nest.loop_nest import FusionNest
 from hlo_tools.backend.gpu.nest.maps import MapSchedule, choose_map, each_point
 from hlo_tools.backend.gpu.nest.thread_groups import ThreadGroup
 from hlo_tools.backend.gpu.spaces import delinearized
@@ -61,7 +61,7 @@ def emit_split(kernel: GridKernel, body: Computation, schedule: SplitReductionSc
     b, terms = GridBuilder(kernel, schedule.block_size), math.prod(reduction_sizes(instr))
     require_range("splits", schedule.splits, 1, _MAX_SPLITS)
     require(schedule.splits * b.threads <= terms, f"splits times block_size must not exceed the {terms} terms")
-    nest, partials = LoopNest(body, kernel.target, instr), _PartialResults(kernel, instr, schedule.splits)
+    nest, partials = FusionNest(body, kernel.target, instr), _PartialResults(kernel, instr, schedule.splits)
     partials.compute(b)
     with each_point(kernel, nest, schedule.combine) as (e, point):
         e.bind(instr, lambda at: partials.combined(e, at))

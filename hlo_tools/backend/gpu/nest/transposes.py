@@ -13,7 +13,7 @@ from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE, Array
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import BLOCK_SIZE, GridBuilder, GridKernel
-from hlo_tools.backend.gpu.nest.loop_nest import LoopNest
+from hlo_tools.backend.gpu.nest.loop_nest import FusionNest
 from hlo_tools.backend.gpu.spaces import delinearized
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import Schedule, require, require_range
@@ -35,7 +35,7 @@ class TransposeSchedule(Schedule):
     block_size: int
 
 
-def choose_transpose(nest: LoopNest) -> TransposeSchedule | None:
+def choose_transpose(nest: FusionNest) -> TransposeSchedule | None:
     """None unless tiles would coalesce some reads."""
     axes = nest.space.axes
     if len(axes) < 2 or nest.space.trace.outer or axes[-1].size < _MIN_SIDE or nest.size < _MIN_ELEMENTS:
@@ -53,7 +53,7 @@ def _tiles_that_fit(reads: list[Access]) -> int:
     return min(len(reads), _SHARED_BYTES // (math.prod(_TILE) * widest))
 
 
-def _transposed_reads(nest: LoopNest, axis: int) -> list[Access]:
+def _transposed_reads(nest: FusionNest, axis: int) -> list[Access]:
     """The reads of operands that have a long stride along the last axis, and unit stride along `axis`."""
     variables, _, accesses = nest.by_axis
     return [
@@ -65,7 +65,7 @@ def _transposed_reads(nest: LoopNest, axis: int) -> list[Access]:
     ]
 
 
-def emit_transpose(kernel: GridKernel, nest: LoopNest, schedule: TransposeSchedule) -> None:
+def emit_transpose(kernel: GridKernel, nest: FusionNest, schedule: TransposeSchedule) -> None:
     reads, b = _tiled_reads(nest, schedule), GridBuilder(kernel, schedule.block_size)
     variables, point, _ = nest.by_axis
     across, last = variables[schedule.axis], variables[-1]
@@ -86,7 +86,7 @@ def emit_transpose(kernel: GridKernel, nest: LoopNest, schedule: TransposeSchedu
     b.launch(math.prod(counts))
 
 
-def _tiled_reads(nest: LoopNest, schedule: TransposeSchedule) -> list[Access]:
+def _tiled_reads(nest: FusionNest, schedule: TransposeSchedule) -> list[Access]:
     axes = nest.space.axes
     require(
         len(axes) > 1 and not nest.space.trace.outer, "transpose is for a nest of two axes or more and no reduction"

@@ -1,4 +1,4 @@
-"""MergePath path: merging two sorted runs in parallel, with each thread producing one chunk of the result.
+"""Merge path: merging two sorted runs in parallel, with each thread producing one chunk of the result.
 
 A binary search along a diagonal tells a thread how many records each run gives to the chunks before its own. From there
 it merges serially.
@@ -14,7 +14,7 @@ from hlo_tools.backend.gpu.sort.records import Record, RecordOrder, Records
 from hlo_tools.backend.loop_ir.nodes import I64, Value
 
 
-class Run(NamedTuple):
+class SortedRun(NamedTuple):
     start: Value
     size: Value
 
@@ -26,7 +26,7 @@ class MergePath:
     """
 
     def __init__(
-        self, e: Emitter, order: RecordOrder, records: Records, left: Run, right: Run, chunk_size: int
+        self, e: Emitter, order: RecordOrder, records: Records, left: SortedRun, right: SortedRun, chunk_size: int
     ) -> None:
         self.e, self.b, self.order, self.records, self.left, self.right = e, e.b, order, records, left, right
         self.size, self.chunk_size = left.size + right.size, chunk_size

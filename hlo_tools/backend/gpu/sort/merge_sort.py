@@ -14,7 +14,7 @@ from hlo_tools.analysis.affine import Point, unflattened
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.gpu.kernel import BLOCK_SIZE, SHARED_ALIGNMENT, GridBuilder, GridKernel
-from hlo_tools.backend.gpu.sort.merge_path import MergePath, Run
+from hlo_tools.backend.gpu.sort.merge_path import MergePath, SortedRun
 from hlo_tools.backend.gpu.sort.records import Record, RecordOrder, Records, WorkspaceRecords
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import Schedule, require_power_of_two, require_range
@@ -147,7 +147,7 @@ class _TileSort:
         chunk = self.thread & (b.index(2) << level) - 1
         first, most = (self.thread - chunk) * self.chunk_size, b.op("smin", width, keep)
         source, target = (self.start + (n & 1) * self.half for n in (level, level + 1))
-        left, right = (Run(source + at, _run_size(b, self.size - at, most)) for at in (first, first + width))
+        left, right = (SortedRun(source + at, _run_size(b, self.size - at, most)) for at in (first, first + width))
 
         def put(rank: Value, record: Record) -> None:
             self.records[target + first + rank] = record
@@ -163,7 +163,7 @@ def _merge_runs(tree: _MergeTree, level: int) -> None:
     with b.each_thread(math.prod(dims)) as thread:
         row, pair, chunk = map(e.value, unflattened(e.variable(thread, math.prod(dims)), dims))
         left, right = (
-            Run(tree.start(level, row, run), _run_size(b, tree.length - run * width, min(width, tree.keep)))
+            SortedRun(tree.start(level, row, run), _run_size(b, tree.length - run * width, min(width, tree.keep)))
             for run in (pair * 2, pair * 2 + 1)
         )
         merge = MergePath(e, tree.order, tree.buffers[level % 2].seen_by(b), left, right, tree.schedule.chunk_size)

@@ -115,11 +115,11 @@ def _dot(b: Builder, instr: Instruction[ops.Dot], lhs: Padded, rhs: Padded) -> V
         *(size for d, size in enumerate(left) if d not in lhs_used),
         *(size for d, size in enumerate(right) if d not in rhs_used),
     ]
-    x = _factor(b, lhs, only(left, op.lhs_contracting_dims))
-    return on_padded(b, instr, [x, _factor(b, rhs, only(right, op.rhs_contracting_dims))], sizes)
+    x = _contracted_operand(b, lhs, only(left, op.lhs_contracting_dims))
+    return on_padded(b, instr, [x, _contracted_operand(b, rhs, only(right, op.rhs_contracting_dims))], sizes)
 
 
-def _factor(b: Builder, x: Padded, sizes: Sequence[Size]) -> Instruction:
+def _contracted_operand(b: Builder, x: Padded, sizes: Sequence[Size]) -> Instruction:
     """Zeros beyond the sizes, in a type that has a zero."""
     return filled(b, b.convert(x.data, F32) if x.data.array.type is F8E8M0FNU else x.data, sizes, 0)
 
@@ -137,8 +137,8 @@ def _convolution(b: Builder, instr: Instruction[ops.Convolution], x: Padded, ker
     for source, target, w in zip(labels.input_spatial, labels.output_spatial, op.window, strict=True):
         sizes[target] = (size := x.sizes[source]) and _places(b, size, w)
     rank = len(x.sizes)
-    image = _factor(b, x, [features if d == labels.input_feature else x.sizes[d] for d in range(rank)])
-    weights = _factor(b, kernel, only([features] * rank, [labels.kernel_input]))
+    image = _contracted_operand(b, x, [features if d == labels.input_feature else x.sizes[d] for d in range(rank)])
+    weights = _contracted_operand(b, kernel, only([features] * rank, [labels.kernel_input]))
     return on_padded(b, instr, [image, weights], (sizes[d] for d in range(rank)))
 
 

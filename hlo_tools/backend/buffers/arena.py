@@ -1,4 +1,4 @@
-"""Fitting blocks of memory with known lifetimes into one arena."""
+"""Giving each temporary buffer an offset in the arena, by greedy first fit on their live ranges."""
 
 from __future__ import annotations
 
@@ -14,54 +14,54 @@ from hlo_tools.ir.sizes import round_up
 _ROUND = 4096
 
 
-class Block(NamedTuple):
+class LiveRange(NamedTuple):
     nbytes: int
     first: int  # the first and last time at which it is in use
     last: int
 
 
-def pack(blocks: Sequence[Block], alignment: int) -> tuple[list[int], int]:
-    """An offset for each block, and the size of the arena.
+def pack(ranges: Sequence[LiveRange], alignment: int) -> tuple[list[int], int]:
+    """An offset for each buffer, and the size of the arena.
 
     The largest go first, each to the lowest gap among those that are live with it. That compares every pair, so a long
-    list is taken in rounds, in order of time, and a round sees only those earlier blocks that are still live.
+    list is taken in rounds, in order of time, and a round sees only those earlier buffers that are still live.
     """
-    sizes = [round_up(block.nbytes, alignment) for block in blocks]
+    sizes = [round_up(live.nbytes, alignment) for live in ranges]
     if sum(sizes) >= 2**63:
         raise HloError(f"the temporary arrays take {sum(sizes)} bytes, which no machine can address")
-    offsets = [0] * len(blocks)
-    by_time = sorted((i for i in range(len(blocks)) if sizes[i]), key=lambda i: blocks[i].first)
+    offsets = [0] * len(ranges)
+    by_time = sorted((i for i in range(len(ranges)) if sizes[i]), key=lambda i: ranges[i].first)
     placed: list[int] = []
     for start in range(0, len(by_time), _ROUND):
         batch = by_time[start : start + _ROUND]
-        placed = [i for i in placed if blocks[i].last >= blocks[batch[0]].first]
+        placed = [i for i in placed if ranges[i].last >= ranges[batch[0]].first]
         arena = _Arena(len(placed) + len(batch))
         for i in placed:
-            arena.add(offsets[i], sizes[i], blocks[i])
+            arena.add(offsets[i], sizes[i], ranges[i])
         for i in sorted(batch, key=lambda i: -sizes[i]):
-            offsets[i] = arena.lowest_gap(sizes[i], blocks[i])
-            arena.add(offsets[i], sizes[i], blocks[i])
+            offsets[i] = arena.lowest_gap(sizes[i], ranges[i])
+            arena.add(offsets[i], sizes[i], ranges[i])
         placed += batch
     return offsets, max((offset + size for offset, size in zip(offsets, sizes, strict=True)), default=0)
 
 
 class _Arena:
-    """The blocks that have a place, sorted by offset."""
+    """The buffers that have an offset, sorted by offset."""
 
     def __init__(self, capacity: int) -> None:
         self._offsets: list[int] = []
         self._columns = np.empty((4, capacity), np.int64)  # start, end, first time, last time
 
-    def add(self, offset: int, size: int, block: Block) -> None:
+    def add(self, offset: int, size: int, live: LiveRange) -> None:
         count, at = len(self._offsets), bisect.bisect_right(self._offsets, offset)
         self._offsets.insert(at, offset)
         self._columns[:, at + 1 : count + 1] = self._columns[:, at:count]
-        self._columns[:, at] = offset, offset + size, block.first, block.last
+        self._columns[:, at] = offset, offset + size, live.first, live.last
 
-    def lowest_gap(self, size: int, block: Block) -> int:
+    def lowest_gap(self, size: int, live: LiveRange) -> int:
         starts, ends, firsts, lasts = self._columns[:, : len(self._offsets)]
-        live = (firsts <= block.last) & (lasts >= block.first)
-        starts, filled = starts[live], np.maximum.accumulate(ends[live])
+        overlaps = (firsts <= live.last) & (lasts >= live.first)
+        starts, filled = starts[overlaps], np.maximum.accumulate(ends[overlaps])
         if not len(starts) or starts[0] >= size:
             return 0
         (gaps,) = (starts[1:] - filled[:-1] >= size).nonzero()

@@ -15,7 +15,7 @@ from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 
 
-def choose_map(body: Computation, root: Instruction, target: Target) -> NestSchedule:
+def choose_fusion_nest(body: Computation, root: Instruction, target: Target) -> NestSchedule:
     shapes = [leaf.dims for leaf in root.shape.arrays()]
 
     def loop_body(point: Point) -> LoopBody:
@@ -25,7 +25,7 @@ def choose_map(body: Computation, root: Instruction, target: Target) -> NestSche
     return choose_nest(target, shapes[0], loop_body, parallel=True)
 
 
-def emit_map(kernel: Kernel, body: Computation, root: Instruction, schedule: NestSchedule) -> None:
+def emit_fusion_nest(kernel: Kernel, body: Computation, root: Instruction, schedule: NestSchedule) -> None:
     e = Emitter(PhaseBuilder(kernel))
     results = e.results(body)
     dims = results[0].dims
