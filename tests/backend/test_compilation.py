@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 import hlo_tools
+from hlo_tools.backend.cpu import kernels as cpu_kernels
+from hlo_tools.backend.gpu import kernels as gpu_kernels
+from hlo_tools.backend.kernel_shapes import KernelShapeTable
 from hlo_tools.errors import InternalError
 from hlo_tools.options import Options
 from hlo_tools.passes.pipelines import ORDER, PARTITIONER, PIPELINE, check_order, flattened
@@ -99,3 +102,15 @@ def test_a_program_for_a_gpu_is_finished_code_that_needs_no_compiler():
     data = pickle.dumps((for_gpu, simulated))
     done = subprocess.run([sys.executable, "-c", RUN_SIMULATED], input=data, capture_output=True, check=True)
     assert done.stdout.split() == [b"9.0", b"set()"]
+
+
+def test_a_hero_with_no_kernel_shape_is_named():
+    module = hlo_tools.parse(
+        "ENTRY main { x = f32[40] parameter(0)  ROOT best = (f32[2], s32[2]) topk(x), k=2, largest=true }"
+    )
+    with pytest.raises(InternalError, match="topk is a hero"):
+        KernelShapeTable(None, {}).find(module.entry)
+
+
+def test_every_target_has_a_kernel_shape_for_the_same_heroes():
+    assert cpu_kernels.HERO_KERNELS.keys() == gpu_kernels.HERO_KERNELS.keys()

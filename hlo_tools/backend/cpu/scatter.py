@@ -18,7 +18,6 @@ from hlo_tools.backend.cpu.tasks import (
     TASKS_PER_CORE,
     ParallelLoop,
     choose_task_size,
-    require_range,
     serial_loops,
     vector_loop,
 )
@@ -26,7 +25,7 @@ from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.scatter_windows import ScatterWindows
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
-from hlo_tools.backend.schedules import Schedule, require
+from hlo_tools.backend.schedules import Schedule, require, require_range
 from hlo_tools.backend.target import Target
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction

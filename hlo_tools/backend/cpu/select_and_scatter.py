@@ -17,7 +17,6 @@ from hlo_tools.backend.cpu.tasks import (
     MAX_LANES,
     ParallelLoop,
     choose_task_size,
-    require_range,
     serial_loops,
     vector_loop,
 )
@@ -28,7 +27,7 @@ from hlo_tools.backend.emit.fusion.iteration_space import ElementStore, LoopBody
 from hlo_tools.backend.emit.fusion.select_and_scatter import NO_TAP, SelectionWindow
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
-from hlo_tools.backend.schedules import Schedule, require
+from hlo_tools.backend.schedules import Schedule, require, require_range
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.graph import Computation, Instruction
