@@ -114,7 +114,9 @@ def main(
     if flags["platform"]:
         from hlo_tools.platforms.registry import find
 
-        find(flags["platform"])  # a mistyped name is found before the program under --capture runs
+        find(flags["platform"]).check_options(options)  # before the program under --capture runs
+    if options.schedules and view not in ("memory", "html"):
+        streams.warn(f"--schedules has no effect on the view {view or 'summary'}")
     if flags["top"] == 0:
         flags["top"] = sys.maxsize
     status, path = Status.FINE, words[0] if words else None

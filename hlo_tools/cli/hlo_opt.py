@@ -99,7 +99,7 @@ def main(file: str | None, platform_name: str, output: str, options: Options, **
     if flags["as_json"] and not flags["time_passes"]:
         raise click.UsageError("--json is for --time_passes and the lists; a module as JSON is hlo-dump --json")
     platform.check_options(options)
-    if options.schedules and stage in (*_HLO_STAGES, _PAGE_STAGE):
+    if options.schedules and stage in _HLO_STAGES:
         streams.warn(f"--schedules has no effect on the stage {stage}")
     modules = _load(file, flags["split_input_file"])
     if flags["verify_passes"] and not all(_keeps_results(x, _pipeline(x, platform, stage), options) for x in modules):

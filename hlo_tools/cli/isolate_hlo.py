@@ -69,6 +69,8 @@ def main(file: str | None, named_file: str | None, options: Options, **flags: An
     from hlo_tools import formats
     from hlo_tools.debug.reduction.isolate import find_instructions, isolate, isolate_with_values
 
+    if options.schedules:
+        raise click.UsageError("isolate-hlo compiles nothing, so it cannot use --schedules")
     name, height, output, format = (flags[key] for key in ("instruction_name", "height", "output", "output_format"))
     held = {x.module: x for x in formats.load_all(one_input(file, named_file), selection(flags["inputs"]))}
     for module in held:

@@ -101,11 +101,10 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
     if not options.dumps:  # which may yet make their folder
         for path in filter(None, _output_files(flags)):
             streams.check_writable(path)
+    reference_options = options.without_schedules()
     settings = DifferentialSettings(
         test=_side(platform, options, flags["run_test_hlo_passes"]),
-        reference=_side(reference, options.without_schedules(), flags["run_reference_hlo_passes"])
-        if reference
-        else None,
+        reference=_side(reference, reference_options, flags["run_reference_hlo_passes"]) if reference else None,
         bounds=Bounds(flags["abs_error_bound"], flags["rel_error_bound"]),
         iterations=flags["iterations"],
         zeros=not flags["random_init_input_literals"],

@@ -43,6 +43,8 @@ def test_the_reference_keeps_its_own_schedules(shell):
         (f"{RUN}cpu --ablate", "--ablate makes other fusions"),
         (f"{RUN}cpu --isolate_instructions", "--isolate_instructions makes other fusions"),
         ("hlo-bisect m.hlo", "bisection makes other fusions"),
+        ("isolate-hlo m.hlo --instruction_name=y", "isolate-hlo compiles nothing"),
+        ("hlo-dump m.hlo --platform=interpreter", "platform interpreter has no schedules"),
         ("hlo-opt m.hlo", "platform transforms has no schedules"),
         ("multihost-hlo-runner m.hlo --platform=interpreter", "platform interpreter has no schedules"),
     ],
@@ -51,8 +53,9 @@ def test_schedules_are_refused_where_they_cannot_apply(shell, line, message):
     assert message in shell(f"{line} --schedules=s.json", status=2).stderr
 
 
-def test_a_stage_before_the_schedules_warns(shell):
-    assert "no effect" in shell("hlo-opt m.hlo --platform=cpu --verify_passes --schedules=s.json").stderr
+@pytest.mark.parametrize("command", ["hlo-opt --verify_passes", "hlo-dump --view=cost"])
+def test_output_that_does_not_depend_on_schedules_warns(shell, command):
+    assert "no effect" in shell(f"{command} m.hlo --platform=cpu --schedules=s.json").stderr
 
 
 def test_the_python_api_refuses_too():
