@@ -1,4 +1,4 @@
-"""NanFinding the instruction that made a NaN or an infinity which reaches the output.
+"""Finding the instruction that made a NaN or an infinity which reaches the output.
 
 This is taint tracking: the interpreter runs the module, and each such element carries a tag that says where it was
 made. A tag ends with its element, so one that a `select` masks, a `slice` drops or `exp` makes 0 is never reported.

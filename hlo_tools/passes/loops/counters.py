@@ -23,7 +23,7 @@ _ORDERS = {Direction.LT: operator.lt, Direction.LE: operator.le, Direction.GT: o
 
 @module_pass("while-loop-trip-count-annotator")
 def annotate_trip_counts(module: Module, *, permit: Permit) -> None:
-    """Record a loop's number of steps, and its counter, in its `backend_config`, as XLA does."""
+    """Record a loop's number of iterations, and its counter, in its `backend_config`, as XLA does."""
     visit(module, ops.While, permit, _annotate)
 
 
@@ -41,7 +41,7 @@ def _annotate(loop: Loop, claim: Claim) -> None:
 
 
 def fold_counter_comparisons(loop: Loop, claim: Claim) -> None:
-    """Decide comparisons that come out alike at every step, such as the `i < 0` that JAX puts before each index."""
+    """Decide comparisons that are the same in every iteration, such as the `i < 0` that JAX puts before each index."""
     if _decided_comparisons(loop) and claim("fold_counter_comparison"):
         for instr, answer in _decided_comparisons(loop).items():  # the claim may have brought a new body
             loop.op.body.replace(instr, Builder(loop.op.body, instr).constant(PRED, answer))

@@ -1,4 +1,4 @@
-"""Computing before a loop what would come out the same at each of its steps."""
+"""Computing before a loop what would come out the same in each of its iterations."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ANCHORED = (ops.Domain, ops.AddDependency, ops.CopyStart, ops.AsyncStart, ops.A
 
 @module_pass("while-loop-invariant-code-motion")
 def hoist_invariants(module: Module, *, permit: Permit) -> None:
-    """Move out of a loop the work that is the same at each step, unless storing its result would cost more."""
+    """Move out of a loop the work that is the same in each iteration, unless storing its result would cost more."""
     visit(module, ops.While, permit, _hoist)
 
 

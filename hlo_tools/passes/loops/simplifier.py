@@ -24,7 +24,7 @@ from hlo_tools.passes.simplify.tuples import simplify_tuples
 
 @module_pass("simplify-while-loops")
 def simplify_loops(module: Module, *, permit: Permit) -> None:
-    """Remove loops of no or one step; flatten a loop's state, and drop what is constant, repeated or unused in it."""
+    """Remove loops that do not repeat; flatten a loop's state, and drop what is constant, repeated or unused in it."""
     visit(
         module,
         ops.While,
@@ -80,7 +80,7 @@ def _nest(b: Builder, shape: Shape, leaves: Iterator[Instruction]) -> Instructio
 
 
 def _merge_equal_slots(loop: Loop, claim: Claim) -> None:
-    """Read only the first of several slots that are equal at every step, which leaves the others unused."""
+    """Read only the first of several slots that are equal in every iteration, which leaves the others unused."""
     if not state.has_slots(loop):
         return
     first = _first_equal_slots(loop)
@@ -90,7 +90,7 @@ def _merge_equal_slots(loop: Loop, claim: Claim) -> None:
 
 
 def _first_equal_slots(loop: Loop) -> list[int]:
-    """By induction: suppose that slots which start equal stay so, and split them until one step bears that out."""
+    """By induction: suppose that slots which start equal stay so, and split them until one iteration bears that out."""
     initial, following = state.written_parts(loop.operands[0]), state.written_parts(loop.op.body.root)
     if not initial or not following:
         return []
@@ -151,7 +151,7 @@ def _drop_unused_slots(loop: Loop, claim: Claim) -> None:
 
 
 def _slots_needed(loop: Loop, wanted: set[int]) -> set[int]:
-    """The slots on which the wanted ones, the condition and the side effects depend, over any number of steps."""
+    """The slots on which the wanted ones, the condition and the side effects depend, over any number of iterations."""
     in_condition, in_body, _ = state.holders(loop)
     body, every = loop.op.body, set(range(len(state.slot_shapes(loop))))
     if is_used_whole(in_condition):

@@ -63,7 +63,7 @@ def substitute(places: Sequence[Instruction], stand_ins: Mapping[int, StandIn]) 
 
 
 def add_slots(loop: Loop, initial: Sequence[Instruction], following: Sequence[Instruction] | None = None) -> range:
-    """Widen the state, and give the new slots. Without `following` values for the next step they are invariant."""
+    """Widen the state, and give the new slots. Without `following` values for the next iteration they are invariant."""
     for holder in holders(loop):
         callers.take_apart(holder)
     body, first = loop.op.body, len(slot_shapes(loop))

@@ -1,4 +1,4 @@
-"""Replacing a loop by one copy of its body for each step."""
+"""Replacing a loop by one copy of its body for each iteration."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ _KERNEL_SIZE = 40  # what an op that needs a kernel of its own counts as, in ele
 def unroll_loops(
     module: Module, *, permit: Permit, max_trips: int = 8, max_size: int = 300, min_elements: int = 0
 ) -> None:
-    """Unroll loops of at most `max_trips` steps, if the copies come to at most `max_size` instructions.
+    """Unroll loops of at most `max_trips` iterations, if the copies come to at most `max_size` instructions.
 
-    With `min_elements`, only those whose body computes an array that large, so that fusing the steps saves traffic.
+    With `min_elements`, only those whose body computes an array that large, so that fusing them saves traffic.
     """
 
     def unroll_if_small(loop: Loop, claim: Claim) -> None:

@@ -1,7 +1,7 @@
 """Packing a loop's weights once, before it.
 
 A dot of a few rows with a large matrix spends as long fetching the matrix as multiplying by it. If the matrix is the
-same at each step of a loop, it can be stored as panels of a few columns, which the kernel then reads as one stream.
+same in each iteration, it can be stored as panels of a few columns, which the kernel then reads as one stream.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import Permit, module_pass
 
 _LEAST_TRIPS = 4
-_MOST_ROWS = 48  # with more, packing at each step is a small part of the work
+_MOST_ROWS = 48  # with more, packing in each iteration is a small part of the work
 _LEAST_COLUMNS = 64
 _LEAST_BYTES = 1 << 16  # a smaller matrix stays in the cache in any form
 _MOST_BYTES = 1 << 24
@@ -35,7 +35,7 @@ _VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Convert)
 
 @module_pass("while-loop-weight-packing")
 def pack_weights(module: Module, *, permit: Permit) -> None:
-    """Store as panels, before a loop, each large matrix by which its steps multiply a few rows."""
+    """Store as panels, before a loop, each large matrix by which its iterations multiply a few rows."""
     visit(module, ops.While, permit, _pack)
 
 

@@ -19,22 +19,22 @@ from hlo_tools.passes.registry import module_pass
 def schedule(module: Module) -> None:
     """Order the instructions for a low peak of memory, with the readers of an array ahead of its update."""
     flows: dict[Computation, Dataflow] = {}
-    meetings: set[Instruction] = set()  # the collectives, and whatever calls one
+    communicating: set[Instruction] = set()  # the collectives, and whatever calls one
     for computation, role in roles(module).items():
-        meetings.update(x for x in computation if _meets_others(x, meetings))
+        communicating.update(x for x in computation if _communicates(x, communicating))
         flow = flows[computation] = Dataflow(computation, flows)
         if role is ComputationRole.BODY:
             replaced = {leaf: leaf for leaf in flow.changing_state()}
         else:
             replaced = donations(module, flow) if role is ComputationRole.ENTRY else {}
-        computation.reorder(_Scheduler(flow, _overwritten(flow, replaced), meetings).run())
+        computation.reorder(_Scheduler(flow, _overwritten(flow, replaced), communicating).run())
     module.is_scheduled = True
 
 
-def _meets_others(instr: Instruction, meetings: set[Instruction]) -> bool:
+def _communicates(instr: Instruction, communicating: set[Instruction]) -> bool:
     """Such instructions keep their order, as side effects do: a device in another branch may count on it."""
-    if instr.op.traits & Trait.CONTROL_FLOW and meetings:
-        return not all(meetings.isdisjoint(callee) for callee in instr.op.callees)
+    if instr.op.traits & Trait.CONTROL_FLOW and communicating:
+        return not all(communicating.isdisjoint(callee) for callee in instr.op.callees)
     return bool(instr.op.traits & Trait.COLLECTIVE)
 
 
@@ -62,14 +62,14 @@ class _Scheduler:
     """
 
     def __init__(
-        self, flow: Dataflow, overwritten: dict[Instruction, set[HloValue]], meetings: set[Instruction]
+        self, flow: Dataflow, overwritten: dict[Instruction, set[HloValue]], communicating: set[Instruction]
     ) -> None:
         self.flow = flow
         self.overwritten = overwritten
         self.results = set(flow.results)
         self.unread = {value: dict(value.readers) for value in flow.values()}
         self.before = {instr: dict.fromkeys(predecessors(instr)) for instr in flow.order}
-        effects = [instr for instr in flow.order if instr in meetings or instr.has_side_effect]
+        effects = [instr for instr in flow.order if instr in communicating or instr.has_side_effect]
         for earlier, later in itertools.pairwise(effects):
             self.before[later][earlier] = None
         starts = [*flow.computation.parameters, *effects, flow.computation.root, *flow.order]
