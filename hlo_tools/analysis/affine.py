@@ -76,6 +76,7 @@ class Lookup:
 
 
 Atom = Var | FloorDiv | Lookup
+_NO_VARS: frozenset[Var] = frozenset()
 
 
 class Index:
@@ -87,14 +88,17 @@ class Index:
         """`bounds` are for what the caller knows beyond the bounds of each atom."""
         self.terms, self.constant = terms, constant
         low = high = constant
-        self.vars: frozenset[Var] = frozenset()
-        self.length = 0  # the number of its atoms, nested ones included
+        variables, length = _NO_VARS, 0
         for atom, coefficient in terms.items():
             low += coefficient * (atom.low if coefficient > 0 else atom.high)
             high += coefficient * (atom.high if coefficient > 0 else atom.low)
-            self.vars |= atom.vars
-            self.length += atom.length
-        self.low, self.high = (max(low, bounds[0]), min(high, bounds[1])) if bounds else (low, high)
+            variables = variables | atom.vars if variables else atom.vars
+            length += atom.length
+        if bounds:  # `max` and `min` are slower, and a compilation makes thousands of indices
+            low, high = low if low > bounds[0] else bounds[0], high if high < bounds[1] else bounds[1]
+        self.low, self.high = low, high
+        self.vars: frozenset[Var] = variables
+        self.length: int = length  # the number of its atoms, nested ones included
         self._hash = hash((frozenset(terms.items()), constant))
 
     def __hash__(self) -> int:

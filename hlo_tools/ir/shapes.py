@@ -76,6 +76,8 @@ class Shape:
 
     def arrays(self) -> list[ArrayShape]:
         """The array leaves, depth first: what flat argument and result lists hold."""
+        if isinstance(self, ArrayShape):
+            return [self]
         return [leaf for _, leaf in self.leaves() if isinstance(leaf, ArrayShape)]
 
     def map_arrays(self, change: Callable[[ArrayShape], Shape]) -> Shape:

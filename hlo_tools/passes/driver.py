@@ -75,7 +75,8 @@ class _Driver:
     def run(self, step: PassSpec, settled: _Versions, disabled: bool = False) -> bool:
         """Whether the step changed anything. `settled` has the versions at which it last left each computation."""
         entry = step.entry
-        disabled |= self.options.xla_disable_all_hlo_passes or not self.disabled.isdisjoint(spellings(entry))
+        is_named = bool(self.disabled) and not self.disabled.isdisjoint(spellings(entry))
+        disabled |= self.options.xla_disable_all_hlo_passes or is_named
         if isinstance(entry, Pipeline):
             return self._run_all(entry, disabled)
         if disabled and not entry.required:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from hlo_tools.ir import ops
@@ -11,6 +12,7 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import UNBOUNDED, Shape
 
 
+@lru_cache(maxsize=4096)
 def is_static(shape: Shape) -> bool:
     return not any(array.dynamic or UNBOUNDED in array.dims for array in shape.arrays())
 

@@ -131,8 +131,9 @@ def pass_names(value_preserving: bool = False) -> list[str]:
 def find_pass(name: str) -> Pass | Pipeline:
     # The commonest passes come first, so that a short run need not import those of the backends.
     for package in (".pipelines", ".simplify.algebraic", ".simplify", ""):
-        if (entry := _TABLE.get(canonical(name))) is None or _plugin_of(entry):
-            _import_passes(f"hlo_tools.passes{package}")
+        if (entry := _TABLE.get(canonical(name))) is not None and not _plugin_of(entry):
+            return entry
+        _import_passes(f"hlo_tools.passes{package}")
     if (entry := _TABLE.get(canonical(name))) is None:
         names = [known.name if canonical(known.name) == key else key for key, known in _TABLE.items()]
         raise HloError(f"unknown pass {name!r}", hint=nearest_hint(name, names))

@@ -43,7 +43,7 @@ def _has_16_bit_floats(function: Function) -> bool:
             parts += (statement.result, *statement.op)
         else:
             parts += statement.results if isinstance(statement, ControlFlow) else statement
-    types = {x.type if isinstance(x, Value) else x for x in parts if isinstance(x, (Value, Type))}
+    types = {x.type if isinstance(x, Value) else x for x in set(parts) if isinstance(x, (Value, Type))}
     return any(type.is_16_bit_float for type in types)
 
 
