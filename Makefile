@@ -32,10 +32,13 @@ demo: $(VENV)/.has-base
 	$(BIN)/isolate-hlo --input=$(DEMO) --instruction_name=dot_general.8 --output=- | $(BIN)/run-hlo-module --platform=cpu -
 	$(BIN)/run-hlo-module --platform=cpu testdata/sharded/tensor_parallel_step_shardy.hlo
 
+# Many tests start Python. Under PYTHONDONTWRITEBYTECODE, each would compile the package again.
 test: $(VENV)/.has-dev
+	$(BIN)/python -m compileall -q hlo_tools
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python $(TEST)
 
 test-newest-jax: newest-jax
+	$(NEWEST_VENV)/bin/python -m compileall -q hlo_tools
 	OPENBLAS_NUM_THREADS=1 $(NEWEST_VENV)/bin/python $(TEST) -m jax
 
 newest-jax: $(NEWEST_VENV)/.installed
