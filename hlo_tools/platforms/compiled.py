@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, cast
 
 from hlo_tools.analysis.devices import communicates, is_sharded
 from hlo_tools.backend.gc_tuning import tuned_for_compiling
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from hlo_tools.backend.stages import Lowered
     from hlo_tools.passes.driver import Observer
     from hlo_tools.platforms.dumps.files import Dump
+    from hlo_tools.runtime.host_driven import HostDrivenExecutor
 
 RunPasses = Callable[[Module], Module]
 
@@ -114,6 +115,7 @@ class _ProgramExecutable(Executable):
     def __init__(self, module: Module, program: Program[Any], executor: Executor) -> None:
         super().__init__(module)
         self._executor, self.temp_bytes, self.remarks = executor, executor.temp_bytes, tuple(program.remarks)
+        self.device_executor = cast("HostDrivenExecutor", executor) if hasattr(executor, "enqueue") else None
         if program.shardings:
             from hlo_tools.formats.text.shardings import read_sharding
 

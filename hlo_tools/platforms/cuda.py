@@ -14,6 +14,7 @@ from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
 from hlo_tools.platforms.platform import Platform
 from hlo_tools.runtime.cuda.code import PtxCode, SimulatorCode
 from hlo_tools.runtime.host_driven import HostDrivenExecutor
+from hlo_tools.runtime.memory import Memory
 from hlo_tools.runtime.program import Program
 
 _STAGES = ("loops", "llvm-before-optimizations", "llvm", "llvm-after-optimizations", "ptx")
@@ -34,8 +35,18 @@ class _CudaPlatform(CompiledPlatform):
         device_of(options)
         return options
 
+    def device_memory(self, options: Options) -> Memory:
+        from hlo_tools.runtime.cuda.simulator import shared_simulator
+
+        return shared_simulator(device_of(options).memory_bytes)
+
 
 class _HardwarePlatform(_CudaPlatform):
+    def device_memory(self, options: Options) -> Memory:
+        from hlo_tools.runtime.cuda.gpu import shared_gpu
+
+        return shared_gpu()
+
     def for_running(self, options: Options) -> Options:
         """Unless the user names a device, code is for the GPU that is there."""
         from hlo_tools.runtime.cuda.gpu import gpu_architecture

@@ -18,6 +18,7 @@ from hlo_tools.runtime.feeds import Feeds
 
 if TYPE_CHECKING:
     from hlo_tools.runtime.distributed.transport import Transport
+    from hlo_tools.runtime.host_driven import HostDrivenExecutor
 
 
 class Executable(abc.ABC):
@@ -29,6 +30,7 @@ class Executable(abc.ABC):
     temp_bytes: int = 0  # on each device
     remarks: tuple[str, ...] = ()  # what a user should know about how the module was compiled
     partitioning: Partitioning | None = None  # if the platform has made a program for each device of a global one
+    device_executor: HostDrivenExecutor | None = None  # if it can also run on buffers that stay on a device
 
     def __init__(self, module: Module) -> None:
         self._name = module.name

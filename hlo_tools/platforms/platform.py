@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from hlo_tools.passes.driver import Observer
     from hlo_tools.platforms.dumps.files import Dump
     from hlo_tools.platforms.selection import PlatformPipeline
+    from hlo_tools.runtime.memory import Memory
 
 Stage = Callable[[Module, Options], str]
 _LARGEST_GRID = 1 << 17  # compiling takes time and memory for each device
@@ -164,6 +165,10 @@ class Platform:
         if options.schedules and "schedules" not in self.stages:
             hint = "cpu, cuda and cuda-sim have them"
             raise HloError(f"platform {self.name} has no schedules, so it cannot use {options.schedules}", hint=hint)
+
+    def device_memory(self, options: Options) -> Memory | None:
+        """Where buffers can stay between runs, if that is not the host: the `memory` of each `device_executor`."""
+        return None
 
     def for_running(self, options: Options) -> Options:
         """The options, completed from the hardware. Raises HloError if this machine cannot run the platform."""

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.sizes import round_up
 from hlo_tools.ir.types import PRED, S32, Array, ElementType
+from hlo_tools.runtime.device_buffer import DeviceBuffer
 from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.host.functions import HostFunction
@@ -21,57 +21,54 @@ from hlo_tools.runtime.program import COPY, FINISHED, Action, Program, Space
 Launcher = Callable[[list[int], int], None]
 
 
-class _DeviceAllocation:
-    """Device memory, which is freed once nothing refers to this."""
-
-    def __init__(self, driver: Memory, nbytes: int) -> None:
-        self.address = driver.allocate(nbytes)
-        weakref.finalize(self, driver.free, self.address).atexit = False  # by then the driver may have shut down
-
-
-class _DeviceFrame(NamedTuple):
-    """The memory of one run at a time, and the addresses in it."""
-
-    memory: _DeviceAllocation
-    table: list[int]
-    arguments: list[int]
-    results: list[int]
-
-
 class HostDrivenExecutor:
-    """Constants lie in one allocation. Each frame has another: the arena, then the arguments and the results."""
+    """Constants lie in one buffer. Each run has an arena, and a buffer for each argument and result."""
 
     def __init__(self, program: Program[Any], driver: Memory, launchers: Mapping[str, Launcher]) -> None:
-        self._name, self._steps, self._table = program.name, program.steps, program.table
-        self._driver, self._launchers, self._result_shapes = driver, launchers, program.results
+        self.program, self.memory = program, driver
+        self._steps, self._driver, self._launchers = program.steps, driver, launchers
         self._host_functions = [(HostFunction(call.instr), call.slot) for call in program.host_calls]
         self._constant_offsets, constant_bytes = _end_to_end(map(len, program.constants), 0)
-        self._constants = _DeviceAllocation(driver, constant_bytes)
+        self._constants = DeviceBuffer(driver, constant_bytes)
         for offset, data in zip(self._constant_offsets, program.constants, strict=True):
             driver.upload(self._constants.address + offset, np.frombuffer(data, np.uint8))
-        self._argument_offsets, end = _end_to_end(program.argument_bytes, program.arena_bytes)
-        # The device has its own copy of each argument, so a result may always overwrite the argument it aliases.
-        donors = program.donations
-        sizes = [shape.nbytes * (donor is None) for shape, donor in zip(program.results, donors, strict=True)]
-        own, self._frame_bytes = _end_to_end(sizes, end)
-        self._result_offsets = [
-            at if x is None else self._argument_offsets[x] for at, x in zip(own, donors, strict=True)
-        ]
-        self._idle_frames: list[_DeviceFrame] = []
         self.temp_bytes = program.arena_bytes + program.scratch_bytes
 
     def run(self, args: list[Array], donate: bool, feeds: Feeds | None) -> list[Array]:
         return self.run_on(Device(), args, feeds or Feeds())
 
     def run_on(self, device: Device, args: list[Array], feeds: Feeds) -> list[Array]:
-        require_memory(total_bytes(self._result_shapes), f"the results of {self._name}")
-        frame = self._take_frame()
-        for address, array in zip(frame.arguments, args, strict=True):
-            self._driver.upload(address, array)
-        self._run_steps(frame.table, feeds, device)
-        self._driver.synchronize()
-        results = self._download(self._result_shapes, frame.results)
-        self._idle_frames.append(frame)
+        shapes = self.program.results
+        require_memory(total_bytes(shapes), f"the results of {self.program.name}")
+        # The device has its own copy of each argument, so a result may always overwrite the argument it aliases.
+        results = self.enqueue([DeviceBuffer.holding(self.memory, x) for x in args], range(len(args)), feeds, device)
+        self.memory.synchronize()
+        return [buffer.read(shape) for buffer, shape in zip(results, shapes, strict=True)]
+
+    def enqueue(
+        self,
+        args: Sequence[DeviceBuffer],
+        donated: Container[int] = (),
+        feeds: Feeds | None = None,
+        device: Device | None = None,
+    ) -> list[DeviceBuffer]:
+        """Start a run on buffers in `memory`, and wait for the device only where a step needs to.
+
+        An argument whose number is in `donated` may be overwritten, and come back as a result.
+        """
+        results = [
+            args[donor] if donor is not None and donor in donated else DeviceBuffer(self.memory, shape.nbytes)
+            for shape, donor in zip(self.program.results, self.program.donations, strict=True)
+        ]
+        arena = DeviceBuffer(self.memory, self.program.arena_bytes)
+        listed = {
+            Space.CONSTANT: [self._constants.address + offset for offset in self._constant_offsets],
+            Space.ARGUMENT: [x.address for x in args],
+            Space.RESULT: [x.address for x in results],
+        }
+        bases = {Space.NUMBER: 0, Space.ARENA: arena.address}
+        table = [listed[space][at] if space in listed else bases[space] + at for space, at in self.program.table]
+        self._run_steps(table, feeds or Feeds(), device or Device())
         return results
 
     def _run_steps(self, table: list[int], feeds: Feeds, device: Device) -> None:
@@ -121,20 +118,6 @@ class HostDrivenExecutor:
         for array, address in zip(arrays, addresses, strict=True):
             self._driver.download(array, address)
         return arrays
-
-    def _take_frame(self) -> _DeviceFrame:
-        try:
-            return self._idle_frames.pop()
-        except IndexError:
-            memory = _DeviceAllocation(self._driver, self._frame_bytes)
-        listed = {
-            Space.CONSTANT: [self._constants.address + offset for offset in self._constant_offsets],
-            Space.ARGUMENT: [memory.address + offset for offset in self._argument_offsets],
-            Space.RESULT: [memory.address + offset for offset in self._result_offsets],
-        }
-        bases = {Space.NUMBER: 0, Space.ARENA: memory.address}
-        table = [listed[space][at] if space in listed else bases[space] + at for space, at in self._table]
-        return _DeviceFrame(memory, table, listed[Space.ARGUMENT], listed[Space.RESULT])
 
 
 def _end_to_end(sizes: Iterable[int], end: int) -> tuple[list[int], int]:

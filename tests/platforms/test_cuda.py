@@ -21,6 +21,7 @@ from hlo_tools.platforms.cuda import PLATFORM, SIMULATED
 from hlo_tools.platforms.isolation.remote import guarded
 from hlo_tools.runtime.cuda import gpu
 from hlo_tools.runtime.cuda.simulator import Simulator
+from hlo_tools.runtime.device_buffer import DeviceBuffer
 from tests.backend.backends import on_driver
 from tests.generators.loops import random_loops
 
@@ -101,21 +102,22 @@ def test_what_is_no_kernel(name):
         np.testing.assert_array_equal(x, y, strict=True)
 
 
-def test_arrays_stay_in_one_arena_that_is_reused_and_freed():
+def test_buffers_stay_on_the_device_from_one_program_to_the_next(loop):
+    memory, shape = SIMULATED.device_memory(Options()), loop.device_executor.program.results[0]
+    two, x = (DeviceBuffer.holding(memory, np.asarray(array)) for array in (np.int32(2), X))
+    (y,) = loop.device_executor.enqueue([two, x])
+    (z,) = simulated(SWITCH).device_executor.enqueue([two, y])
+    np.testing.assert_array_equal([buffer.read(shape) for buffer in (x, y, z)], [X, X * 4, X * X * 16])
+    assert loop.device_executor.enqueue([two, x], donated=[1]) == [x]
+    np.testing.assert_array_equal(x.read(shape), X * 4)
+
+
+def test_all_memory_is_freed():
     driver = Counting()
-    executable = on_driver(SIMULATED.optimize(hlo_tools.parse(LOOP), Options()), GpuModel(), driver)
-    executable.run([np.int32(1), X])
-    assert driver.calls["allocate"] == 2  # and the constants
-    before = driver.calls.copy()
-    executable.run([np.int32(9), X])
-    moved = driver.calls - before
-    assert (moved["allocate"], moved["upload"], moved["download"]) == (0, 2, 10 + 1)  # each predicate, and the result
-    freed = []
-    driver = Counting()
-    driver.free = freed.append
-    on_driver(SIMULATED.optimize(hlo_tools.parse(LOOP), Options()), GpuModel(), driver).run([np.int32(1), X])
+    on_driver(SIMULATED.optimize(hlo_tools.parse(LOOP), Options()), GpuModel(), driver).run([np.int32(9), X])
     gc.collect()
-    assert len(freed) == 2
+    assert driver.calls["allocate"] == driver.calls["free"] > 0
+    assert (driver.calls["upload"], driver.calls["download"]) == (2, 10 + 1)  # each predicate, and the result
 
 
 def test_a_sharded_module_runs():

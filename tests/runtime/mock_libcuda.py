@@ -41,6 +41,7 @@ SIGNATURES = {
     "cuCtxSynchronize": [],
     "cuModuleLoadDataEx": [_WORDS, c_char_p, c_uint, POINTER(c_int), _WORDS],
     "cuModuleGetFunction": [_WORDS, c_void_p, c_char_p],
+    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuModuleUnload": [c_void_p],
     "cuMemAlloc": [_WORDS, c_size_t],
     "cuMemFree": [c_uint64],
@@ -133,6 +134,9 @@ class MockCuda:
         function[0] = len(self.functions)
         self.functions.append((module, name.decode()))
 
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute == 8
+
     def cuModuleUnload(self, module):
         del self.modules[module]
 
@@ -158,7 +162,8 @@ class MockCuda:
         *sizes, shared_bytes, stream, parameters, extra = rest
         module, name = self.functions[function]
         launch, entry = (table[name] for table in self.modules[module])
-        assert sizes == [launch.blocks, 1, 1, launch.threads, 1, 1] and not (shared_bytes or stream or extra)
+        assert sizes == [launch.blocks, 1, 1, launch.threads, 1, 1] and not (stream or extra)
+        assert shared_bytes == launch.config.dynamic_shared_bytes
         count = len(launch.function.parameters)
         if f"{name}_param_{count - 1}" in self.texts[module - 1]:
             entry.launch([parameters[i][0] for i in range(count)])

@@ -55,6 +55,7 @@ def test_on_a_real_gpu():
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     gpu._cuda.cache_clear()
+    gpu.shared_gpu.cache_clear()
     with pytest.raises(HloError, match=r"\A.*hlo_tools\[cuda\].*cuda-sim.*\Z"):
         check_module()
 
@@ -88,10 +89,13 @@ def use_mock(mock):
         ({"cuMemcpyDtoH": mock_libcuda.ILLEGAL_ADDRESS}, InternalError, "gave CUDA_ERROR_ILLEGAL_ADDRESS"),
         ({"compiler": True}, InternalError, "INVALID_PTX\nline 3: no such register$"),
     ):
+        gc.collect()
+        gpu.shared_gpu().trim()
         mock.failures = failures
         with pytest.raises(kind, match=message):
             check_module()
     gc.collect()
+    gpu.shared_gpu().trim()
     assert not mock.allocations and not mock.modules and not any(mock.contexts.values())
 
 

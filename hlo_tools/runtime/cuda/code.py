@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+MAX_STATIC_SHARED_BYTES = 49152  # PTX can declare no more; a kernel that needs more gets all of it at its launch
+
 
 class LaunchConfig(NamedTuple):
     blocks: int
@@ -12,6 +14,10 @@ class LaunchConfig(NamedTuple):
     shared_bytes: int  # of a block
     arity: int  # the number of buffer addresses that the kernel takes
     takes_table: bool  # in PTX they are too many for parameters, so the kernel takes the address of an array of them
+
+    @property
+    def dynamic_shared_bytes(self) -> int:
+        return self.shared_bytes if self.shared_bytes > MAX_STATIC_SHARED_BYTES else 0
 
 
 class PtxCode(NamedTuple):

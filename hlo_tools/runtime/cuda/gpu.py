@@ -90,7 +90,7 @@ def gpu_architecture() -> tuple[int, int]:
 
 
 def load_on_gpu(program: Program[PtxCode]) -> HostDrivenExecutor:
-    return load_on(GpuDriver(), program)
+    return load_on(shared_gpu(), program)
 
 
 def _check_architecture(arch: str) -> None:
@@ -104,6 +104,8 @@ def _check_architecture(arch: str) -> None:
 class GpuDriver:
     def __init__(self) -> None:
         self._cuda = _cuda()
+        self._sizes: dict[int, int] = {}
+        self._idle: dict[int, list[int]] = {}
 
     def load(self, code: PtxCode) -> dict[str, LoadedKernel]:
         _check_architecture(code.arch)
@@ -117,10 +119,26 @@ class GpuDriver:
         return kernels
 
     def allocate(self, nbytes: int) -> int:
-        return int(self._cuda.in_context("cuMemAlloc", max(nbytes, 1)))  # 0 is an error
+        with contextlib.suppress(KeyError, IndexError):
+            return self._idle[nbytes].pop()
+        try:
+            address = int(self._cuda.in_context("cuMemAlloc", max(nbytes, 1)))  # 0 is an error
+        except HloError:
+            if not any(self._idle.values()):
+                raise
+            self.trim()
+            return self.allocate(nbytes)
+        self._sizes[address] = nbytes
+        return address
+
+    def trim(self) -> None:
+        """Give idle memory back to the driver."""
+        while self._idle:
+            for address in self._idle.popitem()[1]:
+                self._cuda.release("cuMemFree", address)
 
     def free(self, address: int) -> None:
-        self._cuda.release("cuMemFree", address)
+        self._idle.setdefault(self._sizes[address], []).append(address)
 
     def upload(self, address: int, array: Array) -> None:
         if array.nbytes:
@@ -136,6 +154,9 @@ class GpuDriver:
 
     def synchronize(self) -> None:
         self._cuda.in_context("cuCtxSynchronize")
+
+
+shared_gpu = cache(GpuDriver)
 
 
 class _PtxModule:
@@ -163,14 +184,15 @@ class _PtxKernel:
     def __init__(self, module: _PtxModule, name: str, launch: LaunchConfig) -> None:
         self._module, self.arity = module, launch.arity
         self._function = module.cuda.in_context("cuModuleGetFunction", module.handle, name.encode())
-        self._sizes = (launch.blocks, 1, 1, launch.threads, 1, 1)
+        self._sizes = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.dynamic_shared_bytes)
+        if launch.dynamic_shared_bytes:
+            limit = module.cuda.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            module.cuda.in_context("cuFuncSetAttribute", self._function, limit, launch.dynamic_shared_bytes)
 
     def launch(self, addresses: Sequence[int]) -> None:
-        shared_bytes = stream = extra = 0  # shared memory is declared in the PTX
+        stream = extra = 0
         parameters = (tuple(addresses), (ctypes.c_void_p,) * len(addresses))
-        self._module.cuda.in_context(
-            "cuLaunchKernel", self._function, *self._sizes, shared_bytes, stream, parameters, extra
-        )
+        self._module.cuda.in_context("cuLaunchKernel", self._function, *self._sizes, stream, parameters, extra)
 
 
 class _TableKernel:

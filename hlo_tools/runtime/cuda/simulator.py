@@ -26,7 +26,17 @@ _linking = threading.Lock()
 
 
 def load_on_simulator(program: Program[SimulatorCode]) -> HostDrivenExecutor:
-    return load_on(Simulator(program.code.memory_bytes), program)
+    return load_on(shared_simulator(program.code.memory_bytes), program)
+
+
+def shared_simulator(memory_bytes: int) -> Simulator:
+    """Programs share a device, so that the results of one can be the arguments of another."""
+    return _simulator_for(memory_bytes, os.environ.get("HLO_TOOLS_SIM_ORDER"), os.environ.get("HLO_TOOLS_SIM_RACES"))
+
+
+@cache
+def _simulator_for(memory_bytes: int, *settings: str | None) -> Simulator:
+    return Simulator(memory_bytes)
 
 
 class Simulator:
