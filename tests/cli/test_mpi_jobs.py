@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import pickle
 import re
 import shutil
 import signal
@@ -17,7 +16,8 @@ import numpy as np
 import pytest
 
 from hlo_tools.errors import HloError
-from hlo_tools.runtime.distributed.mpi import _RawArray, join
+from hlo_tools.runtime.distributed import envelopes
+from hlo_tools.runtime.distributed.mpi import join
 
 MPIEXEC = shutil.which("mpiexec.gforker", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpich")
@@ -131,14 +131,22 @@ def test_results_do_not_depend_on_the_number_of_tasks(shell, start, tasks, platf
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.bool_, ml_dtypes.bfloat16, ml_dtypes.int4])
-def test_arrays_of_any_type_travel_outside_the_pickle(dtype):
-    x, buffers = (np.arange(6000).reshape(2, -1) % 7).astype(dtype), []
-    parcel = [x, x[:, ::2], x[1, 1, ...], x[:0]]
-    message = pickle.dumps(list(map(_RawArray, parcel)), 5, buffer_callback=buffers.append)
-    received = pickle.loads(message, buffers=buffers)
-    assert len(message) < 1000
-    assert np.shares_memory(received[0], x)
-    assert [(y.dtype, y.shape, y.tobytes()) for y in received] == [(y.dtype, y.shape, y.tobytes()) for y in parcel]
+def test_arrays_of_any_type_travel_as_raw_buffers(dtype):
+    x = (np.arange(6000).reshape(2, -1) % 7).astype(dtype)
+    parcel = [x, x[:, ::2], x[1, 1, ...], x[1, 1], x[:0]]
+    envelope, buffers = envelopes.pack({"arrays": parcel, "others": (b"\xff", "\udcff", None)})
+    assert len(envelope) < 1000
+    assert np.shares_memory(buffers[0], x)
+    received = envelopes.unpack(envelope, lambda buffer: np.copyto(buffer, buffers.pop(0)))
+    assert received["others"] == [b"\xff", "\udcff", None]
+    for y, z in zip(received["arrays"], parcel, strict=True):
+        assert (y.dtype, y.shape, y.tobytes()) == (z.dtype, z.shape, z.tobytes())
+
+
+@pytest.mark.parametrize("value", [np.array([print]), print])
+def test_objects_do_not_travel(value):
+    with pytest.raises(TypeError, match="cannot be sent"):
+        envelopes.pack(value)
 
 
 def test_a_launcher_without_mpi4py_is_an_error(monkeypatch):

@@ -68,9 +68,10 @@ class LocalRunner:
     def run(self, arguments: dict[int, list[Array]]) -> tuple[dict[int, list[Array]], float]:
         """The results of this task's devices, and the seconds that the slowest task took."""
         feeds = {device: self._fake.feeds(device) for device in self.devices}
+        owners = [task for task in range(self._job.tasks) for _ in self._job.devices_of(task, self._count)]
         self._job.gather(None)  # so that no task's compiling counts as another's running
         start = time.perf_counter()
-        results = self._executable.run_local(arguments, self._job.transport(self._count), feeds)
+        results = self._executable.run_local(arguments, self._job.transport(owners), feeds)
         seconds = max(self._job.gather(time.perf_counter() - start))
         return dict(zip(arguments, results, strict=True)), seconds
 

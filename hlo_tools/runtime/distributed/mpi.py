@@ -9,20 +9,23 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.distributed.transport import BlockedDevice, Message, Transport, deadlock
+from hlo_tools.runtime.distributed import envelopes
+from hlo_tools.runtime.distributed.transport import BlockedDevice, Message, Payload, Transport, deadlock
 
 _Value = TypeVar("_Value")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _RANK_VARIABLES = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _SPIN_SECONDS, _MAX_SLEEP_SECONDS = 2e-4, 2e-3
 _FLUSH_SECONDS = 0.2  # on an abort, a launcher drops the output that it has not passed on yet
+_CHUNK_BYTES = 1 << 30  # MPI counts in 32 bits
+_MESSAGE, _SHARED, _FAREWELL = range(3)  # MPI's tags
 
 
 class ProcessGroup:
@@ -37,16 +40,19 @@ class ProcessGroup:
         return range(task * devices // self.tasks, (task + 1) * devices // self.tasks)
 
     def from_first(self, make: Callable[[], _Value]) -> _Value:
-        """What task 0 makes, in every task."""
+        """What task 0 makes, in every task. Only plain data, bytes and arrays can travel, and tuples become lists."""
         return make()
 
     def gather(self, value: _Value) -> list[_Value]:
         """The value of each task. No task returns before all have called."""
         return [value]
 
-    def transport(self, devices: int) -> Transport | None:
-        """For one run."""
+    def transport(self, owners: Sequence[int]) -> Transport | None:
+        """For one run, given the task of each device. All those tasks must call it, and no others."""
         return None
+
+    def leave(self) -> None:
+        """Wait until all tasks have called this. A run that needs a task that has called it is an error."""
 
     def abort(self, status: int) -> None:
         """End all tasks, if there are others: they would wait for this one for ever."""
@@ -69,32 +75,100 @@ def join(environment: Mapping[str, str] = os.environ) -> ProcessGroup:
     return job
 
 
+class _Channel:
+    """Sends values between the processes of a communicator, as envelopes and raw buffers. Each tag keeps its order."""
+
+    def __init__(self, communicator: Any) -> None:
+        from mpi4py import MPI
+
+        self.communicator, self._status = communicator, MPI.Status()
+        self._sending: list[Any] = []  # each request keeps its buffer alive
+
+    def send(self, value: object, ranks: Iterable[int], tag: int) -> None:
+        """It does not wait, so nobody may write to the value's arrays afterwards."""
+        envelope, buffers = envelopes.pack(value)
+        parts = [envelope, *(chunk for buffer in buffers for chunk in _chunks(buffer))]
+        self._sending += [self.communicator.Isend(part, rank, tag) for rank in ranks for part in parts]
+
+    def has_mail(self, tag: int, rank: int | None = None) -> bool:
+        """If so, `receive` gives that value."""
+        sender = {} if rank is None else {"source": rank}
+        return bool(self.communicator.Iprobe(tag=tag, status=self._status, **sender))
+
+    def receive(self) -> Any:
+        rank, tag, envelope = self._status.Get_source(), self._status.Get_tag(), bytearray(self._status.Get_count())
+
+        def fill(buffer: Array) -> None:
+            for chunk in _chunks(buffer):
+                self.communicator.Recv(chunk, rank, tag)
+
+        self.communicator.Recv(envelope, rank, tag)
+        return envelopes.unpack(envelope, fill)
+
+    def has_sent_all(self) -> bool:
+        self._sending = [request for request in self._sending if not request.Test()]
+        return not self._sending
+
+    def share(self, value: object, senders: Sequence[int]) -> list[Any]:
+        """The value of each sender, in every process."""
+        own, values = self.communicator.Get_rank(), []
+        if own in senders:
+            self.send(value, (rank for rank in range(self.communicator.Get_size()) if rank != own), _SHARED)
+        for rank in senders:
+            _poll(lambda: rank == own or self.has_mail(_SHARED, rank))  # noqa: B023
+            values.append(value if rank == own else self.receive())
+        _poll(self.has_sent_all)
+        return values
+
+
+def _chunks(buffer: Array) -> list[Array]:
+    return [buffer[start : start + _CHUNK_BYTES] for start in range(0, len(buffer), _CHUNK_BYTES)]
+
+
 class _MpiProcessGroup(ProcessGroup):
     def __init__(self) -> None:
         from mpi4py import MPI
-        from mpi4py.util import pkl5
 
-        self._world: Any = pkl5.Intracomm(MPI.COMM_WORLD)  # sends arrays without copying them, and those over 2 GiB
-        super().__init__(self._world.Get_rank(), self._world.Get_size())
+        self._world = _Channel(MPI.COMM_WORLD.Dup())  # apart from whatever else the program sends
+        super().__init__(self._world.communicator.Get_rank(), self._world.communicator.Get_size())
         self.is_lead = self.task == 0
+        self._channels = {tuple(range(self.tasks)): self._world}
+        self._departed: set[int] = set()
         _exit_when_told_to_quit()
 
     def from_first(self, make: Callable[[], _Value]) -> _Value:
-        value: _Value = self._world.bcast(None if self.task else make())
+        value: _Value = self._world.share(None if self.task else make(), [0])[0]
         return value
 
     def gather(self, value: _Value) -> list[_Value]:
-        _poll(self._world.Ibarrier().Test)  # MPI's own waiting would take a core from the tasks that still work
-        return list(self._world.allgather(value))
+        return self._world.share(value, range(self.tasks))
 
-    def transport(self, devices: int) -> Transport:
-        owners = [task for task in range(self.tasks) for _ in self.devices_of(task, devices)]
-        return _MpiTransport(self, self._world, owners)
+    def transport(self, owners: Sequence[int]) -> Transport:
+        tasks = tuple(sorted(set(owners)))
+        if tasks not in self._channels:
+            world = self._world.communicator
+            self._channels[tasks] = _Channel(world.Create_group(world.Get_group().Incl(tasks)))
+        ranks = {task: rank for rank, task in enumerate(tasks)}
+        return _MpiTransport(self._channels[tasks], [ranks[task] for task in owners], lambda: self._expect(tasks))
+
+    def leave(self) -> None:
+        self._world.send(self.task, (task for task in range(self.tasks) if task != self.task), _FAREWELL)
+        _poll(lambda: self._note_departures() == self.tasks - 1 and self._world.has_sent_all())
 
     def abort(self, status: int) -> None:
         time.sleep(_FLUSH_SECONDS)
-        self._world.Abort(status)
+        self._world.communicator.Abort(status)
         os._exit(status)  # under some launchers Abort only asks, and returns
+
+    def _note_departures(self) -> int:
+        while self._world.has_mail(_FAREWELL):
+            self._departed.add(self._world.receive())
+        return len(self._departed)
+
+    def _expect(self, tasks: Sequence[int]) -> None:
+        if self._note_departures() and (gone := self._departed.intersection(tasks)):
+            hint = "every process must run each computation that has devices of its own"
+            raise HloError(f"process {min(gone)} has ended, but this computation needs its devices", hint=hint)
 
 
 class _MpiTransport:
@@ -104,9 +178,8 @@ class _MpiTransport:
     nothing, since a task may wake after it was counted; two in a row with the same totals do (Mattern's four counters).
     """
 
-    def __init__(self, job: ProcessGroup, world: Any, owners: Sequence[int]) -> None:
-        self._job, self._world, self._owners = job, world, owners
-        self._sending: list[Any] = []
+    def __init__(self, channel: _Channel, ranks: Sequence[int], check_peers: Callable[[], None]) -> None:
+        self._channel, self._ranks, self._check_peers = channel, ranks, check_peers
         self._inbox: list[Message] = []
         self._sent = self._received = 0
         self._summing: Any = None
@@ -114,32 +187,30 @@ class _MpiTransport:
         self._last_totals: list[int] = []
 
     def send(self, message: Message) -> None:
-        by_task: dict[int, dict[int, Any]] = {}
-        packed: dict[int, list[_RawArray]] = {}
-        for target, payload in message.payloads.items():
-            if id(payload) not in packed:
-                packed[id(payload)] = list(map(_RawArray, payload))
-            by_task.setdefault(self._owners[target], {})[target] = packed[id(payload)]
-        for task, payloads in by_task.items():  # a payload that several targets share travels once
-            self._sending.append(self._world.isend(message._replace(payloads=payloads), task))
-        self._sent += len(by_task)
+        by_rank: dict[int, dict[int, tuple[list[int], Payload]]] = {}
+        for target, payload in message.payloads.items():  # a payload that several targets share travels once
+            by_rank.setdefault(self._ranks[target], {}).setdefault(id(payload), ([], payload))[0].append(target)
+        for rank, parcels in by_rank.items():
+            self._channel.send([message.source, message.name, message.tag, list(parcels.values())], [rank], _MESSAGE)
+        self._sent += len(by_rank)
 
     def receive(self, waits: Sequence[BlockedDevice]) -> Sequence[Message]:
         _poll(lambda: (self._fetch() and bool(waits)) or self._is_over())
         messages, self._inbox = self._inbox, []
         if not (messages and waits):
-            for request in self._sending:
-                request.wait()
-            if stuck := [wait for some in self._job.gather(waits) for wait in some]:
+            everyone = self._channel.share(waits, range(self._channel.communicator.Get_size()))
+            if stuck := [BlockedDevice(id, name, tuple(missing)) for some in everyone for id, name, missing in some]:
                 raise deadlock(stuck)
         return messages
 
     def _fetch(self) -> bool:
         """Whether there is a message to hand out."""
-        while (message := self._world.improbe()) is not None:
-            self._inbox.append(message.recv())
+        while self._channel.has_mail(_MESSAGE):
+            source, name, (key, count), parcels = self._channel.receive()
+            payloads = {target: payload for targets, payload in parcels for target in targets}
+            self._inbox.append(Message(source, name, (key, count), payloads))
             self._received += 1
-        self._sending = [request for request in self._sending if not request.test()[0]]
+        self._channel.has_sent_all()
         return bool(self._inbox)
 
     def _is_over(self) -> bool:
@@ -147,26 +218,13 @@ class _MpiTransport:
 
         if self._summing is None:
             self._totals[:] = self._sent, self._received
-            self._summing = self._world.Iallreduce(MPI.IN_PLACE, self._totals)
+            self._summing = self._channel.communicator.Iallreduce(MPI.IN_PLACE, self._totals)
         if not self._summing.Test():
+            self._check_peers()
             return False
         before, self._last_totals, self._summing = self._last_totals, self._totals.tolist(), None
         sent, received = self._last_totals
         return sent == received and self._last_totals == before
-
-
-class _RawArray:
-    """Unpickles as the array. MPI sends plain bytes from where they are, while NumPy copies bf16 into the pickle."""
-
-    def __init__(self, x: Array) -> None:
-        self._parts = x.ravel().view(np.uint8), x.dtype, x.shape
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_bytes, self._parts
-
-
-def _from_bytes(content: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    return content.view(dtype).reshape(shape)
 
 
 def _exit_when_told_to_quit() -> None:
@@ -179,7 +237,7 @@ def _exit_when_told_to_quit() -> None:
 
 
 def _poll(is_ready: Callable[[], bool]) -> None:
-    """Spin at first, and then sleep for a small part of the time that has passed."""
+    """Spin, then sleep for a small part of the time that has passed. MPI's own waiting would keep a core busy."""
     start = time.perf_counter()
     while not is_ready():
         if (waited := time.perf_counter() - start) > _SPIN_SECONDS:
