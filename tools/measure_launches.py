@@ -1,0 +1,191 @@
+"""Count launches and temporary memory on `cuda`, beside XLA:GPU. Neither side needs a GPU.
+
+    python tools/measure_launches.py FOLDER TARGET_CONFIG
+
+TARGET_CONFIG is XLA's description of a GPU, in protobuf text. XLA:GPU needs `ptxas`, and the packages jax-cuda13-pjrt
+and jax-cuda13-plugin of jax's version. Exits with 1 if a geometric mean of ours over XLA's is above 1.
+
+Where the count is in doubt, it favours XLA:
+
+- Each of our kernel launches and copies counts. Each operation of XLA's schedule counts once, though a sort or a
+  library call may launch several kernels. A call to the host counts once on either side.
+- `listed` counts each loop's condition and body once, and every branch. `executed` multiplies a loop by its trip count
+  where that is known, and takes the longest branch. A loop that is one kernel lowers `executed` a thousandfold, which
+  could hide many losses, so both must hold.
+- The memory is our arena, workspaces included, and XLA's temporary allocation less its largest library workspace.
+  Either may be 0, so 4 KiB are added to both. A module with no launch counts as one launch.
+- A module that XLA cannot compile is listed, and left out of the means. One that we cannot compile is a failure.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import hlo_tools
+from hlo_tools.analysis.liveness import roles
+from hlo_tools.analysis.trip_counts import expected_trips
+from hlo_tools.backend.gpu.backend import GpuBackend
+from hlo_tools.backend.stages import lower
+from hlo_tools.errors import HloError
+from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.op import Trait
+from hlo_tools.options import Options
+from hlo_tools.platforms.cuda import PLATFORM, device_of
+
+_PAGE = 4096
+_LIBRARIES = ("__cublas", "__cudnn", "__cub", "xla.gpu.ext.cub")  # the last result of such a call is its workspace
+
+
+class Counts(NamedTuple):
+    listed: int
+    executed: int
+    temp_bytes: int
+
+    def over(self, other: Counts) -> tuple[float, float, float]:
+        return (
+            max(self.listed, 1) / max(other.listed, 1),
+            max(self.executed, 1) / max(other.executed, 1),
+            (self.temp_bytes + _PAGE) / (other.temp_bytes + _PAGE),
+        )
+
+
+def count_launches(module: Module, own: Callable[[Instruction], int | None]) -> tuple[int, int]:
+    """Listed and executed. `own` gives the launches of an instruction, or None if they are those of its callees."""
+    listed: dict[Computation, int] = {}
+    executed: dict[Computation, int] = {}
+
+    def of(instr: Instruction) -> tuple[int, int]:
+        if (count := own(instr)) is not None:
+            return count, count
+        everything = sum(listed.get(callee, 0) for callee in instr.op.callees)
+        if isinstance(instr.op, ops.While):
+            trips = 1 if (known := expected_trips(instr)) is None else known
+            return everything, trips * (executed[instr.op.body] + executed[instr.op.condition])
+        return everything, max(executed[callee] for callee in instr.op.callees)
+
+    for computation in roles(module):
+        counts = [of(instr) for instr in computation]
+        listed[computation], executed[computation] = map(sum, zip(*counts, strict=True))
+    return listed[module.entry], executed[module.entry]
+
+
+def _launches(instr: Instruction) -> int | None:
+    if isinstance(instr.op, ops.While | ops.Conditional):
+        return None
+    return 0 if instr.op.traits & Trait.NO_WORK or isinstance(instr.op, ops.Bitcast) else 1
+
+
+def count_ours(module: Module, config: Path) -> Counts:
+    options = Options(xla_gpu_target_config_filename=str(config))
+    optimized = PLATFORM.optimize(module, options)
+    kernels, buffers, units = lower(optimized, GpuBackend(device_of(options)), {})
+    whole_loops = {user for unit in units for user in unit.users if isinstance(user.op, ops.While)}
+
+    def own(instr: Instruction) -> int | None:
+        if instr in kernels:
+            return len(kernels[instr].phases)
+        if isinstance(instr.op, ops.Copy) and instr.parent:
+            live = buffers.liveness[instr.parent]
+            pairs = zip(buffers.of(live.inputs(instr)), buffers.of(live.held[instr]), strict=True)
+            return sum(source is not to for source, to in pairs)
+        return 1 if instr in whole_loops else _launches(instr)
+
+    return Counts(*count_launches(optimized, own), buffers.arena_bytes)
+
+
+class XlaCompiler:
+    """XLA:GPU for a device that is only described."""
+
+    def __init__(self, config: Path) -> None:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        import jax
+        from jax.experimental import topologies
+
+        jax.devices("cpu")  # this registers the plugin
+        describe: Any = topologies.get_topology_desc
+        (self._device,) = describe("any", "cuda", target_config=config.read_text(), topology="1x1x1").devices
+
+    def count(self, module: Module) -> Counts:
+        from jax.extend.mlir import ir
+        from jax.interpreters.mlir import make_ir_context
+        from jaxlib import _jax
+
+        options = _jax.CompileOptions()
+        options.env_option_overrides = [("xla_gpu_autotune_level", 0)]
+        with make_ir_context():
+            code = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(module.to_proto_bytes()))
+        compiled = self._device.client.compile(code, _jax.DeviceList((self._device,)), options)
+        optimized = hlo_tools.parse(compiled.hlo_modules()[0].to_string())
+        workspace = max(_library_workspace(instr) for instr in optimized.instructions())
+        temp_bytes = compiled.get_compiled_memory_stats().temp_size_in_bytes
+        return Counts(*count_launches(optimized, _launches), max(temp_bytes - workspace, 0))
+
+
+def _library_workspace(instr: Instruction) -> int:
+    is_library = isinstance(instr.op, ops.CustomCall) and instr.op.custom_call_target.startswith(_LIBRARIES)
+    results = instr.shape.arrays()
+    return results[-1].nbytes if is_library and len(results) > 1 else 0
+
+
+def summarize(ratios: Mapping[str, tuple[float, float, float]]) -> bool:
+    """Print each geometric mean and its worst case. Says whether all hold."""
+    holds = True
+    for column, title in enumerate(("listed launches", "executed launches", "temporary memory")):
+        values = {name: row[column] for name, row in ratios.items()}
+        mean, worst = statistics.geometric_mean(values.values()), max(values, key=values.__getitem__)
+        above = sum(value > 1 for value in values.values())
+        print(
+            f"{title}: {mean:.2f} of XLA's, as a geometric mean of {len(values)}; "
+            f"more than XLA in {above}; the worst is {values[worst]:.2f}, {worst}"
+        )
+        holds &= mean <= 1 or math.isclose(mean, 1)
+    return holds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("target_config", type=Path)
+    parser.add_argument("--every", type=int, default=1, help="take every Nth module only")
+    options = parser.parse_args()
+    paths = sorted(options.folder.rglob("*.hlo"))[:: max(options.every, 1)]
+    if not paths:
+        parser.error(f"there is no *.hlo in {options.folder}")
+    try:
+        xla = XlaCompiler(options.target_config)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        parser.error(f"XLA:GPU cannot be set up with {options.target_config}: {error}")
+    ratios, failures = {}, 0
+    print(f"{'ours / XLA':48}{'listed':>12}{'executed':>20}{'temporary bytes':>26}")
+    for path in paths:
+        try:
+            ours = count_ours(module := hlo_tools.parse(path.read_text()), options.target_config)
+        except HloError as error:
+            print(f"{path.stem:48}FAILS: {error}", flush=True)
+            failures += 1
+            continue
+        try:
+            theirs = xla.count(module)
+        except (RuntimeError, ValueError) as error:
+            print(f"{path.stem:48}{ours.listed:8} / -, as XLA cannot compile it: {str(error).splitlines()[0][:60]}")
+            continue
+        ratios[path.stem] = ours.over(theirs)
+        cells = (f"{x:,} / {y:,}".rjust(width) for x, y, width in zip(ours, theirs, (12, 20, 26), strict=True))
+        print(f"{path.stem:48}{''.join(cells)}", flush=True)
+    if not ratios:
+        print("nothing was compared")
+    return int(not (ratios and summarize(ratios)) or failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
