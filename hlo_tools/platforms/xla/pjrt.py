@@ -107,26 +107,27 @@ class PjrtExecutable:
 
         Both ways the arrays are copied, since on a CPU a device's buffer may be NumPy's, and XLA may write to it.
         """
-        with _refusing("run"), jax.enable_x64(True):
-            results = self._launch(self._put(args))
+        with _refusing("run"):
+            results = self.launch(self.put(args))
             return [[np.array(parts[k], order="C") for parts in results] for k in range(len(args))]
 
     def timer(self, args: Sequence[Sequence[Array]]) -> Callable[[], float]:
         """A function that gives the seconds of one run, with the arguments on the device and the results left there."""
-        with _refusing("run"), jax.enable_x64(True):
-            buffers = self._put(args)
+        with _refusing("run"):
+            buffers = self.put(args)
 
         def timed_run() -> float:
             with _refusing("run"):
                 start = time.perf_counter()
-                for parts in self._launch(buffers):
+                for parts in self.launch(buffers):
                     for part in parts:
                         part.block_until_ready()
                 return time.perf_counter() - start
 
         return timed_run
 
-    def _put(self, args: Sequence[Sequence[Array]]) -> list[Any]:
+    @jax.enable_x64(True)
+    def put(self, args: Sequence[Sequence[Array]]) -> list[Any]:
         """An executable looks only at each device's buffer, so the shards may pose as copies of one array."""
         buffers = [[jax.device_put(np.array(x), to) for x in own] for own, to in zip(args, self._devices, strict=True)]
         if len(buffers) == 1:
@@ -136,8 +137,8 @@ class PjrtExecutable:
         joined = jax.make_array_from_single_device_arrays
         return [joined(parts[0].shape, copied, list(parts)) for parts in zip(*buffers, strict=True)]
 
-    def _launch(self, buffers: list[Any]) -> list[list[Any]]:
-        """For each result, its part on each device."""
+    def launch(self, buffers: list[Any]) -> list[list[Any]]:
+        """For each result, its part on each device. It does not wait for them."""
         return list(self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays())
 
 
