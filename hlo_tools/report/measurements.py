@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -13,6 +14,8 @@ from hlo_tools.debug.measuring.ablation import Ablation
 from hlo_tools.debug.measuring.benchmark import Benchmark
 from hlo_tools.debug.measuring.measurements import Measurements
 from hlo_tools.debug.measuring.profile import KernelTime, Profile
+from hlo_tools.debug.measuring.traffic import KernelTraffic
+from hlo_tools.ir.sources import SourceLine
 from hlo_tools.report.tables import plain, size_text, table
 
 _KERNELS_SHOWN = 30
@@ -24,6 +27,8 @@ def measurement_tables(named: Sequence[tuple[str, Measurements]]) -> Iterator[Re
     for name, measured in named:
         if measured.profile:
             yield from _profile_tables(name, measured.profile)
+        if measured.traffic is not None:
+            yield from _traffic_tables(name, measured.traffic)
         if measured.ablation:
             yield from _ablation_tables(name, measured.ablation)
     if benchmarks := [(name, measured.benchmarks) for name, measured in named if measured.benchmarks]:
@@ -38,6 +43,8 @@ def measurements_json(measured: Measurements) -> dict[str, Any]:
             found["benchmark"]["ratios"] = _ratios(*benchmarks)
     if profile := measured.profile:
         found["profile"] = profile._asdict() | {"kernels": [_kernel_json(x) for x in profile.kernels]}
+    if measured.traffic is not None:
+        found["profile"] = {"kernels": [_traffic_json(x) for x in measured.traffic]}
     if ablation := measured.ablation:
         omissions = [x._asdict() | {"slowdown": x.slowdown} for x in ablation.omissions]
         found["ablation"] = ablation._asdict() | {"omissions": omissions}
@@ -85,9 +92,8 @@ def _profile_tables(name: str, profile: Profile) -> Iterator[RenderableType]:
 
 
 def _kernel_row(x: KernelTime, total: float) -> list[str]:
-    shape = x.shape if len(x.shape) <= _SHAPE_WIDTH else f"{x.shape[: _SHAPE_WIDTH - 3]}..."
+    shape, source = _shape_text(x.shape), _source_text(x.source)
     rates = [f"{rate / 1e9:.1f}" if rate else "" for rate in (x.rate(x.cost.flops), x.rate(x.cost.bytes))]
-    source = f"{PurePath(x.source.file).name}:{x.source.line}" if x.source else ""
     return [f"%{x.name}", shape, f"{x.calls:,}", _time_text(x.seconds), f"{x.seconds / total:.1%}", *rates, source]
 
 
@@ -102,6 +108,34 @@ def _kernel_json(x: KernelTime) -> dict[str, Any]:
     }
 
 
+def _traffic_tables(name: str, kernels: list[KernelTraffic]) -> Iterator[RenderableType]:
+    fetched, used = sum(x.traffic.bytes_fetched for x in kernels), sum(x.traffic.bytes_used for x in kernels)
+    summary = f"{size_text(fetched)} in sectors, and use {used / fetched:.1%} of it" if fetched else "no memory"
+    yield plain(f"{name}: the kernels of a run access {summary}", "bold")
+    rows = [_traffic_row(x) for x in kernels[:_KERNELS_SHOWN]]
+    if rest := kernels[_KERNELS_SHOWN:]:
+        rows.append([f"{len(rest)} more", "", "", f"{sum(x.traffic.launches for x in rest):,}"])
+    counts = ("Launches", "Requests", "Load sectors", "Used", "Store sectors", "Used", "Wavefronts", "Bank conflicts")
+    if rows:
+        yield table(("Fusion", "Kernel", "Result", *counts, "Source"), rows, numeric=counts)
+
+
+def _traffic_row(x: KernelTraffic) -> list[str]:
+    traffic, others = x.traffic, f" and {len(x.fusions) - 1} more" if x.fusions[1:] else ""
+    in_global, in_shared = (traffic.global_loads, traffic.global_stores), (traffic.shared_loads, traffic.shared_stores)
+    row = [f"%{x.fusions[0]}{others}", x.kernel, _shape_text(x.shape), f"{traffic.launches:,}"]
+    row.append(f"{sum(part.requests for part in in_global):,}")
+    for part in in_global:
+        row += [f"{part.sectors:,}", f"{part.bytes_used / part.bytes_fetched:.1%}" if part.sectors else ""]
+    row += [f"{sum(part.wavefronts for part in in_shared):,}", f"{sum(part.bank_conflicts for part in in_shared):,}"]
+    return [*row, _source_text(x.source)]
+
+
+def _traffic_json(x: KernelTraffic) -> dict[str, Any]:
+    names = {"name": x.kernel, "fusions": x.fusions, "shape": x.shape, "source": x.source and str(x.source)}
+    return names | dataclasses.asdict(x.traffic)
+
+
 def _ablation_tables(name: str, ablation: Ablation) -> Iterator[RenderableType]:
     yield plain(f"{name}: each optional pass left out. With all, memory is {size_text(ablation.temp_bytes)}.", "bold")
     rows = [
@@ -113,6 +147,14 @@ def _ablation_tables(name: str, ablation: Ablation) -> Iterator[RenderableType]:
         yield table(headings, rows, numeric=headings[1:])
     if ablation.idle:
         yield plain(f"These change nothing here: {', '.join(ablation.idle)}")
+
+
+def _shape_text(shape: str) -> str:
+    return shape if len(shape) <= _SHAPE_WIDTH else f"{shape[: _SHAPE_WIDTH - 3]}..."
+
+
+def _source_text(source: SourceLine | None) -> str:
+    return f"{PurePath(source.file).name}:{source.line}" if source else ""
 
 
 def _time_text(seconds: float) -> str:

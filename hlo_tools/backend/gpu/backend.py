@@ -48,10 +48,16 @@ class GpuBackend(_GridBackend[PtxCode]):
 
 
 class SimulatorBackend(_GridBackend[SimulatorCode]):
+    """With `counted`, kernels record their accesses, and the simulator counts their traffic."""
+
+    def __init__(self, device: GpuModel, *, counted: bool = False) -> None:
+        super().__init__(device)
+        self._counted = counted
+
     def assembler(self) -> AbstractContextManager[Assembler[SimulatorCode]]:
         from hlo_tools.backend.gpu.simulator.assembler import simulator_assembler
 
-        return simulator_assembler(self.device)
+        return simulator_assembler(self.device, counted=self._counted)
 
 
 def _launches(units: Sequence[Unit]) -> dict[str, Launch]:

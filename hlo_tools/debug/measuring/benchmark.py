@@ -50,13 +50,14 @@ class Workload:
 
     def timer(self, executable: Executable) -> Timer:
         """The executable has then run once, so that its memory is mapped and its threads have started."""
-        run: Timer = partial(self._timed_run, executable)
+        run: Timer = partial(self.run, executable)
         if isinstance(inner := getattr(executable, "inner", executable), XlaExecutable):
             run = inner.timer(self._lists)
         run()
         return run
 
-    def _timed_run(self, executable: Executable) -> float:
+    def run(self, executable: Executable) -> float:
+        """Once. Gives the seconds that it took."""
         feeds = [self._fake.feeds(1) for _ in self._lists]
         start = time.perf_counter()
         if len(feeds) > 1:

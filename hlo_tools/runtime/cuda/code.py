@@ -31,6 +31,8 @@ class SimulatedKernel(NamedTuple):
     launch: LaunchConfig
     stack_bytes: int  # of a thread
     accesses: Sequence[str]  # a description of each load and store, for the message of a fault
+    is_counted: bool  # whether it records its accesses, so that its traffic can be counted
+    fusions: Sequence[str]  # the names of those that it computes
 
 
 class SimulatorCode(NamedTuple):

@@ -16,6 +16,7 @@ from hlo_tools.runtime.cuda.code import SimulatedKernel, SimulatorCode
 from hlo_tools.runtime.cuda.executor import KernelFault, LoadedKernel, host_address, load_on
 from hlo_tools.runtime.cuda.simulator_memory import Heap, PoisonedAllocation
 from hlo_tools.runtime.cuda.simulator_state import ENDED, Fault, GridState, MemoryRegion, ThreadState
+from hlo_tools.runtime.cuda.simulator_traffic import RequestLog, Traffic
 from hlo_tools.runtime.host_driven import HostDrivenExecutor
 from hlo_tools.runtime.program import ALIGNMENT, Program
 
@@ -55,6 +56,7 @@ class Simulator:
         self._spare, self._private = PoisonedAllocation(_SPARE_BYTES), PoisonedAllocation(0)
         self._threads = (ThreadState * 0)()
         self._time = 1
+        self.traffic: dict[str, Traffic] = {}  # so far, of each kernel that records its accesses
 
     def load(self, code: SimulatorCode) -> dict[str, LoadedKernel]:
         if not code.kernels:
@@ -118,12 +120,27 @@ class Simulator:
             grid.threads, grid.reverse = ctypes.addressof(self._threads), self._reverse
             grid.time, grid.fault = self._time, Fault.NONE
             try:
-                for first in range(0, grid.block_count, _BLOCKS_AT_ONCE):
-                    kernel.run_blocks(ctypes.addressof(grid), first, min(first + _BLOCKS_AT_ONCE, grid.block_count))
-                    if grid.fault:
-                        raise KernelFault(self._describe_fault(kernel))
+                if kernel.is_counted:
+                    self._run_and_count(kernel)
+                else:
+                    for first in range(0, grid.block_count, _BLOCKS_AT_ONCE):
+                        self._run_blocks(kernel, first, min(first + _BLOCKS_AT_ONCE, grid.block_count))
             finally:
                 self._time = grid.time
+
+    def _run_blocks(self, kernel: _LinkedKernel, first: int, last: int) -> None:
+        kernel.run_blocks(ctypes.addressof(kernel.grid), first, last)
+        if kernel.grid.fault:
+            raise KernelFault(self._describe_fault(kernel))
+
+    def _run_and_count(self, kernel: _LinkedKernel) -> None:
+        traffic, log, blocks = self.traffic.setdefault(kernel.name, Traffic()), RequestLog(), kernel.grid.block_count
+        traffic.launches += 1
+        kernel.grid.requests = log.address
+        for block in range(blocks):
+            self._run_blocks(kernel, block, block + 1)
+            if log.has_batch or block == blocks - 1:
+                log.drain(traffic, self._shared.addresses, self._private.addresses)
 
     def _make_room_for(self, grid: GridState) -> None:
         """One block runs at a time, so all launches use the same shared memory, stacks and thread states."""
@@ -152,7 +169,7 @@ class _LinkedKernel:
     def __init__(self, simulator: Simulator, name: str, kernel: SimulatedKernel, library: Library, runtime: Library):
         launch, symbol = kernel.launch, kernel.symbol
         self._simulator, self._library = simulator, library
-        self.name, self.accesses = name, kernel.accesses
+        self.name, self.accesses, self.is_counted = name, kernel.accesses, kernel.is_counted
         word, pointer = ctypes.c_int64, ctypes.c_void_p
         self.run_blocks = ctypes.CFUNCTYPE(None, pointer, word, word)(runtime.address("run_blocks"))
         frame_bytes = ctypes.CFUNCTYPE(word, pointer)(library.address(symbol))(None)

@@ -26,6 +26,10 @@ class PoisonedAllocation:
         self.bytes.fill(POISON)
         self.start, self.size = address_of(self.bytes), nbytes
 
+    @property
+    def addresses(self) -> range:
+        return range(self.start, self.start + self.size)
+
     def region(self) -> MemoryRegion:
         return MemoryRegion(self.start, self.size, None if self._history is None else address_of(self._history))
 

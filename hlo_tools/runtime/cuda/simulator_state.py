@@ -1,4 +1,4 @@
-"""What Python, the scheduler and the kernels share while a launch runs. Every field is one 64-bit word."""
+"""What Python, the scheduler and the kernels share while a launch runs. It is all in 64-bit words."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from enum import IntEnum
 POISON = 0xFF  # NaN as a float, and -1 as an integer
 ENDED = 0  # a thread's site otherwise numbers the barrier (above 0) or the shuffle (below 0) at which it waits
 HISTORY_BYTES = 16  # for each byte of memory, when races are detected
+LANES = 32  # of a warp
+BUCKET_BITS = 14
 
 _WORD, ADDRESS = ctypes.c_int64, ctypes.c_void_p
 
@@ -44,6 +46,31 @@ class ThreadState(ctypes.Structure):
     )
 
 
+class Request(ctypes.Structure):
+    """One load or store of one warp, when traffic is counted."""
+
+    _fields_ = (
+        ("warp", _WORD),  # its number in the grid
+        ("site", _WORD),
+        ("iteration", _WORD),  # a hash of how often each loop around the site has gone round
+        ("nbytes", _WORD),  # for each lane
+        ("writes", _WORD),
+        ("next", _WORD),  # the row of the next request in its bucket, or 0
+        ("addresses", _WORD * LANES),  # 0 for a lane that takes no part
+    )
+
+
+class RequestTable(ctypes.Structure):
+    """A hash table with chaining. Row 0 ends each chain, and takes the requests for which there is no room."""
+
+    _fields_ = (
+        ("rows", ADDRESS),
+        ("buckets", ADDRESS),  # 2**BUCKET_BITS numbers of rows
+        ("capacity", _WORD),
+        ("count", _WORD),
+    )
+
+
 class GridState(ctypes.Structure):
     """One launch."""
 
@@ -64,6 +91,7 @@ class GridState(ctypes.Structure):
         ("block", _WORD),
         ("time", _WORD),  # goes up with each block and each barrier
         ("block_time", _WORD),  # when this block started
+        ("requests", ADDRESS),  # a RequestTable, if the kernel records its accesses
         ("spare", ADDRESS),  # where a bad access goes instead
         ("fault", _WORD),  # the first one, whose details follow
         ("fault_block", _WORD),

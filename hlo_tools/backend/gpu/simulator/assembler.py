@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -12,7 +12,7 @@ from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow, widen
 from hlo_tools.backend.emit.math.primitives import from_bits, is_nan, to_bits
 from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.gpu.kernel import Launch
-from hlo_tools.backend.gpu.simulator import accesses, scheduler
+from hlo_tools.backend.gpu.simulator import accesses, requests, scheduler
 from hlo_tools.backend.gpu.simulator.rendering import host_kernel
 from hlo_tools.backend.interface import Unit
 from hlo_tools.backend.llvm.cache import object_code
@@ -44,6 +44,7 @@ _ROUTINES = {  # that kernels call
     "check_private": accesses.check_private,
     "check_region": accesses.check_region,
     "check_anywhere": accesses.check_anywhere,
+    "record_access": requests.record_access,
     "widen_half": _widen_half,
     "narrow_half": _narrow_half,
 }
@@ -51,27 +52,29 @@ _PLACEHOLDER = "the.kernel"
 
 
 @contextmanager
-def simulator_assembler(device: GpuModel) -> Iterator[SimulatorAssembler]:
+def simulator_assembler(device: GpuModel, *, counted: bool = False) -> Iterator[SimulatorAssembler]:
     with ThreadPoolExecutor(core_count(), "llvm") as threads:
-        yield SimulatorAssembler(device, threads)
+        yield SimulatorAssembler(device, threads, counted)
 
 
 class SimulatorAssembler:
-    def __init__(self, device: GpuModel, threads: ThreadPoolExecutor) -> None:
-        self._device, self._threads = device, threads
+    def __init__(self, device: GpuModel, threads: ThreadPoolExecutor, counted: bool) -> None:
+        self._device, self._threads, self._counted = device, threads, counted
         self._kernels: dict[str, SimulatedKernel] = {}
         self._objects: dict[str, Future[bytes]] = {}  # by symbol
 
     def add(self, unit: Unit) -> None:
         assert isinstance(unit.phase, Launch)
-        self.add_launch(unit.name, unit.phase)
+        self.add_launch(unit.name, unit.phase, [fusion.name for fusion in unit.users])
 
-    def add_launch(self, name: str, launch: Launch) -> None:
+    def add_launch(self, name: str, launch: Launch, fusions: Sequence[str] = ()) -> None:
         """A kernel's symbol is a hash of its text, so that its entry in the disk cache serves any module."""
         _check_limits(name, launch, self._device)
-        kernel = host_kernel(_PLACEHOLDER, launch.function)
+        kernel = host_kernel(_PLACEHOLDER, launch.function, counted=self._counted)
         symbol = f"kernel.{hashlib.sha256(kernel.text.encode()).hexdigest()[:24]}"
-        self._kernels[name] = SimulatedKernel(symbol, launch.config, kernel.stack_bytes, kernel.accesses)
+        self._kernels[name] = SimulatedKernel(
+            symbol, launch.config, kernel.stack_bytes, kernel.accesses, self._counted, fusions
+        )
         if symbol not in self._objects:
             text = kernel.text.replace(_PLACEHOLDER, symbol, 1)
             self._objects[symbol] = self._threads.submit(object_code, text, host_target())

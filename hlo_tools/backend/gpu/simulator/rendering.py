@@ -7,10 +7,13 @@ thread where it waits and returns to the scheduler. Called with null, it gives t
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from hlo_tools.backend.gpu.simulator.accesses import describe_access
+from hlo_tools.backend.gpu.simulator.requests import HASH_FACTOR
 from hlo_tools.backend.llvm.render import Renderer
 from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.legalize import legalized
@@ -39,6 +42,7 @@ from hlo_tools.runtime.program import ALIGNMENT
 # On a GPU, these give one NaN in f32, with all bits set but the sign. The host's would keep an operand's payload.
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sqrt", "minimum", "maximum"})
 _GPU_NAN = "0x7FFFFFFFE0000000"
+_WIDEST_ACCESS = 16
 
 _FUNCTION = """define i64 @{name}(ptr %thread) nounwind {{
 entry:
@@ -86,8 +90,8 @@ class _Provenance(NamedTuple):
     arguments: tuple[str, ...]
 
 
-def host_kernel(name: str, function: Function) -> HostKernel:
-    renderer = _HostRenderer({})
+def host_kernel(name: str, function: Function, *, counted: bool = False) -> HostKernel:
+    renderer = _HostRenderer({}, counted)
     text = "\n".join([renderer.kernel(name, legalized(function)), *renderer.declarations.values(), ""])
     return HostKernel(text, renderer.stack_bytes, renderer.accesses)
 
@@ -111,13 +115,16 @@ def _observed(block: Block) -> Iterator[Value]:
 
 
 class _HostRenderer(Renderer):
-    def __init__(self, declarations: dict[str, str]) -> None:
+    def __init__(self, declarations: dict[str, str], counted: bool) -> None:
         super().__init__(declarations)
         self.stack_bytes = self.sites = 0
         self.accesses: list[str] = []
         self.origins: dict[Value, _Provenance] = {}
         self.observed: set[Value] = set()
         self.has_private = False
+        self.counted, self.counted_sites = counted, 0
+        self.iteration = "0"  # a hash of the iterations of the loops that are open
+        self.loop_counters: dict[Block, str] = {}  # the address of each, by the block that starts an iteration
 
     def kernel(self, name: str, function: Function) -> str:
         self.observed = set(_observed(function.body))
@@ -221,15 +228,64 @@ class _HostRenderer(Renderer):
             self.has_private = True
 
     def checked(self, op: nodes.Load | nodes.Store | nodes.Atomic, type: Type, alignment: int | None) -> Value:
-        pointer, writes = op.pointer, isinstance(op, nodes.Store)
-        unknown = _Provenance("memory", "check_anywhere", (f"i64 {int(self.has_private)}",))
-        origin = self.origins.get(pointer, unknown)
         size = max(1, type.bits // 8)
         # Atomic operations do not race with one another, and neither do reads.
-        access = describe_access(len(self.accesses), size * type.lanes, alignment or size, writes=writes)
-        self.accesses.append(f"{mnemonic(op)} of {type} in {origin.description}")
+        writes, what = isinstance(op, nodes.Store), f"{mnemonic(op)} of {type}"
+        self.count(op.pointer, size * type.lanes, alignment or size, writes=not isinstance(op, nodes.Load))
+        return self.check(op.pointer, what, size * type.lanes, alignment or size, writes=writes)
+
+    def check(self, pointer: Value, what: str, nbytes: int, alignment: int, *, writes: bool) -> Value:
+        """Gives the address to use."""
+        unknown = _Provenance("memory", "check_anywhere", (f"i64 {int(self.has_private)}",))
+        origin = self.origins.get(pointer, unknown)
+        access = describe_access(len(self.accesses), nbytes, alignment, writes=writes)
+        self.accesses.append(f"{what} in {origin.description}")
         call = self.call("ptr", origin.check, ["ptr %thread", self.typed(pointer), f"i64 {access}", *origin.arguments])
         address = Value(PTR, pointer.block, -1)
         self.names[address] = f"%{self.new_labels('checked')[0]}"
         self.lines.append(f"{self.name(address)} = {call}")
         return address
+
+    # Counted memory
+
+    def count(self, pointer: Value, nbytes: int, alignment: int, *, writes: bool) -> None:
+        """Record this thread's part in a request. An access takes several if it is wider than its alignment."""
+        if not self.counted:
+            return
+        width = math.gcd(nbytes, alignment, _WIDEST_ACCESS)
+        for offset in range(0, nbytes, width):
+            self.counted_sites += 1
+            words = [f"i64 {x}" for x in (self.counted_sites, self.iteration, width, int(writes))]
+            address = f"ptr {self.at(self.name(pointer), offset)}"
+            self.lines.append(self.call("void", "record_access", ["ptr %thread", address, *words]))
+
+    def for_loop(self, loop: nodes.For) -> None:
+        with self.counting_iterations(loop.body):
+            super().for_loop(loop)
+
+    def while_loop(self, loop: nodes.While) -> None:
+        with self.counting_iterations(loop.test):
+            super().while_loop(loop)
+
+    @contextmanager
+    def counting_iterations(self, first: Block) -> Iterator[None]:
+        outer = self.iteration
+        if self.counted:
+            counter = self.loop_counters[first] = f"%{self.new_labels('counter')[0]}"
+            self.lines.append(f"{counter} = {self.expression(nodes.Stack(8), PTR, counter)}")
+            self.lines += [
+                f"{counter}.first = mul i64 {outer}, {HASH_FACTOR}",
+                f"store i64 {counter}.first, ptr {counter}",
+            ]
+        yield
+        self.iteration = outer
+
+    def block(self, block: Block) -> None:
+        if counter := self.loop_counters.get(block):
+            self.iteration = f"{counter}.now"
+            self.lines += [
+                f"{counter}.last = load i64, ptr {counter}",
+                f"{counter}.now = add i64 {counter}.last, 1",
+                f"store i64 {counter}.now, ptr {counter}",
+            ]
+        super().block(block)
