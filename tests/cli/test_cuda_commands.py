@@ -68,3 +68,13 @@ def test_the_memory_view_shows_the_arena_of_the_gpu(shell, testdata):
     buffers = shell("hlo-opt --platform=cuda --stage=buffer-assignment transformer_block.hlo").stdout
     assert f"arena: {report['arena_bytes']} bytes" in buffers
     assert report["scratch_bytes"] == 0
+
+
+def test_profile_shows_the_traffic(shell):
+    module = (
+        "HloModule m\nENTRY main { x = f32[64,64] parameter(0)  ROOT y = f32[64,1] slice(x), slice={[0:64], [3:4]} }"
+    )
+    line = "run-hlo-module --platform=cuda-sim --profile -"
+    (kernel,) = json.loads(shell(f"{line} --json", module).stdout)["runs"][0]["profile"]["kernels"]
+    assert (kernel["launches"], kernel["global_loads"]["sectors"], kernel["global_loads"]["bytes_used"]) == (1, 64, 256)
+    assert "12.5%" in shell(line, module).stdout

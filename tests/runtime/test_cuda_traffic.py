@@ -1,7 +1,5 @@
 """The simulator's counts of sectors and bank conflicts."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -95,13 +93,3 @@ def test_too_many_requests_are_an_error(monkeypatch):
     monkeypatch.setattr(simulator_traffic, "_CAPACITY", 16)
     with pytest.raises(HloError, match="too many to count"):
         traffic_of_divergent_loops()
-
-
-def test_profile_shows_the_traffic(shell):
-    module = (
-        "HloModule m\nENTRY main { x = f32[64,64] parameter(0)  ROOT y = f32[64,1] slice(x), slice={[0:64], [3:4]} }"
-    )
-    line = "run-hlo-module --platform=cuda-sim --profile -"
-    (kernel,) = json.loads(shell(f"{line} --json", module).stdout)["runs"][0]["profile"]["kernels"]
-    assert (kernel["launches"], kernel["global_loads"]["sectors"], kernel["global_loads"]["bytes_used"]) == (1, 64, 256)
-    assert "12.5%" in shell(line, module).stdout
