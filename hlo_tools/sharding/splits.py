@@ -103,6 +103,12 @@ class Split:
         """
         return self if self.independent_of(other) else _without(self, other)
 
+    def common(self, other: Split) -> Split:
+        """What both split by, in no order: x*y and y*z have y in common. Whole where the two overlap irregularly."""
+        shared = self.without(self.without(other)).unordered()
+        is_factor = all(x.refines(shared) and x.without(shared).count * shared.count == x.count for x in (self, other))
+        return shared if is_factor else Split.whole(self.devices)
+
     def rest(self) -> Split:
         """The split that tells apart the devices at one position, in the order of their ids."""
         return Split.each(self.devices).without(self)

@@ -22,8 +22,8 @@ MESHES = [(2,), (3,), (4,), (2, 2), (2, 2), (2, 3), (5,), (2, 2, 2), (4, 2), (12
 
 
 class RandomMesh:
-    def __init__(self, rng):
-        self.rng, self.sizes = rng, rng.choice(MESHES)
+    def __init__(self, rng, leaves_unreduced=False):
+        self.rng, self.sizes, self.leaves_unreduced = rng, rng.choice(MESHES), leaves_unreduced
         self.devices = math.prod(self.sizes)
         self.axes = self.random_axes(shuffled=rng.random() < 0.2)
 
@@ -37,20 +37,23 @@ class RandomMesh:
             return Tiling.maximal(rank, self.devices, self.rng.randrange(self.devices))
         axes = self.random_axes(shuffled=True) if self.rng.random() < 0.05 else self.axes
         splits = [Split.whole(self.devices)] * rank
+        whole = unreduced = Split.whole(self.devices)
         for axis in self.rng.sample(axes, len(axes)):
-            if rank and self.rng.random() < 0.8:
+            if self.leaves_unreduced and self.rng.random() < 0.6:
+                unreduced *= axis
+            elif rank and self.rng.random() < 0.8:
                 splits[self.rng.randrange(rank)] *= axis
-        return Tiling.replicated(rank, self.devices).with_splits(splits)
+        return Tiling(splits, whole, unreduced)
 
     def sharding(self, shape):
         token, leaves = Tiling.replicated(0, self.devices), (leaf for _, leaf in shape.leaves())
         return sharding_from([self.tiling(x.rank) if isinstance(x, ArrayShape) else token for x in leaves], shape)
 
 
-def with_shardings(module, seed):
+def with_shardings(module, seed, leaves_unreduced=False):
     """The signature always gets shardings, and so does a share of the other instructions."""
     rng = random.Random(f"shardings {seed}")
-    mesh, share = RandomMesh(rng), rng.choice([0, 0, 0.2, 1])
+    mesh, share = RandomMesh(rng, leaves_unreduced), rng.choice([0, 0, 0.2, 1])
     entry = module.entry
     bodies = [body for instr in entry if instr.op.opcode in ("while", "conditional") for body in instr.op.callees]
     for instr in (instr for computation in (entry, *bodies) for instr in computation):

@@ -38,6 +38,7 @@ from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.rules import RULES, by_factors, emit_like
 from hlo_tools.passes.spmd.shards import PartitionContext, Shard, ShardBuilder, local_shape, rank_of
 from hlo_tools.passes.spmd.shardy import import_shardy
+from hlo_tools.passes.spmd.terms import by_terms
 from hlo_tools.sharding.splits import Split
 from hlo_tools.sharding.tiling import Tiling
 
@@ -195,7 +196,15 @@ class _Partitioner:
         has_effect = instr.op.has_side_effect and target(instr) not in ELEMENTWISE_TARGETS
         if has_effect or not wanted or not all(map(_is_static_array, shapes)) or isinstance(instr.op, ops.Constant):
             return compute_whole(self.b, instr, operands, wanted)
-        arrays, rule = [value[0] for value in operands], RULES.get(type(instr.op))
+        arrays = [value[0] for value in operands]
+        if not wanted[0].unreduced.is_whole and (
+            terms := by_terms(self.b, instr, arrays, wanted[0], lambda xs, goal: self._by_rule(instr, xs, [goal])[0])
+        ):
+            return [terms]
+        return self._by_rule(instr, arrays, wanted)
+
+    def _by_rule(self, instr: Instruction, arrays: list[Shard], wanted: list[Tiling]) -> Value:
+        rule = RULES.get(type(instr.op))
         return (rule and rule(self.b, instr, arrays, wanted)) or by_factors(self.b, instr, arrays, wanted)
 
     def _callee_tilings(self, instr: Instruction, value: Value) -> list[Tiling]:

@@ -14,7 +14,7 @@ from hlo_tools.ir.op import Op
 from hlo_tools.ir.sizes import ceil_div
 from hlo_tools.ir.types import PRED
 from hlo_tools.passes.shorthands import parts_of, skipping_reducer
-from hlo_tools.passes.spmd.resharding import adder, combine
+from hlo_tools.passes.spmd.resharding import adder, combine, on_first
 from hlo_tools.passes.spmd.rules import compute, emit_like, local_op, reshard_operands, rule
 from hlo_tools.passes.spmd.shards import Shard, ShardBuilder
 from hlo_tools.passes.spmd.strategies import WITH_SUMS, ShardingStrategy, choose_strategy, split_dimensions
@@ -53,7 +53,7 @@ def contract(
     if along.is_whole:
         return compute(b, instr, strategy, operands, op)
     partial = emit_like(b, instr, operands, strategy.results, op or local_op(instr, strategy))
-    if along.unordered() is wanted[0].unreduced:
+    if not along.common(wanted[0].unreduced).is_whole:
         return [Shard(partial, instr.shape, Tiling(tiling.splits, tiling.manual, along))]
     wide = accumulator_type(instr.array.type)
     b.computation.update(partial, shape=partial.array.with_type(wide))
@@ -89,8 +89,11 @@ def _reduce_in_any_order(
     neutral = start if is_neutral else b.constant(monoid.type, monoid.identity)
     masked = b.masked(b.converted(x, monoid.type), neutral, instr.op.dimensions)
     partial = b.emit(ops.Reduce(instr.op.dimensions, reducer), masked, neutral, name=instr.name)
-    shard = Shard(partial, instr.array.with_type(monoid.type), strategy.results[0])
-    total = combine(b, shard, strategy.along(Role.REDUCED), reducer, wanted)
+    along, (tiling,) = strategy.along(Role.REDUCED), strategy.results
+    if isinstance(monoid.op, ops.Add) and not along.common(wanted.unreduced).is_whole:
+        term = partial if is_neutral else b.adopt(draft(monoid.op, on_first(b, start, along), partial))
+        return Shard(b.convert(term, instr.array.type), instr.shape, Tiling(tiling.splits, tiling.manual, along))
+    total = combine(b, Shard(partial, instr.array.with_type(monoid.type), tiling), along, reducer, wanted)
     local = total.local if is_neutral else b.adopt(draft(monoid.op, start, total.local))
     return Shard(b.convert(local, instr.array.type), instr.shape, total.tiling)
 

@@ -39,8 +39,8 @@ def leave(b: ShardBuilder, instr: Instruction, x: Shard) -> Shard:
 def _even(inner: Tiling, dims: tuple[int, ...]) -> Tiling:
     """Without the splits that pad, since that padding would lie in the middle of the array outside."""
     splits = (split.major(1) if size % split.count else split for size, split in zip(dims, inner.splits, strict=True))
-    return Tiling(splits, inner.manual)
+    return inner.with_splits(splits)
 
 
 def _outer(cut: Tiling, inner: Tiling) -> Tiling:
-    return cut.with_splits(map(Split.__mul__, cut.splits, inner.splits))
+    return Tiling(map(Split.__mul__, cut.splits, inner.splits), cut.manual, cut.unreduced * inner.unreduced)

@@ -30,6 +30,8 @@ def reshard(b: ShardBuilder, x: Shard, target: Tiling) -> Shard:
             place=b.origin.place if b.origin else None,
             hint="leave the manual region through SPMDShardToFullShape",
         )
+    if not target.unreduced.is_whole:
+        return x.version(_unreduced(b, x, target), target)
     plain = Tiling(target.splits, x.tiling.manual)
     if x.recompute:
         local = x.recompute(plain)
@@ -40,10 +42,47 @@ def reshard(b: ShardBuilder, x: Shard, target: Tiling) -> Shard:
         for step in cheapest.steps:
             x = x.version(_emit_step(b, x, step), step)
         local = x.local
-    if not target.unreduced.is_whole:  # one device keeps the value, and the others hold -0
-        is_first = equal(b.offset(target.unreduced, 1), 0)
-        local = b.adopt(select(is_first, local, additive_identity(b, x.array.type)))
     return x.version(local, target)
+
+
+def _unreduced(b: ShardBuilder, x: Shard, target: Tiling) -> Instruction:
+    """A device's term. Terms that the value has already stay apart, and so do shards, which become terms."""
+    for d in range(target.rank):
+        x = _shards_to_terms(b, x, d, target.unreduced)
+    if (kept := x.tiling.unreduced.common(target.unreduced)).is_whole:
+        return on_first(b, reshard(b, x, Tiling(target.splits, target.manual)).local, target.unreduced)
+    goal = as_term(Tiling(target.splits, x.tiling.manual, target.unreduced), kept)
+    return reshard(b, Shard(x.local, x.shape, as_term(x.tiling, kept)), goal).local
+
+
+def _shards_to_terms(b: ShardBuilder, x: Shard, d: int, along: Split) -> Shard:
+    """Undo the most minor split of a dimension that is among `along`, by putting zeros around each shard."""
+    split, size = x.tiling.splits[d], x.local.array.dims[d]
+    minors = (split.minor(count) for count in range(split.count, 0, -1) if split.count % count == 0)
+    part = next(minor for minor in minors if along.common(minor).count == minor.count)
+    if part.is_whole or size * split.count != x.dims[d] or not size:
+        return x
+    splits = x.tiling.with_split(d, split.major(split.count // part.count)).splits
+    tiling = Tiling(splits, x.tiling.manual, x.tiling.unreduced * part)
+    zeros = b.broadcast(additive_identity(b, x.array.type), tiling.shard_dims(x.dims))
+    start = b.offset(part, size)
+    starts = [start if k == d else b.zeros(start.array) for k in range(tiling.rank)]
+    return Shard(b.emit(ops.DynamicUpdateSlice(), zeros, x.local, *starts), x.shape, tiling)
+
+
+def on_first(b: ShardBuilder, local: Instruction, along: Split) -> Instruction:
+    """Terms that add up to a value that all these devices have: the first keeps it, and the others hold -0."""
+    return b.adopt(select(equal(b.offset(along, 1), 0), local, additive_identity(b, local.array.type)))
+
+
+def as_term(tiling: Tiling, along: Split) -> Tiling:
+    """The tiling of one term of a sum along some of the unreduced devices, as an array of its own."""
+    return Tiling(tiling.splits, tiling.manual * along, tiling.unreduced.without(along))
+
+
+def as_sum(term: Tiling, along: Split, manual: Split) -> Tiling:
+    """The inverse of `as_term`."""
+    return Tiling(term.splits, manual, term.unreduced * along)
 
 
 def resharding_cost(x: Shard, target: Tiling) -> int:

@@ -73,6 +73,7 @@ def choose_strategy(
 
     def cost(strategy: ShardingStrategy) -> tuple[int, int]:
         partial = strategy.along(Role.REDUCED) * strategy.along(Role.INDEXED).without(strategy.results[0].tiles)
+        partial = partial.without(partial.common(wanted[0].unreduced))
         traffic = sum(map(resharding_cost, operands, strategy.operands))
         traffic += sum(map(combining_cost, strategy.results, [partial] * len(wanted), wanted, dims))
         pairs = zip(strategy.factors.factors, strategy.splits, strict=True)

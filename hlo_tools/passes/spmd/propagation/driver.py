@@ -21,6 +21,7 @@ from hlo_tools.passes.simplify.calls import flatten_call_graph
 from hlo_tools.passes.spmd.batches import declare_batches
 from hlo_tools.passes.spmd.propagation.network import Cell, DataFlow, Propagator, PropagatorNetwork
 from hlo_tools.passes.spmd.propagation.projection import Freedom, refine
+from hlo_tools.passes.spmd.propagation.unreduced import propagate_unreduced
 from hlo_tools.passes.spmd.shardy import import_shardy
 from hlo_tools.sharding.factors import Role
 from hlo_tools.sharding.splits import Split
@@ -46,6 +47,7 @@ def propagate_shardings(module: Module, *, options: Options) -> None:
         _copy_generators(computation)
     network = PropagatorNetwork(module, devices)
     _propagate_manual(network.flows)
+    propagate_unreduced(module, network)
     if split := [
         cell for propagator in network.propagators for cell in propagator.cells if not cell.tiling.tiles.is_whole
     ]:

@@ -70,6 +70,7 @@ class PropagatorNetwork:
         self.cells: dict[Instruction, Cells] = {}
         self.propagators: list[Propagator] = []
         self.flows: list[DataFlow] = []
+        self.links: list[tuple[Cell, Cell]] = []  # the second is the value of the first, passed on
         self._module = module
         self._groups: dict[tuple[int, tuple[int, ...]], Cells] = defaultdict(list)
         self._rules: dict[object, list[tuple[Priority, PropagationRule]]] = {}
@@ -164,6 +165,7 @@ class PropagatorNetwork:
         for source, target in zip(sources, targets, strict=True):
             if source is not target:
                 self.flows.append(DataFlow([source], [target]))
+                self.links.append((source, target))
                 if source.dims and source.dims == target.dims:
                     self._connect(Priority.SAME_VALUE, identity(source.dims), (source, target))
 
