@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cache
 from typing import Any
 
-import lark
-from lark.exceptions import UnexpectedToken
-
-from hlo_tools.formats.grammar_files import grammar_text
+from hlo_tools.formats import lalr
 from hlo_tools.formats.stablehlo import pretty
 from hlo_tools.formats.stablehlo.bounds import FileTokens, ends_too_early
 from hlo_tools.formats.stablehlo.lexer import Token, tokens, unquoted
@@ -31,6 +28,8 @@ from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES
 from hlo_tools.sharding.mesh import Axis
+
+STARTS = ("file", "clauses", "fields", "types", "location", "mesh", "sharding")
 
 _MAX_FRAMES = 256  # aliases let a short text describe a stack of any depth
 _ENUMERATION = re.compile(r'\s*"?(?:\w+\s+)?([A-Z][A-Z_0-9]*)"?\s*')  # #stablehlo<comparison_direction GT>
@@ -58,8 +57,8 @@ def aliased(token: Token) -> Any:
     return token.file.aliases[token.text]
 
 
-class _Actions(lark.Transformer[Any, Any]):
-    """What each rule gives. Lark calls these while it parses, so no tree is built."""
+class _Actions:
+    """What each rule gives."""
 
     values = regions = clauses = fields = trailer = types = some_types = result_types = staticmethod(list[Any])
     entries = mesh = mesh_axes = sharding = dimensions = axes = staticmethod(list[Any])
@@ -229,12 +228,8 @@ class _Actions(lark.Transformer[Any, Any]):
 
 
 @cache
-def _parser() -> tuple[lark.Lark, dict[str, str]]:
-    """The parser, and the names that it gives to punctuation and keywords."""
-    grammar = grammar_text("stablehlo.lark")
-    starts = ["file", "clauses", "fields", "types", "location", "mesh", "sharding"]
-    parser = lark.Lark(grammar, parser="lalr", lexer="basic", start=starts, transformer=_Actions())
-    return parser, {terminal.pattern.value: terminal.name for terminal in parser.terminals}
+def _parser() -> lalr.Parser:
+    return lalr.Parser("stablehlo", STARTS, _Actions())
 
 
 def parse_file(stream: FileTokens) -> list[Operation]:
@@ -248,25 +243,24 @@ def parse_inside(rule: str, token: Token) -> Any:
 
 
 def _parse(rule: str, stream: Iterable[Token]) -> Any:
-    parser, marks = _parser()
-    feed: Any = parser.parse_interactive("", start=rule).parser_state.feed_token
+    parse, marks = lalr.Parse(_parser(), rule), _parser().table.marks
     for token in stream:
         if token.type == "mark" or (rule == "location" and token.text in ("at", "to")):
             token.type = marks[token.text]
         elif token.type == "END":
-            token.type = "$END"
+            token.type = lalr.END
         try:
-            result = feed(token, token.type == "$END")
-        except UnexpectedToken as error:
-            raise _unexpected(token, error.expected) from None
+            result = parse.feed(token.type, token)
+        except lalr.UnexpectedTerminal:
+            raise _unexpected(token, parse.expected) from None
     return result
 
 
-def _unexpected(token: Token, expected: set[str]) -> Exception:
-    words = _MEANINGS | {name: repr(text) for text, name in _parser()[1].items()}
+def _unexpected(token: Token, expected: Container[str]) -> Exception:
+    words = _MEANINGS | {name: repr(text) for text, name in _parser().table.marks.items()}
     choices = [word for name, word in words.items() if name in expected]
     hint = f"expected {' or '.join(choices)}" if 0 < len(choices) <= 4 else None
-    if token.type == "$END":
+    if token.type == lalr.END:
         return ends_too_early(token, hint)
     if token.text == '"':
         return token.error("this string never ends")

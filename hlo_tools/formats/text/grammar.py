@@ -7,12 +7,10 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-import lark
-from lark.exceptions import UnexpectedCharacters, UnexpectedInput, UnexpectedToken
-
 from hlo_tools.errors import nearest_hint
-from hlo_tools.formats.grammar_files import grammar_text
+from hlo_tools.formats import lalr
 from hlo_tools.formats.limits import MAX_NESTING, MAX_RANK
+from hlo_tools.formats.parse_tables import ParseTable
 from hlo_tools.formats.text import lexer
 from hlo_tools.formats.text.lexer import TextError, Token
 from hlo_tools.ir.attributes import SliceDim
@@ -36,6 +34,7 @@ _EXAMPLES = {
     "iota": "[2,2]<=[4]",
     "mesh_groups": "mesh['a'=2,'b'=2] {'b'}",
 }
+STARTS = ("module", "body", *_EXAMPLES)
 # What was missing, by the last token that fitted.
 _EXPECTED_AFTER = {
     "": ("'HloModule' or a computation", "HLO text starts like 'HloModule name' or 'ENTRY main {'"),
@@ -47,6 +46,12 @@ _EXPECTED_AFTER = {
     "CALL": ("an attribute, an instruction or '}'", "an attribute looks like ', name=value', with no space at the '='"),
 }
 _LAYOUT = re.compile(r"\{((?:\d{1,9}(?:,\d{1,9})*)?)(?::((?:(?:D|T|L|#|\*|E|S|SC|P|M)\(.*\))?))?\}")
+
+
+class _Lexeme(str):
+    """A token of the second level."""
+
+    start: int
 
 
 class InstructionSyntax(NamedTuple):
@@ -77,18 +82,18 @@ def integer(text: str, start: int = 0) -> int:
     return int(text)
 
 
-def _fault(token: lark.Token, message: str, hint: str | None = None) -> TextError:
-    return TextError(message, token.start_pos or 0, token.end_pos, hint=hint)
+def _fault(token: _Lexeme, message: str, hint: str | None = None) -> TextError:
+    return TextError(message, token.start, token.start + len(token), hint=hint)
 
 
-def _size(token: lark.Token) -> int:
+def _size(token: _Lexeme) -> int:
     if token.startswith("-"):
         raise _fault(token, f"the size {token} is negative")
-    return integer(token, token.start_pos or 0)
+    return integer(token, token.start)
 
 
-class _Actions(lark.Transformer[Any, Any]):
-    """What each rule gives. Lark calls these while it parses, so no tree is built."""
+class _Actions:
+    """What each rule gives."""
 
     module = staticmethod(ModuleSyntax._make)
     computation = staticmethod(ComputationSyntax._make)
@@ -99,8 +104,8 @@ class _Actions(lark.Transformer[Any, Any]):
     mesh_groups = mesh_axes = mesh_axis = axes = axis = staticmethod(tuple)
     tuple_shape = staticmethod(TupleShape)
 
-    def integer(self, parts: list[lark.Token]) -> int:
-        return integer(parts[0], parts[0].start_pos or 0)
+    def integer(self, parts: list[_Lexeme]) -> int:
+        return integer(parts[0], parts[0].start)
 
     def slice(self, parts: list[Any]) -> SliceDim:
         return SliceDim(*parts)
@@ -121,13 +126,13 @@ class _Actions(lark.Transformer[Any, Any]):
     def signature(self, parts: list[Any]) -> Signature:
         return Signature(*parts)
 
-    def static_size(self, parts: list[lark.Token]) -> tuple[int, bool]:
+    def static_size(self, parts: list[_Lexeme]) -> tuple[int, bool]:
         return _size(parts[0]), False
 
-    def bounded_size(self, parts: list[lark.Token]) -> tuple[int, bool]:
+    def bounded_size(self, parts: list[_Lexeme]) -> tuple[int, bool]:
         return _size(parts[0]), True
 
-    def unbounded_size(self, parts: list[lark.Token]) -> tuple[int, bool]:
+    def unbounded_size(self, parts: list[_Lexeme]) -> tuple[int, bool]:
         return UNBOUNDED, True
 
     def array_shape(self, parts: list[Any]) -> Shape:
@@ -147,7 +152,7 @@ class _Actions(lark.Transformer[Any, Any]):
         return BufferShape(parts[1])
 
 
-def _layout(token: lark.Token, rank: int) -> Layout:
+def _layout(token: _Lexeme, rank: int) -> Layout:
     if not (found := _LAYOUT.fullmatch(re.sub(rf"\s|{lexer.COMMENT}", "", token))):
         raise _fault(token, "this is not a layout", "a layout looks like {1,0} or {1,0:T(8,128)}")
     order = tuple(map(int, found[1].split(","))) if found[1] else ()
@@ -157,57 +162,50 @@ def _layout(token: lark.Token, rank: int) -> Layout:
 
 
 @cache
-def _parser() -> lark.Lark:
-    grammar = grammar_text("hlo.lark")
-    return lark.Lark(grammar, parser="lalr", start=["module", "body", *_EXAMPLES], transformer=_Actions())
+def _parser() -> lalr.Parser:
+    return lalr.Parser("hlo", STARTS, _Actions())
 
 
 class _PieceLexer:
-    """The tokens of a shape or an attribute's value, by the grammar's own terminals.
+    """The tokens of a shape or an attribute's value, by the grammar's own terminals."""
 
-    Lark's contextual lexer gives the same, but compiles a pattern for each state that the parser reaches, which takes
-    longer than all the rest of reading a small module.
-    """
-
-    def __init__(self, parser: lark.Lark) -> None:
-        terminals = sorted(parser.terminals, key=lambda terminal: terminal.pattern.type != "str")
-        patterns = {terminal.name: terminal.pattern.to_regexp() for terminal in terminals}
-        self._gap = re.compile(f"(?:{'|'.join(patterns.pop(name) for name in parser.ignore_tokens)})*").match
+    def __init__(self, table: ParseTable) -> None:
+        patterns = {name: re.escape(text) for text, name in table.marks.items()} | table.patterns
+        self._gap = re.compile(f"(?:{'|'.join(table.ignored)})*").match
         self._terminals = {name: re.compile(pattern).match for name, pattern in patterns.items()}
         self._choices: dict[int, list[str]] = {}  # by the parser's state
 
-    def tokens(self, text: str, state: Any) -> Iterator[lark.Token]:
+    def tokens(self, text: str, parse: lalr.Parse) -> Iterator[tuple[str, _Lexeme]]:
         """Each is the longest that the parser could take next. Of two that are as long, a keyword wins."""
         position = 0
         while (position := self._gap(text, position).end()) < len(text):  # type: ignore[union-attr]
-            if (choices := self._choices.get(state.position)) is None:
-                accepted = state.parse_conf.states[state.position]
-                choices = self._choices[state.position] = [name for name in self._terminals if name in accepted]
+            if (choices := self._choices.get(parse.state)) is None:
+                choices = self._choices[parse.state] = [name for name in self._terminals if name in parse.expected]
             best, end = "", position
             for name in choices:
                 if (found := self._terminals[name](text, position)) and found.end() > end:
                     best, end = name, found.end()
-            if not best:
-                raise UnexpectedCharacters(text, position, 1, position + 1)  # type: ignore[no-untyped-call]
-            yield lark.Token(best, text[position:end], position, end_pos=end)
+            lexeme = _Lexeme(text[position:end])
+            lexeme.start = position
+            yield best, lexeme  # if nothing fits, the parser refuses the empty terminal
             position = end
 
 
 @cache
 def _piece_lexer() -> _PieceLexer:
-    return _PieceLexer(_parser())
+    return _PieceLexer(_parser().table)
 
 
 def parse_structure(rule: str, text: str, tokens: Iterable[Token]) -> Any:
     """The syntax of a `module` or a `body`, from coarse tokens."""
-    feed: Any = _parser().parse_interactive("", start=rule).parser_state.feed_token
+    feed = lalr.Parse(_parser(), rule).feed
     context = "OPEN" if rule == "body" else ""
     for token in tokens:
         try:
-            result = feed(token, token.type == "$END")
-        except UnexpectedToken:
+            result = feed(token.type, token)
+        except lalr.UnexpectedTerminal:
             expected, hint = _EXPECTED_AFTER.get(context, _EXPECTED_AFTER["HEADER"])
-            if token.type == "$END":
+            if token.type == lalr.END:
                 start = max(len(text[: token.start].rstrip()) - 1, 0)
                 raise TextError(f"expected {expected}, but the text ends", start, hint=hint) from None
             found = text[token.start : token.end][:40].partition("\n")[0]
@@ -221,16 +219,16 @@ def parse_piece(rule: str, text: str) -> Any:
     """The value of a shape or an attribute."""
     if text.count("(") > MAX_NESTING:
         _check_nesting(text, MAX_NESTING + (rule == "signature"))
-    state: Any = _parser().parse_interactive("", start=rule).parser_state
+    parse, hint = lalr.Parse(_parser(), rule), f"expected something like {_EXAMPLES[rule]}"
+    for terminal, lexeme in _piece_lexer().tokens(text, parse):
+        try:
+            parse.feed(terminal, lexeme)
+        except lalr.UnexpectedTerminal:
+            raise TextError(f"unexpected {text[lexeme.start]!r}", lexeme.start, hint=hint) from None
     try:
-        for token in _piece_lexer().tokens(text, state):
-            state.feed_token(token)
-        return state.feed_token(lark.Token("$END", ""), True)
-    except UnexpectedInput as error:
-        ended = isinstance(error, UnexpectedToken) and error.token.type == "$END"
-        start = len(text) - 1 if ended else error.pos_in_stream or 0
-        problem = "this ends too early" if ended else f"unexpected {text[start]!r}"
-        raise TextError(problem, start, hint=f"expected something like {_EXAMPLES[rule]}") from None
+        return parse.feed(lalr.END, None)
+    except lalr.UnexpectedTerminal:
+        raise TextError("this ends too early", len(text) - 1, hint=hint) from None
 
 
 def _check_nesting(text: str, limit: int) -> None:
