@@ -9,6 +9,7 @@ Where the count is in doubt, it favours XLA:
 
 - Each of our kernel launches and copies counts. Each operation of XLA's schedule counts once, though a sort or a
   library call may launch several kernels. A call to the host counts once on either side.
+  Both are given the arguments that the module's header lets them overwrite.
 - `listed` counts each loop's condition and body once, and every branch. `executed` multiplies a loop by its trip count
   where that is known, and takes the longest branch. A loop that is one kernel lowers `executed` a thousandfold, which
   could hide many losses, so both must hold.
@@ -87,17 +88,20 @@ def _launches(instr: Instruction) -> int | None:
 def count_ours(module: Module, config: Path) -> Counts:
     options = Options(xla_gpu_target_config_filename=str(config))
     optimized = PLATFORM.optimize(module, options)
-    kernels, buffers, units = lower(optimized, GpuBackend(device_of(options)), {})
-    whole_loops = {user for unit in units for user in unit.users if isinstance(user.op, ops.While)}
+    kernels, buffers, _, merged = lower(optimized, GpuBackend(device_of(options)), {})
+    is_first = {member: member is launch.members[0] for launch in merged for member in launch.members}
+    donated = {(buffers.arguments[argument], buffers.results[result]) for result, argument in buffers.donations.items()}
 
     def own(instr: Instruction) -> int | None:
+        if instr in is_first:
+            return int(is_first[instr])
         if instr in kernels:
             return len(kernels[instr].phases)
         if isinstance(instr.op, ops.Copy) and instr.parent:
             live = buffers.liveness[instr.parent]
             pairs = zip(buffers.of(live.inputs(instr)), buffers.of(live.held[instr]), strict=True)
-            return sum(source is not to for source, to in pairs)
-        return 1 if instr in whole_loops else _launches(instr)
+            return sum(source is not to and (source, to) not in donated for source, to in pairs)
+        return _launches(instr)
 
     return Counts(*count_launches(optimized, own), buffers.arena_bytes)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from hlo_tools.analysis.fingerprint import op_key
@@ -10,7 +10,7 @@ from hlo_tools.analysis.fusions import runs_on_host
 from hlo_tools.analysis.liveness import roles
 from hlo_tools.backend.buffers.assignment import BufferAssignment
 from hlo_tools.backend.emit.kernel import NamedKernel
-from hlo_tools.backend.interface import Backend, Unit
+from hlo_tools.backend.interface import Backend, MergedLaunch, Unit
 from hlo_tools.backend.schedules import Schedule, ScheduleError, check_names
 from hlo_tools.backend.steps import StepTable
 from hlo_tools.backend.tight_loops import emit_tight_loops, find_tight_loops, inner_instructions
@@ -40,13 +40,17 @@ def compile_module(
     # The assembler compiles each function on other threads as soon as it has been emitted.
     with backend.assembler() as assembler:
         # 2. Choose a schedule for each distinct fusion, and 3. apply it, which gives loop IR.
-        kernels = emit_kernels(module, backend, schedules, tight, assembler.add)
+        held: list[Unit] = []  # until it is known which are still launched by themselves
+        kernels = emit_kernels(
+            module, backend, schedules, tight, held.append if backend.merges_launches else assembler.add
+        )
         # 4. Assign buffers. This comes after the kernels, since each says how much workspace it needs.
         buffers = assign_buffers(module, backend, kernels)
-        # 5. Wrap each loop of tiny kernels in one function, which needs to know their buffers.
+        # 5. Wrap each loop of tiny kernels in one function, or merge launches. Both need to know the buffers.
         loops = emit_tight_loops(tight, kernels, buffers, backend.target, assembler.add)
+        merged = merge_launches(module, backend, kernels, buffers, held, assembler.add)
         # 6. Flatten the control flow into a list of steps.
-        table = StepTable(module.entry, buffers, kernels, loops, profiled=profiled)
+        table = StepTable(module.entry, buffers, kernels, loops, merged, profiled=profiled)
         # 7. Wait for the machine code.
         code = assembler.finish()
     results, split = module.entry.root.shape.arrays(), module.partitioning
@@ -97,6 +101,33 @@ def assign_buffers(module: Module, backend: Backend[Any], kernels: Kernels) -> B
     return BufferAssignment(
         module, {fusion: x.kernel.workspace_bytes for fusion, x in kernels.items()}, backend.alignment
     )
+
+
+def merge_launches(
+    module: Module,
+    backend: Backend[Any],
+    kernels: Kernels,
+    buffers: BufferAssignment,
+    held: Sequence[Unit],
+    submit: Callable[[Unit], None],
+) -> Sequence[MergedLaunch]:
+    """It submits the merged launches, and those of the `held` units that are still needed."""
+    if not backend.merges_launches:
+        return ()
+    merged = backend.merge_launches(module.entry, kernels, buffers)
+    groups = [[x for member in launch.members for x in _with_inner_instructions(member)] for launch in merged]
+    buffers.run_together(groups)
+    inlined = {instr for group in groups for instr in group}
+    for unit in held:
+        if users := [x for x in unit.users if x not in inlined]:
+            submit(unit._replace(users=users))
+    for unit in {launch.unit.name: launch.unit for launch in merged}.values():
+        submit(unit)
+    return merged
+
+
+def _with_inner_instructions(instr: Instruction) -> list[Instruction]:
+    return [instr, *(inner_instructions(instr) if isinstance(instr.op, ops.While | ops.Conditional) else ())]
 
 
 def scratch_bytes(kernels: Kernels) -> int:

@@ -7,19 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from hlo_tools.backend.emit.kernel import Kernel, Phase
+from hlo_tools.backend.buffers.assignment import Buffer, BufferAssignment
+from hlo_tools.backend.emit.kernel import Kernel, NamedKernel, Phase
 from hlo_tools.backend.loop_ir.nodes import Function
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.backend.target import Target
 from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.runtime.program import ALIGNMENT, Code
 
 _Code = TypeVar("_Code", covariant=True)
 
 
 class Unit(NamedTuple):
-    """A function that a program's steps call: a phase of a kernel, or a tight loop."""
+    """A function that a program's steps call: a phase of a kernel, a tight loop or a merged launch."""
 
     name: str
     phase: Phase
@@ -34,6 +35,15 @@ class Unit(NamedTuple):
         """For a comment: one line of ASCII."""
         users = ", ".join(f"%{ascii(instr.name)[1:-1]}" for instr in self.users)
         return f"{self.phase.extent} for {users}"
+
+
+class MergedLaunch(NamedTuple):
+    """One launch that does the work of consecutive instructions."""
+
+    unit: Unit
+    members: Sequence[Instruction]
+    buffers: Sequence[Buffer]  # what its function takes
+    may_pause: bool  # it is a loop that may return before it has ended, and is then launched again
 
 
 class Assembler(Protocol[_Code]):
@@ -63,6 +73,7 @@ class Backend(abc.ABC, Generic[Code]):
     schedule_kinds: Sequence[type[Schedule]]  # all that `choose_schedule` can give
     alignment: int = ALIGNMENT  # of each buffer in the arena
     has_tight_loops: bool = False  # whether a loop of tiny kernels becomes one function
+    merges_launches: bool = False  # whether `merge_launches` is called
 
     @abc.abstractmethod
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
@@ -71,6 +82,11 @@ class Backend(abc.ABC, Generic[Code]):
     @abc.abstractmethod
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
         """Apply a schedule. It chooses nothing, and raises ScheduleError if the schedule does not suit the fusion."""
+
+    def merge_launches(
+        self, entry: Computation, kernels: Mapping[Instruction, NamedKernel], buffers: BufferAssignment
+    ) -> Sequence[MergedLaunch]:
+        return ()
 
     @abc.abstractmethod
     def assembler(self) -> AbstractContextManager[Assembler[Code]]: ...

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hlo_tools.backend.buffers.assignment import BufferAssignment
 from hlo_tools.backend.buffers.text import assignment_text
-from hlo_tools.backend.compile import Kernels, assign_buffers, emit_kernels, scratch_bytes
-from hlo_tools.backend.interface import Backend, Unit
+from hlo_tools.backend.compile import Kernels, assign_buffers, emit_kernels, merge_launches, scratch_bytes
+from hlo_tools.backend.interface import Backend, MergedLaunch, Unit
 from hlo_tools.backend.schedules import Schedule, schedules_text
 from hlo_tools.backend.tight_loops import emit_tight_loops, find_tight_loops
 from hlo_tools.ir.module import Module
@@ -20,6 +20,7 @@ class Lowered(NamedTuple):
     kernels: Kernels
     buffers: BufferAssignment
     units: list[Unit]
+    merged: Sequence[MergedLaunch]
 
     @property
     def scratch_bytes(self) -> int:
@@ -29,11 +30,13 @@ class Lowered(NamedTuple):
 def lower(module: Module, backend: Backend[Any], schedules: Mapping[str, Schedule]) -> Lowered:
     """Of a module that has been through the pipeline."""
     units: list[Unit] = []
+    held: list[Unit] = []
     tight = find_tight_loops(module) if backend.has_tight_loops else {}
-    kernels = emit_kernels(module, backend, schedules, tight, units.append)
+    kernels = emit_kernels(module, backend, schedules, tight, (held if backend.merges_launches else units).append)
     buffers = assign_buffers(module, backend, kernels)
     emit_tight_loops(tight, kernels, buffers, backend.target, units.append)
-    return Lowered(kernels, buffers, units)
+    merged = merge_launches(module, backend, kernels, buffers, held, units.append)
+    return Lowered(kernels, buffers, units, merged)
 
 
 def stage_text(stage: str, module: Module, backend: Backend[Any], lowered: Lowered) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from hlo_tools.analysis.liveness import Liveness
 from hlo_tools.backend.buffers.assignment import Buffer, BufferAssignment, BufferKind
 from hlo_tools.backend.emit.kernel import NamedKernel
+from hlo_tools.backend.interface import MergedLaunch
 from hlo_tools.backend.tight_loops import TightLoop
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
@@ -29,6 +30,7 @@ class StepTable:
         buffers: BufferAssignment,
         kernels: Mapping[Instruction, NamedKernel],
         tight_loops: Mapping[Instruction, TightLoop],
+        merged: Iterable[MergedLaunch],
         *,
         profiled: bool,
     ) -> None:
@@ -37,6 +39,7 @@ class StepTable:
         self.host_calls: list[HostCall] = []
         self.timed: list[str] = []
         self._buffers, self._kernels, self._tight_loops, self._profiled = buffers, kernels, tight_loops, profiled
+        self._merged = {member: launch for launch in merged for member in launch.members}
         self._constants: dict[Buffer, int] = {}
         self._nanoseconds = 0  # a rough time for all the steps so far
         self._lap(None)
@@ -54,8 +57,11 @@ class StepTable:
         live = self._buffers.liveness[computation]
         for instr in live.order:
             if instr in self._tight_loops:
-                self._tight_loop(instr)
+                unit, buffers = self._tight_loops[instr]
+                self._pausing_loop(instr, unit.name, buffers)
                 self._lap(instr)
+            elif instr in self._merged:
+                self._merged_launch(instr, self._merged[instr])
             elif isinstance(instr.op, ops.While):
                 yield from self._loop(instr.op)
             elif isinstance(instr.op, ops.Conditional):
@@ -106,10 +112,16 @@ class StepTable:
         self._add(Action.JUMP, target=top, amount=min(8 + self._nanoseconds - before, 1 << 32))
         self._patch_jump(leave)
 
-    def _tight_loop(self, instr: Instruction[ops.While]) -> None:
+    def _merged_launch(self, instr: Instruction, launch: MergedLaunch) -> None:
+        if launch.may_pause:
+            self._pausing_loop(instr, launch.unit.name, launch.buffers)
+        elif instr is launch.members[0]:
+            self._launch(self._slots(launch.buffers), launch.unit.name, launch.unit.phase.tasks)
+
+    def _pausing_loop(self, instr: Instruction[ops.While], function: str, buffers: Iterable[Buffer]) -> None:
         """Its function returns now and then before the loop has ended, so that the caller can look for a signal."""
-        top, loop = len(self.steps), self._tight_loops[instr]
-        self._launch(self._slots(loop.buffers), loop.unit.name, 1)
+        top = len(self.steps)
+        self._launch(self._slots(buffers), function, 1)
         leave = self._test(instr.op)
         self._add(Action.JUMP, target=top, amount=1 << 32)
         self._patch_jump(leave)

@@ -85,7 +85,7 @@ def _iteration_work(loop: Instruction[ops.While]) -> int | None:
         return None
     for instr in inner_instructions(loop):
         code += len(instr.op.calls) if isinstance(instr.op, ops.Fusion) else 8 * bool(instr.op.callees)
-        if code > _MOST_INSTRUCTIONS or runs_on_host(instr) or _elements(instr) > _MOST_ELEMENTS:
+        if code > _MOST_INSTRUCTIONS or runs_on_host(instr) or most_elements(instr) > _MOST_ELEMENTS:
             return None
     work = sum(map(_work, loop.op.callees)) + 1
     return int(work) if work < _WORK_BETWEEN_PAUSES else None
@@ -95,14 +95,14 @@ def _work(computation: Computation) -> float:
     """Infinite if it holds a loop that may never end."""
     total = 0.0
     for instr in computation:
-        total += _elements(instr)
+        total += most_elements(instr)
         if isinstance(instr.op, ops.While | ops.Conditional):
             trips = trip_count(instr) if isinstance(instr.op, ops.While) else 1
             total += math.inf if trips is None else trips * (1 + sum(map(_work, instr.op.callees)))
     return total
 
 
-def _elements(instr: Instruction) -> int:
+def most_elements(instr: Instruction) -> int:
     """The most that any part of a kernel visits."""
     if isinstance(instr.op, ops.Copy):
         return sum(leaf.size for leaf in instr.shape.arrays())

@@ -70,7 +70,8 @@ class Platform:
 
     def before_scheduling(self) -> Platform:
         """The platform with only those passes that lead to the stage `hlo`."""
-        return dataclasses.replace(self, pipeline=tuple(itertools.takewhile(_SCHEDULER.__ne__, self.pipeline)))
+        earlier = itertools.takewhile(lambda spec: spec.partition("{")[0] != _SCHEDULER, self.pipeline)
+        return dataclasses.replace(self, pipeline=tuple(earlier))
 
     def optimize(self, module: Module, options: Options, observers: Sequence[Observer] = ()) -> Module:
         """A verified copy of the module, put through the pipeline, and dumped on the way if the options say so."""

@@ -117,7 +117,7 @@ def test_all_memory_is_freed():
     on_driver(SIMULATED.optimize(hlo_tools.parse(LOOP), Options()), GpuModel(), driver).run([np.int32(9), X])
     gc.collect()
     assert driver.calls["allocate"] == driver.calls["free"] > 0
-    assert (driver.calls["upload"], driver.calls["download"]) == (2, 10 + 1)  # each predicate, and the result
+    assert (driver.calls["upload"], driver.calls["download"]) == (2, 2)  # the last predicate, and the result
 
 
 def test_a_sharded_module_runs():

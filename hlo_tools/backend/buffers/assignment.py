@@ -63,10 +63,21 @@ class BufferAssignment:
         for computation in reversed(role_of):
             self._assign(self.liveness[computation], role_of[computation])
         self.workspaces = {instr: Buffer(BufferKind.TEMPORARY, n) for instr, n in workspace_bytes.items() if n}
-        self.spans = _spans(self.liveness)
+        self.spans, self._alignment = _spans(self.liveness), alignment
+        self._pack()
+
+    def run_together(self, groups: Sequence[Sequence[Instruction]]) -> None:
+        """The instructions of each group may run at the same time, so their temporaries must not overlap."""
+        for group in groups:
+            whole = min(self.spans[x][0] for x in group), max(self.spans[x][1] for x in group)
+            self.spans |= dict.fromkeys(group, whole)
+        if groups:
+            self._pack()
+
+    def _pack(self) -> None:
         self.lifetimes = self._lifetimes()
         ranges = [LiveRange(buffer.nbytes, first, last) for buffer, (first, last) in self.lifetimes.items()]
-        offsets, self.arena_bytes = pack(ranges, alignment)
+        offsets, self.arena_bytes = pack(ranges, self._alignment)
         for buffer, offset in zip(self.lifetimes, offsets, strict=True):
             buffer.position = offset
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from hlo_tools.backend.emit.kernel import Kernel
-from hlo_tools.backend.gpu import kernels, ptx
+from hlo_tools.backend.buffers.assignment import BufferAssignment
+from hlo_tools.backend.emit.kernel import Kernel, NamedKernel
+from hlo_tools.backend.gpu import kernels, merging, ptx
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import Launch
 from hlo_tools.backend.gpu.nvptx import nvptx_text
-from hlo_tools.backend.interface import Assembler, Backend, Collector, Unit
+from hlo_tools.backend.interface import Assembler, Backend, Collector, MergedLaunch, Unit
 from hlo_tools.backend.loop_ir.printer import function_text
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.runtime.cuda.code import PtxCode, SimulatorCode
 from hlo_tools.runtime.program import Code
 
@@ -22,6 +23,7 @@ from hlo_tools.runtime.program import Code
 class _GridBackend(Backend[Code]):
     schedule_kinds = kernels.SCHEDULE_KINDS
     alignment = 128  # a warp's 32 words come in one transaction only if they start on a cache line
+    merges_launches = True
 
     def __init__(self, device: GpuModel) -> None:
         self.device, self.target = device, device.target
@@ -31,6 +33,11 @@ class _GridBackend(Backend[Code]):
 
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
         return kernels.emit_kernel(fusion, schedule, self.device)
+
+    def merge_launches(
+        self, entry: Computation, kernels: Mapping[Instruction, NamedKernel], buffers: BufferAssignment
+    ) -> Sequence[MergedLaunch]:
+        return merging.merge_launches(entry, kernels, buffers, self.device)
 
     def listing(self, stage: str, units: Sequence[Unit]) -> str:
         if stage == "loops":
@@ -52,7 +59,7 @@ class SimulatorBackend(_GridBackend[SimulatorCode]):
 
     def __init__(self, device: GpuModel, *, counted: bool = False) -> None:
         super().__init__(device)
-        self._counted = counted
+        self._counted, self.merges_launches = counted, not counted  # each fusion has counts of its own
 
     def assembler(self) -> AbstractContextManager[Assembler[SimulatorCode]]:
         from hlo_tools.backend.gpu.simulator.assembler import simulator_assembler

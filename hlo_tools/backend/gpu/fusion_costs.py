@@ -11,11 +11,13 @@ _ELEMENT_BYTES = 4
 _HIGHEST_MEMORY_COST = 64  # beyond it, the repeated code would cost more than any figure in a file can save
 _ROWS_IN_A_KERNEL = 4  # that share a block's shared memory
 _SERIAL_ITERATIONS = 16  # of a whole block, which take about as long as a launch
+_SMALL_BYTES = 2**18  # a kernel that moves no more takes less time than its launch
 
 
 def pipeline_for(device: GpuModel) -> tuple[str, ...]:
     figures = ",".join(f"{name}={value}" for name, value in _machine(device)._asdict().items())
-    return tuple(f"fusion{{{figures}}}" if spec == "fusion" else spec for spec in DEVICE_PIPELINE)
+    options = {"fusion": figures, "hlo-memory-scheduler": f"small_bytes={_SMALL_BYTES}"}
+    return tuple(f"{spec}{{{options[spec]}}}" if spec in options else spec for spec in DEVICE_PIPELINE)
 
 
 def _machine(device: GpuModel) -> MachineModel:

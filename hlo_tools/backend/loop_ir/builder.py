@@ -76,6 +76,10 @@ class LoopBuilder:
     def current_block(self) -> Block:
         return self._blocks[-1]
 
+    def new_value(self, type: Type) -> Value:
+        """For a statement that the caller adds."""
+        return self._fresh([type])[0]
+
     # Pure operations
 
     def constant(self, type: Type, value: Constant) -> Value:

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 
 from hlo_tools.analysis.dataflow import Dataflow, HloValue
 from hlo_tools.analysis.liveness import ComputationRole, donations, roles
+from hlo_tools.ir import ops
+from hlo_tools.ir.attributes import FusionKind
 from hlo_tools.ir.graph import Computation, Instruction, post_order, predecessors
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
@@ -16,8 +18,11 @@ from hlo_tools.passes.registry import module_pass
 
 
 @module_pass("hlo-memory-scheduler", required=True)
-def schedule(module: Module) -> None:
-    """Order the instructions for a low peak of memory, with the readers of an array ahead of its update."""
+def schedule(module: Module, *, small_bytes: int = 0) -> None:
+    """Order the instructions for a low peak of memory, with the readers of an array ahead of its update.
+
+    Instructions that read and write at most `small_bytes` are put next to each other, so that they can share a launch.
+    """
     flows: dict[Computation, Dataflow] = {}
     communicating: set[Instruction] = set()  # the collectives, and whatever calls one
     for computation, role in roles(module).items():
@@ -27,7 +32,7 @@ def schedule(module: Module) -> None:
             replaced = {leaf: leaf for leaf in flow.changing_state()}
         else:
             replaced = donations(module, flow) if role is ComputationRole.ENTRY else {}
-        computation.reorder(_Scheduler(flow, _overwritten(flow, replaced), communicating).run())
+        computation.reorder(_Scheduler(flow, _overwritten(flow, replaced), communicating, small_bytes).run())
     module.is_scheduled = True
 
 
@@ -36,6 +41,10 @@ def _communicates(instr: Instruction, communicating: set[Instruction]) -> bool:
     if instr.op.traits & Trait.CONTROL_FLOW and communicating:
         return not all(communicating.isdisjoint(callee) for callee in instr.op.callees)
     return bool(instr.op.traits & Trait.COLLECTIVE)
+
+
+def _is_free(instr: Instruction) -> bool:
+    return bool(instr.op.traits & Trait.NO_WORK) or isinstance(instr.op, ops.Bitcast)
 
 
 def _overwritten(flow: Dataflow, replaced: dict[int, int]) -> dict[Instruction, set[HloValue]]:
@@ -59,10 +68,16 @@ class _Scheduler:
     1. the bytes that would have to be copied, because it overwrites values that others have yet to read;
     2. whether it adds to the live memory;
     3. its place in a depth-first walk, which finishes one subexpression before it starts another.
+
+    A small instruction waits for its place in the walk, and is then followed by all other small ones that are ready.
     """
 
     def __init__(
-        self, flow: Dataflow, overwritten: dict[Instruction, set[HloValue]], communicating: set[Instruction]
+        self,
+        flow: Dataflow,
+        overwritten: dict[Instruction, set[HloValue]],
+        communicating: set[Instruction],
+        small_bytes: int,
     ) -> None:
         self.flow = flow
         self.overwritten = overwritten
@@ -81,6 +96,8 @@ class _Scheduler:
             for value in values:
                 self.writers[value].append(instr)
         self.ready: list[tuple[int, bool, int]] = []
+        self.small = {x for x in flow.order if small_bytes and self._is_small(x, small_bytes)}
+        self.ready_and_small: list[int] = []
 
     def run(self) -> list[Instruction]:
         after: dict[Instruction, list[Instruction]] = defaultdict(list)
@@ -89,10 +106,16 @@ class _Scheduler:
                 after[earlier].append(instr)
         order: dict[Instruction, None] = {}
         self._offer(self.walk)
+        follows_small = False
         while self.ready:
-            instr = self.walk[heapq.heappop(self.ready)[-1]]
+            if follows_small and self.ready_and_small:
+                instr = self.walk[heapq.heappop(self.ready_and_small)]
+            else:
+                instr = self.walk[heapq.heappop(self.ready)[-1]]
             if instr in order:  # it was offered again when its keys improved
                 continue
+            if not _is_free(instr):
+                follows_small = instr in self.small
             order[instr] = None
             self.waiting[instr] = -1
             for later in after[instr]:
@@ -113,7 +136,18 @@ class _Scheduler:
     def _offer(self, instructions: Iterable[Instruction]) -> None:
         for instr in instructions:
             if self.waiting[instr] == 0:
-                heapq.heappush(self.ready, (self._copied(instr), self._growth(instr) > 0, self.place[instr]))
+                copied, is_small = self._copied(instr), instr in self.small
+                waits = not _is_free(instr) if is_small else self._growth(instr) > 0
+                heapq.heappush(self.ready, (copied, waits, self.place[instr]))
+                if is_small and not copied:
+                    heapq.heappush(self.ready_and_small, self.place[instr])
+
+    def _is_small(self, instr: Instruction, small_bytes: int) -> bool:
+        if _is_free(instr):
+            return True
+        if not isinstance(instr.op, ops.Fusion) or instr.op.kind is FusionKind.OUTPUT:
+            return False
+        return sum(value.nbytes for value in {*self.flow.inputs(instr), *self.flow.defined[instr]}) <= small_bytes
 
     def _copied(self, instr: Instruction) -> int:
         values = self.overwritten.get(instr, ())
