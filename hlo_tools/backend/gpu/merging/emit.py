@@ -81,7 +81,7 @@ class _ChainEmitter:
 
     def _inline(self, part: Part, block: Value, thread: Value) -> None:
         arguments = [self.addresses[x] if x else self.b.parameters[0] for x in part.arguments]
-        given = {nodes.BlockId: block, nodes.ThreadId: thread, nodes.SharedMemory: self.shared}
+        given: dict[type, Value] = {nodes.BlockId: block, nodes.ThreadId: thread, nodes.SharedMemory: self.shared}
         inline(self.b, part.launch.function, arguments, given)
 
     def _inline_for_thread(self, part: Part, number: Value) -> None:
