@@ -69,6 +69,34 @@ class Op:
     opcode: ClassVar[str]
     traits: ClassVar[int] = 0
     callee_fields: ClassVar[tuple[str, ...]] = ()
+    _defaults: ClassVar[dict[str, Any]]  # of every field, in order; MISSING for one that is required
+    _required: ClassVar[tuple[str, ...]]
+
+    if not TYPE_CHECKING:
+        # `dataclass` would compile these methods anew for each opcode, which takes longer than compiling a module.
+
+        def __init__(self, *args, **keywords):
+            values = vars(self)
+            values.update(self._defaults)
+            if args or keywords or self._required:
+                given = dict(zip(self.__match_args__, args, strict=False), **keywords)
+                values.update(given)
+                is_known = len(given) == len(args) + len(keywords) and len(values) == len(self._defaults)
+                if not is_known or not all(map(given.__contains__, self._required)):
+                    raise TypeError(f"{type(self).__name__} takes {list(self._defaults)}, not {args} and {keywords}")
+            self.__post_init__()
+
+        def __setattr__(self, name, value):
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __post_init__(self) -> None:
+        """An op may complete its fields here."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and self.__dict__ == other.__dict__
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.__dict__.values()))
 
     def __init_subclass__(cls) -> None:
         for name in ("infer", "check"):
@@ -144,8 +172,11 @@ def always_printed(*, default: Any, kw_only: bool = False) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, always_printed))
 def attributes(cls: _OpClass) -> _OpClass:
     """Make the fields of a base class that several opcodes share."""
-    dataclasses.dataclass(frozen=True, repr=False)(cls)
-    cls.callee_fields = tuple(f.name for f in dataclasses.fields(cls) if "Computation" in str(f.type))  # type: ignore[arg-type]
+    doc, cls.__doc__ = cls.__doc__, "-"  # or `dataclass` would work one out from the signature
+    fields = dataclasses.fields(dataclasses.dataclass(init=False, repr=False, eq=False)(cls))  # type: ignore[arg-type]
+    cls.__doc__, cls._defaults = doc, {field.name: field.default for field in fields}
+    cls._required = tuple(field.name for field in fields if field.default is dataclasses.MISSING)
+    cls.callee_fields = tuple(field.name for field in fields if "Computation" in str(field.type))
     return cls
 
 
@@ -156,8 +187,7 @@ def opcode(name: str, *, traits: int = 0) -> Callable[[_OpClass], _OpClass]:
     def declare(cls: _OpClass) -> _OpClass:
         cls.opcode, cls.traits = name, cls.traits | traits
         OPCODES[name] = cls
-        # Making a dataclass is slow, and most opcodes add no field to those of their base.
-        return attributes(cls) if cls.__annotations__ else cls
+        return attributes(cls) if cls.__annotations__ else cls  # most opcodes add no field to those of their base
 
     return declare
 

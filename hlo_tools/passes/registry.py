@@ -19,6 +19,7 @@ Permit = Callable[[str, Instruction], bool]
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 _SUPPLIED = ("options", "permit")
+_BACKEND_PACKAGES = (".expand", ".loops", ".fuse", ".memory", ".library")
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,8 +130,8 @@ def pass_names(value_preserving: bool = False) -> list[str]:
 
 
 def find_pass(name: str) -> Pass | Pipeline:
-    # The commonest passes come first, so that a short run need not import those of the backends.
-    for package in (".pipelines", ".simplify.algebraic", ".simplify", ""):
+    # The commonest passes come first, so that a short run need not import the backends', nor those the partitioner.
+    for package in (".pipelines", ".simplify.algebraic", ".simplify", *_BACKEND_PACKAGES, ""):
         if (entry := _TABLE.get(canonical(name))) is not None and not _plugin_of(entry):
             return entry
         _import_passes(f"hlo_tools.passes{package}")

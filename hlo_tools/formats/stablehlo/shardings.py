@@ -9,7 +9,6 @@ from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.attributes import Attributes
 from hlo_tools.formats.stablehlo.meshes import read_shardings
 from hlo_tools.formats.stablehlo.site import ModuleContext
-from hlo_tools.formats.text.shardings import read_sharding
 from hlo_tools.ir.shapes import Shape, TupleShape
 from hlo_tools.sharding.sharding import REPLICATED, Sharding
 from hlo_tools.sharding.shardy import to_gspmd
@@ -30,6 +29,8 @@ def sharding_of(
 
 def _listed(context: ModuleContext, attributes: Attributes, manual_axes: frozenset[str]) -> list[Sharding]:
     if "mhlo.sharding" in attributes and (text := attributes.string("mhlo.sharding")):
+        from hlo_tools.formats.text.shardings import read_sharding
+
         return [read_sharding(text) if text.startswith("{") and text.endswith("}") else _serialized(text)]
     if "sdy.sharding" in attributes:
         return [to_gspmd(x, manual_axes) for x in read_shardings(context.mesh, attributes.raw("sdy.sharding"))]
