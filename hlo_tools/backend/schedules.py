@@ -1,7 +1,7 @@
 """Schedules: the choices that say how a fusion is computed, as plain values that can be printed and handed in.
 
 Each kernel shape of a target declares its own kind, as a frozen dataclass of numbers, booleans, strings, None, tuples
-and further such dataclasses. As text they are JSON, by the name of the fusion.
+and further such dataclasses. As text they are JSON, by the name of the fusion. A field with a default may be left out.
 """
 
 from __future__ import annotations
@@ -80,8 +80,10 @@ def _value(type: Any, data: Any, path: str) -> Any:
         return tuple(_value(part, item, f"{path}[{n}]") for n, (part, item) in enumerate(zip(parts, data, strict=True)))
     if dataclasses.is_dataclass(type):
         hints, names = typing.get_type_hints(type), [field.name for field in dataclasses.fields(type)]
-        require(isinstance(data, dict) and set(data) == set(names), f"{path} must have just the fields {names}")
-        return typing.cast(Any, type)(**{name: _value(hints[name], data[name], f"{path}.{name}") for name in names})
+        needed = {field.name for field in dataclasses.fields(type) if field.default is dataclasses.MISSING}
+        is_complete = isinstance(data, dict) and needed <= set(data) <= set(names)
+        require(is_complete, f"{path} must have just the fields {names}")
+        return typing.cast(Any, type)(**{name: _value(hints[name], data[name], f"{path}.{name}") for name in data})
     if origin is typing.Literal:
         require(isinstance(data, str) and data in parts, f"{path} must be one of {', '.join(parts)}")
     else:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from hlo_tools.backend.emit.kernel import Kernel, Phase, PhaseBuilder
 from hlo_tools.backend.gpu.device import WARP, GpuModel
+from hlo_tools.backend.gpu.transforms.vectorize import vectorize_accesses
 from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, PTR, Type, Value
@@ -168,7 +169,12 @@ class GridBuilder(PhaseBuilder):
         _check_limit(self.shared_bytes, self.device.shared_bytes, "bytes of shared memory")
         _check_limit(self._stack_bytes, MAX_STACK_BYTES, "bytes of stack")
         if blocks:
+            self.optimize(blocks)
             self.kernel.phases.append(Launch(self.finish(), blocks, self.threads, self.shared_bytes))
+
+    def optimize(self, blocks: int) -> None:
+        """Run the passes of `transforms` on the function, which is complete."""
+        vectorize_accesses(self)
 
     def add_phase(self, tasks: int) -> None:
         self.launch(tasks)

@@ -6,6 +6,7 @@ scalar load, a vector load, a load and a shuffle, or a gather.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -178,11 +179,18 @@ class Indexer:
             if index.within(size):
                 continue
             if (value := self.value(index)).lanes == 1:
-                inside[d] = self.variable(b.op("smin", b.op("smax", value, 0), size - 1), size)
+                inside[d] = self._clamped(index, size)
             else:
                 fits = b.compare("ule", value, min(size - 1, max(index.high, 0)))
                 mask = fits if mask is None else mask & fits
         return tuple(inside), mask
+
+    def _clamped(self, index: Index, size: int) -> Index:
+        """`4 * i + 1` becomes `4 * clamp(i) + 1`, so that adjacent elements stay adjacent and aligned."""
+        unit = math.gcd(size, *index.terms.values())
+        rest, units = index.constant % unit, size // unit
+        number = self.value((index - rest) // unit)
+        return self.variable(self.b.op("smin", self.b.op("smax", number, 0), units - 1), units) * unit + rest
 
     def _load(self, array: Array, pointer: Value, varying: Index, mask: Value | None) -> Value:
         b, scalar = self.b, stored_type(array.type)
