@@ -22,7 +22,7 @@ import numpy as np
 import hlo_tools
 from hlo_tools.ir import ops
 from hlo_tools.ir.op import OPCODES
-from hlo_tools.ir.types import ELEMENT_TYPES, F32, F64, PRED, S32, U32, ElementType, integer_type
+from hlo_tools.ir.types import ELEMENT_TYPES, F32, F64, PRED, S32, S64, U32, ElementType, integer_type
 
 SIZE = 1 << 16  # every 16-bit value, and every pair of 8-bit ones
 _STEPS_IN_A_MODULE = 120
@@ -69,6 +69,8 @@ def cases_of(type: ElementType) -> Iterator[Case]:
             # LLVM and ptxas combine an operation with its only user in ways that they do not with one of several.
             widening, comparison, *others = _users(result)
             yield from (Case(type, step, users) for users in ((widening,), (comparison,), tuple(others)))
+        elif result is type is S32:
+            yield Case(type, step, (Step(S64, "convert", "r"),))
         elif result.bits < 32 and (result is type or result in _FED_BY_CONVERSIONS) and step.opcode != "compare":
             yield Case(type, step, _users(result))
 
@@ -211,9 +213,10 @@ class _ModuleText:
 
 
 def _differs(case: Case, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """The simulator does not give the bits of a GPU's f64 NaN, so where f64 takes part, any NaN is as good."""
+    """The simulator does not give the bits of a GPU's f64 NaN, nor the interpreter those of any that it makes."""
     differs = (actual.view(np.uint8) != expected.view(np.uint8)).reshape(len(actual), -1).any(axis=1)
-    if any(type is F64 or type.is_complex for type in (case.type, case.first.type)) and differs.any():
+    has_f64 = any(type is F64 or type.is_complex for type in (case.type, case.first.type))
+    if (has_f64 or not case.type.is_inexact) and differs.any():
         parts = [x.view(x.real.dtype).reshape(len(x), -1) for x in (actual, expected)]
         same_bits = np.equal(*(x.view(f"u{x.itemsize}") for x in parts))
         differs = ~(same_bits | (parts[0] != parts[0]) & (parts[1] != parts[1])).all(axis=1)

@@ -14,7 +14,8 @@ import sys
 from pathlib import Path
 
 INEXACT = re.compile(
-    r"^\s*(?:\S+\.(?:ftz|approx|full)\b\S*|(?:add|sub|mul|mad|neg|abs)\.f(?:16|32|64)|call\S*)\s", re.M
+    r"^\s*(?:\S+\.(?:ftz|approx|full)\b\S*|(?:add|sub|mul|mad|neg|abs)\.b?f\d\d(?:x2)?|(?:neg|abs|sub)\.s16|call\S*)\s",
+    re.M,
 )
 
 
