@@ -56,6 +56,7 @@ PROBLEMS = [
     Problem(
         "EXP", "exp(x) = 1 + x + x^2 P(x)", lambda x: (mp.expm1(x) - x) / x**2, abs, -0.3467, 0.3467, {32: 5, 64: 10}
     ),
+    Problem("LOG1P", "log(1 + x) = x + x^2 P(x)", lambda x: (mp.log1p(x) - x) / x**2, abs, -0.2930, 0.4143, {32: 9}),
     odd("ATANH", mp.atanh, 0.1716, {32: 3, 64: 7}),
     odd("ATANH_FOR_POWER", mp.atanh, 0.1716, {32: 5}, "atanh(x)"),
     Problem(
@@ -65,7 +66,7 @@ PROBLEMS = [
         lambda z: z**2,
         0,
         0.1716**2,
-        {64: 8},
+        {32: 3, 64: 8},
     ),
     odd("SINH", mp.sinh, 1, {32: 3, 64: 7}),
     Problem(

@@ -34,6 +34,24 @@ class Target:
         return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64", "nvptx"))
 
     @property
+    def is_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")
+
+    @property
+    def has_bf16_instructions(self) -> bool:
+        """Rounding to bf16, and `add`, `sub`, `mul`, `minimum` and `maximum` on bf16 and f16. Each gives one NaN."""
+        return self._compute_capability >= 80
+
+    @property
+    def has_ieee_maximum(self) -> bool:
+        """Whether a `maximum` in which NaN wins is one instruction."""
+        return self._compute_capability >= 80
+
+    @property
+    def _compute_capability(self) -> int:
+        return int(self.cpu.removeprefix("sm_").rstrip("a")) if self.is_gpu else 0
+
+    @property
     def has_ternary_logic(self) -> bool:
         """Whether `x | (y & z)` on vectors is one instruction."""
         return "avx512vl" in self.features

@@ -10,7 +10,7 @@ import numpy as np
 
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.types import F32, F64
-from tests.backend.elementwise_runner import run
+from tests.backend.elementwise_runner import run, run_on_simulator
 
 
 def erf(x):
@@ -93,7 +93,7 @@ def errors(actual, exact):
     return distance
 
 
-def worst_error(name, type, count, *, seed=0, **how):
+def worst_error(name, type, count, *, seed=0, run=run, **how):
     """The largest error, and the operands that give it."""
     with np.errstate(all="ignore"):
         xs = operands(name, type, count, seed)
@@ -104,4 +104,5 @@ def worst_error(name, type, count, *, seed=0, **how):
 if __name__ == "__main__":
     for name in REFERENCES:
         cells = [worst_error(name, type, int(sys.argv[1]), max_isa=isa) for isa in ("", "SSE4_2") for type in WIDER]
+        cells.append(worst_error(name, F32, int(sys.argv[1]), run=run_on_simulator))
         print(f"| `{name}` |", *(f"{error:.2f} |" for error, _ in cells))

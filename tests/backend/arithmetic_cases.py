@@ -40,7 +40,7 @@ def combinations(*arrays):
     return [x.ravel() for x in np.meshgrid(*arrays)]
 
 
-def assert_agrees(op, type, *arrays, rtol=0.0, atol=0.0, **how):
+def assert_agrees(op, type, *arrays, rtol=0.0, atol=0.0, run=run, **how):
     arguments = np.broadcast_arrays(*arrays)
     expected = np.asarray(evaluate_op(op, ArrayShape(type, arguments[0].shape), arguments))
     actual = run(op, type, *arrays, **how)

@@ -4,6 +4,7 @@ import ctypes
 
 import numpy as np
 
+import hlo_tools
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import from_stored, literal_element, part_count, stored_type, to_stored
 from hlo_tools.backend.llvm.host import host_target
@@ -37,6 +38,15 @@ def kernel_text(op, result_type, types, lanes, target, constants=None):
         for at, part in zip(addresses(result, result_type), parts, strict=True):
             b.store(at, b.splat(to_stored(b, result_type, part), lanes))
     return module_text({"kernel": b.finish()})
+
+
+def run_on_simulator(op, result_type, *arrays, arch=""):
+    """With a GPU's arithmetic. The operation has no attributes."""
+    size, names = arrays[0].size, "xy"[: len(arrays)]
+    lines = [f"{names[n]} = {type_of(x.dtype)}[{size}] parameter({n})" for n, x in enumerate(arrays)]
+    lines.append(f"ROOT r = {result_type}[{size}] {op.opcode}({', '.join(names)})")
+    module = hlo_tools.parse(f"HloModule m\nENTRY main {{ {' '.join(lines)} }}")
+    return hlo_tools.compile(module, "cuda-sim", options={"arch": arch}).run(list(arrays))[0]
 
 
 def run(op, result_type, *arrays, lanes=8, max_isa=""):

@@ -1,23 +1,22 @@
 """The PTX that kernels become: it is exact, it keeps to a launch's limits, and `ptxas` takes it."""
 
 import re
+import shutil
 
 import llvmlite.binding as llvm
-import numpy as np
 import pytest
 
 from hlo_tools.backend.emit import arithmetic
+from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow
 from hlo_tools.backend.emit.elements import from_stored, part_count, stored_type, to_stored
 from hlo_tools.backend.gpu.device import PTX_VERSIONS, GpuModel
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
-from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, HALF, I32, Assign, Call, Prefetch, Unary
+from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, I16, I32, Assign, Call, Prefetch, Unary
 from hlo_tools.errors import InternalError, UnsupportedError
 from hlo_tools.ir import ops
 from hlo_tools.ir.op import Trait
-from hlo_tools.ir.types import ELEMENT_TYPES, F16
-from tests.backend import elementwise_runner
-from tests.backend.arithmetic_cases import PLAIN_OPS, assert_agrees, combinations, corner_values, tolerances
+from hlo_tools.ir.types import BF16, ELEMENT_TYPES, F16, F32
+from tests.backend.arithmetic_cases import PLAIN_OPS
 from tests.ptxas import assemble, assert_assembles, needs_ptxas, ptx_of
 from tools.check_ptx import assemble_exact
 
@@ -75,7 +74,9 @@ def test_every_operation_assembles_and_is_exact(name):
     assert_assembles(kernel)
 
 
-@pytest.mark.parametrize("instruction", ["div.approx.f32", "add.rn.ftz.f32", "mul.f64", "neg.f32", "call.uni"])
+@pytest.mark.parametrize(
+    "instruction", ["div.approx.f32", "add.rn.ftz.f32", "mul.f64", "neg.f32", "add.bf16x2", "abs.s16", "call.uni"]
+)
 def test_the_judge_of_exactness_can_fail(instruction):
     with pytest.raises(AssertionError, match="is not exact"):
         assemble_exact(f"\t{instruction} \t%r1, %r2;", "sm_80")
@@ -111,12 +112,44 @@ def test_too_many_addresses_for_parameters_come_in_a_table(operands, parameters)
     assemble(ptx)
 
 
-def test_f16_converts_in_one_instruction():
+@pytest.mark.parametrize(
+    ("type", "arch", "instructions"),
+    [
+        (F16, "sm_75", ["cvt.f32.f16", "mul.rn.f32", "cvt.rn.f16.f32"]),
+        (F16, "sm_80", ["mul.rn.f16"]),
+        (BF16, "sm_80", ["fma.rn.bf16"]),
+        (BF16, "sm_90", ["mul.rn.bf16"]),
+    ],
+)
+def test_16_bit_floats_use_the_instructions_that_there_are(type, arch, instructions):
     def compute(b, x):
-        return arithmetic.apply(b, ops.Multiply(), F16, [F16, F16], [(x,), (x,)])[0]
+        return arithmetic.apply(b, ops.Multiply(), type, [type, type], [(x,), (x,)])[0]
 
-    ptx = ptx_of(kernel_of(compute, HALF))
-    assert re.findall(r"\t((?:cvt|mul|add)\S*\.f\d\d)\s", ptx) == ["cvt.f32.f16", "mul.rn.f32", "cvt.rn.f16.f32"]
+    ptx = ptx_of(kernel_of(compute, stored_type(type), GpuModel(arch)))
+    assert re.findall(r"\t(\S+\.b?f\d\d)\s", ptx) == instructions
+
+
+def test_only_a_nan_that_arithmetic_did_not_make_is_kept_in_rounding():
+    for compute, is_kept in ((lambda x: x, True), (lambda x: x * x, False)):
+        ptx = ptx_of(kernel_of(lambda b, x, compute=compute: narrow(b, BF16, compute(x))))
+        assert "cvt.rn.bf16.f32" in ptx and ("setp.nan" in ptx) == is_kept
+
+
+def test_no_f32_function_computes_in_f64():
+    kernel = GridKernel(GpuModel(), 2, 1)
+    for op in operations_on(F32):
+        add_elementwise(kernel, op, op.result_type(F32), [F32] * (1 + isinstance(op, ops.Binary)))
+    assert ".f64" not in ptx_of(kernel)
+
+
+@pytest.mark.parametrize(
+    "compute", [lambda b, x: -x, lambda b, x: b.op("abs", x), lambda b, x: 7 - x], ids=["neg", "abs", "sub"]
+)
+def test_a_16_bit_integer_is_negated_in_32_bits_and_narrowed(compute):
+    kernel = kernel_of(lambda b, x: b.cast("sext", compute(b, x), I32), I16)
+    assert re.search(r"(neg|abs|sub)\.s32 (%\w+), .* cvt\.u16\.u32 %\w+, \2;", ptx_of(kernel))
+    if shutil.which("ptxas"):
+        assert_assembles(kernel)
 
 
 @pytest.mark.parametrize("name", ["exp", "call", "prefetch"])
@@ -142,30 +175,6 @@ def test_what_would_end_the_process_never_reaches_llvm(name):
 def test_a_launch_keeps_to_the_limits(build, said):
     with pytest.raises(UnsupportedError, match=said):
         build()
-
-
-class GpuArithmetic(LoopBuilder):
-    """Code for the host that computes as a GPU does: every NaN that f32 arithmetic gives is 0x7fffffff."""
-
-    def __init__(self, target, parameter_types):
-        super().__init__(GpuModel().target, parameter_types)
-
-    def op(self, name, *operands):
-        x = super().op(name, *operands)
-        if x.type != FLOAT or name in ("neg", "abs", "copysign"):
-            return x
-        return self.select(self.compare("uno", x, x), self.cast("bitcast", self.constant(I32, 2**31 - 1), FLOAT), x)
-
-
-@pytest.mark.parametrize("name", ["bf16", "f32"])
-def test_no_result_depends_on_the_bits_of_a_computed_nan(name, monkeypatch):
-    monkeypatch.setattr(elementwise_runner, "LoopBuilder", GpuArithmetic)
-    type = ELEMENT_TYPES[name]
-    with np.errstate(all="ignore"):
-        for op in operations_on(type):
-            if name == "f32" or not op.traits & Trait.TRANSCENDENTAL:
-                arrays = combinations(*[corner_values(type)] * (1 + isinstance(op, ops.Binary)))
-                assert_agrees(op, op.result_type(type), *arrays, lanes=1, **tolerances(op, type))
 
 
 def test_a_pass_manager_is_freed_once(monkeypatch):

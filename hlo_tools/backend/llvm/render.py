@@ -26,7 +26,7 @@ from hlo_tools.backend.loop_ir.nodes import (
 )
 from hlo_tools.errors import InternalError
 
-_FLOAT_NAMES = {16: "half", 32: "float", 64: "double"}
+_FLOAT_NAMES = {("f", 16): "half", ("bf", 16): "bfloat", ("f", 32): "float", ("f", 64): "double"}
 _INSTRUCTIONS = {"add", "sub", "mul", "div", "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr"}
 _INTRINSIC_NAMES = {"popcount": "ctpop", "clz": "ctlz", "rotl": "fshl"}
 ALWAYS_INLINE = ") nounwind alwaysinline {"
@@ -44,7 +44,7 @@ def module_text(functions: Mapping[str, Function], inlined: Mapping[str, Functio
 
 @cache
 def type_text(type: Type) -> str:
-    scalar = "ptr" if type.kind == "ptr" else _FLOAT_NAMES[type.bits] if type.is_float else f"i{type.bits}"
+    scalar = "ptr" if type.kind == "ptr" else _FLOAT_NAMES[type[:2]] if type.is_float else f"i{type.bits}"
     return scalar if type.lanes == 1 else f"<{type.lanes} x {scalar}>"
 
 
@@ -193,7 +193,7 @@ class Renderer:
         """The right side of the line that defines `name`. Any lines that must come before it are added here."""
         match op:  # the commonest first
             case nodes.Binary() if op.name in _INSTRUCTIONS:
-                return f"{'f' * (type.kind == 'f')}{op.name} {type_text(type)} {self.name(op.x)}, {self.name(op.y)}"
+                return f"{'f' * type.is_float}{op.name} {type_text(type)} {self.name(op.x)}, {self.name(op.y)}"
             case nodes.Offset():
                 return f"getelementptr {type_text(op.element)}, {self.typed(op.pointer, op.distance)}"
             case nodes.Load() if op.mask is None:

@@ -80,6 +80,11 @@ class LoopBuilder:
         """For a statement that the caller adds."""
         return self._fresh([type])[0]
 
+    def definition(self, x: Value) -> Expression | None:
+        """The operation that gives `x`, unless that is a constant, a parameter, or given by a loop or a branch."""
+        assignments = (s for s in reversed(x.block.statements) if isinstance(s, Assign))
+        return next((s.op for s in assignments if s.result is x), None)
+
     # Pure operations
 
     def constant(self, type: Type, value: Constant) -> Value:

@@ -2,7 +2,7 @@
 
 It runs just before a function is rendered or exported, so kernels and schedules still see the float types. Many
 processors cannot hold a 16-bit float in a register, and LLVM would then move one through f32, which is slow and can
-change a NaN. Afterwards the only f16 values are those that a conversion instruction takes or gives.
+change a NaN. Afterwards the only 16-bit floats are those that an instruction for them takes or gives.
 """
 
 from __future__ import annotations
@@ -82,9 +82,20 @@ class _Legalized(dict[object, Any]):
                 statements.append(self._with_legal_fields(old))
             elif isinstance(old.op, Convert) and (old.op.x.type.is_16_bit_float or old.result.type.is_16_bit_float):
                 statements += self._conversion(old.result, old.op)
+            elif isinstance(old.op, Binary) and old.result.type.is_16_bit_float:
+                statements += self._arithmetic(old.result, old.op)
             else:
                 statements.append(Assign(self[old.result], self._with_legal_fields(old.op)))
         return Block(block.builder, block.depth, block.branch_depth, statements, self[block.yields], is_open=False)
+
+    def _arithmetic(self, result: Value, op: Binary) -> list[Statement]:
+        x, y, z = (self._temporary(result.type, result) for _ in range(3))
+        return [
+            Assign(x, Convert("bitcast", self[op.x])),
+            Assign(y, Convert("bitcast", self[op.y])),
+            Assign(z, Binary(op.name, x, y)),
+            Assign(self[result], Convert("bitcast", z)),
+        ]
 
     def _conversion(self, result: Value, op: Convert) -> list[Statement]:
         x = self[op.x]

@@ -28,7 +28,7 @@ class Type(NamedTuple):
 
     @property
     def is_16_bit_float(self) -> bool:
-        """f16 and bf16 can be loaded, stored, moved between lanes and converted. Arithmetic on them is done in f32."""
+        """f16 and bf16 can be loaded, stored, moved between lanes and converted. Only a GPU has arithmetic on them."""
         return self.bits == 16 and self.kind != "i"
 
     @property
@@ -140,6 +140,7 @@ Conversion = Literal[
 ]
 AtomicName = Literal["add", "and", "or", "xor", "min", "max", "umin", "umax", "xchg"]
 # fmt: on
+ON_16_BIT_FLOATS: frozenset[BinaryName] = frozenset({"add", "sub", "mul", "minimum", "maximum"})  # on a GPU
 
 
 class Unary(NamedTuple):

@@ -48,7 +48,7 @@ _FLOAT_PREDICATES = frozenset(
     {"oeq", "one", "olt", "ole", "ogt", "oge", "ord", "ueq", "une", "ult", "ule", "ugt", "uge", "uno"}
 )
 _EXTENSIONS = frozenset({(HALF, FLOAT), (BFLOAT, FLOAT), (FLOAT, DOUBLE)})
-_TRUNCATIONS = frozenset({(FLOAT, HALF), (DOUBLE, FLOAT)})  # rounding to bf16 is emitted as integer arithmetic
+_TRUNCATIONS = frozenset({(FLOAT, HALF), (FLOAT, BFLOAT), (DOUBLE, FLOAT)})  # only a GPU's code rounds to bf16 so
 
 
 class MalformedLoopsError(InternalError):
@@ -280,7 +280,8 @@ def _check_effect(op: Effect) -> None:
 def _check_arithmetic(name: str, operands: Sequence[Value], type: Type) -> None:
     for x in operands:
         _require(x.type == type, "the operands must have the type of the result")
-    _require(not type.is_16_bit_float, "16-bit floats must be converted to f32 for arithmetic")
+    is_computable = not type.is_16_bit_float or name in nodes.ON_16_BIT_FLOATS
+    _require(is_computable, "16-bit floats must be converted to f32 for this arithmetic")
     applies = name in _ON_ANY_NUMBER or (name in _ON_FLOATS) == type.is_float
     _require(applies and type.kind != "ptr", "the operation does not apply to this type")
 

@@ -40,7 +40,7 @@ def stochastic_convert(b: LoopBuilder, x: Value, random: Value, source: ElementT
 
 def _convert_real(b: LoopBuilder, x: Value, source: ElementType, target: ElementType) -> Value:
     if source.is_float:
-        x = widen(b, source, x)
+        x = widen(b, source, x, any_nan=not target.is_float)
         if target is PRED:
             return b.compare("une", x, 0)
         return narrow(b, target, x) if target.is_float else _float_to_integer(b, x, target)
@@ -49,7 +49,7 @@ def _convert_real(b: LoopBuilder, x: Value, source: ElementType, target: Element
     if target.is_integer:
         return from_stored(b, target, b.resize(x, held_type(target), signed=source.is_signed))
     if source is PRED:
-        return b.select(x, *(narrow(b, target, b.constant(FLOAT, number)) for number in (1, 0)))
+        return b.select(x, *(narrow(b, target, b.constant(FLOAT, number), any_nan=True) for number in (1, 0)))
     return _integer_to_float(b, x, source, target)
 
 
@@ -60,7 +60,7 @@ def _integer_to_float(b: LoopBuilder, x: Value, source: ElementType, target: Ele
     if target.bits >= 32:
         return b.cast(name, x, held_type(target))
     if source.bits < 24 or target.format.bias < 24:  # whatever f32 would round overflows the target
-        return narrow(b, target, b.cast(name, x, FLOAT))
+        return narrow(b, target, b.cast(name, x, FLOAT), any_nan=True)
     if source.bits == 64:
         fits = b.compare("ult", b.op("abs", x) if source.is_signed else x, 1 << 53)
         x = b.select(fits, x, (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF)  # bit 11 is the sticky bit for those below it

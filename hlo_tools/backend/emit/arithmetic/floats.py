@@ -79,6 +79,14 @@ _PREDICATES: dict[Direction, Predicate] = {
     Direction.GT: "ogt",
     Direction.GE: "oge",
 }
+_ON_16_BITS: dict[type[Op], BinaryName] = {
+    ops.Add: "add",
+    ops.Subtract: "sub",
+    ops.Multiply: "mul",
+    ops.Maximum: "maximum",
+    ops.Minimum: "minimum",
+}
+_PASS_NAN_ON = (ops.Sign, ops.ReducePrecision)  # the others make a NaN of their own
 _NEVER_ROUND = (ops.Maximum, ops.Minimum, ops.Floor, ops.Ceil, ops.RoundNearestEven, ops.Sign)
 
 
@@ -90,13 +98,17 @@ def apply(b: LoopBuilder, op: Op, type: ElementType, operands: Sequence[Value]) 
         return b.cast("bitcast", bits ^ 0x8000 if isinstance(op, ops.Negate) else bits & 0x7FFF, operands[0].type)
     if isinstance(op, ops.Compare) and op.type is Ordering.TOTALORDER:
         return integers.compare(b, op.direction, *(total_order_key(b, type, x) for x in operands), signed=True)
-    wide = [widen(b, type, x) for x in operands]
+    if type.bits == 16 and op.__class__ in _ON_16_BITS and b.target.has_bf16_instructions:
+        return b.op(_ON_16_BITS[op.__class__], *operands)
+    wide = [widen(b, type, x, any_nan=not isinstance(op, _PASS_NAN_ON)) for x in operands]
     if isinstance(op, ops.Compare):
         return compare(b, op.direction, *wide)
     if isinstance(op, ops.IsFinite):
         return is_finite(*wide)
     if isinstance(op, ops.Fma) and type.bits < 32:
         return _rounded(b, op, type, _fma_rounded_to_odd(b, *(b.cast("fpext", x, DOUBLE) for x in wide)))
+    if isinstance(op, ops.Divide) and type is BF16 and b.target.is_gpu:
+        return _rounded(b, op, type, _bf16_quotient(b, *wide))
     if type is F8E8M0FNU and op.__class__ in FUNCTIONS:  # it has no 0, so an underflow in f32 would become NaN
         wide = [b.cast("fpext", x, DOUBLE) for x in wide]
     result = _unrounded(b, op, type, wide)
@@ -140,7 +152,16 @@ def _rounded(b: LoopBuilder, op: Op, type: ElementType, x: Value) -> Value:
             return truncate_to_bf16(b, add_rounding(to_bits(x), 16))
     if type.format and type.format.specials is Specials.NONE:  # else the sign of a new NaN would choose the zero
         x = b.select(is_nan(x), 0, x)
-    return narrow(b, type, x)
+    return narrow(b, type, x, any_nan=not isinstance(op, _PASS_NAN_ON))
+
+
+def _bf16_quotient(b: LoopBuilder, x: Value, y: Value) -> Value:
+    """Close enough to x / y to round to the same bf16. A divisor that a row shares then takes one division in all.
+
+    A quotient of 8-bit mantissas is never near a tie. The scale keeps the reciprocal normal.
+    """
+    scale = b.select(less(magnitude(y), 2.0**-64), like(y, 2.0**64), 2.0**-8)
+    return (x * scale) * (1 / (y * scale))
 
 
 def _fma_rounded_to_odd(b: LoopBuilder, x: Value, y: Value, z: Value) -> Value:
@@ -158,7 +179,7 @@ def _extreme(b: LoopBuilder, name: BinaryName, x: Value, y: Value) -> Value:
     """IEEE's `maximum` or `minimum`: NaN wins, and -0 < +0. Against a constant, as in ReLU, one comparison does it."""
     if isinstance(x.constant, float):
         x, y = y, x
-    if not isinstance(y.constant, float) or math.isnan(y.constant):
+    if b.target.has_ieee_maximum or not isinstance(y.constant, float) or math.isnan(y.constant):
         return b.op(name, x, y)
     wins_ties = y.constant == 0 and (math.copysign(1, y.constant) > 0) == (name == "maximum")
     strict, weak = (Direction.LT, Direction.LE) if name == "maximum" else (Direction.GT, Direction.GE)

@@ -17,15 +17,15 @@ from hlo_tools.backend.emit.math.primitives import (
     to_bits,
 )
 from hlo_tools.backend.loop_ir.builder import LoopBuilder, builder_of
-from hlo_tools.backend.loop_ir.nodes import BFLOAT, FLOAT, HALF, I16, I32, Type, Value
+from hlo_tools.backend.loop_ir.nodes import BFLOAT, FLOAT, I16, I32, Binary, Fma, Type, Value
 from hlo_tools.ir.types import BF16, F16, ElementType, FloatFormat, Specials
 
 _F32_INFINITY, _F32_QUIET_BIT = 0x7F800000, 0x00400000
 _F16_SIGNED_NAN = 0xFE00
 
 
-def widen(b: LoopBuilder, type: ElementType, x: Value) -> Value:
-    """The f32 that has the same value. f32 and f64 stay as they are."""
+def widen(b: LoopBuilder, type: ElementType, x: Value, *, any_nan: bool = False) -> Value:
+    """The f32 that has the same value. f32 and f64 stay as they are. With `any_nan`, a NaN may lose its bits."""
     if type.bits >= 32:
         return x
     if type is BF16 and isinstance(x.constant, int):
@@ -35,19 +35,20 @@ def widen(b: LoopBuilder, type: ElementType, x: Value) -> Value:
     if type is BF16:
         return b.cast("fpext", x, FLOAT)
     if type is F16 and b.target.has_f16_conversions:
-        return _widen_half(b, x)
+        return b.cast("fpext", x, FLOAT) if any_nan or b.target.keeps_nan_payloads else _widen_half(b, x)
     assert type.format is not None
     return _decode(b, type.format, b.cast("zext", to_bits(x), I32))
 
 
-def narrow(b: LoopBuilder, type: ElementType, x: Value) -> Value:
+def narrow(b: LoopBuilder, type: ElementType, x: Value, *, any_nan: bool = False) -> Value:
     """The nearest value to an f32 or f64, ties to even. Overflow gives infinity, else NaN, else the largest value."""
     if type.bits >= 32:
         return b.cast("fpext" if type.bits > x.type.bits else "fptrunc", x, Type("f", type.bits))
+    if x.type.bits == 32 and _has_conversion(b, type):
+        rounded = b.cast("fptrunc", x, stored_type(type))
+        return rounded if any_nan or b.target.keeps_nan_payloads or _is_computed(b, x) else _keep_nan(b, rounded, x)
     if type is BF16 and x.type.bits == 32:
         return truncate_to_bf16(b, b.select(is_nan(x), to_bits(x) | _F32_QUIET_BIT, add_rounding(to_bits(x), 16)))
-    if type is F16 and x.type.bits == 32 and b.target.has_f16_conversions:
-        return _narrow_half(b, x)
     assert type.format is not None
     stored = stored_type(type)
     return b.cast("bitcast", b.cast("trunc", _encode(b, type.format, x), stored.as_integer), stored)
@@ -56,16 +57,23 @@ def narrow(b: LoopBuilder, type: ElementType, x: Value) -> Value:
 def _widen_half(b: LoopBuilder, x: Value) -> Value:
     """A GPU's conversions lose the sign of a NaN, which the total order shows. So a NaN is converted by its bits."""
     wide = b.cast("fpext", x, FLOAT)
-    if b.target.keeps_nan_payloads:
-        return wide
     return b.select(is_nan(wide), from_bits(b.cast("sext", to_bits(x), I32) << 13 | _F32_INFINITY), wide)
 
 
-def _narrow_half(b: LoopBuilder, x: Value) -> Value:
-    half = b.cast("fptrunc", x, HALF)
-    if b.target.keeps_nan_payloads:
-        return half
-    return b.select(is_nan(x), b.cast("bitcast", _high_half(b, to_bits(x)) & _F16_SIGNED_NAN, HALF), half)
+def _has_conversion(b: LoopBuilder, type: ElementType) -> bool:
+    return (type is F16 and b.target.has_f16_conversions) or (type is BF16 and b.target.has_bf16_instructions)
+
+
+def _is_computed(b: LoopBuilder, x: Value) -> bool:
+    """Whether arithmetic gave this float. If it is a NaN, its bits are then the processor's choice anyway."""
+    op = b.definition(x)
+    return isinstance(op, Fma) or (isinstance(op, Binary) and op.name != "copysign")
+
+
+def _keep_nan(b: LoopBuilder, rounded: Value, x: Value) -> Value:
+    """A GPU's conversions give one NaN for all, so this too is converted by its bits."""
+    type, high = rounded.type.scalar, _high_half(b, to_bits(x) | _F32_QUIET_BIT)
+    return b.select(is_nan(x), b.cast("bitcast", high if type == BFLOAT else high & _F16_SIGNED_NAN, type), rounded)
 
 
 def _high_half(b: LoopBuilder, bits: Value) -> Value:
@@ -99,11 +107,11 @@ def _decode(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:
     sign_bit, precision = _sign_bit(format), format.mantissa_bits
     size = x & (sign_bit - 1)
     shifted = size << (23 - precision)
-    if format.signed:
-        small = b.cast("sitofp", size, FLOAT) * 2.0 ** (1 - format.bias - precision)
+    if format.signed and b.target.is_gpu:  # a CPU may be slow to multiply a subnormal
+        bits = to_bits(from_bits(shifted) * 2.0 ** (127 - format.bias))
     else:
-        small = b.constant(FLOAT, 2.0**-format.bias)
-    bits = b.select(b.compare("slt", size, 1 << precision), to_bits(small), shifted + ((127 - format.bias) << 23))
+        normal = shifted + ((127 - format.bias) << 23)
+        bits = b.select(b.compare("slt", size, 1 << precision), to_bits(_decode_smallest(b, format, size)), normal)
     nan = _F32_INFINITY | _F32_QUIET_BIT
     if format.specials is Specials.NAN_NEGATIVE_ZERO:
         bits = b.select(b.compare("eq", x, sign_bit), nan, bits)
@@ -111,6 +119,13 @@ def _decode(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:
         special = shifted | _F32_INFINITY if format.specials is Specials.IEEE else nan
         bits = b.select(b.compare("sge", size, _finite_count(format)), special, bits)
     return from_bits(bits | ((x & sign_bit) << (32 - sign_bit.bit_length())))
+
+
+def _decode_smallest(b: LoopBuilder, format: FloatFormat, size: Value) -> Value:
+    """For patterns whose exponent field is 0."""
+    if not format.signed:
+        return b.constant(FLOAT, 2.0**-format.bias)
+    return b.cast("sitofp", size, FLOAT) * 2.0 ** (1 - format.bias - format.mantissa_bits)
 
 
 def _encode(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:

@@ -10,9 +10,11 @@ from hlo_tools.backend.emit.math.primitives import (
     at_most,
     by_width,
     copysign,
+    exact_sum,
     exponent_bias,
     fma,
     less,
+    like,
     magnitude,
     nearest_multiple,
     odd_polynomial,
@@ -36,8 +38,18 @@ def exp(x: Value, *, tail: Value | None = None, doublings: int = 0) -> Value:
 
 
 def _exp_within_limits(x: Value, tail: Value | None = None, doublings: int = 0) -> Value:
-    r, exponent = _reduce(x, 2 * exponent_bias(x.type) + doublings)
-    return _scaled_exp(r + tail if tail else r, exponent)
+    offset = 2 * exponent_bias(x.type) + doublings
+    return _exp_of_two_parts(x, tail, offset) if tail else _scaled_exp(*_reduce(x, offset))
+
+
+def _exp_of_two_parts(x: Value, tail: Value, offset: int) -> Value:
+    """The large terms are added exactly, so that a power that a float can hold, such as 10^3, comes out exact."""
+    n, exponent = nearest_multiple(x, LN2, offset)
+    high, low = LN2_PARTS[x.type.bits]
+    r_high, r_low = fma(n, -high, x), fma(n, -low, tail)
+    r = r_high + r_low
+    near_one, loss = exact_sum(like(x, 1), r_high)
+    return _scaled(near_one + (fma(r * r, polynomial(r, coefficients.EXP[x.type.bits]), r_low) + loss), exponent)
 
 
 def exp2(x: Value) -> Value:
@@ -50,7 +62,10 @@ def exp2(x: Value) -> Value:
 
 def _scaled_exp(r: Value, exponent: Value) -> Value:
     """2^n e^r, where `exponent` holds n plus twice the bias."""
-    near_one = polynomial(r, (1, 1, *coefficients.EXP[r.type.bits]))
+    return _scaled(polynomial(r, (1, 1, *coefficients.EXP[r.type.bits])), exponent)
+
+
+def _scaled(near_one: Value, exponent: Value) -> Value:
     # Two factors reach the subnormals and infinity. At the lower limit they are 0, which spares a masked softmax
     # the slow path that some processors take on underflow.
     half = shift_right(exponent, 1)

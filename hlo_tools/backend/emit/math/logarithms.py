@@ -30,7 +30,7 @@ from hlo_tools.backend.emit.math.primitives import (
 from hlo_tools.backend.loop_ir.builder import builder_of
 from hlo_tools.backend.loop_ir.nodes import I32, Value
 
-_TWO_THIRDS_PARTS = (2 / 3, 2.0**-53 / 3)
+_TWO_THIRDS_PARTS = {32: (2 / 3, -(2.0**-24) / 3), 64: (2 / 3, 2.0**-53 / 3)}
 
 
 def log(x: Value) -> Value:
@@ -75,6 +75,8 @@ def _exponent(field: Value, x: Value) -> Value:
 
 def _log1p_near_zero(f: Value) -> Value:
     """2 atanh(s) for s = f / (2 + f). As 2s = f - s f, the leading term is f, which has no rounding error."""
+    if f.type.bits == 32 and builder_of(f).target.is_gpu:  # there the division costs more than a longer polynomial
+        return fma(f * polynomial(f, coefficients.LOG1P[32]), f, f)
     s = f / (f + 2)
     z = s * s
     return fma(s, fma(z, polynomial(z, [2 * c for c in coefficients.ATANH[f.type.bits]]), -f), f)
@@ -87,25 +89,26 @@ def with_log_edges(result: Value, x: Value) -> Value:
 
 
 def log_in_two_parts(x: Value) -> tuple[Value, Value]:
-    """The logarithm of a positive finite f64, as a double-double that is accurate to about 68 bits."""
+    """The logarithm of a positive finite x, as a sum of two floats. It has about 12 bits more than one could hold."""
+    bits = x.type.bits
     exponent, mantissa = split(x)
     f = mantissa - 1
     divisor, divisor_low = exact_sum(like(x, 2), f)
     s = f / divisor
-    s_low = fma(-s, divisor_low, exact_fma(-s, divisor, f)) / divisor
+    s_low = fma(-s, divisor_low, exact_fma(-s, divisor, f)) * fma(s, -0.5, 0.5)  # that is 1 / divisor
 
     # 2 atanh(s) = 2s + s^3 (2/3 + s^2 P(s^2)), and s_low adds its product with the derivative, 2 / (1 - s^2).
     z, z_low = exact_product(s, s)
     cube, cube_low = exact_product(z, s)
-    rest = z * polynomial(z, [2 * c for c in coefficients.ATANH_TAIL[64]])
-    factor, factor_low = exact_sum(like(x, _TWO_THIRDS_PARTS[0]), rest)
+    rest = z * polynomial(z, [2 * c for c in coefficients.ATANH_TAIL[bits]])
+    factor, factor_low = exact_sum(like(x, _TWO_THIRDS_PARTS[bits][0]), rest)
     term, term_low = exact_product(cube, factor)
-    term_low = fma(cube, factor_low + _TWO_THIRDS_PARTS[1], fma(fma(z_low, s, cube_low), factor, term_low))
+    term_low = fma(cube, factor_low + _TWO_THIRDS_PARTS[bits][1], fma(fma(z_low, s, cube_low), factor, term_low))
     low = fma(s_low, polynomial(z, (2, 2, 2)), term_low)
 
-    high, first_loss = exact_sum(exponent * LN2_PARTS[64][0], s + s)
+    high, first_loss = exact_sum(exponent * LN2_PARTS[bits][0], s + s)
     high, second_loss = exact_sum(high, term)
-    return exact_sum(high, fma(exponent, LN2_PARTS[64][1], low + (first_loss + second_loss)))
+    return exact_sum(high, fma(exponent, LN2_PARTS[bits][1], low + (first_loss + second_loss)))
 
 
 def asinh(x: Value) -> Value:

@@ -55,7 +55,8 @@ def power(x: Value, y: Value) -> Value:
     The exponential magnifies the logarithm's error by up to 700, so that is worked out in higher precision.
     """
     size = magnitude(x)
-    result = _power_in_f64(size, y) if x.type.bits == 32 else _power_in_two_parts(size, y)
+    has_wider_type = x.type.bits == 32 and not builder_of(x).target.is_gpu  # most GPUs are very slow at f64
+    result = _power_in_f64(size, y) if has_wider_type else _power_in_two_parts(size, y)
     is_whole = _is_whole(y)
     result = select(is_whole & ~_is_whole(y * 0.5), copysign(result, x), result)
     result = select(less(x, 0) & less(-INF, x) & ~is_whole, NAN, result)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow, widen
+from hlo_tools.backend.emit.elements import stored_type
 from hlo_tools.backend.emit.math.primitives import from_bits, is_nan, to_bits
 from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.gpu.kernel import Launch
@@ -19,34 +20,34 @@ from hlo_tools.backend.llvm.cache import object_code
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.llvm.render import module_text
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import FLOAT, HALF, I16, I32, Function
+from hlo_tools.backend.loop_ir.nodes import FLOAT, I16, I32, Function
 from hlo_tools.backend.target import Target
-from hlo_tools.ir.types import F16
+from hlo_tools.ir.types import BF16, F16, ElementType
 from hlo_tools.runtime.cpu.native import core_count
 from hlo_tools.runtime.cuda.code import SimulatedKernel, SimulatorCode
 from hlo_tools.runtime.cuda.executor import KernelFault
 
 
-def _widen_half(target: Target) -> Function:
-    """A GPU's conversion of f16. Not every host has such an instruction, and none gives the GPU's NaN."""
+def _widen(type: ElementType, target: Target) -> Function:
+    """A GPU's conversion of a 16-bit float. Not every host has such an instruction, and none gives the GPU's NaN."""
     b = LoopBuilder(target, (I16,))
-    wide = widen(b, F16, b.cast("bitcast", b.parameters[0], HALF))
+    wide = widen(b, type, b.cast("bitcast", b.parameters[0], stored_type(type)))
     return b.finish(from_bits(b.select(is_nan(wide), b.constant(I32, 0x7FFFFFFF), to_bits(wide))))
 
 
-def _narrow_half(target: Target) -> Function:
+def _narrow(type: ElementType, target: Target) -> Function:
     b = LoopBuilder(target, (FLOAT,))
     (x,) = b.parameters
-    return b.finish(b.select(is_nan(x), 0x7FFF, to_bits(narrow(b, F16, x))))
+    return b.finish(b.select(is_nan(x), 0x7FFF, to_bits(narrow(b, type, x))))
 
 
-_ROUTINES = {  # that kernels call
+_ROUTINES: dict[str, Callable[[Target], Function]] = {  # that kernels call
     "check_private": accesses.check_private,
     "check_region": accesses.check_region,
     "check_anywhere": accesses.check_anywhere,
     "record_access": requests.record_access,
-    "widen_half": _widen_half,
-    "narrow_half": _narrow_half,
+    **{f"widen_{type}": partial(_widen, type) for type in (F16, BF16)},
+    **{f"narrow_{type}": partial(_narrow, type) for type in (F16, BF16)},
 }
 _PLACEHOLDER = "the.kernel"
 

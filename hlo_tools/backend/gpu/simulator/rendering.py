@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from hlo_tools.backend.gpu.simulator.accesses import describe_access
 from hlo_tools.backend.gpu.simulator.requests import HASH_FACTOR
-from hlo_tools.backend.llvm.render import Renderer
+from hlo_tools.backend.llvm.render import Renderer, type_text
 from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.legalize import legalized
 from hlo_tools.backend.loop_ir.nodes import (
+    BFLOAT,
     FLOAT,
     HALF,
     PTR,
@@ -40,9 +41,12 @@ from hlo_tools.runtime.cuda.simulator_state import GridState, ThreadState
 from hlo_tools.runtime.program import ALIGNMENT
 
 # On a GPU, these give one NaN in f32, with all bits set but the sign. The host's would keep an operand's payload.
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sqrt", "minimum", "maximum"})
+_ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "div", "sqrt", "minimum", "maximum", "floor", "ceil", "trunc", "roundeven"}
+)
 _GPU_NAN = "0x7FFFFFFFE0000000"
 _WIDEST_ACCESS = 16
+_ROUTINE_SUFFIXES = {HALF: "f16", BFLOAT: "bf16"}
 
 _FUNCTION = """define i64 @{name}(ptr %thread) nounwind {{
 entry:
@@ -168,12 +172,17 @@ class _HostRenderer(Renderer):
                 offset = self.stack_bytes
                 self.stack_bytes += round_up(nbytes, ALIGNMENT)
                 return f"getelementptr i8, ptr {name}.base, i64 {offset}"
-            case nodes.Convert(_, x) if (x.type, type) == (HALF, FLOAT):
-                self.lines.append(f"{name}.bits = bitcast {self.typed(x)} to i16")
-                return self.call("float", "widen_half", [f"i16 {name}.bits"])
-            case nodes.Convert(_, x) if (x.type, type) == (FLOAT, HALF):
-                self.lines.append(f"{name}.bits = {self.call('i16', 'narrow_half', [self.typed(x)])}")
-                return f"bitcast i16 {name}.bits to half"
+            case nodes.Convert("fpext", x) if x.type == HALF:
+                return self.widened(x, name)
+            case nodes.Convert("fptrunc", x) if type in _ROUTINE_SUFFIXES:
+                return self.narrowed(x, type, name)
+            case nodes.Binary(operation, x, y) if type in _ROUTINE_SUFFIXES:
+                left, right, result = (self.temporary(FLOAT, x) for _ in range(3))
+                for wide, narrow in ((left, x), (right, y)):
+                    self.lines.append(f"{self.name(wide)} = {self.widened(narrow, self.name(wide))}")
+                text = super().expression(nodes.Binary(operation, left, right), FLOAT, self.name(result))
+                self.lines.append(f"{self.name(result)} = {text}")
+                return self.narrowed(result, type, name)
             case nodes.WarpShuffle():
                 for field, operand in zip(("offered", "source"), op, strict=True):
                     self.lines.append(f"{name}.{field} = zext {self.typed(operand)} to i64")
@@ -213,6 +222,22 @@ class _HostRenderer(Renderer):
             self.lines.append(f"{name}.gpu = select i1 {name}.nan, float {_GPU_NAN}, float {name}")
             self.names[result] = f"{name}.gpu"
 
+    def temporary(self, type: Type, beside: Value) -> Value:
+        """A value that the loop IR does not have."""
+        value = Value(type, beside.block, -1)
+        self.names[value] = f"%{self.new_labels('temporary')[0]}"
+        return value
+
+    # 16-bit floats. Arithmetic in f32 rounds twice, but f32 has enough bits that the result is the same.
+
+    def widened(self, x: Value, name: str) -> str:
+        self.lines.append(f"{name}.bits = bitcast {self.typed(x)} to i16")
+        return self.call("float", f"widen_{_ROUTINE_SUFFIXES[x.type]}", [f"i16 {name}.bits"])
+
+    def narrowed(self, x: Value, type: Type, name: str) -> str:
+        self.lines.append(f"{name}.bits = {self.call('i16', f'narrow_{_ROUTINE_SUFFIXES[type]}', [self.typed(x)])}")
+        return f"bitcast i16 {name}.bits to {type_text(type)}"
+
     # Checked memory
 
     def trace(self, pointer: Value, op: Expression) -> None:
@@ -241,8 +266,7 @@ class _HostRenderer(Renderer):
         access = describe_access(len(self.accesses), nbytes, alignment, writes=writes)
         self.accesses.append(f"{what} in {origin.description}")
         call = self.call("ptr", origin.check, ["ptr %thread", self.typed(pointer), f"i64 {access}", *origin.arguments])
-        address = Value(PTR, pointer.block, -1)
-        self.names[address] = f"%{self.new_labels('checked')[0]}"
+        address = self.temporary(PTR, pointer)
         self.lines.append(f"{self.name(address)} = {call}")
         return address
 
