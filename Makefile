@@ -65,6 +65,7 @@ conformance: $(VENV)/.has-xla
 	HLO_TOOLS_SIM_ORDER=reverse HLO_TOOLS_SIM_RACES=on $(CHECK_SIM) run $(CORPUS)/programs $(CORPUS)/reports
 	$(CHECK_SIM) run $(CORPUS)/ops $(CORPUS)/xla --min 99.5
 	! command -v ptxas || $(BIN)/python tools/check_ptx.py --every $(GPU_EVERY) $(SHARED)/bench
+	$(BIN)/python tools/check_sectors.py --every $(GPU_EVERY) $(SHARED)/bench/core
 	$(CHECK) run $(CORPUS)/sharded --platform interpreter
 	$(CHECK) run $(CORPUS)/sharded --platform cpu
 	$(CHECK) partition $(CORPUS)/sharded --max-ratio 1.3
