@@ -165,7 +165,9 @@ def one_thread_of_each_block(b):
 FAULTS = {
     "thread 32: it has ended, but thread 0 waits at barrier 1": only_below(32, GridBuilder.barrier),
     "thread 32: it waits at barrier 2, but thread 0 waits at barrier 1": two_barriers,
-    "thread 5: it has ended, but thread 0 waits at shuffle 1": only_below(5, lambda b: b.warp_shuffle(b.thread, 0)),
+    "thread 5: it has ended, but thread 0 waits at warp operation 1": only_below(
+        5, lambda b: b.warp_shuffle(b.thread, 0)
+    ),
     "block 19, thread 63: its store of i64 in argument 1's allocation, at byte 10,240, is out of bounds": lambda b: (
         b.store(b.offset(b.result(0), b.global_thread + 1, I64), b.thread)
     ),
@@ -187,7 +189,7 @@ def test_faults(message):
         run(FAULTS[message], races=True)
 
 
-@pytest.mark.parametrize("change", [{"tasks": 0}, {"threads": 33}, {"threads": 2048}, {"shared_bytes": 2**16}])
+@pytest.mark.parametrize("change", [{"tasks": 0}, {"threads": 33}, {"threads": 2048}, {"shared_bytes": 2**17}])
 def test_launches_beyond_the_device(change):
     with pytest.raises(KernelFault, match="it may have"):
         simulator_code({"k": dataclasses.replace(launch_of(own), **change)}, GpuModel())

@@ -11,6 +11,7 @@ from hlo_tools.errors import HloError
 
 TRIPLE = "nvptx64-nvidia-cuda"
 WARP = 32
+WARPGROUP = 4 * WARP
 
 # LLVM ends the process if it is given a processor or a PTX version that does not fit, so only these reach it. Each has
 # the oldest PTX version that will do, which the most drivers can load.
@@ -50,6 +51,16 @@ class GpuModel:
     max_blocks: int = 2**31 - 1
     memory_bandwidth: int = 2_039_000_000_000  # bytes a second
     memory_bytes: int = 79_050_250_240
+
+    @property
+    def capability(self) -> int:
+        """90 for `sm_90` or `sm_90a`."""
+        return int(self.arch.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def max_shared_bytes(self) -> int:
+        """What a block can have if its launch asks for more than `shared_bytes`, on any GPU that runs this code."""
+        return 1024 * (227 if self.arch == "sm_90a" else 99 if self.capability >= 80 else 64)
 
     @property
     def target(self) -> Target:

@@ -1,6 +1,7 @@
 """A kernel for a GPU: launches of blocks of threads, and the operations through which threads cooperate.
 
-They add five operations to the loop IR: `block`, `thread`, `shared`, `barrier` and `warp_shuffle`.
+They add these operations to the loop IR: `block`, `thread`, `shared`, `barrier`, `warp_shuffle`, asynchronous copies
+and those of tensor cores.
 """
 
 from __future__ import annotations
@@ -148,6 +149,17 @@ class GridBuilder(PhaseBuilder):
         word, source = (self.resize(value, I32, signed=False) for value in (x, self.index(lane)))
         return self._impure(nodes.WarpShuffle(word, source & WARP - 1), I32)
 
+    # Asynchronous copies and tensor cores
+
+    def perform(self, op: nodes.AsyncCopy | nodes.AsyncCommit | nodes.AsyncWait | nodes.MatrixStore) -> None:
+        self._effect(op)
+
+    def matrix_load(self, op: nodes.MatrixLoad) -> Value:
+        return self._impure(op, nodes.MATRIX_FORMATS[op.element].fragment)
+
+    def matrix_sums(self, op: nodes.MatrixMultiply | nodes.WarpgroupMultiply | nodes.WarpgroupWait) -> Value:
+        return self._impure(op, op.c.type)
+
     # Launching
 
     @contextmanager
@@ -166,7 +178,7 @@ class GridBuilder(PhaseBuilder):
     def launch(self, blocks: int) -> None:
         """Finish the function and append it to the kernel. A launch of no blocks is left out."""
         _check_limit(blocks, self.device.max_blocks, "blocks")
-        _check_limit(self.shared_bytes, self.device.shared_bytes, "bytes of shared memory")
+        _check_limit(self.shared_bytes, self.device.max_shared_bytes, "bytes of shared memory")
         _check_limit(self._stack_bytes, MAX_STACK_BYTES, "bytes of stack")
         if blocks:
             self.optimize(blocks)

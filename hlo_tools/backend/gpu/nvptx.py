@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, Launch
+from hlo_tools.backend.gpu import inline_ptx
+from hlo_tools.backend.gpu.kernel import Launch
 from hlo_tools.backend.llvm.render import Renderer
 from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.legalize import legalized
@@ -17,6 +18,7 @@ _INTRINSICS = frozenset(
     {"abs", "smin", "smax", "umin", "umax", "popcount", "clz", "rotl"}
     | {"sqrt", "fma", "floor", "ceil", "trunc", "roundeven", "copysign", "minimum", "maximum"}
 )
+_SWIZZLED_BLOCK_BYTES = 8 * nodes.SWIZZLE_BYTES  # nothing in shared memory needs a greater alignment
 _WHOLE_WARP, _LAST_LANE = "i32 -1", "i32 31"
 
 
@@ -33,6 +35,10 @@ class _KernelRenderer(Renderer):
         if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
             raise InternalError(f"{name!r} cannot name a kernel in PTX")
         self._name, self._launch = name, launch
+        self._has_warpgroups = any(
+            isinstance(x, nodes.Assign) and isinstance(x.op, nodes.WarpgroupMultiply)
+            for x in nodes.walk(launch.function.body)
+        )
 
     def kernel(self) -> str:
         """Told the size of a block, `ptxas` uses no more registers than a block of that size can have."""
@@ -63,11 +69,9 @@ class _KernelRenderer(Renderer):
             case nodes.ThreadId():
                 return self._number("tid", self._launch.threads, name)
             case nodes.SharedMemory():
-                memory, size = f"{self._name}_shared", max(1, self._launch.shared_bytes)
-                self.declarations[memory] = (
-                    f"@{memory} = internal addrspace(3) global [{size} x i8] undef, align {SHARED_ALIGNMENT}"
-                )
-                return f"addrspacecast ptr addrspace(3) @{memory} to ptr"
+                return f"addrspacecast ptr addrspace(3) @{self._shared_memory()} to ptr"
+            case nodes.MatrixLoad() | nodes.MatrixMultiply() | nodes.WarpgroupMultiply() | nodes.WarpgroupWait():
+                return inline_ptx.expression(self, op, type)
             case nodes.WarpShuffle():
                 arguments = [_WHOLE_WARP, *map(self.typed, op), _LAST_LANE]
                 return self.call("i32", "llvm.nvvm.shfl.sync.idx.i32", arguments)
@@ -75,7 +79,11 @@ class _KernelRenderer(Renderer):
 
     def effect(self, op: Effect) -> None:
         match op:
+            case nodes.AsyncCopy() | nodes.AsyncCommit() | nodes.AsyncWait() | nodes.MatrixStore():
+                inline_ptx.effect(self, op)
             case nodes.Barrier():
+                if self._has_warpgroups:
+                    inline_ptx.proxy_fence(self)
                 self.lines.append(self.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", ["i32 0"]))
             case nodes.Prefetch():
                 raise InternalError(f"kernel {self._name} has a `prefetch`, which a GPU cannot do")
@@ -89,6 +97,14 @@ class _KernelRenderer(Renderer):
         if op not in _INTRINSICS:
             raise InternalError(f"kernel {self._name} has a `{op}`, which PTX has no exact instruction for")
         return super().intrinsic(op, type, operands)
+
+    def _shared_memory(self) -> str:
+        """Declare it and give its name. An external array is dynamic shared memory, whose size the launch gives."""
+        name, size = f"{self._name}_shared", max(1, self._launch.shared_bytes)
+        static, dynamic = f"internal addrspace(3) global [{size} x i8] undef", "external addrspace(3) global [0 x i8]"
+        array = dynamic if self._launch.config.dynamic_shared_bytes else static
+        self.declarations[name] = f"@{name} = {array}, align {_SWIZZLED_BLOCK_BYTES}"
+        return name
 
     def _number(self, register: str, count: int, name: str) -> str:
         """Its range lets LLVM do index arithmetic in fewer bits."""

@@ -320,14 +320,122 @@ class WarpShuffle(NamedTuple):
     lane: Value
 
 
+class AsyncCopy(NamedTuple):
+    """Starts to copy 4, 8 or 16 aligned bytes from global to shared memory, where they are undefined until a wait.
+
+    If `is_present` is false, it writes zeros, and `source` may be any address.
+    """
+
+    to: Value
+    source: Value
+    is_present: Value
+    nbytes: int
+
+
+class AsyncCommit(NamedTuple):
+    """Makes a group of the copies that this thread has started since its last commit."""
+
+
+class AsyncWait(NamedTuple):
+    """Waits for all but the last `pending` groups of this thread's copies. Other threads also need a barrier."""
+
+    pending: int
+
+
+# Operations on tensor cores. All threads of a warp take part, with the same addresses, which are in shared memory.
+# A matrix in registers is spread over the threads, and the part of each is its fragment. Operands are `a`, of M by K,
+# and `b`, of K by N; the sums `c` are f32 or i32.
+
+MatrixElement = Literal["f16", "bf16", "tf32", "s8", "u8"]
+MatrixLayout = Literal["row", "col"]  # row-major or column-major
+MATRIX_SIZE = 16  # the M and the N of a warp's matrices
+WARPGROUP_M = 64
+SWIZZLE_BYTES = 128  # in a row of a swizzled block, which has 8 rows
+
+
+class MatrixFormat(NamedTuple):
+    itemsize: int
+    k: int  # of a warp's matrices
+    fragment: Type  # of `a` or `b`
+    sums: Type  # a fragment of `c`
+
+
+MATRIX_FORMATS: dict[MatrixElement, MatrixFormat] = {
+    "f16": MatrixFormat(2, 16, I32.vector(8), FLOAT.vector(8)),
+    "bf16": MatrixFormat(2, 16, I32.vector(4), FLOAT.vector(8)),
+    "tf32": MatrixFormat(4, 8, I32.vector(4), FLOAT.vector(8)),
+    "s8": MatrixFormat(1, 16, I32.vector(2), I32.vector(8)),
+    "u8": MatrixFormat(1, 16, I32.vector(2), I32.vector(8)),
+}
+
+
+class MatrixLoad(NamedTuple):
+    """A fragment of a warp's operand. It is opaque: which elements it holds is not defined.
+
+    Rows, or columns, are `stride` elements apart, a multiple of 16 bytes. The address is a multiple of K elements.
+    """
+
+    pointer: Value
+    operand: Literal["a", "b"]
+    element: MatrixElement
+    layout: MatrixLayout
+    stride: int
+
+
+class MatrixMultiply(NamedTuple):
+    """A fragment of a * b + c. The layouts are those with which `a` and `b` were loaded."""
+
+    a: Value
+    b: Value
+    c: Value
+    element: MatrixElement
+    a_layout: MatrixLayout
+    b_layout: MatrixLayout
+
+
+class MatrixStore(NamedTuple):
+    """Stores a warp's sums, in rows that are `stride` elements apart. The address is a multiple of 32 bytes."""
+
+    pointer: Value
+    c: Value
+    stride: int
+
+
+class WarpgroupMultiply(NamedTuple):
+    """Four warps start a * b + c, and then wait for the previous such operation, whose result `c` may be.
+
+    The result has no other use before a `WarpgroupWait`, and the operands must stay in memory until it is complete.
+    M is 64 and N is twice the lanes of `c`. Lane i of thread t is the sum in the
+    row `t // 32 * 16 + t % 32 // 4 + i // 2 % 2 * 8` and the column `i // 4 * 8 + t % 4 * 2 + i % 2`.
+
+    `a` and `b` are addresses of blocks of 8 rows (or columns) of 128 bytes, aligned to their size. Blocks that adjoin
+    along K adjoin in memory. They are swizzled: the 16 bytes with the number j in row i are at the place `i ^ j`.
+    """
+
+    a: Value
+    b: Value
+    c: Value
+    element: MatrixElement
+    a_layout: MatrixLayout
+    b_layout: MatrixLayout
+    k: int
+
+
+class WarpgroupWait(NamedTuple):
+    """The result `c` of the last `WarpgroupMultiply`, once it is complete."""
+
+    c: Value
+
+
 # An expression gives a value, and an effect gives none.
 # fmt: off
 Expression = (
     Unary | Binary | Fma | Compare | Select | Convert | Splat | Shuffle | Extract | Insert
     | Offset | Stack | Table | Load | Gather | Atomic | Call | BlockId | ThreadId | SharedMemory | WarpShuffle
+    | MatrixLoad | MatrixMultiply | WarpgroupMultiply | WarpgroupWait
 )
 # fmt: on
-Effect = Store | Scatter | Copy | Prefetch | Call | Barrier
+Effect = Store | Scatter | Copy | Prefetch | Call | Barrier | AsyncCopy | AsyncCommit | AsyncWait | MatrixStore
 Operation = Expression | Effect
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 
 from hlo_tools.backend.loop_ir import nodes
@@ -24,7 +25,6 @@ _MNEMONICS: dict[type[Operation], str] = {
     nodes.BlockId: "block",
     nodes.ThreadId: "thread",
     nodes.SharedMemory: "shared",
-    nodes.WarpShuffle: "warp_shuffle",
 }
 
 
@@ -36,7 +36,7 @@ def function_text(name: str, function: Function) -> str:
 def mnemonic(op: Operation) -> str:
     if isinstance(op, nodes.Unary | nodes.Binary):
         return op.name
-    return _MNEMONICS.get(type(op)) or type(op).__name__.lower()
+    return _MNEMONICS.get(type(op)) or re.sub("(?<=.)(?=[A-Z])", "_", type(op).__name__).lower()
 
 
 def operation_text(op: Operation) -> str:
@@ -45,7 +45,7 @@ def operation_text(op: Operation) -> str:
 
 
 def _attribute(op: Operation) -> object:
-    """The field that is not a value, if the operation has one."""
+    """The fields that are not values, if the operation has any."""
     match op:
         case nodes.Unary() | nodes.Binary():
             return None
@@ -53,7 +53,7 @@ def _attribute(op: Operation) -> object:
             return f"{len(data)} bytes"
         case nodes.Call(callee):
             return callee if isinstance(callee, str) else None
-    return next((x for x in op if x is not None and not isinstance(x, Value)), None)
+    return ", ".join(str(x) for x in op if x is not None and not isinstance(x, Value)) or None
 
 
 def _listed(values: Iterable[Value]) -> str:

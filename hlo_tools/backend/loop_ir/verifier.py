@@ -259,6 +259,8 @@ def _check_expression(op: Expression, type: Type) -> None:
         case nodes.WarpShuffle():
             _require(type == I32, "the result must be an i32")
             _expect("the operands", op, I32, I32)
+        case nodes.MatrixLoad() | nodes.MatrixMultiply() | nodes.WarpgroupMultiply() | nodes.WarpgroupWait():
+            _check_matrix_expression(op, type)
         case _:
             raise MalformedLoopsError("this operation gives no value")
 
@@ -273,8 +275,44 @@ def _check_effect(op: Effect) -> None:
             _expect("the operand", op, PTR)
         case nodes.Call(callee):
             _require(isinstance(callee, str) or callee.type == PTR, "a callee must be a name or a pointer")
+        case nodes.AsyncCopy():
+            _expect("the operands", operands_of(op), PTR, PTR, BOOL)
+            _require(op.nbytes in (4, 8, 16), "an asynchronous copy moves 4, 8 or 16 bytes")
+        case nodes.AsyncWait(pending):
+            _require(pending >= 0, "the number of pending groups must not be negative")
+        case nodes.MatrixStore(pointer, c, stride):
+            _require(pointer.type == PTR, "the address must be a pointer")
+            _require(any(c.type == x.sums for x in nodes.MATRIX_FORMATS.values()), "it stores a fragment of sums")
+            _check_stride(stride * c.type.bits // 8)
         case _:
-            _require(isinstance(op, nodes.Barrier), "the value of this operation must be assigned")
+            _require(isinstance(op, nodes.Barrier | nodes.AsyncCommit), "the value of this operation must be assigned")
+
+
+def _check_matrix_expression(
+    op: nodes.MatrixLoad | nodes.MatrixMultiply | nodes.WarpgroupMultiply | nodes.WarpgroupWait, type: Type
+) -> None:
+    if isinstance(op, nodes.WarpgroupWait):
+        _expect("the operand", op, type)
+        return
+    _require(op.element in nodes.MATRIX_FORMATS, "tensor cores have no such type")
+    format = nodes.MATRIX_FORMATS[op.element]
+    layouts = {op.layout} if isinstance(op, nodes.MatrixLoad) else {op.a_layout, op.b_layout}
+    _require(layouts <= set(get_args(nodes.MatrixLayout)), "there is no such layout")
+    if isinstance(op, nodes.MatrixLoad):
+        _require(op.pointer.type == PTR and type == format.fragment, "it takes a pointer and gives a fragment")
+        _check_stride(op.stride * format.itemsize)
+    elif isinstance(op, nodes.MatrixMultiply):
+        _expect("the operands", operands_of(op), format.fragment, format.fragment, format.sums)
+        _require(type == format.sums, "the result must be a fragment of sums")
+    else:
+        _expect("the operands", operands_of(op), PTR, PTR, type)
+        _require(format.itemsize == 2 and type.scalar == FLOAT, "a warpgroup sums 16-bit floats in f32")
+        _require(2 * type.lanes in (64, 128, 256), "the N of a warpgroup must be 64, 128 or 256")
+        _require(op.k > 0 and op.k * format.itemsize % nodes.SWIZZLE_BYTES == 0, "K must fill whole swizzled blocks")
+
+
+def _check_stride(nbytes: int) -> None:
+    _require(nbytes > 0 and nbytes % 16 == 0, "the stride of a matrix must be a multiple of 16 bytes")
 
 
 def _check_arithmetic(name: str, operands: Sequence[Value], type: Type) -> None:

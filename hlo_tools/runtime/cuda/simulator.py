@@ -161,6 +161,7 @@ class Simulator:
             Fault.OUT_OF_BOUNDS: "is out of bounds",
             Fault.MISALIGNED: "is misaligned",
             Fault.RACE: "races with another thread",
+            Fault.NOT_UNIFORM: "is not at the same address as that of the warp's first thread",
         }[grid.fault]
         return f"{where}: its {kernel.accesses[grid.fault_site]}, at byte {grid.fault_detail:,}, {problem}"
 
@@ -194,7 +195,7 @@ class _LinkedKernel:
 
 
 def _state(site: int) -> str:
-    return "has ended" if site == ENDED else f"waits at {'barrier' if site > 0 else 'shuffle'} {abs(site)}"
+    return "has ended" if site == ENDED else f"waits at {'barrier' if site > 0 else 'warp operation'} {abs(site)}"
 
 
 def _environment_says(variable: str, no: str, yes: str) -> bool:

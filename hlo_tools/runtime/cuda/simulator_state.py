@@ -20,6 +20,7 @@ class Fault(IntEnum):
     OUT_OF_BOUNDS = 2
     MISALIGNED = 3
     RACE = 4
+    NOT_UNIFORM = 5
 
 
 class MemoryRegion(ctypes.Structure):

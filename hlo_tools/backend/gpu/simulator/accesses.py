@@ -23,7 +23,7 @@ def describe_access(number: int, nbytes: int, alignment: int, *, writes: bool) -
     return number << 25 | writes << 24 | alignment << 12 | nbytes
 
 
-def _unpacked(b: LoopBuilder, access: Value) -> Sequence[Value]:
+def unpacked_access(b: LoopBuilder, access: Value) -> Sequence[Value]:
     return [b.op("lshr", access, 25), b.op("lshr", access, 24) & 1, b.op("lshr", access, 12) & 0xFFF, access & 0xFFF]
 
 
@@ -71,7 +71,7 @@ def check_anywhere(target: Target) -> Function:
 
 
 def _bounded(b: LoopBuilder, thread: StructView, address: Value, access: Value, start: Value, size: Value) -> Value:
-    site, _, alignment, nbytes = _unpacked(b, access)
+    site, _, alignment, nbytes = unpacked_access(b, access)
     place = b.cast("ptrtoint", address, I64)
     offset = place - start
     is_outside = b.compare("uge", offset, size) | b.compare("ugt", offset + nbytes, size)
@@ -88,7 +88,7 @@ def _bounded(b: LoopBuilder, thread: StructView, address: Value, access: Value, 
 
 def _stamp(b: LoopBuilder, thread: StructView, region: StructView, offset: Value, access: Value) -> None:
     grid = StructView(b, GridState, thread["grid"])
-    site, direction, _, nbytes = _unpacked(b, access)
+    site, direction, _, nbytes = unpacked_access(b, access)
     writes = b.compare("ne", direction, 0)
     now, block_time, since, history = grid["time"], grid["block_time"], region["since"], region["history"]
     mine = now << _THREAD_BITS | thread["number"]

@@ -14,7 +14,7 @@ from hlo_tools.backend.emit.math.primitives import from_bits, is_nan, to_bits
 from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.gpu.kernel import Launch
 from hlo_tools.backend.gpu.simulator import accesses, requests, scheduler
-from hlo_tools.backend.gpu.simulator.rendering import host_kernel
+from hlo_tools.backend.gpu.simulator.matrix_rendering import MatrixRenderer
 from hlo_tools.backend.interface import Unit
 from hlo_tools.backend.llvm.cache import object_code
 from hlo_tools.backend.llvm.host import host_target
@@ -71,7 +71,7 @@ class SimulatorAssembler:
     def add_launch(self, name: str, launch: Launch, fusions: Sequence[str] = ()) -> None:
         """A kernel's symbol is a hash of its text, so that its entry in the disk cache serves any module."""
         _check_limits(name, launch, self._device)
-        kernel = host_kernel(_PLACEHOLDER, launch.function, counted=self._counted)
+        kernel = MatrixRenderer(counted=self._counted).host_kernel(_PLACEHOLDER, launch.function)
         symbol = f"kernel.{hashlib.sha256(kernel.text.encode()).hexdigest()[:24]}"
         self._kernels[name] = SimulatedKernel(
             symbol, launch.config, kernel.stack_bytes, kernel.accesses, self._counted, fusions
@@ -91,7 +91,7 @@ def _check_limits(name: str, launch: Launch, device: GpuModel) -> None:
     for what, amount, allowed in (
         ("blocks", launch.blocks, range(1, device.max_blocks + 1)),
         ("threads a block", launch.threads, range(WARP, device.threads_per_block + 1, WARP)),
-        ("bytes of shared memory", launch.shared_bytes, range(device.shared_bytes + 1)),
+        ("bytes of shared memory", launch.shared_bytes, range(device.max_shared_bytes + 1)),
     ):
         if amount not in allowed:
             steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from hlo_tools.backend.gpu.simulator.accesses import describe_access
 from hlo_tools.backend.gpu.simulator.requests import HASH_FACTOR
+from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.llvm.render import Renderer, type_text
 from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.legalize import legalized
@@ -94,12 +95,6 @@ class _Provenance(NamedTuple):
     arguments: tuple[str, ...]
 
 
-def host_kernel(name: str, function: Function, *, counted: bool = False) -> HostKernel:
-    renderer = _HostRenderer({}, counted)
-    text = "\n".join([renderer.kernel(name, legalized(function)), *renderer.declarations.values(), ""])
-    return HostKernel(text, renderer.stack_bytes, renderer.accesses)
-
-
 def _is_arithmetic(op: Operation) -> bool:
     return isinstance(op, nodes.Fma) or (isinstance(op, nodes.Unary | nodes.Binary) and op.name in _ARITHMETIC)
 
@@ -118,9 +113,9 @@ def _observed(block: Block) -> Iterator[Value]:
                 yield from operands_of(op)
 
 
-class _HostRenderer(Renderer):
-    def __init__(self, declarations: dict[str, str], counted: bool) -> None:
-        super().__init__(declarations)
+class HostRenderer(Renderer):
+    def __init__(self, *, counted: bool) -> None:
+        super().__init__({})
         self.stack_bytes = self.sites = 0
         self.accesses: list[str] = []
         self.origins: dict[Value, _Provenance] = {}
@@ -129,6 +124,10 @@ class _HostRenderer(Renderer):
         self.counted, self.counted_sites = counted, 0
         self.iteration = "0"  # a hash of the iterations of the loops that are open
         self.loop_counters: dict[Block, str] = {}  # the address of each, by the block that starts an iteration
+
+    def host_kernel(self, name: str, function: Function) -> HostKernel:
+        text = "\n".join([self.kernel(name, legalized(function)), *self.declarations.values(), ""])
+        return HostKernel(text, self.stack_bytes, self.accesses)
 
     def kernel(self, name: str, function: Function) -> str:
         self.observed = set(_observed(function.body))
@@ -140,9 +139,13 @@ class _HostRenderer(Renderer):
             self.origins[parameter] = _Provenance(
                 f"argument {number}'s allocation", "check_region", (f"i64 {number + 1}",)
             )
+        self.prepare(function)
         self.block(function.body)
         form = _COROUTINE if self.sites else _FUNCTION
         return form.format(name=name, body="\n  ".join(self.lines), alignment=ALIGNMENT, frame=ThreadState.frame.offset)
+
+    def prepare(self, function: Function) -> None:
+        """What a thread does before the kernel's first statement."""
 
     # The shared state
 
@@ -153,6 +156,26 @@ class _HostRenderer(Renderer):
 
     def field(self, base: str, layout: type[ctypes.Structure], name: str, type: str = "i64") -> str:
         return f"load {type}, ptr {self.at(base, getattr(layout, name).offset)}"
+
+    def emit(self, type: Type, text: str, like: Value) -> Value:
+        """A value of the simulator's own, with this text on the right side of its line."""
+        value = self.temporary(type, like)
+        self.lines.append(f"{self.name(value)} = {text}")
+        return value
+
+    def routine(self, build: Callable[..., Function], *arguments: int | str) -> str:
+        """The name of a function that is private to this kernel, and that `build(target, *arguments)` makes."""
+        name = ".".join(map(str, (build.__name__, *arguments)))
+        if name not in self.declarations:
+            function, renderer = legalized(build(host_target(), *arguments)), Renderer(self.declarations)
+            returns = type_text(function.body.yields[0].type) if function.body.yields else "void"
+            head = f"define internal {returns} @{name}({renderer.typed(*function.parameters)}) nounwind {{"
+            self.declarations[name] = renderer.definition(head, function)
+        return name
+
+    def reserve(self, name: str, nbytes: int) -> None:
+        """Give `name` to the address of a new part of the thread's stack."""
+        self.lines.append(f"{name} = {self.expression(nodes.Stack(nbytes), PTR, name)}")
 
     def set_field(self, name: str, word: str) -> None:
         self.lines.append(f"store i64 {word}, ptr {self.at('%thread', getattr(ThreadState, name).offset)}")
@@ -263,12 +286,14 @@ class _HostRenderer(Renderer):
         """Gives the address to use."""
         unknown = _Provenance("memory", "check_anywhere", (f"i64 {int(self.has_private)}",))
         origin = self.origins.get(pointer, unknown)
-        access = describe_access(len(self.accesses), nbytes, alignment, writes=writes)
-        self.accesses.append(f"{what} in {origin.description}")
-        call = self.call("ptr", origin.check, ["ptr %thread", self.typed(pointer), f"i64 {access}", *origin.arguments])
-        address = self.temporary(PTR, pointer)
-        self.lines.append(f"{self.name(address)} = {call}")
-        return address
+        access = self.access(f"{what} in {origin.description}", nbytes, alignment, writes=writes)
+        call = self.call("ptr", origin.check, ["ptr %thread", self.typed(pointer), access, *origin.arguments])
+        return self.emit(PTR, call, pointer)
+
+    def access(self, what: str, nbytes: int, alignment: int, *, writes: bool) -> str:
+        """The argument that tells a check about a new access."""
+        self.accesses.append(what)
+        return f"i64 {describe_access(len(self.accesses) - 1, nbytes, alignment, writes=writes)}"
 
     # Counted memory
 
@@ -296,7 +321,7 @@ class _HostRenderer(Renderer):
         outer = self.iteration
         if self.counted:
             counter = self.loop_counters[first] = f"%{self.new_labels('counter')[0]}"
-            self.lines.append(f"{counter} = {self.expression(nodes.Stack(8), PTR, counter)}")
+            self.reserve(counter, 8)
             self.lines += [
                 f"{counter}.first = mul i64 {outer}, {HASH_FACTOR}",
                 f"store i64 {counter}.first, ptr {counter}",
