@@ -9,10 +9,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hlo_tools.cli import streams, xla_flags
+from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status
 from hlo_tools.errors import HloError
 from hlo_tools.formats.dump_folder import DumpedModule, list_dump
+from hlo_tools.formats.flag_text import from_environment
 from hlo_tools.formats.jax_version import OLDEST_JAX, has_jaxlib
 
 _STDERR = 2
@@ -26,7 +27,7 @@ def run_dumping(
     if folder.is_dir() and any(folder.rglob("*module_[0-9]*")):
         raise HloError(f"{folder} already holds a dump", hint="two runs would be mixed up: name a new folder")
     folder.mkdir(parents=True, exist_ok=True)
-    flags = xla_flags.from_environment(os.environ.get("XLA_FLAGS", ""))
+    flags = from_environment(os.environ.get("XLA_FLAGS", ""))
     flags |= {"xla_dump_hlo_as_text": "true", _LARGE_CONSTANTS: "true"}
     if snapshots:
         flags["xla_dump_hlo_snapshots"] = "true"

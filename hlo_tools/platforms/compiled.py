@@ -114,7 +114,7 @@ class CompiledPlatform(Platform):
 class _ProgramExecutable(Executable):
     def __init__(self, module: Module, program: Program[Any], executor: Executor) -> None:
         super().__init__(module)
-        self._executor, self.temp_bytes, self.remarks = executor, executor.temp_bytes, tuple(program.remarks)
+        self.executor, self.temp_bytes, self.remarks = executor, executor.temp_bytes, tuple(program.remarks)
         self.device_executor = cast("HostDrivenExecutor", executor) if hasattr(executor, "enqueue") else None
         if program.shardings:
             from hlo_tools.formats.text.shardings import read_sharding
@@ -123,10 +123,10 @@ class _ProgramExecutable(Executable):
             self.partitioning = Partitioning(module.entry.signature, tuple(parameters), result)
 
     def _execute(self, args: list[Array], donate: bool, feeds: Feeds | None = None) -> list[Array]:
-        return self._executor.run(args, donate, feeds)
+        return self.executor.run(args, donate, feeds)
 
     def _execute_on(self, device: Device, args: list[Array], feeds: Feeds) -> list[Array]:
-        return self._executor.run_on(device, args, feeds)
+        return self.executor.run_on(device, args, feeds)
 
 
 class _PaddingExecutable(Executable):

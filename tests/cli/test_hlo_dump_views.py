@@ -68,7 +68,7 @@ def test_memory_is_what_the_cpu_platform_allocates(shell, testdata):
     compiled = shell("hlo-opt --platform=cpu --stage=hlo-backend transformer_block.hlo").stdout
     direct = data(shell, "--view=memory --platform=cpu transformer_block.hlo")
     for memory in (direct, data(shell, "--view=memory", compiled)):
-        assert memory["temp_bytes"] == memory["arena_bytes"] == executable._executor._layout.arena_bytes > 0
+        assert memory["temp_bytes"] == memory["arena_bytes"] == executable.executor._layout.arena_bytes > 0
         assert max(point["bytes"] for point in memory["curve"]) <= memory["peak_bytes"]
 
 

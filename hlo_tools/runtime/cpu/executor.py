@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.cpu.frames import FrameLayout, RunFrame
+from hlo_tools.runtime.cpu.frames import FrameImage, FrameLayout, RunFrame
 from hlo_tools.runtime.cpu.interrupts import run_interruptibly
 from hlo_tools.runtime.cpu.linker import NativeCode, link
 from hlo_tools.runtime.cpu.native import PAUSED, address_of, runtime_from
@@ -16,10 +17,15 @@ from hlo_tools.runtime.cpu.stopwatch import Stopwatch
 from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.host.functions import HostFunction
-from hlo_tools.runtime.memory import memory_bytes
+from hlo_tools.runtime.memory import bytes_at, memory_bytes
 from hlo_tools.runtime.program import FINISHED, Action, Program
 
 _BRIEF_SECONDS = 0.2  # Ctrl-C may wait for so long
+
+
+class _CallersFrame(NamedTuple):
+    address: int
+    table: Array
 
 
 class CpuExecutor:
@@ -31,6 +37,7 @@ class CpuExecutor:
         self.stopwatch = Stopwatch(program.timed)
         threads = self._runtime.threads if self._is_parallel else 1
         self._layout = FrameLayout.of(program, addresses | self._runtime.functions, self.stopwatch.address, threads)
+        self.program, self.image = program, FrameImage(self._layout)
         self._name, self._results, self._donations = program.name, program.results, program.donations
         self._idle_frames: list[RunFrame] = []
         self._is_brief = False  # as far as the runs so far tell
@@ -69,6 +76,20 @@ class CpuExecutor:
         """Run on memory that the caller owns: the address of each argument, and then of each result."""
         self._run_in(self._take_frame(), addresses, Feeds(), Device())
 
+    def finish_at(self, block: int, request: int, feeds: Feeds) -> None:
+        """Go on with a run that the caller has started itself, on a copy of `image`, and that has made a request."""
+        table = bytes_at(block, self.image.words.nbytes).view("int64")[self.image.TABLE :]
+        self._serve(request, _CallersFrame(block, table), feeds, math.inf, Device())
+
+    @property
+    def start_address(self) -> int:
+        """That of `program_start`."""
+        return self._runtime.start_address
+
+    def pool(self) -> int:
+        """The address of the thread pool, or 0 if the program needs none."""
+        return self._runtime.pool() if self._is_parallel else 0
+
     def _run_in(self, frame: RunFrame, addresses: Sequence[int], feeds: Feeds, device: Device) -> None:
         frame.buffers[:] = addresses
         self._serve(self._runtime.start(frame.address, address_of(frame.buffers)), frame, feeds, math.inf, device)
@@ -87,7 +108,9 @@ class CpuExecutor:
         run_interruptibly(work, frame.stop)
         self._is_brief = request is None and time.monotonic() - started < _BRIEF_SECONDS
 
-    def _serve(self, request: int, frame: RunFrame, feeds: Feeds, deadline: float, device: Device) -> bool:
+    def _serve(
+        self, request: int, frame: RunFrame | _CallersFrame, feeds: Feeds, deadline: float, device: Device
+    ) -> bool:
         """Native code returns for each host call, and now and then in a long loop. False if time ran out first."""
         while request != FINISHED:
             if request != PAUSED:
@@ -100,14 +123,14 @@ class CpuExecutor:
         return True
 
     def _take_frame(self) -> RunFrame:
-        pool = self._runtime.pool() if self._is_parallel else 0
+        pool = self.pool()
         try:
             while (frame := self._idle_frames.pop()).pool != pool:  # it was made before a fork
                 pass
         except IndexError:
             if self._needed_bytes() > memory_bytes():
                 raise self._memory_error() from None
-            frame = RunFrame(self._layout, self._results, pool)
+            frame = RunFrame(self.image, self._layout.buffer_count, self._results, pool)
         return frame
 
     def _needed_bytes(self) -> int:

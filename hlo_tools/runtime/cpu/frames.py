@@ -60,27 +60,44 @@ class FrameLayout:
         return self.arena_bytes + self.scratch_bytes * self.threads
 
 
+class FrameImage:
+    """How the memory of a run begins: program.ll's %Frame, and its table. A run has a copy at the start of one block.
+
+    The addresses of the arguments and results follow, with a word to spare, and then the arena and the scratch memory.
+    """
+
+    POOL, STOP, TABLE = 4, 8, 9  # numbers of words
+
+    def __init__(self, layout: FrameLayout) -> None:
+        self.addresses = self.TABLE + len(layout.table)
+        arena = -(-8 * (self.addresses + layout.buffer_count + 1) // ALIGNMENT) * ALIGNMENT
+        program = [address_of(layout.steps), 8 * self.TABLE, address_of(layout.bindings), len(layout.bindings)]
+        threads = [0, arena + layout.arena_bytes, layout.scratch_bytes]
+        self.words = np.concatenate([np.array([*program, *threads, 0, 0], np.int64), layout.table])
+        self.words[self.TABLE + layout.temporaries] += arena
+        # The words that hold an offset in the block, to which its address must be added.
+        self.relocations = np.concatenate([np.array([1, 5], np.int64), self.TABLE + layout.temporaries])
+        self.block_bytes = arena + layout.temp_bytes
+
+
 class RunFrame:
     """One run at a time uses a frame. `address` is that of program.ll's %Frame, and `call` of python.ll's %Call."""
 
-    def __init__(self, layout: FrameLayout, results: Sequence[ArrayShape], pool: int) -> None:
+    def __init__(self, image: FrameImage, buffer_count: int, results: Sequence[ArrayShape], pool: int) -> None:
         self.pool = pool
         self.new_results = [_ResultPool(x).take if x.nbytes >= _POOLED_BYTES else _allocator(x) for x in results]
-        self._memory, offset = _aligned_block(layout.temp_bytes)
-        arena = address_of(self._memory) + offset
-        self.table = layout.table.copy()
-        self.table[layout.temporaries] += arena
-        program = [address_of(layout.steps), address_of(self.table), address_of(layout.bindings), len(layout.bindings)]
-        threads = [pool, arena + layout.arena_bytes, layout.scratch_bytes]
-        self._fields = np.array([*program, *threads, 0, 0], np.int64)
-        self.address = address_of(self._fields)
-        self.buffers = np.zeros(layout.buffer_count, np.int64)
-        self._call = np.array([self.address, address_of(self.buffers), layout.buffer_count], np.int64)
+        self._words: Array = np.ndarray([image.addresses + buffer_count], np.int64, *_aligned_block(image.block_bytes))
+        self.address = address_of(self._words)
+        self._words[: image.addresses] = image.words
+        self._words[image.relocations] += self.address
+        self._words[image.POOL] = pool
+        self.table, self.buffers = self._words[image.TABLE : image.addresses], self._words[image.addresses :]
+        self._call = np.array([self.address, address_of(self.buffers), buffer_count], np.int64)
         self.call = address_of(self._call)
 
     def stop(self) -> None:
         """Make the run end early, from another thread. The frame is of no use afterwards."""
-        self._fields[-1] = 1
+        self._words[FrameImage.STOP] = 1
 
 
 class _ResultPool:

@@ -53,7 +53,8 @@ class Runtime:
         library = Library([code], ["program_start", "program_resume", "start_on_arrays", "pool_create", COPY, LAP])
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run its code even while Python shuts down
         word, pointer = ctypes.c_int64, ctypes.c_void_p
-        self.start = ctypes.CFUNCTYPE(word, pointer, pointer)(library.address("program_start"))
+        self.start_address = library.address("program_start")
+        self.start = ctypes.CFUNCTYPE(word, pointer, pointer)(self.start_address)
         self.resume = ctypes.CFUNCTYPE(word, pointer)(library.address("program_resume"))
         self.start_on_arrays = ctypes.CFUNCTYPE(word, pointer, ctypes.py_object)(library.address("start_on_arrays"))
         self.functions = {name: library.address(name) for name in (COPY, LAP)}

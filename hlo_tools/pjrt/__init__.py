@@ -1,0 +1,6 @@
+"""The PJRT C API, by which JAX and other clients compile and run their programs.
+
+`table` has the functions that a client calls, or *entries*. What runs on every call is native code, in the `.ll` files,
+and works on the `records`. All else is Python: `client`, `transfers`, `executables`, `execution` and `reports`.
+An entry may be both. Its native half then does the usual case, and calls the Python half for the rest and for errors.
+"""

@@ -1,0 +1,196 @@
+"""Compiling a request, and what a client may ask about the executable's signature and devices."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+
+from hlo_tools.errors import HloError
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
+from hlo_tools.ir.sharded_shapes import leaf_tilings, shard_shape
+from hlo_tools.pjrt import records
+from hlo_tools.pjrt.client import Client, Device, client_at
+from hlo_tools.pjrt.entries import entry, getter
+from hlo_tools.pjrt.forms import Form, form_of_leaf
+from hlo_tools.pjrt.native import native, new_reference, object_at
+from hlo_tools.pjrt.plans import cpu_executor, native_plan
+from hlo_tools.pjrt.programs import Request
+from hlo_tools.pjrt.records import Address, Int, Keeper, Record, Span, Word, read_bytes
+from hlo_tools.pjrt.wire import field
+from hlo_tools.platforms.distributed import Distributed
+from hlo_tools.platforms.executable import Executable
+from hlo_tools.sharding.sharding import Sharding
+
+Program = records.arguments("Program", code=Span, format=Span)
+
+
+class LoadedExecutable:
+    """Its parameters and results are the leaves of the module's, tokens among them, as one device has them."""
+
+    def __init__(self, client: Client, request: Request, module: Module, compiled: Executable) -> None:
+        self.client, self.request, self.compiled, self.name = client, request, compiled, module.name
+        self.keeper = Keeper()
+        self.replicas, self.partitions = request.options.replicas, request.options.partitions
+        self.device_ids = request.options.device_ids or client.default_assignment(self.replicas * self.partitions)
+        if len(self.device_ids) != self.replicas * self.partitions:
+            counts = f"{self.replicas} replica(s) of {self.partitions} partition(s)"
+            raise HloError(f"{module.name} has {counts}, but is assigned {len(self.device_ids)} device(s)")
+        devices = map(client.device, self.device_ids)
+        # Those of this process, by their place in the grid.
+        self.devices: dict[int, Device] = {n: x for n, x in enumerate(devices) if x.is_addressable}
+        # Set if the module was partitioned.
+        self.partitioning = (compiled.inner if isinstance(compiled, Distributed) else compiled).partitioning
+        self.parameters, self.results = self._signature(module)
+        self.donated = _donated(module)
+        self.parameter_kinds = ("device",) * len(self.parameters)
+        self.result_kinds = ("device",) * len(self.results)
+        self.cpu_executor = cpu_executor(compiled)
+
+    def _signature(self, module: Module) -> tuple[list[Form], list[Form]]:
+        parameters, result = module.entry_layout or module.entry.signature
+        shardings: Sequence[Sharding | None] = [None] * (len(parameters) + 1)
+        if self.partitioning:
+            shardings = [*self.partitioning.parameters, self.partitioning.result]
+        *taken, given = (self._forms(*pair) for pair in zip((*parameters, result), shardings, strict=True))
+        return [form for forms in taken for form in forms], given
+
+    def _forms(self, shape: Shape, sharding: Sharding | None) -> list[Form]:
+        leaves = [leaf for _, leaf in shape.leaves()]
+        tilings = leaf_tilings(sharding, shape, self.partitions) if sharding and leaves else [None] * len(leaves)
+        pairs = zip(leaves, tilings, strict=True)
+        return [form_of_leaf(shard_shape(t, x) if t and isinstance(x, ArrayShape) else x) for x, t in pairs]
+
+    def publish(self) -> int:
+        """Make the record that the client gets. This object lives until the client has destroyed that."""
+        keeper, is_portable = self.keeper, self.request.options.is_portable
+        record = records.Executable(handles=1, name=keeper.text(self.name), outputs=len(self.results))
+        record.replicas, record.partitions = self.replicas, self.partitions
+        placed = {} if is_portable else self.devices
+        record.devices = keeper.array(Address, (device.address for device in placed.values()))
+        record.logical_ids = keeper.array(Int * 2, (divmod(n, self.partitions) for n in placed))
+        record.assignment = native.loan(keeper.text(b"" if is_portable else self._assignment()))
+        if self.cpu_executor and len(self.device_ids) == len(self.devices) == 1:
+            signature = self.parameters, self.donated, self.results, self.result_kinds
+            record.plan = native_plan(keeper, self.cpu_executor, self.devices[0], *signature)
+        record.owner = new_reference(self)
+        return keeper.address(record)
+
+    def _assignment(self) -> bytes:
+        """A DeviceAssignmentProto."""
+        columns = (self.device_ids[n :: self.partitions] for n in range(self.partitions))
+        listed = (field(3, b"".join(field(1, id) for id in column)) for column in columns)
+        return b"".join([field(1, self.replicas), field(2, self.partitions), *listed])
+
+
+def _donated(module: Module) -> frozenset[int]:
+    if not (module.aliases or module.donors):
+        return frozenset()
+    given = {*module.donors, *((alias.parameter, alias.parameter_index) for alias in module.aliases)}
+    leaves = TupleShape(module.entry.signature.parameters).leaves()
+    return frozenset(n for n, (index, _) in enumerate(leaves) if (index[0], index[1:]) in given)
+
+
+def executable_at(address: int) -> LoadedExecutable:
+    loaded: LoadedExecutable = object_at(records.Executable.from_address(address).owner)
+    return loaded
+
+
+def compile_request(client: Client, request: Request) -> LoadedExecutable:
+    platform, options = client.settings.platform, client.settings.options(request.options.overrides)
+    module = request.module(with_locations=options.dumps)
+    return LoadedExecutable(client, request, module, platform.build(module, options))
+
+
+def _request(program: int, options: Record) -> Request:
+    given = Program.from_address(program)
+    return Request(read_bytes(given.format).decode(errors="replace"), read_bytes(given.code), read_bytes(options))
+
+
+@entry("Client_Compile", client=Address, program=Address, options=Span, executable=Address)
+def _compile(args: Record) -> None:
+    args.executable = compile_request(client_at(args.client), _request(args.program, args.options)).publish()
+
+
+@entry("Compile", topology=Address, program=Address, options=Span, client=Address, executable=Address)
+def _compile_for_topology(args: Record) -> None:
+    args.executable = compile_request(client_at(args.topology), _request(args.program, args.options)).publish()
+
+
+@entry("Client_Load", client=Address, executable=Address, options=Span, loaded=Address)
+def _load(args: Record) -> None:
+    """Whatever is compiled is loaded already, so the client only gets another handle."""
+    handle = records.Handle(handle=args.executable)
+    native.LoadedExecutable_GetExecutable(handle)
+    args.loaded = handle.answer
+
+
+@entry("Executable_Fingerprint", executable=Address, text=Span)
+def _fingerprint(args: Record) -> None:
+    loaded = executable_at(args.executable)
+    args.text = loaded.keeper.text(hashlib.sha256(loaded.request.code + loaded.request.options_bytes).hexdigest())
+
+
+@entry("Executable_GetCompileOptions", executable=Address, options=records.Loan)
+def _compile_options(args: Record) -> None:
+    loaded = executable_at(args.executable)
+    args.options = native.loan(loaded.keeper.text(loaded.request.options_bytes))
+
+
+@entry("Executable_OutputElementTypes", executable=Address, types=Span)
+def _output_types(args: Record) -> None:
+    loaded = executable_at(args.executable)
+    args.types = loaded.keeper.array(Int, (form.type for form in loaded.results))
+
+
+@entry("Executable_OutputDimensions", executable=Address, count=Word, dims=Address, ranks=Address)
+def _output_dimensions(args: Record) -> None:
+    loaded = executable_at(args.executable)
+    args.count = len(loaded.results)
+    args.dims = loaded.keeper.array(Word, (size for form in loaded.results for size in form.dims)).address
+    args.ranks = loaded.keeper.array(Word, (len(form.dims) for form in loaded.results)).address
+
+
+Strings = records.arguments("Strings", executable=Address, count=Word, addresses=Address, lengths=Address)
+
+
+def answer_strings(args: Record, strings: Sequence[str | bytes]) -> None:
+    """Fill in the arguments of an entry that gives a string for each parameter or result."""
+    keeper = executable_at(args.executable).keeper
+    spans = {text: keeper.text(text) for text in set(strings)}
+    args.count, args.addresses = len(strings), keeper.array(Address, (spans[x].address for x in strings)).address
+    args.lengths = keeper.array(Word, (spans[x].count for x in strings)).address
+
+
+@entry("Executable_ParameterMemoryKinds", Strings)
+def _parameter_memory_kinds(args: Record) -> None:
+    answer_strings(args, executable_at(args.executable).parameter_kinds)
+
+
+@entry("Executable_OutputMemoryKinds", Strings)
+def _output_memory_kinds(args: Record) -> None:
+    answer_strings(args, executable_at(args.executable).result_kinds)
+
+
+@entry("Layouts_OfParameters", executable=Address, count=Word, layouts=Address)
+def _parameter_layouts(args: Record) -> None:
+    loaded = executable_at(args.executable)
+    args.count = len(loaded.parameters)
+    args.layouts = loaded.keeper.array(Address, (form.layout for form in loaded.parameters)).address
+
+
+@entry("Layouts_OfResults", executable=Address, count=Word, layouts=Address)
+def _result_layouts(args: Record) -> None:
+    loaded = executable_at(args.executable)
+    args.count = len(loaded.results)
+    args.layouts = loaded.keeper.array(Address, (form.layout for form in loaded.results)).address
+
+
+getter("Executable_Name", "Executable.name")
+getter("Executable_NumReplicas", "Executable.replicas")
+getter("Executable_NumPartitions", "Executable.partitions")
+getter("Executable_NumOutputs", "Executable.outputs")
+getter("LoadedExecutable_AddressableDevices", "Executable.devices")
+getter("LoadedExecutable_AddressableDeviceLogicalIds", "Executable.logical_ids")
+getter("LoadedExecutable_GetDeviceAssignment", "Executable.assignment")
+getter("LoadedExecutable_IsDeleted", "Executable.is_deleted")

@@ -1,0 +1,168 @@
+"""The runs that execute.ll leaves to Python: on several devices, on other platforms, and those that are in error."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from hlo_tools.errors import HloError
+from hlo_tools.ir.types import Array
+from hlo_tools.pjrt import buffers, records
+from hlo_tools.pjrt.buffers import Held
+from hlo_tools.pjrt.client import Device, device_at, device_of_memory
+from hlo_tools.pjrt.entries import Code, StatusError, entry
+from hlo_tools.pjrt.executables import LoadedExecutable, executable_at
+from hlo_tools.pjrt.forms import form_of
+from hlo_tools.pjrt.native import native
+from hlo_tools.pjrt.plans import share_pool
+from hlo_tools.pjrt.records import Record, read_words, words_at
+from hlo_tools.platforms.distributed import Distributed
+from hlo_tools.runtime.device_buffer import DeviceBuffer
+from hlo_tools.runtime.feeds import Feeds
+
+
+def _feeds(call: Record) -> Feeds:
+    """What the host calls of one device may use."""
+    return Feeds()
+
+
+def _devices(call: Record, loaded: LoadedExecutable) -> dict[int, Device]:
+    """Those that the call has arguments for, by their places in the grid."""
+    devices = loaded.devices
+    if call.device and loaded.request.options.is_portable:
+        devices = {0: device_at(call.device)}
+    elif call.device:
+        devices = {n: device for n, device in devices.items() if device.address == call.device}
+    if len(devices) != call.device_count:
+        problem = f"{loaded.name} runs on {len(devices)} device(s) here, but got arguments for {call.device_count}"
+        raise HloError(problem)
+    return devices
+
+
+def _held_arguments(loaded: LoadedExecutable, handles: Sequence[int], device: Device) -> list[Held]:
+    if len(handles) != len(loaded.parameters):
+        counts = f"{len(handles)} buffers but compiled program expected {len(loaded.parameters)}"
+        raise HloError(f"Execution supplied {counts} buffers")
+    arguments = list(map(Held, handles))
+    for n, held in enumerate(arguments):
+        if (home := device_of_memory(held.memory)) is not device:
+            raise HloError(f"argument {n} of {loaded.name} is on device {home.id}, but must be on device {device.id}")
+    return arguments
+
+
+def _refuse_clashes(handles: Sequence[int], donated: frozenset[int]) -> None:
+    first_uses: dict[int, int] = {}
+    for n, handle in enumerate(handles):
+        if (first := first_uses.setdefault(handle, n)) != n and (n in donated or first in donated):
+            what = "donate the same buffer twice" if {first, n} <= donated else "donate a buffer which is also used"
+            raise HloError(f"Attempt to {what} in one call: it is argument {first} and argument {n}")
+
+
+def _arrays(loaded: LoadedExecutable, arguments: Sequence[Held]) -> list[Array]:
+    return [held.array() for held, form in zip(arguments, loaded.parameters, strict=True) if not form.is_token]
+
+
+def _run_on_host(loaded: LoadedExecutable, arguments: Mapping[int, list[Array]], call: Record) -> list[list[Array]]:
+    compiled, feeds = loaded.compiled, {n: _feeds(call) for n in arguments}
+    if not isinstance(compiled, Distributed):
+        return [compiled.run(own, feeds=feeds[n]) for n, own in arguments.items()]
+    if compiled.grid.partitions == loaded.partitions:
+        return compiled.run_local(arguments, feeds=feeds)
+    results: dict[int, list[Array]] = {}
+    for partition in range(loaded.partitions):  # the module was not divided, so each computes all of it
+        own = {n // loaded.partitions: n for n in arguments if n % loaded.partitions == partition}
+        given, queues = ({replica: x[n] for replica, n in own.items()} for x in (arguments, feeds))
+        results |= zip(own.values(), compiled.run_local(given, feeds=queues), strict=True)  # type: ignore[arg-type]
+    return [results[n] for n in arguments]
+
+
+def _run_on_device(
+    loaded: LoadedExecutable, arguments: Sequence[Held], donated: frozenset[int], call: Record
+) -> list[DeviceBuffer] | None:
+    """Without waiting for it. None unless the platform has such runs, and all is in its memory and in its order."""
+    executor, forms = loaded.compiled.device_executor, [*loaded.parameters, *loaded.results]
+    pairs = enumerate(zip(arguments, loaded.parameters, strict=True))
+    taken = [(n, held, form) for n, (held, form) in pairs if not form.is_token]
+    if executor is None or not all(form.is_row_major for form in forms) or set(loaded.result_kinds) - {"device"}:
+        return None
+    given = [held.on_device for _, held, form in taken if held.on_device and held.form is form]
+    if len(given) != len(taken):
+        return None
+    claimed = {position for position, (n, held, _) in enumerate(taken) if n in donated and held.claim()}
+    return executor.enqueue(given, claimed, _feeds(call))
+
+
+def _result_buffers(loaded: LoadedExecutable, values: Sequence[Array | DeviceBuffer], device: Device) -> list[int]:
+    remaining, handles = iter(values), []
+    for form, kind in zip(loaded.results, loaded.result_kinds, strict=True):
+        memory = device.memories[kind]
+        if form.is_token:
+            handles.append(buffers.allocated(form, memory))
+        elif isinstance(value := next(remaining), DeviceBuffer):
+            handles.append(buffers.owning(value, form, memory))
+        else:  # a dynamic size is known only now
+            handles.append(buffers.adopted(value, form_of(form.type, value.shape, form.minor_to_major), memory))
+    return handles
+
+
+def _answer(call: Record, results: Sequence[Sequence[int]]) -> None:
+    for address, handles in zip(words_at(call.result_lists, call.device_count), results, strict=True):
+        words_at(address, len(handles))[:] = handles
+    if call.events:
+        words_at(call.events, call.device_count)[:] = [native.ready_event] * call.device_count
+
+
+def _spoil(loaded: LoadedExecutable, handles: Sequence[int]) -> None:
+    """Delete the results of a run that did not finish. Its tokens stay, since JAX passes them to later runs."""
+    for form, handle in zip(loaded.results, handles, strict=True):
+        if not form.is_token:
+            native.buffer_delete(handle)
+
+
+def _abandon(call: Record) -> None:
+    """After Ctrl-C a run gives deleted results. With an error, the client would raise that and not the interrupt."""
+    loaded, results = executable_at(call.executable), []
+    for device in _devices(call, loaded).values():
+        pairs = zip(loaded.results, map(device.memories.__getitem__, loaded.result_kinds), strict=True)
+        empty = records.Storage()
+        results.append([buffers.allocated(*x) if x[0].is_token else buffers.wrapping(empty, *x) for x in pairs])
+        _spoil(loaded, results[-1])
+    _answer(call, results)
+
+
+@entry("LoadedExecutable_Execute", records.Execute, after_interrupt=_abandon)
+def _execute(call: Record) -> None:
+    loaded = executable_at(call.executable)
+    if records.Executable.from_address(call.executable).is_deleted:
+        raise StatusError(Code.FAILED_PRECONDITION, f"the executable {loaded.name} has been deleted")
+    if loaded.cpu_executor:
+        share_pool(loaded.cpu_executor)  # after a fork, this is why the run is here
+    kept = read_words(records.ExecuteOptions.from_address(call.options).kept) if call.options else ()
+    devices, donated = _devices(call, loaded), loaded.donated.difference(kept)
+    arguments = {}
+    for (n, device), address in zip(devices.items(), words_at(call.argument_lists, len(devices)), strict=True):
+        handles = list(words_at(address, call.argument_count))
+        _refuse_clashes(handles, donated)
+        arguments[n] = _held_arguments(loaded, handles, device)
+    results: Sequence[Sequence[Array | DeviceBuffer]]
+    if len(devices) == 1 and (own := _run_on_device(loaded, *arguments.values(), donated, call)) is not None:  # type: ignore[call-arg]
+        results = [own]
+    else:
+        results = _run_on_host(loaded, {n: _arrays(loaded, own) for n, own in arguments.items()}, call)
+    _answer(call, [_result_buffers(loaded, *pair) for pair in zip(results, devices.values(), strict=True)])
+    for held in arguments.values():
+        for n in donated:
+            held[n].claim()
+
+
+def _abandon_native(run: Record) -> None:
+    call = records.Execute.from_address(run.call)
+    loaded = executable_at(call.executable)
+    _spoil(loaded, words_at(words_at(call.result_lists, 1)[0], len(loaded.results)))
+
+
+@entry("finish_run", records.Unfinished, after_interrupt=_abandon_native)
+def _finish_native(run: Record) -> None:
+    call = records.Execute.from_address(run.call)
+    executor = executable_at(call.executable).cpu_executor
+    assert executor is not None
+    executor.finish_at(run.block, run.request, _feeds(call))

@@ -1,0 +1,76 @@
+"""What a client asks to have compiled: a program in one of its formats, and a CompileOptionsProto."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+
+from hlo_tools import formats
+from hlo_tools.errors import HloError
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.shapes import braces
+from hlo_tools.pjrt.bytecode import bytecode_text
+from hlo_tools.pjrt.wire import Message
+
+_BYTECODE_MAGIC = b"ML\xefR"
+_NAME = "<program>"
+
+
+class CompileOptions:
+    def __init__(self, data: bytes) -> None:
+        whole = Message(data)
+        build = whole.message(3)
+        self.is_portable = bool(whole.integer(4))  # it runs on whichever device each call names
+        self.overrides = dict(map(_override, whole.strings(7)))
+        self.replicas, self.partitions = max(1, build.integer(4)), max(1, build.integer(5))
+        self.open_shardings = {"parameters": build.integers(18), "output": build.integers(12)}
+        by_partition = [Message(x).integers(1) for x in build.message(9).strings(3)]
+        # Replica by replica, or empty if the client leaves the choice to us.
+        self.device_ids = [id for replica in zip(*by_partition, strict=False) for id in replica]
+
+
+def _override(data: bytes) -> tuple[str, object]:
+    """An entry of the map of options, whose value is a string, a bool, an integer or a double."""
+    pair = Message(data)
+    name, value = b"".join(pair.strings(1)).decode(errors="replace"), pair.message(2)
+    if doubles := value.strings(4):
+        return name, struct.unpack("<d", doubles[-1])[0]
+    if value.integers(2) or value.integers(3):
+        return name, value.integer(3) if value.integers(3) else bool(value.integer(2))
+    return name, b"".join(value.strings(1)).decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Request:
+    """It is far smaller than its module, so an executable keeps it, and reads it again for a report."""
+
+    format: str
+    code: bytes
+    options_bytes: bytes
+
+    @cached_property
+    def options(self) -> CompileOptions:
+        return CompileOptions(self.options_bytes)
+
+    def module(self, *, with_locations: bool) -> Module:
+        """Source locations take time to read, and only reports and errors need them."""
+        module, options = self._read(with_locations), self.options
+        module.replica_count, module.num_partitions = options.replicas, options.partitions
+        if options.partitions > 1:
+            extras = dict(module.extras)
+            for side, flags in options.open_shardings.items():
+                if flags:
+                    extras[f"allow_spmd_sharding_propagation_to_{side}"] = braces(str(bool(x)).lower() for x in flags)
+            module.extras = tuple(extras.items())
+        return module
+
+    def _read(self, with_locations: bool) -> Module:
+        if self.format not in ("mlir", "hlo", "hlo_with_config"):
+            raise HloError(f"a program's format must be mlir, hlo or hlo_with_config, not {self.format!r}")
+        if self.code.startswith(_BYTECODE_MAGIC):
+            from hlo_tools.formats.stablehlo import parse_modules
+
+            return next(parse_modules(bytecode_text(self.code, with_locations), _NAME))
+        code = b"".join(Message(self.code).strings(1)) if self.format == "hlo_with_config" else self.code
+        return next(iter(formats.load_bytes(code, _NAME))).module

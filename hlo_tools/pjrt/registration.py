@@ -1,0 +1,44 @@
+"""Making the plugin JAX's backend `hlo`."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from functools import cache
+from typing import Any
+
+from jax._src import xla_bridge
+
+from hlo_tools.formats.flag_text import from_environment
+from hlo_tools.formats.jax_version import require_jax
+from hlo_tools.pjrt.table import api_address
+
+NAME = "hlo"
+_CAPSULE_NAME = b"pjrt_c_api"  # a capsule points to its name, so this must stay
+
+
+def register() -> None:
+    """JAX only logs an exception from here, so all that can fail waits until it makes the client."""
+    xla_bridge.register_backend_factory(NAME, _make_client, priority=400, fail_quietly=False)
+
+
+@cache
+def _load() -> None:
+    require_jax("JAX_PLATFORMS=hlo")
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_void_p)
+    capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(api_address(), _CAPSULE_NAME, None)
+    xla_bridge.xla_client.load_pjrt_plugin_with_c_api(NAME, capsule)
+
+
+def _make_client() -> Any:
+    _load()
+    client = xla_bridge.make_pjrt_c_api_client(NAME, {"cpu_device_count": _device_count()})
+    if "cpu" not in xla_bridge.config.jax_platforms.value.split(","):
+        xla_bridge._backends["cpu"] = client  # for `jax.devices("cpu")`, which callbacks use
+    return client
+
+
+def _device_count() -> int:
+    if (count := xla_bridge.num_cpu_devices.value) >= 0:
+        return int(count)
+    return int(from_environment(os.environ.get("XLA_FLAGS", "")).get("xla_force_host_platform_device_count", 1))

@@ -1,0 +1,50 @@
+"""What the environment chooses: the platform that executes, plug-ins, and the options of every compilation."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping
+
+from hlo_tools.errors import HloError
+from hlo_tools.formats.flag_text import from_environment
+from hlo_tools.options import Options, flag_name
+from hlo_tools.platforms import registry
+from hlo_tools.plugins.loading import discover, load_file
+from hlo_tools.report.dumps import user_options
+
+
+class Settings:
+    """They are read when a client is made. Our own flags need a variable of their own, since jaxlib aborts on a word
+    in XLA_FLAGS that it does not know."""
+
+    def __init__(self) -> None:
+        discover()
+        self._flags: dict[str, object] = dict(from_environment(os.environ.get("XLA_FLAGS", "")))
+        for name, value in _own_flags(os.environ.get("HLO_TOOLS_FLAGS", "")):
+            if name == "plugin":
+                load_file(value)
+            else:
+                self._flags[name] = value
+        self.platform = registry.find(os.environ.get("HLO_TOOLS_PLATFORM") or "cpu")
+        if self.platform.foreign or not self.platform.compiles:
+            hint = "choose cpu, interpreter, cuda, cuda-sim, or the platform of a plug-in"
+            raise HloError(f"HLO_TOOLS_PLATFORM cannot be {self.platform.name}", hint=hint)
+        self._options = user_options(self._flags)
+        self.device_memory = self.platform.device_memory(self._options)
+
+    def options(self, overrides: Mapping[str, object]) -> Options:
+        """With those that the client gives for one compilation."""
+        return user_options({**self._flags, **overrides}) if overrides else self._options
+
+
+def _own_flags(text: str) -> list[tuple[str, str]]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise HloError(f"HLO_TOOLS_FLAGS cannot be split into words: {error}") from None
+    for word in words:
+        if not word.startswith("-"):
+            raise HloError(f"HLO_TOOLS_FLAGS holds {word!r}, which is no flag", hint="write --NAME or --NAME=VALUE")
+    parts = [word.partition("=") for word in words]
+    return [(flag_name(name), value if equals else "true") for name, equals, value in parts]
