@@ -40,7 +40,7 @@ class TextFile:
 
 @dataclass(frozen=True)
 class Options:
-    """Each field is a flag under its own name, but for the last two."""
+    """Each field is a flag under its own name, but for the last three."""
 
     arch: str = ""  # a GPU's compute capability, such as 9.0
     bisect_limit: int = -1  # optional passes and rewrites stop after this many steps
@@ -73,6 +73,7 @@ class Options:
     xla_dump_hlo_as_long_text: bool = True
     xla_dump_disable_metadata: bool = False
     others: tuple[tuple[str, str], ...] = ()  # the `xla_*` flags that only real XLA knows
+    in_jax: bool = False  # JAX runs the program, and so its Python callbacks and jaxlib's handlers are there
     # Makes the pages of `xla_dump_hlo_as_html`. Reports lie above the platforms, so `report/dumps.py` supplies it.
     html_renderer: Callable[..., str] | None = field(default=None, repr=False)
 
@@ -103,7 +104,8 @@ class Options:
 
     def without_dumps(self) -> Options:
         kept = {name: value for name, value in self.changed().items() if not name.startswith("xla_dump_")}
-        return Options.of(kept | {name: value for name, value in self.others if not name.startswith("xla_dump_")})
+        others = {name: value for name, value in self.others if not name.startswith("xla_dump_")}
+        return replace(Options.of(kept | others), in_jax=self.in_jax)
 
     def without_schedules(self) -> Options:
         """For another module or another platform than the one that the schedules were written for."""
@@ -120,7 +122,7 @@ class Options:
         return {name: value for name, value in vars(self).items() if value != _DEFAULTS.get(name, value)}
 
 
-_DEFAULTS = {x.name: x.default for x in fields(Options) if x.name not in ("others", "html_renderer")}
+_DEFAULTS = {x.name: x.default for x in fields(Options) if x.name not in ("others", "in_jax", "html_renderer")}
 
 
 def flag_name(spelling: str) -> str:

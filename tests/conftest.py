@@ -1,7 +1,11 @@
 """What every test has in common."""
 
 import importlib
+import importlib.util
 import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,3 +25,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.enviro
 def pytest_runtest_setup(item):
     if not HAS_XLA and any(not mark.kwargs.get("optional") for mark in item.iter_markers("jax")):
         pytest.skip("needs the xla extra")
+
+
+@pytest.fixture(scope="session")
+def ffi_library(tmp_path_factory):
+    """The handlers of ffi_handlers.cc. A test that takes it needs the mark `needs_xla`."""
+    if not shutil.which("c++") or sys.platform != "linux":
+        pytest.skip("needs Linux and a C++ compiler")
+    headers = Path(importlib.util.find_spec("jaxlib").submodule_search_locations[0], "include")
+    source, library = Path(__file__).with_name("ffi_handlers.cc"), tmp_path_factory.mktemp("ffi") / "libhandlers.so"
+    subprocess.run(["c++", "-std=c++17", "-w", "-shared", "-fPIC", "-I", headers, source, "-o", library], check=True)
+    return library

@@ -90,7 +90,7 @@ def test_under_a_transformation_it_says_that_xla_runs():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: jit(lambda x: jax.debug.print("{}", x))(1.0), "calls back into Python"),
+        (lambda: jit(lambda x: jax.debug.print("{}", x), platform="xla")(1.0), "calls back into Python"),
         (lambda: jit(lambda ref: ref[...])(jax.new_ref(jnp.array(X))), "jax.Ref"),
         (lambda: jit(abs)(jax.ShapeDtypeStruct((), np.float32)), "no values"),
         (lambda: jit(abs, platform="cpi"), "did you mean 'cpu'"),

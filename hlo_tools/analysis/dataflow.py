@@ -88,9 +88,10 @@ class Dataflow:
             self.defined[instr] = list(changing.values())
             self.updates[instr] = [Update(new, state[leaf], 0, leaf) for leaf, new in changing.items()]
             return tuple(changing.get(leaf, old) for leaf, old in enumerate(state))
-        if isinstance(op, ops.Fusion):
+        if isinstance(op, ops.Fusion | ops.CustomCall):
             for output, number, index in op.output_to_operand_aliasing:
                 operand = instr.operands[number]
-                for new, old in zip(arrays_at(instr.shape, output), arrays_at(operand.shape, index), strict=True):
+                # Pin and Unpin alias an array with a buffer, which is no array.
+                for new, old in zip(arrays_at(instr.shape, output), arrays_at(operand.shape, index), strict=False):
                     self.updates.setdefault(instr, []).append(Update(held[new], self.held[operand][old], number, old))
         return tuple(held)

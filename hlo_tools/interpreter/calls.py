@@ -10,7 +10,7 @@ import numpy as np
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.interpreter import dynamic
 from hlo_tools.interpreter.collectives import prepare_move
-from hlo_tools.interpreter.rules import PreparedRule, flatten, prepares, unflatten
+from hlo_tools.interpreter.rules import PreparedRule, Run, Value, flatten, prepares, unflatten
 from hlo_tools.interpreter.sorting import top_k
 from hlo_tools.ir import ops
 from hlo_tools.ir.arrays import resized
@@ -18,8 +18,8 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 from hlo_tools.ir.types import S32, Array
 from hlo_tools.runtime.distributed.collectives import is_collect
-from hlo_tools.runtime.host.callbacks import is_callback, reached_error
-from hlo_tools.runtime.host.libraries import host_function
+from hlo_tools.runtime.host.callbacks import CallbackSite, is_callback
+from hlo_tools.runtime.host.libraries import handler_site, host_function
 
 _Function = Callable[[list[Array]], list[Array]]
 
@@ -29,10 +29,13 @@ def prepare_call(instr: Instruction) -> PreparedRule:
     op, shapes = instr.op, [x.shape for x in instr.operands]
     if is_collect(op):
         return prepare_move(instr)
-    function: _Function
     if is_callback(instr):
-        function = partial(_callback, instr)
-    elif isinstance(op, ops.CustomCall) and op.custom_call_target in BUILT_IN_TARGETS:
+        return partial(_callback, instr, CallbackSite(instr))
+    if site := handler_site(instr):
+        return lambda run, *operands: unflatten(
+            instr.shape, iter(site.run(flatten(operands), run.feeds.context, run.device.id))
+        )
+    if isinstance(op, ops.CustomCall) and op.custom_call_target in BUILT_IN_TARGETS:
         found = BUILT_IN_TARGETS[op.custom_call_target](TupleShape(shapes).arrays(), instr.shape.arrays())
         if found is None:
             written = f"{TupleShape(shapes)} -> {instr.shape}"
@@ -45,10 +48,11 @@ def prepare_call(instr: Instruction) -> PreparedRule:
     return lambda run, *operands: unflatten(instr.shape, iter(function(flatten(operands))))
 
 
-def _callback(instr: Instruction, operands: list[Array]) -> list[Array]:
-    if _is_read(instr):
-        raise reached_error(instr)
-    return [np.zeros(dynamic.bounded(shape.dims), shape.dtype) for shape in instr.shape.arrays()]
+def _callback(instr: Instruction, site: CallbackSite, run: Run, *operands: Value) -> Value:
+    callbacks = run.feeds.context.callbacks
+    if callbacks or _is_read(instr):
+        return unflatten(instr.shape, iter(site.values(callbacks, flatten(operands))))
+    return unflatten(instr.shape, (np.zeros(dynamic.bounded(x.dims), x.dtype) for x in instr.shape.arrays()))
 
 
 def _is_read(x: Instruction) -> bool:

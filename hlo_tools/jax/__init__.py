@@ -17,7 +17,7 @@ from hlo_tools.formats.jax_version import OLDEST_JAX, require_jax
 if TYPE_CHECKING:
     from hlo_tools.ir.module import Module
 
-__all__ = ["install_passes", "jit", "lower"]
+__all__ = ["call", "install_passes", "jit", "lower"]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -68,6 +68,17 @@ def lower(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Module:
     return lowering.module_of(lowering.lowered(jitted.traceable(function), args, kwargs))
 
 
+def call(module: Module, /) -> Callable[..., Any]:
+    """The module as a JAX function. Under `jit` it becomes a part of the program, whichever compiler gets that.
+
+    It takes the arrays of the parameters, and gives an array or tuples of them, as the module does.
+    """
+    _prepare()
+    from hlo_tools.jax.calls import ModuleFunction
+
+    return ModuleFunction(module)
+
+
 def install_passes(names: Sequence[str], *, options: Mapping[str, object] | None = None) -> ExitStack:
     """Run these passes in all that XLA compiles for the CPU from now on, after its own and before its scheduler.
 
@@ -80,11 +91,12 @@ def install_passes(names: Sequence[str], *, options: Mapping[str, object] | None
 
 
 def _prepare() -> None:
-    """Check that jax is there, and load the installed plug-ins."""
+    """Check that jax is there, load the installed plug-ins, and take the targets that are registered with jaxlib."""
     require_jax("hlo_tools.jax")
     try:
         importlib.import_module("hlo_tools.jax.internals")
-    except ImportError as error:
+        importlib.import_module("hlo_tools.plugins.jaxlib_targets").watch()
+    except (ImportError, AttributeError) as error:
         hint = f"jax may be newer than hlo_tools: upgrade hlo_tools, or pip install jax=={OLDEST_JAX}"
         raise HloError(f"hlo_tools.jax does not work with the installed jax: {error}", hint=hint) from None
     from hlo_tools.plugins.loading import discover

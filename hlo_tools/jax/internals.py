@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
-from jax._src import config, core, sharding_impls, source_info_util
+from jax._src import api_util, config, core, dispatch, effects, sharding_impls, source_info_util
+from jax._src.interpreters import ad, batching, mlir
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import func
 from jax._src.random import prng
 from jaxlib import xla_client
 
@@ -43,6 +47,23 @@ def result_types(lowered: Any) -> list[Any]:
     return list(lowered._lowering.compile_args["global_out_avals"])
 
 
+def host_callbacks(lowered: Any) -> list[Callable[..., Any]]:
+    """The functions behind the module's callbacks, by their index."""
+    return list(lowered._lowering.compile_args["host_callbacks"])
+
+
+def has_ordered_effects(lowered: Any) -> bool:
+    return bool(lowered._lowering.compile_args["ordered_effects"])
+
+
+def check_special_values(name: str, results: Sequence[Array], run_unjitted: Callable[[], object]) -> None:
+    """Under `jax_debug_nans` or `jax_debug_infs`, raise FloatingPointError as `jax.jit` does, from the operation."""
+    try:
+        dispatch.check_special(name, results)  # type: ignore[arg-type, unused-ignore]
+    except api_util.InternalFloatingPointError as error:
+        api_util.maybe_recursive_nan_check(error, run_unjitted, (), {})
+
+
 def key_data(keys: Any) -> Any:
     return keys._base_array
 
@@ -58,3 +79,37 @@ def array_maker(aval: Any) -> Callable[[Array], Any]:
     sharding = jax.sharding.make_single_device_sharding(device)  # type: ignore[no-untyped-call, unused-ignore]
     unsharded = core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)  # type: ignore[no-untyped-call, unused-ignore]
     return lambda array: _put(unsharded, sharding, [array], [device], False, enable_x64=True)
+
+
+class _ModuleEffect(effects.Effect):
+    """It keeps JAX from dropping the call of a module that has side effects."""
+
+
+_EFFECTS = frozenset({_ModuleEffect()})
+for _allowed in ("lowerable", "control_flow_allowed", "remat_allowed", "custom_derivatives_allowed"):
+    getattr(effects, f"{_allowed}_effects").add_type(_ModuleEffect)
+
+
+def stablehlo_primitive(name: str, batched: Callable[..., Any], jvp: Callable[..., Any]) -> Any:
+    """Its parameter `module` has the `text` of a module, the types of its `results`, and `has_side_effect`."""
+    primitive: Any = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(partial(dispatch.apply_primitive, primitive))
+    primitive.def_effectful_abstract_eval(_result_types)
+    batching.primitive_batchers[primitive], ad.primitive_jvps[primitive] = batched, jvp
+    mlir.register_lowering(primitive, _call_merged)
+    return primitive
+
+
+def _result_types(*operands: Any, module: Any) -> tuple[list[Any], Any]:
+    return module.results, _EFFECTS if module.has_side_effect else core.no_effects
+
+
+def _call_merged(context: Any, *operands: Any, module: Any) -> Any:
+    outer, inner = context.module_context, ir.Module.parse(module.text)
+    main = ir.SymbolTable(inner.operation)["main"]
+    for placement in {"arg_attrs", "res_attrs"}.intersection(main.attributes):  # they describe a whole program
+        del main.attributes[placement]
+    types = main.type.results
+    symbol = mlir.merge_mlir_modules(outer.module, module.__name__, inner, dst_symtab=outer.symbol_table)
+    return func.CallOp(types, ir.FlatSymbolRefAttr.get(symbol), list(operands)).results

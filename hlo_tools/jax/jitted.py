@@ -52,7 +52,7 @@ class Jitted:
         if compiled is None:
             lowered = lowering.lowered(self._traceable, args, kwargs)
             compiled = self._by_signature[signature] = CompiledFunction(lowered, leaves, self._platform, self._options)
-        return compiled.run(leaves)
+        return compiled.run(leaves, lambda: self._function(*args, **kwargs))
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[object, ...], object]:
         """The static arguments, with their types since 1 == 1.0, and the rest."""

@@ -9,6 +9,7 @@ from hlo_tools.passes.registry import Pipeline, register
 
 # From any valid module to scheduled fusions, copies, control flow and host calls.
 PIPELINE = (
+    "c-call-layout-expander",
     "prepare-for-codegen",
     "while-loop-constant-sinking",
     "while-loop-invariant-code-motion",
@@ -28,7 +29,8 @@ PARTITIONER = ("sharding-propagation", "spmd-partitioning")  # these come first 
 
 # No option switches these off.
 REQUIRED = frozenset(
-    {"prepare-for-codegen", "contraction-type-expander", "fusion", "hlo-memory-scheduler", "copy-insertion"}
+    {"c-call-layout-expander", "prepare-for-codegen", "contraction-type-expander"}
+    | {"fusion", "hlo-memory-scheduler", "copy-insertion"}
 )
 
 PREPARE = Pipeline(
@@ -94,6 +96,8 @@ register(SIMPLIFICATION)
 ORDER = (
     ("sharding-propagation", "spmd-partitioning", "each instruction is split by its own sharding"),
     ("spmd-partitioning", "sharding-remover", "the shardings are dropped once they have been used"),
+    ("spmd-partitioning", "c-call-layout-expander", "a call is split along its logical dimensions"),
+    ("c-call-layout-expander", "layout-remover", "jaxlib's LAPACK writes its results by their layouts"),
     ("layout-remover", "defuser", "a bitcast in a fusion is read by the layouts written there"),
     ("convert-async-to-sync", "all-reduce-expander", "only synchronous reductions are expanded"),
     ("conditional-to-select", "call-inliner", "each branch becomes a call"),

@@ -80,7 +80,7 @@ class Platform:
     def build(self, module: Module, options: Options, observers: Sequence[Observer] = ()) -> Executable:
         """All the way from a module as it was read. The module is not changed."""
         self.check_options(options)
-        _check_runnable(module)
+        check_runnable(module)
         dump = _dump_for(module, options)
         executable = self.with_signature(module, self._compile_or_explain(module, options, observers, dump))
         if grid_of(module).size > 1 or communicates(module):
@@ -94,7 +94,7 @@ class Platform:
     def build_for_devices(self, module: Module, options: Options, observers: Sequence[Observer] = ()) -> Distributed:
         """Like `build`, for a caller that deals with each device, even if there is just one. It takes no snapshots."""
         self.check_options(options)
-        _check_runnable(module)
+        check_runnable(module)
         compiled = self._compile_or_explain(module, options, observers, _dump_for(module, options))
         return self._distribute(module, options, self.with_signature(module, compiled))
 
@@ -189,7 +189,7 @@ class Platform:
         verify(module)
         module = module.clone()
         platform = self._for_devices(module, options)._for_library_calls(module, options) if self.compiles else self
-        if self.compiles:
+        if self.compiles and not options.in_jax:
             settle_callbacks(module)
         dumpers = []
         if dump and not (options.xla_dump_hlo_unoptimized_snapshots or self.foreign):
@@ -225,7 +225,7 @@ def compile_nothing(module: Module, options: Options) -> Executable:
     raise HloError("the platform transforms only runs passes", hint="to run a module, use cpu or interpreter")
 
 
-def _check_runnable(module: Module) -> None:
+def check_runnable(module: Module) -> None:
     refuse_unknowns(module)
     for instr in elided_constants(module):
         raise HloError(

@@ -58,7 +58,8 @@ def _key(module: Module, options: Options) -> bytes:
     machine = disk.toolchain(target), target.l1_bytes, target.l2_bytes, target.cores  # schedules depend on these
     compiler = _sources.digest(), sys.version, np.__version__, machine
     # A plug-in's target is called, where a library call of the same name would have been expanded.
-    digest = hashlib.sha256(repr((compiler, options, sorted(FOREIGN_TARGETS))).encode())
+    targets = sorted((name, type(x).__name__) for name, x in FOREIGN_TARGETS.items())  # C sees layouts, Python not
+    digest = hashlib.sha256(repr((compiler, options, targets)).encode())
     for part in _content(module):
         digest.update(len(part).to_bytes(8))
         digest.update(part)

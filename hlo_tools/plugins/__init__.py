@@ -6,7 +6,7 @@ A plug-in is a Python module that calls these functions as it is imported. It is
 
 from hlo_tools.errors import PluginError, PluginWarning
 from hlo_tools.plugins.backends import register_loop_platform, register_platform
-from hlo_tools.plugins.custom_calls import register_c_custom_call, register_custom_call
+from hlo_tools.plugins.custom_calls import register_c_custom_call, register_custom_call, register_ffi_handler
 from hlo_tools.plugins.passes import register_pass, register_rule
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "PluginWarning",
     "register_c_custom_call",
     "register_custom_call",
+    "register_ffi_handler",
     "register_loop_platform",
     "register_pass",
     "register_platform",

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from hlo_tools.errors import HloError
 from hlo_tools.plugins.blame import blaming
 from hlo_tools.plugins.loading import commit, registrant
+from hlo_tools.plugins.targets import add_target, load_library
 
 if TYPE_CHECKING:
     from hlo_tools.ir.types import Array
-    from hlo_tools.runtime.host.libraries import CustomCallSite, Routine
+    from hlo_tools.runtime.host.c_buffers import CustomCallSite
+    from hlo_tools.runtime.host.libraries import Routine
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -27,7 +29,7 @@ def register_custom_call(target: str) -> Callable[[_Function], _Function]:
     plugin = registrant()
 
     def declare(function: _Function) -> _Function:
-        commit(partial(_register, target, partial(_python_routine, function, plugin)))
+        commit(partial(add_target, target, partial(_python_routine, function, plugin)))
         return function
 
     return declare
@@ -38,24 +40,38 @@ def register_c_custom_call(target: str, library: str | os.PathLike[str], *, symb
 
     Each instruction's `api_version` says which.
     """
-    from hlo_tools.runtime.host import c_calls
+    _register_symbols(target, library, {"execute": symbol or target}, is_typed=False)
+
+
+def register_ffi_handler(
+    target: str, library: str | os.PathLike[str], *, symbol: str | Mapping[str, str] | None = None
+) -> None:
+    """Register a handler of XLA's typed FFI from a shared library, by default that named as the target.
+
+    For a handler with several stages, `symbol` has a name for each, as in `{"instantiate": ..., "execute": ...}`.
+    """
+    from hlo_tools.runtime.ffi.records import STAGES
+
+    symbols = symbol if isinstance(symbol, Mapping) else {"execute": symbol or target}
+    if "execute" not in symbols or not symbols.keys() <= set(STAGES):
+        hint = f"the stages are {', '.join(STAGES)}, and the last is required"
+        raise HloError(f"the target {target!r} cannot have the stages {list(symbols)}", hint=hint)
+    _register_symbols(target, library, symbols, is_typed=True)
+
+
+def _register_symbols(target: str, path: str | os.PathLike[str], symbols: Mapping[str, str], is_typed: bool) -> None:
+    from hlo_tools.runtime.host.c_calls import CTarget
+    from hlo_tools.runtime.host.c_libraries import address_in
 
     _check_name(target)
-    commit(partial(_register, target, partial(c_calls.prepare, c_calls.load(os.fspath(library), symbol or target))))
+    library = load_library(os.fspath(path), commit)
+    stages = {stage: address_in(library, name) for stage, name in symbols.items()}
+    commit(partial(add_target, target, CTarget(stages, is_typed)))
 
 
 def _check_name(target: object) -> None:
     if not isinstance(target, str) or not target:
         raise HloError(f"{target!r} cannot name a custom-call target", hint='write @register_custom_call("my_target")')
-
-
-def _register(target: str, prepare: Callable[[CustomCallSite], Routine]) -> None:
-    from hlo_tools.interpreter.calls import BUILT_IN_TARGETS
-    from hlo_tools.runtime.host import libraries
-
-    if target in libraries.TARGETS or target in BUILT_IN_TARGETS:
-        raise HloError(f"the custom-call target {target!r} is built in", hint="choose another name")
-    libraries.FOREIGN_TARGETS[target] = prepare
 
 
 def _python_routine(function: Callable[..., object], plugin: str, call: CustomCallSite) -> Routine:

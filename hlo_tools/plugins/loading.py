@@ -6,6 +6,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 import threading
 import warnings
@@ -14,9 +15,11 @@ from functools import partial
 
 from hlo_tools.errors import HloError, PluginWarning
 from hlo_tools.plugins.blame import described
+from hlo_tools.plugins.targets import load_library
 
 GROUP = "hlo_tools.plugins"
 
+_LIBRARY = re.compile(r"\.(so[.0-9]*|dylib)$")
 _lock = threading.RLock()
 _discovered = False
 _files: list[str] = []
@@ -44,15 +47,16 @@ def discover() -> None:
 
 
 def load_file(path: str) -> None:
-    """Load a Python file, once. It comes after the installed plug-ins, so that it may override one."""
+    """Load a Python file or a shared library, once. It comes after the installed plug-ins, and may override one."""
     discover()
     whole = os.path.realpath(path)
     if not os.path.isfile(whole):
-        raise HloError(f"the plug-in {path} is not a file", hint="--plugin takes the path of a Python file")
+        raise HloError(f"the plug-in {path} is not a file", hint="--plugin takes a Python file or a shared library")
     with _lock:
         if whole not in _files:
             _files.append(whole)
-            _load(os.path.basename(path), partial(_import_file, whole, f"_hlo_tools_plugin_{len(_files)}"), path)
+            run = partial(_import_file, whole, f"_hlo_tools_plugin_{len(_files)}")
+            _load(os.path.basename(path), partial(_load_library, whole) if _LIBRARY.search(whole) else run, path)
 
 
 def plugin_flags() -> list[str]:
@@ -107,6 +111,12 @@ def _import_file(path: str, name: str) -> None:
     sys.path.append(os.path.dirname(path))  # for its neighbours
     # Not through Python's bytecode cache, which misses an edit that keeps the size within one second.
     exec(loader.source_to_code(loader.get_data(path), path), vars(module))
+
+
+def _load_library(path: str) -> None:
+    load_library(path, commit)
+    if not _importing[-1][1]:
+        raise HloError("it registers no handler for the platform Host; name its symbols in a Python file instead")
 
 
 def _load_in_child(files: tuple[str, ...]) -> None:

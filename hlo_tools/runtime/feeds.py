@@ -1,9 +1,11 @@
-"""The infeed and outfeed queues of one run."""
+"""What a run has from its caller besides arguments: the infeed and outfeed queues, and the context of custom calls."""
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -14,12 +16,34 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.types import Array, type_of
 
+_run_ids = itertools.count(1)
+
+
+class Callbacks(Protocol):
+    """The Python functions that a module calls, each by its index."""
+
+    def call(self, index: int, operands: Sequence[Array | None]) -> Sequence[object]:
+        """None stands for a token, among the results too. It may keep the operands."""
+
+    def call_on_buffers(self, index: int, operands: Sequence[Array], results: Sequence[Array]) -> None:
+        """It writes the results. The arrays may be the program's own memory."""
+
+
+class RunContext:
+    """One for all the devices of a run. `user_data` is the address of the list that typed FFI handlers look in."""
+
+    __slots__ = ("callbacks", "id", "user_data")
+
+    def __init__(self, callbacks: Callbacks | None = None, user_data: int = 0) -> None:
+        self.id, self.callbacks, self.user_data = next(_run_ids), callbacks, user_data
+
 
 class Feeds:
     """Each entry of a queue is the flat list of array leaves that one instruction takes or gives."""
 
     def __init__(self, infeed: Iterable[Sequence[npt.ArrayLike]] = ()) -> None:
         self.outfeed: list[list[Array]] = []
+        self.context = RunContext()
         self._infeed = deque(infeed)
         self._taken = 0
 
@@ -66,6 +90,7 @@ class _Shared(Feeds):
     def __init__(self, source: Feeds, entries: list[list[Array]], is_first: bool) -> None:
         super().__init__()
         self._source, self._entries, self._is_first = source, entries, is_first
+        self.context = source.context
 
     def take(self, shape: Shape) -> list[Array]:
         if self._taken == len(self._entries):

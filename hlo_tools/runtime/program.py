@@ -34,6 +34,7 @@ class Action(enum.IntEnum):
     SWITCH = 3  # skip as many steps as the s32 at `slot` says, or `amount` if that is out of range
     JUMP = 4  # go to step `target`; `amount` estimates the nanoseconds that one iteration of a loop takes
     RETURN = 5  # return `target` to the caller, who may resume at the next step
+    ATTEMPT = 6  # call the function `target` on the table from `slot` on, and return `amount` if it fails
 
 
 class Step(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from hlo_tools.formats.primitive_types import PRIMITIVE_TYPES
 from hlo_tools.ir.unknowns import NEWER
 
 Message = Any  # the classes exist only at run time
@@ -165,9 +166,7 @@ _MESSAGES = {
 
 # The names of each enum's values, from 0 up.
 _ENUMS = {
-    "PrimitiveType": """PRIMITIVE_TYPE_INVALID PRED S8 S16 S32 S64 U8 U16 U32 U64 F16 F32 F64 TUPLE OPAQUE_TYPE C64 BF16
-        TOKEN C128 F8E5M2 F8E4M3FN S4 U4 F8E4M3B11FNUZ F8E5M2FNUZ F8E4M3FNUZ S2 U2 F8E4M3 F8E3M4 S1 U1 F4E2M1FN
-        F8E8M0FNU BUFFER F6E3M2FN F6E2M3FN""",
+    "PrimitiveType": " ".join(PRIMITIVE_TYPES),
     "DimLevelType": "DIM_DENSE DIM_COMPRESSED DIM_SINGLETON DIM_LOOSE_COMPRESSED",
     "AliasKind": "UNDEFINED_ALIAS MAY_ALIAS MUST_ALIAS",
     "RandomDistribution": "RNG_INVALID RNG_UNIFORM RNG_NORMAL",

@@ -35,7 +35,7 @@ def read_elements(elements: Elements) -> tuple[Literal, ArrayShape]:
     elif content.startswith('"'):
         data = _unpacked(token, _from_hex(token, content.strip('"')), shape)
     else:
-        data = _listed(token, content, shape)
+        data = listed_bytes(token, content, shape)
     if len(data) == shape.nbytes:
         return Literal(shape, data), shape
     if len(data) == shape.type.itemsize and not content.startswith("["):
@@ -60,7 +60,7 @@ def _unpacked(token: Token, data: bytes, shape: ArrayShape) -> bytes:
     return (stored & np.uint8((1 << shape.type.bits) - 1)).tobytes() if shape.type.bits < 8 else data
 
 
-def _listed(token: Token, content: str, shape: ArrayShape) -> bytes:
+def listed_bytes(token: Token, content: str, shape: ArrayShape) -> bytes:
     words = content.translate(_SEPARATORS).split()
     if content.startswith("[") and len(words) == shape.size * (1 + shape.type.is_complex) > 0:
         _check_brackets(token, content, shape)

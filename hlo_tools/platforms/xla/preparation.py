@@ -35,14 +35,14 @@ def prepare(module: Module) -> list[str]:
         remarks.append(_DESPECIALIZED)
     parameters, result = module.entry.signature
     if not all(isinstance(x, ArrayShape) and not x.dynamic for _, x in TupleShape((*parameters, result)).leaves()):
-        _pass_static_arrays(module)
+        pass_static_arrays(module)
     for computation in module.computations():
         if computation.name == "main" and computation is not module.entry:  # jaxlib would take it for the entry
             computation.name = "main.callee"
     return remarks
 
 
-def _pass_static_arrays(module: Module) -> None:
+def pass_static_arrays(module: Module) -> None:
     """Only those cross between Python and XLA. A dynamic array becomes two, as `dynamic.boundary` describes."""
     inner, b = module.entry, Builder(Computation(module.entry.name))
     arguments = [_received(b, parameter.shape) for parameter in inner.parameters]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir.types import Array
@@ -20,6 +20,9 @@ from hlo_tools.runtime.host.functions import HostFunction
 from hlo_tools.runtime.memory import bytes_at, memory_bytes
 from hlo_tools.runtime.program import FINISHED, Action, Program
 
+if TYPE_CHECKING:
+    from hlo_tools.runtime.cpu.handler_steps import HandlerSteps
+
 _BRIEF_SECONDS = 0.2  # Ctrl-C may wait for so long
 
 
@@ -33,6 +36,9 @@ class CpuExecutor:
         self._library, self._runtime = link(program.code), runtime_from(program.code.runtime)
         addresses = {name: self._library.address(name) for name in program.code.names} if self._library else {}
         self._host_functions = [(HostFunction(call.instr), call.slot) for call in program.host_calls]
+        self._handlers = _handler_steps(program, [function for function, _ in self._host_functions])
+        if self._handlers:
+            program = self._handlers.program
         self._is_parallel = any(step.action == Action.LAUNCH for step in program.steps)
         self.stopwatch = Stopwatch(program.timed)
         threads = self._runtime.threads if self._is_parallel else 1
@@ -54,7 +60,11 @@ class CpuExecutor:
         except MemoryError:
             raise self._memory_error() from None
         arrays = (*args, *results)
-        if not self._is_brief:
+        if feeds and self._handlers:
+            self._handlers.begin_run(frame.table, feeds.context, 0)
+        if feeds and feeds.context.callbacks:  # they expect the caller's thread, with its settings and its terminal
+            self._serve(self._runtime.start_on_arrays(frame.call, arrays), frame, feeds, math.inf, Device())
+        elif not self._is_brief:
             self._run_interruptibly(frame, arrays, feeds or Feeds(), None, Device())
         elif (request := self._runtime.start_on_arrays(frame.call, arrays)) != FINISHED:
             feeds, device = feeds or Feeds(), Device()
@@ -92,6 +102,8 @@ class CpuExecutor:
 
     def _run_in(self, frame: RunFrame, addresses: Sequence[int], feeds: Feeds, device: Device) -> None:
         frame.buffers[:] = addresses
+        if self._handlers:
+            self._handlers.begin_run(frame.table, feeds.context, device.id)
         self._serve(self._runtime.start(frame.address, address_of(frame.buffers)), frame, feeds, math.inf, device)
         self._idle_frames.append(frame)
 
@@ -113,6 +125,8 @@ class CpuExecutor:
     ) -> bool:
         """Native code returns for each host call, and now and then in a long loop. False if time ran out first."""
         while request != FINISHED:
+            if self._handlers and request in self._handlers.sites:
+                raise self._handlers.failure(request, frame.table)
             if request != PAUSED:
                 function, slot = self._host_functions[request - 1]
                 function.run(frame.table[slot:], feeds, device)
@@ -139,3 +153,13 @@ class CpuExecutor:
     def _memory_error(self) -> HloError:
         needed = f"{self._needed_bytes() / 2**30:,.1f} GiB"
         return HloError(f"{self._name} needs {needed} for its results and temporaries, which is more than is available")
+
+
+def _handler_steps(program: Program[Any], functions: Sequence[HostFunction]) -> HandlerSteps | None:
+    """Python calls the few handlers whose arrays must be laid out anew."""
+    sites = {n: x.handler for n, x in enumerate(functions, 1) if x.handler and x.handler.takes_plain_arrays}
+    if not sites:
+        return None
+    from hlo_tools.runtime.cpu.handler_steps import HandlerSteps
+
+    return HandlerSteps(program, sites)

@@ -59,9 +59,9 @@ entry:
   br label %next
 next:
   %at = phi i64 [%start, %entry], [%following, %call], [%following, %launch], [%branched, %branch], [%case, %switch],
-                [%target, %jump]
+                [%target, %jump], [%following, %attempt]
   %fuel = phi i64 [16777216, %entry], [%fuel, %call], [%fuel, %launch], [%fuel, %branch], [%fuel, %switch],
-                  [%fuel.left, %jump]
+                  [%fuel.left, %jump], [%fuel, %attempt]
   %step.at = getelementptr %Step, ptr %steps, i64 %at
   %step = load %Step, ptr %step.at
   %action = extractvalue %Step %step, 0
@@ -80,7 +80,8 @@ act:
   %is.call = icmp eq i64 %action, 0
   br i1 %is.call, label %call, label %other
 other:
-  switch i64 %action, label %return [i64 1, label %launch  i64 2, label %branch  i64 3, label %switch  i64 4, label %jump]
+  switch i64 %action, label %return [i64 1, label %launch  i64 2, label %branch  i64 3, label %switch  i64 4, label %jump
+                                     i64 6, label %attempt]
 call:
   call void %function(ptr %buffers, i64 0, ptr %scratch)
   br label %next
@@ -104,9 +105,12 @@ jump:
   %fuel.left = sub i64 %fuel, %amount
   %spent = icmp slt i64 %fuel.left, 0
   br i1 %spent, label %return, label %next
+attempt:
+  %failed = call i1 %function(ptr %buffers)
+  br i1 %failed, label %return, label %next
 return:
-  %request = phi i64 [%target, %other], [-1, %jump]
-  %later = phi i64 [%following, %other], [%target, %jump]
+  %request = phi i64 [%target, %other], [-1, %jump], [%amount, %attempt]
+  %later = phi i64 [%following, %other], [%target, %jump], [%following, %attempt]
   %resume = getelementptr %Frame, ptr %frame, i64 0, i32 7
   store i64 %later, ptr %resume
   ret i64 %request

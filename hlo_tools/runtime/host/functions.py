@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,8 +19,11 @@ from hlo_tools.ir.unknowns import NEWER
 from hlo_tools.runtime.distributed.collectives import MOVING_OPS, Mover, is_collect, mover
 from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds, host_transfer
-from hlo_tools.runtime.host.callbacks import is_callback, reached_error
+from hlo_tools.runtime.host.callbacks import CallbackSite, is_callback
 from hlo_tools.runtime.memory import bytes_at
+
+if TYPE_CHECKING:
+    from hlo_tools.runtime.ffi.sites import Site
 
 HOST_OPS = (ops.CustomCall, ops.Fft, ops.Cholesky, ops.TriangularSolve, ops.Infeed, ops.Outfeed)
 DEVICE_OPS = tuple(cls for cls in MOVING_OPS if not cls.opcode.endswith("-start"))
@@ -58,11 +62,17 @@ class HostFunction:
         self._leaves = len(self.operands) + len(self.results)
         self._views = lru_cache(_KEPT_VIEWS)(partial(_views, self.operands, self.results))
         self._move: Mover | None = None
+        self.callback = CallbackSite(instr) if is_callback(instr) else None
+        self.handler: Site | None = None  # of the typed FFI
         try:
             if transfer := host_transfer(instr):
                 self._function: _Routine = transfer
             elif isinstance(instr.op, DEVICE_OPS) or is_collect(instr.op):
                 self._move = mover(instr)
+            elif callback := self.callback:  # without the program that made it, only those with a used result are left
+                self._function = lambda operands, feeds: callback.values(feeds.context.callbacks, operands)
+            elif handler := _handler(instr):
+                self.handler = handler
             else:
                 self._function = _function(instr)
         except HloError as error:
@@ -71,10 +81,14 @@ class HostFunction:
     def run(self, addresses: Array, feeds: Feeds, device: Device) -> None:
         """`addresses` starts with those of the leaves of the operands and of the result."""
         operands, results = self._views(addresses[: self._leaves].tobytes())
+        if self.callback and self.callback.writes_results:
+            return self.callback.write(feeds.context.callbacks, operands, results)
         for result, value in zip(results, self.values(operands, feeds, device), strict=True):
             result[...] = value
 
     def values(self, operands: Sequence[Array], feeds: Feeds, device: Device) -> Sequence[Array]:
+        if self.handler:
+            return self.handler.run(operands, feeds.context, device.id)
         if self._move is None:
             return self._function(operands, feeds)
         try:
@@ -87,6 +101,12 @@ def _located(instr: Instruction, error: HloError) -> HloError:
     return type(error)(f"{instr.op.opcode} %{instr.name}: {error.message}", place=instr.place, hint=error.hint)
 
 
+def _handler(instr: Instruction) -> Site | None:
+    from hlo_tools.runtime.host.libraries import handler_site
+
+    return handler_site(instr)
+
+
 def _function(instr: Instruction) -> _Routine:
     from hlo_tools.runtime.host.libraries import host_function
 
@@ -95,8 +115,6 @@ def _function(instr: Instruction) -> _Routine:
         raise UnsupportedError(_refusal(instr.op))
     if isinstance(instr.op, ops.CustomCall) and (target := instr.op.custom_call_target) in _EXPANDED_TARGETS:
         raise UnsupportedError(f"on one device, the target {target!r} cannot give {shape} from these operands")
-    if is_callback(instr):  # the platform has removed those whose result is not used
-        return partial(_stop, instr)
     if isinstance(instr.op, ops.Infeed):
         return lambda operands, feeds: feeds.take(shape.at((0,)))
     if isinstance(instr.op, ops.Outfeed):
@@ -109,10 +127,6 @@ def _refusal(op: Op) -> str:
     if isinstance(op, ops.Unknown):
         return f"its opcode or an attribute is unknown; {NEWER}"
     return next((REFUSALS[cls] for cls in type(op).__mro__ if cls in REFUSALS), "no kernel takes this form of it")
-
-
-def _stop(callback: Instruction, operands: Sequence[Array], feeds: Feeds) -> list[Array]:
-    raise reached_error(callback)
 
 
 def _outfeed(operands: Sequence[Array], feeds: Feeds) -> list[Array]:

@@ -5,16 +5,22 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hlo_tools.errors import HloError, UnsupportedError, nearest_hint
 from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.host import lapack, numerical
+from hlo_tools.runtime.host.c_buffers import CustomCallSite
+from hlo_tools.runtime.host.c_calls import TYPED_FFI, CTarget
+
+if TYPE_CHECKING:
+    from hlo_tools.runtime.ffi.sites import Site
 
 ArrayFunction = Callable[[Sequence[Array]], list[Array]]
 Routine = Callable[..., Sequence[Array]]
@@ -24,18 +30,27 @@ TARGETS: dict[str, Callable[[list[ArrayShape], list[ArrayShape], str], Routine]]
     **{target: partial(lapack.prepare, target) for target in lapack.TARGETS},
     "cpu_csr_sparse_dense_ffi": numerical.csr_matmul,
 }
-
-
-class CustomCallSite(NamedTuple):
-    """All that a target from a plug-in is told of an instruction."""
-
-    op: ops.CustomCall
-    operands: Sequence[Shape]
-    result: Shape
-    config: str
-
-
 FOREIGN_TARGETS: dict[str, Callable[[CustomCallSite], Routine]] = {}
+JAXLIB_PREFIX = "jaxlib."  # among those, it marks jaxlib's handler for a target that is also in TARGETS
+
+
+def c_target_name(target: str, in_jax: bool) -> str | None:
+    """The name of the C function that should run a target, if there is one. jaxlib's LAPACK calls need no Python."""
+    names = (JAXLIB_PREFIX + target, target) if in_jax else (target,)
+    return next((name for name in names if isinstance(FOREIGN_TARGETS.get(name), CTarget)), None)
+
+
+def handler_site(instr: Instruction) -> Site | None:
+    """None unless the instruction calls a handler of the typed FFI."""
+    op = instr.op
+    if not isinstance(op, ops.CustomCall) or str(op.api_version) != TYPED_FFI:
+        return None
+    if not isinstance(found := FOREIGN_TARGETS.get(op.custom_call_target), CTarget) or not found.is_typed:
+        return None
+    try:
+        return found.site(CustomCallSite(op, [x.shape for x in instr.operands], instr.shape, instr.backend_config))
+    except HloError as error:
+        raise UnsupportedError(f"custom-call target {op.custom_call_target!r}: {error.message}") from None
 
 
 def host_function(op: Op, operand_shapes: Sequence[Shape], result_shape: Shape, config: str = "") -> ArrayFunction:
@@ -68,7 +83,7 @@ def _routine(op: Op, operands: Sequence[Shape], result: Shape, config: str) -> R
                     return FOREIGN_TARGETS[target](CustomCallSite(op, operands, result, config))
                 return TARGETS[target](TupleShape(operands).arrays(), result.arrays(), config)
             except HloError as error:
-                raise UnsupportedError(f"custom-call target {target!r}: {error.message}") from None
+                raise UnsupportedError(f"custom-call target {target!r}: {error.message}", hint=error.hint) from None
         case ops.CustomCall(custom_call_target=target):
             hint = nearest_hint(target, TARGETS if target.startswith("lapack_") else FOREIGN_TARGETS)
             if hint is None and operands and any(compatible(result, x) for x in (operands[0], TupleShape(operands))):

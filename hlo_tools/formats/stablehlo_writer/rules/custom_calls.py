@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 
 from hlo_tools.errors import UnsupportedError
+from hlo_tools.formats.stablehlo.ffi_attributes import dictionary_text
 from hlo_tools.formats.stablehlo_writer.constants import elements_text
 from hlo_tools.formats.stablehlo_writer.site import Site, Value, names, writes
 from hlo_tools.formats.stablehlo_writer.syntax import (
@@ -85,22 +85,10 @@ def _config(op: ops.CustomCall, config: str) -> dict[str, str | None]:
     if (version := _API_VERSIONS.get(op.api_version or "API_VERSION_ORIGINAL")) is None:
         raise UnsupportedError(f"api_version={op.api_version} is unknown")
     if version == _TYPED_FFI and config:
-        text = checked_dictionary("its backend_config", _ffi_attributes(config))
+        text = checked_dictionary("its backend_config", dictionary_text(config))
     else:
         text = config and string(config)
     return {"api_version": None if version == _USUAL_API else f"{version} : i32", "backend_config": text or None}
-
-
-def _ffi_attributes(config: str) -> str:
-    """XLA's backends move the dictionary into a config of their own, which is JSON."""
-    try:
-        outer = json.loads(config)
-    except (ValueError, RecursionError):
-        return config
-    for name in ("custom_call_backend_config", "custom_call_config"):
-        if isinstance(outer, dict) and isinstance(inner := outer.get(name), dict):
-            return str(inner.get("attributes") or "{}")
-    return config
 
 
 def _layouts(op: ops.CustomCall, site: Site) -> dict[str, str | None]:
