@@ -93,7 +93,7 @@ def test_lapack_is_jaxlibs_own():
     for found, expected in zip(ours(x), jax.jit(lax.linalg.lu)(x), strict=True):
         same(found, expected)
     (compiled,) = ours._by_signature.values()
-    assert compiled._executable._executor._handlers.sites
+    assert compiled._executable.executor.user_data_word  # so it has native calls
 
 
 MODULE = """HloModule m, entry_computation_layout={((f32[2,3]{0,1}, s32[]), token[])->(f32[3,2]{0,1}, (s32[], token[]))}

@@ -192,6 +192,7 @@ prepare:
   %offset = load i64, ptr %plan->Plan.addresses
   %addresses = getelementptr i8, ptr %block, i64 %offset
   call void @fill_frame(ptr %plan, ptr %block)
+  call void @bind_context(ptr %plan, ptr %args, ptr %block)
   call void @bind_arguments(ptr %plan, ptr %arguments, ptr %addresses)
   %made = call i64 @make_results(ptr %plan, ptr %arguments, ptr %results, ptr %addresses)
   %all = icmp eq i64 %made, %count
@@ -251,6 +252,15 @@ relocate:
   %i.next = add i64 %i, 1
   br label %test
 done:
+  ret void
+}
+
+define internal void @bind_context(ptr %plan, ptr %args, ptr %block) nounwind {
+  %options = load ptr, ptr %args->Execute.options
+  %context = load ptr, ptr %options->ExecuteOptions.context
+  %offset = load i64, ptr %plan->Plan.user_data
+  %at = getelementptr i8, ptr %block, i64 %offset
+  store ptr %context, ptr %at
   ret void
 }
 

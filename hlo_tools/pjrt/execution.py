@@ -11,18 +11,21 @@ from hlo_tools.pjrt.buffers import Held
 from hlo_tools.pjrt.client import Device, device_at, device_of_memory
 from hlo_tools.pjrt.entries import Code, StatusError, entry
 from hlo_tools.pjrt.executables import LoadedExecutable, executable_at
+from hlo_tools.pjrt.ffi import run_context
 from hlo_tools.pjrt.forms import form_of
 from hlo_tools.pjrt.native import native
 from hlo_tools.pjrt.plans import share_pool
 from hlo_tools.pjrt.records import Record, read_words, words_at
 from hlo_tools.platforms.distributed import Distributed
 from hlo_tools.runtime.device_buffer import DeviceBuffer
-from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.runtime.feeds import Feeds, RunContext
 
 
-def _feeds(call: Record) -> Feeds:
+def _feeds(context: RunContext) -> Feeds:
     """What the host calls of one device may use."""
-    return Feeds()
+    feeds = Feeds()
+    feeds.context = context
+    return feeds
 
 
 def _devices(call: Record, loaded: LoadedExecutable) -> dict[int, Device]:
@@ -62,7 +65,8 @@ def _arrays(loaded: LoadedExecutable, arguments: Sequence[Held]) -> list[Array]:
 
 
 def _run_on_host(loaded: LoadedExecutable, arguments: Mapping[int, list[Array]], call: Record) -> list[list[Array]]:
-    compiled, feeds = loaded.compiled, {n: _feeds(call) for n in arguments}
+    context = run_context(call)
+    compiled, feeds = loaded.compiled, {n: _feeds(context) for n in arguments}
     if not isinstance(compiled, Distributed):
         return [compiled.run(own, feeds=feeds[n]) for n, own in arguments.items()]
     if compiled.grid.partitions == loaded.partitions:
@@ -88,7 +92,7 @@ def _run_on_device(
     if len(given) != len(taken):
         return None
     claimed = {position for position, (n, held, _) in enumerate(taken) if n in donated and held.claim()}
-    return executor.enqueue(given, claimed, _feeds(call))
+    return executor.enqueue(given, claimed, _feeds(run_context(call)))
 
 
 def _result_buffers(loaded: LoadedExecutable, values: Sequence[Array | DeviceBuffer], device: Device) -> list[int]:
@@ -165,4 +169,4 @@ def _finish_native(run: Record) -> None:
     call = records.Execute.from_address(run.call)
     executor = executable_at(call.executable).cpu_executor
     assert executor is not None
-    executor.finish_at(run.block, run.request, _feeds(call))
+    executor.finish_at(run.block, run.request, _feeds(run_context(call)))

@@ -53,6 +53,7 @@ def native_plan(
     plan.results = keeper.array(records.Result, rows)
     plan.image, plan.relocations = (Span(address_of(x), len(x)) for x in (image.words, image.relocations))
     plan.addresses, plan.pool = 8 * image.addresses, 8 * image.POOL
+    plan.user_data = 8 * (executor.user_data_word or image.addresses + len(arrays))  # or else the spare word
     plan.is_parallel = share_pool(executor)
     return keeper.address(plan)
 

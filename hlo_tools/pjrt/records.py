@@ -104,6 +104,7 @@ Plan = record(
     relocations=Span,  # the numbers of the image's words that hold offsets in the block
     addresses=Word,  # where in the block those of the arguments and results go
     pool=Word,  # where the address of the thread pool goes
+    user_data=Word,  # where that of the run's context goes
     is_parallel=Bool,
 )
 

@@ -11,6 +11,7 @@ from jax._src import xla_bridge
 
 from hlo_tools.formats.flag_text import from_environment
 from hlo_tools.formats.jax_version import require_jax
+from hlo_tools.pjrt.ffi import serve_jax
 from hlo_tools.pjrt.table import api_address
 
 NAME = "hlo"
@@ -32,6 +33,7 @@ def _load() -> None:
 
 def _make_client() -> Any:
     _load()
+    serve_jax()
     client = xla_bridge.make_pjrt_c_api_client(NAME, {"cpu_device_count": _device_count()})
     if "cpu" not in xla_bridge.config.jax_platforms.value.split(","):
         xla_bridge._backends["cpu"] = client  # for `jax.devices("cpu")`, which callbacks use

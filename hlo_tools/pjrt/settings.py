@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.flag_text import from_environment
 from hlo_tools.options import Options, flag_name
+from hlo_tools.pjrt.ffi import serves_jax
 from hlo_tools.platforms import registry
 from hlo_tools.plugins.loading import discover, load_file
 from hlo_tools.report.dumps import user_options
@@ -35,7 +37,8 @@ class Settings:
 
     def options(self, overrides: Mapping[str, object]) -> Options:
         """With those that the client gives for one compilation."""
-        return user_options({**self._flags, **overrides}) if overrides else self._options
+        options = user_options({**self._flags, **overrides}) if overrides else self._options
+        return replace(options, in_jax=serves_jax())
 
 
 def _own_flags(text: str) -> list[tuple[str, str]]:

@@ -51,6 +51,7 @@ _SLOTS = """
 # The slots of each extension, by the number of its type.
 _EXTENSIONS = {
     4: "Layouts: Destroy Serialize Default OfBuffer Default OfResults OfParameters",
+    5: "FFI: RegisterType AddUserData RegisterHandler",
 }
 
 # Slots that another function fills.

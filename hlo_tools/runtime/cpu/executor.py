@@ -37,12 +37,11 @@ class CpuExecutor:
         addresses = {name: self._library.address(name) for name in program.code.names} if self._library else {}
         self._host_functions = [(HostFunction(call.instr), call.slot) for call in program.host_calls]
         self._handlers = _handler_steps(program, [function for function, _ in self._host_functions])
-        if self._handlers:
-            program = self._handlers.program
         self._is_parallel = any(step.action == Action.LAUNCH for step in program.steps)
         self.stopwatch = Stopwatch(program.timed)
         threads = self._runtime.threads if self._is_parallel else 1
-        self._layout = FrameLayout.of(program, addresses | self._runtime.functions, self.stopwatch.address, threads)
+        loaded = self._handlers.program if self._handlers else program
+        self._layout = FrameLayout.of(loaded, addresses | self._runtime.functions, self.stopwatch.address, threads)
         self.program, self.image = program, FrameImage(self._layout)
         self._name, self._results, self._donations = program.name, program.results, program.donations
         self._idle_frames: list[RunFrame] = []
@@ -95,6 +94,11 @@ class CpuExecutor:
     def start_address(self) -> int:
         """That of `program_start`."""
         return self._runtime.start_address
+
+    @property
+    def user_data_word(self) -> int | None:
+        """The word of `image` for the address of a run's user data, if the program calls handlers natively."""
+        return self.image.TABLE + self._handlers.user_data_slot if self._handlers else None
 
     def pool(self) -> int:
         """The address of the thread pool, or 0 if the program needs none."""

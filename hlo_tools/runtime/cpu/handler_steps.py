@@ -28,6 +28,7 @@ class HandlerSteps:
 
     def __init__(self, program: Program[Any], sites: Mapping[int, Site]) -> None:
         self.sites, self._run_slot = sites, len(program.table)
+        self.user_data_slot = self._run_slot + RUN_WORDS - 1
         table = [*program.table, *[_number(0)] * RUN_WORDS]
         self._first_slots: dict[int, int] = {}
         for number, site in sites.items():

@@ -74,9 +74,6 @@ class Api:
             head[0] = self._records.linked_list({type_id: deleter}, head[0])
         return type_id
 
-    def has_type(self, type_id: int) -> bool:
-        return type_id in self._type_ids.values()
-
     def _register_handler(self, args: int) -> int:
         """Its fields: the target and the platform, each a text and its length, and then a handler for each stage."""
         fields = words_at(args + 2 * WORD, 4 + len(STAGES))
