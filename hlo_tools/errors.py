@@ -72,6 +72,10 @@ class UnsupportedError(HloError):
     """Valid HLO that a platform cannot run. The message names the operation."""
 
 
+class OutOfMemoryError(HloError):
+    """A valid module needs more memory than there is."""
+
+
 class NoSuchMember(HloError, AttributeError):
     """Being an AttributeError, it lets `hasattr` and `getattr` work."""
 

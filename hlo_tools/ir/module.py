@@ -73,6 +73,7 @@ class Module:
     donors: tuple[tuple[int, ShapeIndex], ...] = ()
     extras: tuple[tuple[str, str], ...] = ()  # the other header attributes: name and text
     stack_frames: StackFrames = field(default_factory=StackFrames)
+    memory_kinds: tuple[str, ...] = ()  # of each parameter and then each result, if StableHLO names any; "" if not
     partitioning: Partitioning | None = None  # set by `spmd-partitioning`
     remarks: tuple[str, ...] = ()  # what passes want a user to know
     sizes_needed: HloError | None = None  # the error that asks for sizes, if symbolic ones were read as unbounded

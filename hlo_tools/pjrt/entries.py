@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.errors import HloError, OutOfMemoryError, UnsupportedError
 from hlo_tools.pjrt.native import field_place, native
 from hlo_tools.pjrt.records import Record, arguments
 
@@ -85,10 +85,10 @@ def _status(error: BaseException) -> tuple[int, str]:
             return error.code, str(error)
         case UnsupportedError():
             return Code.UNIMPLEMENTED, str(error)
+        case OutOfMemoryError() | MemoryError():
+            return Code.RESOURCE_EXHAUSTED, f"Out of memory: {error}"
         case HloError():
             return Code.INVALID_ARGUMENT, str(error)
-        case MemoryError():
-            return Code.RESOURCE_EXHAUSTED, f"Out of memory: {error}"
     return Code.INTERNAL, "".join(traceback.format_exception(error))
 
 

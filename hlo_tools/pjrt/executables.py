@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Sequence
+from functools import cached_property
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.sharded_shapes import leaf_tilings, shard_shape
+from hlo_tools.options import Options
 from hlo_tools.pjrt import records
-from hlo_tools.pjrt.client import Client, Device, client_at
+from hlo_tools.pjrt.client import MEMORY_KINDS, Client, Device, client_at
 from hlo_tools.pjrt.entries import entry, getter
 from hlo_tools.pjrt.forms import Form, form_of_leaf
 from hlo_tools.pjrt.native import native, new_reference, object_at
@@ -20,6 +23,7 @@ from hlo_tools.pjrt.records import Address, Int, Keeper, Record, Span, Word, rea
 from hlo_tools.pjrt.wire import field
 from hlo_tools.platforms.distributed import Distributed
 from hlo_tools.platforms.executable import Executable
+from hlo_tools.platforms.platform import Platform
 from hlo_tools.sharding.sharding import Sharding
 
 Program = records.arguments("Program", code=Span, format=Span)
@@ -43,9 +47,20 @@ class LoadedExecutable:
         self.partitioning = (compiled.inner if isinstance(compiled, Distributed) else compiled).partitioning
         self.parameters, self.results = self._signature(module)
         self.donated = _donated(module)
-        self.parameter_kinds = ("device",) * len(self.parameters)
-        self.result_kinds = ("device",) * len(self.results)
+        kinds, count = _memory_kinds(module), len(self.parameters)
+        self.parameter_kinds, self.result_kinds = kinds[:count], kinds[count:]
         self.cpu_executor = cpu_executor(compiled)
+
+    @property
+    def options(self) -> Options:
+        return self.client.settings.options(self.request.options.overrides)
+
+    @cached_property
+    def optimized(self) -> Module:
+        """What each device runs. Few clients ask, so the passes run again for those that do."""
+        platform = self.client.settings.platform
+        options = platform.for_running(self.options.without_dumps())
+        return platform.optimize(self.request.module(with_locations=True), options)
 
     def _signature(self, module: Module) -> tuple[list[Form], list[Form]]:
         parameters, result = module.entry_layout or module.entry.signature
@@ -91,15 +106,26 @@ def _donated(module: Module) -> frozenset[int]:
     return frozenset(n for n, (index, _) in enumerate(leaves) if (index[0], index[1:]) in given)
 
 
+def _memory_kinds(module: Module) -> list[str]:
+    """For each leaf of the parameters, and then of the result."""
+    parameters, result = module.entry.signature
+    values = [*parameters, *(result.elements if len(module.memory_kinds) > len(parameters) + 1 else [result])]
+    if unknown := set(module.memory_kinds) - {"", *MEMORY_KINDS}:
+        raise HloError(f"there is no memory of the kind {min(unknown)!r}", hint=f"use {', '.join(MEMORY_KINDS)}")
+    named = itertools.chain(module.memory_kinds, itertools.repeat(""))
+    return [kind or "device" for value, kind in zip(values, named, strict=False) for _ in value.leaves()]
+
+
 def executable_at(address: int) -> LoadedExecutable:
     loaded: LoadedExecutable = object_at(records.Executable.from_address(address).owner)
     return loaded
 
 
-def compile_request(client: Client, request: Request) -> LoadedExecutable:
-    platform, options = client.settings.platform, client.settings.options(request.options.overrides)
+def compile_request(client: Client, request: Request, platform: Platform | None = None) -> LoadedExecutable:
+    """`platform` is the client's, unless another gives the same program sooner."""
+    options = client.settings.options(request.options.overrides)
     module = request.module(with_locations=options.dumps)
-    return LoadedExecutable(client, request, module, platform.build(module, options))
+    return LoadedExecutable(client, request, module, (platform or client.settings.platform).build(module, options))
 
 
 def _request(program: int, options: Record) -> Request:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from typing import Any
 
 from hlo_tools.pjrt import records
 from hlo_tools.pjrt.client import Device
@@ -16,11 +17,13 @@ from hlo_tools.runtime.cpu.native import address_of
 from hlo_tools.runtime.memory import memory_bytes
 
 
+def executor_of(compiled: Executable) -> Any:
+    """What runs the `Program` of each device, or None if there is none or its signature is not the module's."""
+    return getattr(compiled.inner if isinstance(compiled, Distributed) else compiled, "executor", None)
+
+
 def cpu_executor(compiled: Executable) -> CpuExecutor | None:
-    """If running the executable is nothing but running this, on the same arguments."""
-    if isinstance(compiled, Distributed) and compiled.grid.size == 1:
-        compiled = compiled.inner
-    executor = getattr(compiled, "executor", None)
+    executor = executor_of(compiled)
     return executor if isinstance(executor, CpuExecutor) else None
 
 

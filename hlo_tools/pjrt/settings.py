@@ -7,13 +7,16 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
-from hlo_tools.errors import HloError
+from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.formats.flag_text import from_environment
 from hlo_tools.options import Options, flag_name
 from hlo_tools.pjrt.ffi import serves_jax
 from hlo_tools.platforms import registry
 from hlo_tools.plugins.loading import discover, load_file
 from hlo_tools.report.dumps import user_options
+
+# Options of XLA whose names do not start with `xla_`. They mean nothing here.
+_XLA_EFFORTS = ("exec_time_optimization_effort", "memory_fitting_effort", "memory_fitting_level", "optimization_level")
 
 
 class Settings:
@@ -37,8 +40,11 @@ class Settings:
 
     def options(self, overrides: Mapping[str, object]) -> Options:
         """With those that the client gives for one compilation."""
-        options = user_options({**self._flags, **overrides}) if overrides else self._options
-        return replace(options, in_jax=serves_jax())
+        for name in overrides:
+            if not name.startswith("xla_") and name not in _XLA_EFFORTS and not hasattr(self._options, flag_name(name)):
+                raise HloError(f"No such compile option: {name!r}", hint=nearest_hint(name, vars(self._options)))
+        given = {name: value for name, value in overrides.items() if name not in _XLA_EFFORTS}
+        return replace(user_options(self._flags | given) if given else self._options, in_jax=serves_jax())
 
 
 def _own_flags(text: str) -> list[tuple[str, str]]:

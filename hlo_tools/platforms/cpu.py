@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from hlo_tools.backend.cpu.backend import CpuBackend
     from hlo_tools.backend.target import Target
     from hlo_tools.platforms.dumps.files import Dump
+    from hlo_tools.platforms.platform import Platform
+    from hlo_tools.runtime.cpu.linker import NativeCode
+    from hlo_tools.runtime.program import Program
 
 _STAGES = ("loops", "llvm-before-optimizations", "llvm", "asm")
 
@@ -30,14 +33,28 @@ class _HostPlatform(CompiledPlatform):
     def _compile(
         self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
     ) -> Executable:
-        # A plug-in's pass runs only in a pipeline that was extended with it, which makes another Platform.
-        is_changed = self is not PLATFORM or options.schedules or Rules.have_foreign
-        if observers or options.dumps or is_changed:
+        if observers or not may_store(self, options):
             return super()._compile(module, options, observers, dump)
         program = cached_program(
             module, options, lambda: HOST.program(module, options, lambda x: self.optimize(x, options))
         )
         return HOST.executable(module, program)
+
+
+def may_store(platform: Platform, options: Options) -> bool:
+    """Whether the platform is this one, and a program of an earlier process can stand in for compiling."""
+    # A plug-in's pass runs only in a pipeline that was extended with it, which makes another Platform.
+    return platform is PLATFORM and not (options.dumps or options.schedules or Rules.have_foreign)
+
+
+def replaying(program: Program[NativeCode]) -> Platform:
+    """The platform for just the module that this program was compiled from."""
+
+    class Replaying(CompiledPlatform):
+        def _compile(self, module: Module, *unused: object) -> Executable:
+            return HOST.executable(module, program)
+
+    return Replaying("cpu", HOST, PIPELINE)
 
 
 def _backend(target: Target) -> CpuBackend:

@@ -53,13 +53,18 @@ def cached_program(module: Module, options: Options, build: Callable[[], Program
     return program
 
 
-def _key(module: Module, options: Options) -> bytes:
+def compiler_identity(options: Options) -> str:
+    """All that a program depends on besides its module."""
     target = host_target(options.xla_cpu_max_isa)
     machine = disk.toolchain(target), target.l1_bytes, target.l2_bytes, target.cores  # schedules depend on these
     compiler = _sources.digest(), sys.version, np.__version__, machine
     # A plug-in's target is called, where a library call of the same name would have been expanded.
     targets = sorted((name, type(x).__name__) for name, x in FOREIGN_TARGETS.items())  # C sees layouts, Python not
-    digest = hashlib.sha256(repr((compiler, options, targets)).encode())
+    return repr((compiler, options, targets))
+
+
+def _key(module: Module, options: Options) -> bytes:
+    digest = hashlib.sha256(compiler_identity(options).encode())
     for part in _content(module):
         digest.update(len(part).to_bytes(8))
         digest.update(part)

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from hlo_tools.errors import HloError, Place
+from hlo_tools.errors import OutOfMemoryError, Place
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.types import Array
 
@@ -98,7 +98,7 @@ def require_memory(needed: int, purpose: str, place: Place | None = None) -> Non
     """Refuse at once what would otherwise end with the system killing the process."""
     if needed > memory_bytes():
         present = _gibibytes(memory_bytes())
-        raise HloError(
+        raise OutOfMemoryError(
             f"{_gibibytes(needed)} of memory is needed for {purpose}, but this machine has {present}",
             place=place,
             hint="isolate-hlo cuts out one instruction, which may fit",

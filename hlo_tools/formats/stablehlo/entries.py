@@ -144,7 +144,7 @@ class Entry:
         return SymbolicSignature(name, parameters, results, self._variables)
 
     def read_interface(self, module: Module) -> None:
-        """Donation and layouts, which only the entry has."""
+        """Donation, memory kinds and layouts, which only the entry has."""
         parameters, result = module.entry.signature
         arguments, results = list(self._parameter_attributes()), self._function.result_attributes[self._tokens :]
         aliases = []
@@ -155,6 +155,8 @@ class Entry:
             elif attributes.flag("jax.buffer_donor"):
                 module.donors += ((number, ()),)
         module.aliases = tuple(sorted(aliases))
+        kinds = tuple(attributes.string("mhlo.memory_kind", "") for attributes in (*arguments, *results))
+        module.memory_kinds = kinds if any(kinds) else ()
         if len(results) != 1 and isinstance(result, TupleShape):
             result = TupleShape(map(_laid_out, result.elements, results))
         else:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hlo_tools.errors import HloError
+from hlo_tools.errors import HloError, OutOfMemoryError
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.cpu.frames import FrameImage, FrameLayout, RunFrame
 from hlo_tools.runtime.cpu.interrupts import run_interruptibly
@@ -156,7 +156,8 @@ class CpuExecutor:
 
     def _memory_error(self) -> HloError:
         needed = f"{self._needed_bytes() / 2**30:,.1f} GiB"
-        return HloError(f"{self._name} needs {needed} for its results and temporaries, which is more than is available")
+        problem = f"{self._name} needs {needed} for its results and temporaries, which is more than is available"
+        return OutOfMemoryError(problem)
 
 
 def _handler_steps(program: Program[Any], functions: Sequence[HostFunction]) -> HandlerSteps | None:
