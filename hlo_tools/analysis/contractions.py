@@ -32,7 +32,7 @@ _CONVERTS_OR_MOVES = (ops.Convert, ops.Pad, *VIEWS)
 
 
 class GemmOperand(NamedTuple):
-    """An operand, padded and converted to the accumulator's type, and the point at which the loops read it."""
+    """An operand, padded and converted to the type that is multiplied, and the point at which the loops read it."""
 
     instr: Instruction
     point: Point
@@ -55,6 +55,7 @@ class Contraction(NamedTuple):
     batch: Loops
     k: Loops  # the loops that are summed over
     result: Point
+    accumulator: ElementType
 
     @property
     def m(self) -> Loops:
@@ -63,10 +64,6 @@ class Contraction(NamedTuple):
     @property
     def n(self) -> Loops:
         return self.rhs.free
-
-    @property
-    def accumulator(self) -> ElementType:
-        return self.lhs.instr.array.type
 
     def swapped(self) -> Contraction:
         """The transposed GEMM, in which M and N change places."""
@@ -108,9 +105,10 @@ def _gemm_sizes(instr: Instruction) -> tuple[int, int, int]:
     return m, n, k
 
 
-def contraction_of(instr: Instruction) -> Contraction:
-    """The operands may be drafts, which belong to no computation."""
-    lhs, rhs = (DraftBuilder().convert(x, accumulator_type(instr.array.type)) for x in instr.operands)
+def contraction_of(instr: Instruction, operand_type: ElementType | None = None) -> Contraction:
+    """The operands may be drafts, which belong to no computation. By default they have the accumulator's type."""
+    accumulator = accumulator_type(instr.array.type)
+    lhs, rhs = (DraftBuilder().convert(x, operand_type or accumulator) for x in instr.operands)
     result, inner = fresh_point(instr.array.dims)[0], fresh_point(reduction_sizes(instr))[0]
     if isinstance(instr.op, ops.Convolution):
         result, lhs_point, rhs_point = _convolution_points(instr, result, inner)
@@ -124,6 +122,7 @@ def contraction_of(instr: Instruction) -> Contraction:
         batch=tuple(loop for loop in kept if loop in in_lhs and loop in in_rhs),
         k=tuple(loop for loop in loops_in(lhs_point) if loop not in kept),
         result=result,
+        accumulator=accumulator,
     )
 
 

@@ -10,7 +10,8 @@ from hlo_tools.backend.gpu.fusion_costs import pipeline_for
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
-from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
+from hlo_tools.platforms.compiled import CompiledPlatform, Compiler, RunPasses
+from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.platform import Platform
 from hlo_tools.runtime.cuda.code import PtxCode, SimulatorCode
 from hlo_tools.runtime.host_driven import HostDrivenExecutor
@@ -62,11 +63,23 @@ def _arch_for(major: int, minor: int) -> str:
     runnable = [name for name in PTX_VERSIONS if name[3:].isdigit() and int(name[3:]) <= 10 * major + minor]
     if not runnable:
         raise UnsupportedError(f"the GPU has compute capability {major}.{minor}, but at least 7.0 is needed")
-    return runnable[-1]
+    return "sm_90a" if (major, minor) == (9, 0) else runnable[-1]  # only that has `wgmma`
 
 
 def _gpu_backend(options: Options) -> GpuBackend:
     return GpuBackend(device_of(options))
+
+
+def _checked_backend(options: Options) -> GpuBackend:
+    from hlo_tools.platforms.cuda_check import CheckedBackend
+
+    return CheckedBackend(device_of(options))
+
+
+class _HardwareCompiler(Compiler[PtxCode]):
+    def __call__(self, module: Module, options: Options, run_passes: RunPasses = lambda module: module) -> Executable:
+        """Code that is loaded uses only such tensor-core instructions as have passed a check on the GPU."""
+        return Compiler(_checked_backend, self.load)(module, options, run_passes)
 
 
 def _simulator_backend(options: Options) -> SimulatorBackend:
@@ -86,6 +99,6 @@ def _load_on_simulator(program: Program[SimulatorCode]) -> HostDrivenExecutor:
 
 
 _PIPELINE = pipeline_for(GpuModel())
-_REAL, _SIMULATED = Compiler(_gpu_backend, _load_on_gpu), Compiler(_simulator_backend, _load_on_simulator)
+_REAL, _SIMULATED = _HardwareCompiler(_gpu_backend, _load_on_gpu), Compiler(_simulator_backend, _load_on_simulator)
 PLATFORM = _HardwarePlatform("cuda", _REAL, _PIPELINE, stages=_REAL.stages(_STAGES))
 SIMULATED = _CudaPlatform("cuda-sim", _SIMULATED, _PIPELINE, stages=_SIMULATED.stages(_STAGES))

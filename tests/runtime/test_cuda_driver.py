@@ -12,6 +12,7 @@ import pytest
 import hlo_tools
 from hlo_tools.errors import HloError, InternalError
 from hlo_tools.runtime.cuda import gpu
+from tests.backend.gpu.test_tensor_cores import check_first_use
 from tests.runtime import mock_libcuda
 from tests.support import ROOT
 
@@ -82,6 +83,7 @@ def use_mock(mock):
         assert f".target {target}" in mock.texts[-1]
     check_many_operands()
     assert "_param_1" not in mock.texts[-1]
+    check_first_use(mock.texts)
     with pytest.raises(HloError, match="code for sm_90 cannot run on this GPU, which is sm_86"):
         check_module({"arch": "9.0"})
     for failures, kind, message in (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hlo_tools.backend.target import Target
@@ -51,6 +51,7 @@ class GpuModel:
     max_blocks: int = 2**31 - 1
     memory_bandwidth: int = 2_039_000_000_000  # bytes a second
     memory_bytes: int = 79_050_250_240
+    uses_tensor_cores: bool = True  # in default schedules
 
     @property
     def capability(self) -> int:
@@ -82,10 +83,14 @@ _LAUNCH_LIMITS = ("threads_per_block", "shared_bytes", "max_blocks")  # PTX allo
 
 
 def device_for(arch: str = "", config_file: str = "") -> GpuModel:
-    """The device that a target config describes, if there is one. `arch` overrides its compute capability."""
+    """The device that a target config describes, if there is one. `arch` overrides its compute capability.
+
+    Otherwise the figures are an H100's for 9.0, and an A100's for any other.
+    """
     if config_file:
         return _read_config(config_file, arch)
-    return GpuModel(arch_name(arch)) if arch else GpuModel()
+    device = GpuModel(arch_name(arch)) if arch else GpuModel()
+    return replace(device, core_count=132, memory_bandwidth=3_352_320_000_000) if device.capability == 90 else device
 
 
 def arch_name(arch: str, where: str = "") -> str:
@@ -123,4 +128,4 @@ def _read_config(path: str, arch: str) -> GpuModel:
     figures = {name: number(field, least, getattr(GpuModel, name)) for field, (name, least) in _FIGURES.items()}
     figures |= {name: min(figures[name], getattr(GpuModel, name)) for name in _LAUNCH_LIMITS}
     arch = arch_name(arch) if arch else arch_name(f"{major}.{minor}", f"{path}: ")
-    return GpuModel(arch, config.get("device_description_str", ""), **figures)
+    return GpuModel(arch, config.get("device_description_str", ""), uses_tensor_cores=True, **figures)

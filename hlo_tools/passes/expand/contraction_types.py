@@ -7,7 +7,7 @@ from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.types import C128, F64, ElementType
+from hlo_tools.ir.types import C128, F64, S32, ElementType
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.rewriting import rule_pass
 
@@ -33,6 +33,16 @@ def _holds(sums: ElementType, operand: ElementType) -> bool:
     if not operand.is_inexact:
         return True
     return sums.is_inexact and sums.is_complex >= operand.is_complex and sums.real.bits >= operand.real.bits
+
+
+@RULES.rule(ops.Dot, ops.Convolution)
+def sum_in_words(instr: Instruction, b: Builder) -> Instruction | None:
+    """s8 dot(x, y) -> convert(s32 dot(x, y)), where it is large: tiled kernels and tensor cores sum in 32 bits"""
+    type = instr.array.type
+    is_narrow = type.is_integer and type.bits < 32 and not any(x.array.type.is_inexact for x in instr.operands)
+    if not is_narrow or not has_static_shapes(instr) or not reuses_operands(instr):
+        return None
+    return b.convert(b.emit(instr.op, *instr.operands, shape=instr.array.with_type(S32)), type)
 
 
 @RULES.rule(ops.Dot, ops.Convolution)

@@ -1,7 +1,6 @@
 """The GPU's kernels for dot, convolution and select-and-scatter, on the simulator and before `ptxas`."""
 
 import random
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,14 +8,13 @@ import pytest
 
 import hlo_tools
 from hlo_tools.analysis import contractions
-from hlo_tools.analysis.fusions import hero_of
-from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule, candidate_tilings, choose_gemm
+from hlo_tools.backend.gpu.contraction import GemmSchedule, choose_gemm
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.options import Options
 from hlo_tools.platforms.cuda import SIMULATED
 from tests.backend.contraction_cases import arguments, matmul, random_convolution, random_dot
 from tests.backend.gpu.cases import pooling_gradient
-from tests.backend.gpu.simulation import simulate_changed
+from tests.backend.gpu.simulation import any_gemm_schedule, simulate_changed
 from tests.backend.indexed_cases import ALL_TYPES, awkward_values, pick, seeds, small_values
 from tests.ptxas import assemble, needs_ptxas
 
@@ -40,14 +38,7 @@ def tiling_of(text):
 
 def with_any_tiling(rng, fusion, schedule):
     """Small arrays would otherwise get only small tiles and no split-K."""
-    if not isinstance(schedule, GemmSchedule):
-        return schedule
-    c = contractions.contraction_of(hero_of(fusion.op.calls))
-    tiling = rng.choice(list(candidate_tilings(c)))
-    tiling = replace(tiling, k=min(tiling.k, rng.choice([4, 32])))
-    tiling = replace(tiling, split_k=rng.choice([1, rng.randint(1, tiling.k_tiles(c))]))
-    lhs, rhs = (replace(copy, unrolled=tiling.k <= 4) for copy in (schedule.lhs, schedule.rhs))
-    return replace(schedule, tiling=tiling, lhs=lhs, rhs=rhs)
+    return any_gemm_schedule(rng, fusion, GpuModel()) if isinstance(schedule, GemmSchedule) else schedule
 
 
 @pytest.mark.parametrize("seed", seeds(6))
@@ -102,8 +93,8 @@ def test_a_long_sum_is_split_only_where_tiles_are_few():
 
 def test_large_products_get_large_tiles_and_thin_ones_thin_tiles():
     large, thin = tiling_of(matmul(4096, 4096, 4096)), tiling_of(matmul(3, 4096, 100_000))
-    assert large.m.per_thread * large.n.per_thread == 32
-    assert thin.m.size == 4
+    assert large.m.per_worker * large.n.per_worker == 64
+    assert thin.m.size <= 8
 
 
 @pytest.mark.parametrize("seed", seeds(len(ALL_TYPES)))

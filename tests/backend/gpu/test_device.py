@@ -15,7 +15,7 @@ def read(tmp_path, text, arch=""):
 
 @pytest.mark.parametrize("written", ["9.0a", "90a", "sm_90a", "SM90A", "compute_90a"])
 def test_spellings_of_an_architecture(written):
-    assert device_for(written) == GpuModel("sm_90a")
+    assert device_for(written).arch == "sm_90a"
 
 
 def test_a_config_gives_its_figures_and_may_hold_anything_else(tmp_path):

@@ -65,7 +65,8 @@ OTHER_KINDS = [
     SortSchedule(2, 4, 2, 32),
 ]
 NUMBERS = [-1, 0, 1, 1, 2, 2, 3, 4, 7, 8, 16, 32, 64, 96, 128, 1024, 2048, 2**70]
-WORDS = [("row", "column"), ("atomic", "search", "sort")]
+WORDS = [("row", "column"), ("atomic", "search", "sort"), ("fma", "wmma", "wgmma")]
+WORDS += [("async", "prefetch", "loop")]
 
 
 def lowered(name):
@@ -144,7 +145,8 @@ def with_tiling(schedule, **changes):
         ("map", lambda x: MapSchedule(48, 1), "multiple of 32 up to 1024, but is 48"),
         ("reduction", lambda x: OTHER_KINDS[2], "must keep its order"),
         ("column", lambda x: SplitReductionSchedule(3, 32, OTHER_KINDS[0]), "must not exceed the 90 terms"),
-        ("gemm", lambda x: with_tiling(x, m=TileAxis(8, 16), n=TileAxis(16, 16), split_k=1), "bytes of shared memory"),
+        ("gemm", lambda x: with_tiling(x, m=TileAxis(16, 8), n=TileAxis(16, 16), split_k=1), "bytes of shared memory"),
+        ("gemm", lambda x: with_tiling(x, unit="wmma"), "cannot be wmma, for these types and this precision"),
         ("scatter", lambda x: dataclasses.replace(x, method="atomic", sort=None), "atomics are only for"),
     ],
 )
@@ -157,7 +159,7 @@ def test_a_refusal_says_why(name, change, problem):
 def test_a_workspace_beyond_the_device_is_refused():
     _, fusion, schedule = lowered("gemm")
     with pytest.raises(ScheduleError, match="bytes of workspace"):
-        GpuBackend(GpuModel(memory_bytes=4096)).emit_kernel(fusion, with_tiling(schedule, k=4, split_k=12))
+        GpuBackend(GpuModel(memory_bytes=4096)).emit_kernel(fusion, with_tiling(schedule, k=4, stages=2, split_k=12))
 
 
 def test_choosing_and_applying_share_one_analysis():

@@ -1,139 +1,162 @@
-"""What a block does: the main loop along K, and then the epilogue, or with split-K a store of its partial sums."""
+"""What a block does: the pipelined loop along K, and then the epilogue, or with split-K a store of its partial sums."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from hlo_tools.analysis.affine import Index, Point, unflattened
-from hlo_tools.analysis.contractions import Contraction, contraction_of, substituted
-from hlo_tools.backend.emit import arithmetic
-from hlo_tools.backend.emit.elements import Element, stored_type
+from hlo_tools.analysis.affine import Index, unflattened
+from hlo_tools.analysis.contractions import Contraction
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
-from hlo_tools.backend.emit.fusion.iteration_space import output_stores
-from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule, check_gemm, result_dims
-from hlo_tools.backend.gpu.contraction.shared_tiles import SharedTile, loop_values, shared_tile_dims, vector_starts
-from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, GridBuilder, GridKernel
-from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.backend.gpu.contraction import multipliers
+from hlo_tools.backend.gpu.contraction.copies import Panel, SharedTile, TileCopier
+from hlo_tools.backend.gpu.contraction.epilogue import Sums, combine_splits, each_run, emit_epilogue
+from hlo_tools.backend.gpu.contraction.layouts import result_pitch, shared_bytes, tile_layout
+from hlo_tools.backend.gpu.contraction.operands import gemm_of, loop_values, matrix_element
+from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule, check_gemm, pads_with_minus_zero, result_dims
+from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
+from hlo_tools.backend.loop_ir import nodes
+from hlo_tools.backend.loop_ir.nodes import I32, I64, MatrixElement, Value
 from hlo_tools.ir.graph import Computation, Instruction
-from hlo_tools.ir.sizes import round_up
+
+_GROUPED_ROWS = 8  # of tiles. Blocks that run together then cover a square, and find more of their operands in L2.
+_OVERLAPPING_STAGES = 4  # with fewer, none can be spared for a multiplication that is still in flight
 
 
 def emit_gemm(kernel: GridKernel, body: Computation, hero: Instruction, schedule: GemmSchedule) -> None:
-    c = contraction_of(hero).swapped() if schedule.swap_operands else contraction_of(hero)
-    check_gemm(c, schedule, kernel.device)
-    block = _BlockGemm(kernel, c, schedule)
-    if schedule.tiling.split_k == 1:
-        with block.each_sum() as (point, total):
-            _epilogue(block.e, body, hero, c, point, total)
+    element = None if schedule.tiling.unit == "fma" else matrix_element(hero, kernel.device)
+    c = gemm_of(hero, element, swapped=schedule.swap_operands)
+    check_gemm(c, element, schedule, kernel.device)
+    block, splits = _BlockGemm(kernel, c, element, schedule), schedule.tiling.grid(c)[0]
+    if splits == 1:
+        with block.each_run() as sums:
+            emit_epilogue(block.e, body, hero, c, sums)
         return
     # Split-K: each block stores partial sums in the workspace, and a second launch adds them.
-    dims = (schedule.tiling.split_k, *result_dims(c))
+    dims = (splits, *result_dims(c))
     offset = kernel.reserve_workspace(math.prod(dims) * c.accumulator.itemsize)
-    with block.each_sum() as (point, partial):
-        block.e.store(Array(block.b.workspace(offset), c.accumulator, dims), (block.split, *point), partial)
+    with block.each_run() as sums:
+        for point, partial in sums:
+            block.e.store(Array(block.b.workspace(offset), c.accumulator, dims), (block.split, *point), partial)
     b = GridBuilder(kernel, schedule.combine_block_size)
-    _combine_splits(b, body, hero, c, Array(b.workspace(offset), c.accumulator, dims, invariant=True))
+    combine_splits(b, body, hero, c, Array(b.workspace(offset), c.accumulator, dims, invariant=True))
 
 
 class _BlockGemm:
     """The launch in which each block computes one tile of the result."""
 
-    def __init__(self, kernel: GridKernel, c: Contraction, schedule: GemmSchedule) -> None:
-        self.c, self.tiling, self.type = c, schedule.tiling, c.accumulator
+    def __init__(self, kernel: GridKernel, c: Contraction, element: MatrixElement | None, schedule: GemmSchedule):
+        self.c, self.schedule, self.tiling, self.steps = c, schedule, schedule.tiling, schedule.tiling.steps(c)
         self.b = b = GridBuilder(kernel, self.tiling.block_size)
         self.e = e = Emitter(b)
-        m, n, itemsize, grid = self.tiling.m, self.tiling.n, self.type.itemsize, self.tiling.grid(c)
-        self.blocks = math.prod(grid)
-        self.split, self.batch, tile_m, tile_n = unflattened(e.variable(b.block, self.blocks), grid)
-        self.first_m, self.first_n = tile_m * m.size, tile_n * n.size
-        self.thread = e.variable(b.thread, b.threads)
-        self.thread_m, self.thread_n = unflattened(self.thread, (m.threads, n.threads))
+        self.thread, self.type = e.variable(b.thread, b.threads), c.lhs.instr.array.type
+        self.split, self.batch, self.first_m, self.first_n = self._own_tile()
+        copies, axes = (schedule.lhs, schedule.rhs), (self.tiling.m, self.tiling.n)
+        self.layouts = lhs, rhs = [
+            tile_layout(self.tiling, axis, self.type.itemsize, along_k=copy.along_k)
+            for axis, copy in zip(axes, copies, strict=True)
+        ]
+        self.memory = b.shared(shared_bytes(self.tiling, lhs, rhs, c.accumulator.itemsize))
+        sides = zip(self._panels(), self.layouts, copies, strict=True)
+        self.copiers = [TileCopier(b, e, self.thread, *side) for side in sides]
+        self.has_async_copies = any(copy.method == "async" for copy in copies)
+        self.multiplier = self._multiplier(element)
 
-        # The tile of the result reuses the shared memory of the operands' tiles.
-        lhs, rhs = (shared_tile_dims(axis, self.tiling.k, itemsize) for axis in (m, n))
-        lhs_bytes = round_up(math.prod(lhs) * itemsize, SHARED_ALIGNMENT)
-        memory = b.shared(max(lhs_bytes + math.prod(rhs) * itemsize, m.size * n.size * itemsize))
-        self.lhs = SharedTile(b, e, Array(memory, self.type, lhs), c.lhs, c.k, m, schedule.lhs)
-        self.rhs = SharedTile(b, e, Array(b.offset(memory, lhs_bytes), self.type, rhs), c.rhs, c.k, n, schedule.rhs)
-        self.result = Array(memory, self.type, (m.size, n.size))
+    def _own_tile(self) -> tuple[Index, Index, Index, Index]:
+        splits, batches, rows, columns = grid = self.tiling.grid(self.c)
+        group, block = math.gcd(rows, _GROUPED_ROWS), self.e.variable(self.b.block, math.prod(grid))
+        split, batch, high, column, low = unflattened(block, (splits, batches, rows // group, columns, group))
+        return split, batch, (high * group + low) * self.tiling.m.size, column * self.tiling.n.size
+
+    def _panels(self) -> list[Panel]:
+        c, first_k = self.c, self.split * (self.steps * self.tiling.k)
+        batch, padding = loop_values(c.batch, self.batch), -0.0 if pads_with_minus_zero(c, self.tiling) else 0
+        return [
+            Panel(c.lhs, c.k, batch, self.first_m, first_k, padding),
+            Panel(c.rhs, c.k, batch, self.first_n, first_k, 0),
+        ]
+
+    def _multiplier(self, element: MatrixElement | None) -> multipliers.Multiplier:
+        if element is None:
+            return multipliers.ThreadMultiplier(self.b, self.e, self.tiling, self.thread, self.type, self.layouts)
+        kind = multipliers.WarpMultiplier if self.tiling.unit == "wmma" else multipliers.WarpgroupMultiplier
+        return kind(self.b, self.e, self.tiling, self.thread, element)
 
     @contextmanager
-    def each_sum(self) -> Iterator[tuple[Point, Element]]:
-        """Run the body of the `with` for each sum of the tile, with its (batch, m, n); then launch.
-
-        The sums pass through shared memory, so that the epilogue is emitted once, and its stores coalesce.
-        """
-        b, e = self.b, self.e
-        self._store_accumulators(self._main_loop())
+    def each_run(self) -> Iterator[Sums]:
+        """Run the body of the `with` for each run of sums in the tile; then launch."""
+        b, tiling, type = self.b, self.tiling, self.c.accumulator
+        sums = self._main_loop()
         b.barrier()
-        with e.loop(math.prod(self.result.dims) // b.threads) as number:
-            i, j = unflattened(number * b.threads + self.thread, self.result.dims)
-            point, dims = (self.batch, self.first_m + i, self.first_n + j), result_dims(self.c)
-            guards = [size - 1 - index for index, size in zip(point, dims, strict=True) if not index.within(size)]
-            with b.when(e.holds(guards)):
-                yield tuple(map(self._known_below, point, dims)), e.load(self.result, (i, j))
-        b.launch(self.blocks)
-
-    def _known_below(self, index: Index, size: int) -> Index:
-        return index if index.within(size) else self.e.variable(self.e.value(index), size)
+        tile = Array(self.memory, type, (tiling.m.size, result_pitch(tiling, self.layouts[0], type.itemsize)))
+        self.multiplier.store(tile, sums)
+        b.barrier()
+        corner, width = (self.batch, self.first_m, self.first_n), self.schedule.store_width
+        with each_run(b, self.e, tile, tiling.n.size, width, corner, result_dims(self.c)) as run:
+            yield run
+        b.launch(math.prod(tiling.grid(self.c)))
 
     def _main_loop(self) -> Sequence[Value]:
-        """Gives this thread's accumulators: for each of its indices of M, its vectors along N."""
-        b, e, tiling, k_tiles = self.b, self.e, self.tiling, self.tiling.k_tiles(self.c)
-        batch = loop_values(self.c.batch, self.batch)
+        """A software pipeline: each step multiplies the tiles of one stage, and fills the stage of a later step.
 
-        def multiply_tiles(number: Value, accumulators: Sequence[Value]) -> Sequence[Value]:
-            first_k = e.variable(number, k_tiles) * tiling.k
-            # The product of the two paddings is -0, which changes no sum.
-            self.lhs.fill(batch, self.first_m, first_k, padding=-0.0)
-            self.rhs.fill(batch, self.first_n, first_k, padding=0.0)
+        One barrier a step is enough. After it, this step's tiles are complete, and no thread still reads the stage
+        that is filled next.
+        """
+        b, e, multiplier, steps, stages = self.b, self.e, self.multiplier, self.steps, self.tiling.stages
+        overlaps = multiplier.is_async and stages >= _OVERLAPPING_STAGES
+        ahead = steps if steps <= stages else stages - 1 - overlaps
+        with e.loop(ahead) as step:
+            self._start_filling(step, step, e.holds([]))()
+
+        def one_step(number: Value, sums: Sequence[Value]) -> Sequence[Value]:
+            if self.has_async_copies:
+                b.perform(nodes.AsyncWait(ahead - 1))
             b.barrier()
-            accumulators = b.for_loop(0, tiling.k, 1, accumulators, self._add_outer_product)
-            b.barrier()
-            return accumulators
+            tiles = self._tiles(self._stage(number))
+            if multiplier.is_async:
+                sums = multiplier.multiply(*tiles, sums)
+                self._start_later_step(number + ahead, ahead)()
+                return sums if overlaps else multiplier.completed(sums)
+            finish_filling = self._start_later_step(number + ahead, ahead)
+            sums = multiplier.multiply(*tiles, sums)
+            finish_filling()
+            return sums
 
-        vector = stored_type(self.type).vector(tiling.n.lanes(self.type.itemsize))
-        zeros = [b.constant(vector, 0)] * (tiling.m.per_thread * tiling.n.per_thread // vector.lanes)
-        first, end = (e.value((self.split + n) * k_tiles // tiling.split_k) for n in (0, 1))
-        return b.for_loop(first, end, 1, zeros, multiply_tiles)
+        sums = b.for_loop(0, steps, 1, multiplier.zeros(), one_step)
+        return multiplier.completed(sums) if overlaps else sums
 
-    def _add_outer_product(self, number: Value, accumulators: Sequence[Value]) -> list[Value]:
-        b, k = self.b, self.e.variable(number, self.tiling.k)
-        scalars = [
-            b.extract(vector, lane) for vector in self.lhs.read(k, self.thread_m) for lane in range(vector.lanes)
-        ]
-        pairs = itertools.product(scalars, self.rhs.read(k, self.thread_n))
-        return [b.fma(x, y, total) for (x, y), total in zip(pairs, accumulators, strict=True)]
+    def _start_later_step(self, number: Value, ahead: int) -> Callable[[], None]:
+        """Past the last step there is nothing to copy, but each step commits a group, since waits count groups."""
+        if ahead == self.steps:
+            self._commit()
+            return lambda: None
+        step = self.e.variable(self.b.op("smin", number, self.steps - 1), self.steps)
+        return self._start_filling(self._stage(number), step, self.b.compare("slt", number, self.steps))
 
-    def _store_accumulators(self, accumulators: Sequence[Value]) -> None:
-        m, n, itemsize = self.tiling.m, self.tiling.n, self.type.itemsize
-        lanes = range(m.lanes(itemsize))
-        rows = [start + lane for start in vector_starts(m, self.thread_m, itemsize) for lane in lanes]
-        points = itertools.product(rows, vector_starts(n, self.thread_n, itemsize))
-        for (i, j), vector in zip(points, accumulators, strict=True):
-            self.b.store_aligned(self.e.address(self.result, i * n.size + j)[0], vector)
+    def _start_filling(self, stage: Index, step: Index, is_needed: Value) -> Callable[[], None]:
+        rests = [x.start(tile, step, is_needed) for x, tile in zip(self.copiers, self._tiles(stage), strict=True)]
+        self._commit()
 
+        def finish() -> None:
+            for rest in rests:
+                rest()
 
-def _combine_splits(b: GridBuilder, body: Computation, hero: Instruction, c: Contraction, partials: Array) -> None:
-    e, (splits, *dims) = Emitter(b), partials.dims
-    with b.each_thread(hero.array.size) as number:
-        point = unflattened(e.variable(number, hero.array.size), dims)
+        return finish
 
-        def partial(split: Value) -> Element:
-            return e.load(partials, (e.variable(split, splits), *point))
+    def _commit(self) -> None:
+        if self.has_async_copies:
+            self.b.perform(nodes.AsyncCommit())
 
-        total = b.for_loop(1, splits, 1, partial(b.index(0)), lambda split, before: [before[0] + partial(split)[0]])
-        _epilogue(e, body, hero, c, point, tuple(total))
+    def _stage(self, number: Value) -> Index:
+        b, stages = self.b, self.tiling.stages
+        if self.steps <= stages:
+            return self.e.variable(number, self.steps)
+        return self.e.variable(b.cast("zext", b.op("urem", b.cast("trunc", number, I32), stages), I64), stages)
 
-
-def _epilogue(e: Emitter, body: Computation, hero: Instruction, c: Contraction, point: Point, total: Element) -> None:
-    """Round one sum, and store the outputs that follow from it. Fusion lets them read the hero at no other point."""
-    batch, m, n = map(loop_values, (c.batch, c.m, c.n), point)
-    rounded = arithmetic.convert(e.b, total, c.accumulator, hero.array.type)
-    e.bind(hero, lambda _: rounded)
-    for store in output_stores(body, e.results(body), substituted(c.result, batch | m | n), hero.array.dims):
-        e.store(store.to, store.at, e.read(store.instr, store.point))
+    def _tiles(self, stage: Index) -> tuple[SharedTile, SharedTile]:
+        lhs, rhs = self.layouts
+        first = self.b.offset(self.memory, self.e.value(stage * (lhs.nbytes + rhs.nbytes)))
+        second = self.b.offset(first, lhs.nbytes)
+        return SharedTile(Array(first, self.type, ()), lhs), SharedTile(Array(second, self.type, ()), rhs)

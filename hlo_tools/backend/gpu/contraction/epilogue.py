@@ -1,0 +1,90 @@
+"""What follows a GEMM's sums: rounding, the fusion's other instructions, and the stores of its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from hlo_tools.analysis.affine import Index, Point, unflattened
+from hlo_tools.analysis.contractions import Contraction, substituted
+from hlo_tools.backend.emit import arithmetic
+from hlo_tools.backend.emit.elements import Element, stored_type
+from hlo_tools.backend.emit.fusion.emitter import Emitter
+from hlo_tools.backend.emit.fusion.indexing import Array
+from hlo_tools.backend.emit.fusion.iteration_space import output_stores
+from hlo_tools.backend.gpu.contraction.layouts import BANK_GROUPS
+from hlo_tools.backend.gpu.contraction.operands import ACCESS_BYTES, loop_values
+from hlo_tools.backend.gpu.kernel import GridBuilder
+from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.ir.graph import Computation, Instruction
+
+Sums = list[tuple[Point, Element]]  # each with its indices of the batch, M and N
+
+
+@contextmanager
+def each_run(
+    b: GridBuilder, e: Emitter, tile: Array, columns: int, width: int, first: Point, dims: Sequence[int]
+) -> Iterator[Sums]:
+    """Run the body of the `with` for each run of the finished tile that lies in the result. `first` is its corner.
+
+    The sums pass through shared memory, so that the epilogue is emitted once, and its stores coalesce.
+    """
+    runs, (batch, first_m, first_n) = (tile.dims[0], columns // width), first
+    with e.loop(max(1, runs[0] * runs[1] // b.threads)) as number:
+        i, j = unflattened(number * b.threads + e.variable(b.thread, b.threads), runs)
+        indices, sizes = (i, first_m + i, first_n // width + j), (runs[0], dims[1], dims[2] // width)
+        guards = [size - 1 - index for index, size in zip(indices, sizes, strict=True) if not index.within(size)]
+        with b.when(e.holds(guards)):
+            m, n = (
+                x if x.within(size) else e.variable(e.value(x), size)
+                for x, size in zip(indices[1:], sizes[1:], strict=True)
+            )
+            sums = _read_run(b, e.address(tile, i * tile.dims[1] + j * width)[0], tile, width)
+            yield [((batch, m, n * width + lane), (x,)) for lane, x in enumerate(sums)]
+
+
+def _read_run(b: GridBuilder, address: Value, tile: Array, width: int) -> list[Value]:
+    lanes = min(width, ACCESS_BYTES // tile.type.itemsize)
+    type = stored_type(tile.type).vector(lanes)
+    if lanes == width:
+        parts = [b.load_aligned(address, type)]
+    else:
+        # A run takes two loads. Half of the threads begin with its second half, or half of the banks would be idle.
+        turn = b.op("udiv", b.thread, BANK_GROUPS // 2) & 1
+        x, y = (b.load_aligned(b.offset(address, half * lanes, type), type) for half in (turn, turn ^ 1))
+        is_turned = b.compare("ne", turn, 0)
+        parts = [b.select(is_turned, y, x), b.select(is_turned, x, y)]
+    return [b.extract(part, lane) for part in parts for lane in range(lanes)]
+
+
+def emit_epilogue(e: Emitter, body: Computation, hero: Instruction, c: Contraction, sums: Sums) -> None:
+    """Fusion lets the outputs read the hero only at their own point. Stores come last, so that adjacent ones merge."""
+    results = []
+    for point, total in sums:
+        batch, m, n = map(loop_values, (c.batch, c.m, c.n), point)
+        _bind(e, hero, arithmetic.convert(e.b, total, c.accumulator, hero.array.type))
+        stores = output_stores(body, e.results(body), substituted(c.result, batch | m | n), hero.array.dims)
+        results.append([(store.to, store.at, e.read(store.instr, store.point)) for store in stores])
+    for output in zip(*results, strict=True):
+        for array, at, element in output:
+            e.store(array, at, element)
+
+
+def _bind(e: Emitter, hero: Instruction, element: Element) -> None:
+    e.bind(hero, lambda _: element)
+
+
+def combine_splits(b: GridBuilder, body: Computation, hero: Instruction, c: Contraction, partials: Array) -> None:
+    """The second launch of split-K."""
+    e, (splits, *dims) = Emitter(b), partials.dims
+    with b.each_thread(hero.array.size) as number:
+        point = unflattened(e.variable(number, hero.array.size), dims)
+
+        def partial(split: Index) -> Value:
+            return e.load(partials, (split, *point))[0]
+
+        def add(split: Value, before: Sequence[Value]) -> list[Value]:
+            return [before[0] + partial(e.variable(split, splits))]
+
+        total = b.for_loop(1, splits, 1, [partial(e.variable(b.index(0), splits))], add)
+        emit_epilogue(e, body, hero, c, [(point, tuple(total))])
