@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -66,6 +67,7 @@ class Trace:
         self.concat_guards: list[Index] = []  # the guards of concatenates
         self.work: dict[frozenset[Var], float] = {}  # by the variables that it depends on
         self.outer: dict[Var, frozenset[Var]] = {}  # for the variable of an inner loop: what that loop depends on
+        self.trips: dict[Var, int] = {}  # likewise: the terms of its reduction, or the elements of its row
         self.nodes = post_order(roots, self._expand)
 
     def loops(self) -> list[Node]:
@@ -105,4 +107,5 @@ class Trace:
         inner, variables = inner_point(dims, around)
         needed = vars_of(around)
         self.outer.update(dict.fromkeys(variables, needed.union(*(self.outer.get(var, ()) for var in needed))))
+        self.trips.update(dict.fromkeys(variables, math.prod(dims)))
         return inner

@@ -90,11 +90,11 @@ def reuses_operands(instr: Instruction) -> bool:
     products = instr.array.size * math.prod(reduction_sizes(instr))
     if products < _LEAST_PRODUCTS or any(x.array.size == 0 for x in instr.operands):
         return False
-    m, n, k = _gemm_sizes(instr)
+    m, n, k = gemm_sizes(instr)
     return min(m, n, k) > 1 and m * n * k >= _LEAST_MATRIX_PRODUCTS
 
 
-def _gemm_sizes(instr: Instruction) -> tuple[int, int, int]:
+def gemm_sizes(instr: Instruction) -> tuple[int, int, int]:
     """M, N and K, without the cost of finding the loops."""
     op, dims, k = instr.op, instr.array.dims, math.prod(reduction_sizes(instr))
     if isinstance(op, ops.Convolution):

@@ -66,14 +66,33 @@ def may_overwrite(fusion: Instruction[ops.Fusion], output_number: int, operand_n
     body = fusion.op.calls
     if hero_of(body) is not None or not _is_loop_nest(body):
         return False
-    outputs, parameter = outputs_of(body), body.parameters[operand_number]
-    result, operand = outputs[output_number].array, parameter.array
-    if (result.size, result.type.itemsize) != (operand.size, operand.type.itemsize):
-        return False
-    point, _ = fresh_point(result.dims)
-    trace = Trace([(x, reshaped(point, result.dims, x.array.dims)) for x in outputs], lambda instr, point: False)
-    offset = flattened(point, result.dims)
-    return all(access.offset == offset for access in trace.accesses if access.instr is parameter)
+    parameter = body.parameters[operand_number]
+    return _has_size_of(parameter, outputs_of(body)[output_number]) and parameter not in _read_elsewhere(body)
+
+
+def read_only_operands(fusion: Instruction[ops.Fusion]) -> frozenset[int]:
+    """The numbers of the operands whose buffers its kernel cannot write, however buffers are assigned."""
+    body = fusion.op.calls
+    if hero := hero_of(body):
+        return frozenset(() if updated_operands(hero) else range(len(fusion.operands)))
+    if not _is_loop_nest(body):
+        return frozenset()
+    exposed = {x for x in body.parameters if any(_has_size_of(x, output) for output in outputs_of(body))}
+    exposed -= _read_elsewhere(body) if exposed else set()
+    return frozenset(number for number, x in enumerate(body.parameters) if x not in exposed)
+
+
+def _has_size_of(x: Instruction, y: Instruction) -> bool:
+    return (x.array.size, x.array.type.itemsize) == (y.array.size, y.array.type.itemsize)
+
+
+def _read_elsewhere(body: Computation) -> set[Instruction]:
+    """The arrays that a loop nest reads at any other offset than the one it is about to write."""
+    dims = dims_of(body.root)
+    point, _ = fresh_point(dims)
+    trace = Trace([(x, reshaped(point, dims, x.array.dims)) for x in outputs_of(body)], lambda instr, point: False)
+    offset = flattened(point, dims)
+    return {access.instr for access in trace.accesses if access.offset != offset}
 
 
 def runs_on_host(instr: Instruction) -> bool:

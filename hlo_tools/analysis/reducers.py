@@ -42,6 +42,11 @@ def monoid_of(reducer: Computation) -> Monoid | None:
     return None if identity is None else Monoid(root.op, type, identity)
 
 
+def commutes(reduction: Instruction) -> bool:
+    """Whether the terms of a reduce, a reduce-window, a dot or a convolution may be reordered."""
+    return isinstance(reduction.op, ops.Dot | ops.Convolution) or monoid_of(reduction.op.to_apply) is not None
+
+
 def _unconverted(x: Instruction) -> Instruction:
     if isinstance(x.op, ops.Convert) and x.array.type.is_float and x.operands[0].array.type.is_float:
         return x.operands[0]

@@ -16,7 +16,11 @@ _SMALL_BYTES = 2**18  # a kernel that moves no more takes less time than its lau
 
 def pipeline_for(device: GpuModel) -> tuple[str, ...]:
     figures = ",".join(f"{name}={value}" for name, value in _machine(device)._asdict().items())
-    options = {"fusion": figures, "hlo-memory-scheduler": f"small_bytes={_SMALL_BYTES}"}
+    options = {
+        "tree_reduction_rewriter": "for_gpu=true",
+        "fusion": figures,
+        "hlo-memory-scheduler": f"small_bytes={_SMALL_BYTES}",
+    }
     return tuple(f"{spec}{{{options[spec]}}}" if spec in options else spec for spec in DEVICE_PIPELINE)
 
 

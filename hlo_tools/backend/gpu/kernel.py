@@ -33,6 +33,7 @@ class Launch(Phase):
 
     threads: int  # of a block: a whole number of warps
     shared_bytes: int  # of a block; it starts with any content
+    read_only: frozenset[int] = frozenset()  # the parameters whose buffers nothing writes during the launch
 
     @property
     def blocks(self) -> int:
@@ -60,6 +61,7 @@ class GridKernel(Kernel):
     def __init__(self, device: GpuModel, operand_count: int, result_count: int) -> None:
         super().__init__(device.target, operand_count, result_count)
         self.device = device
+        self.read_only: frozenset[int] = frozenset()  # operands that share no buffer with a result
 
     @property
     def launches(self) -> list[Launch]:
@@ -182,7 +184,9 @@ class GridBuilder(PhaseBuilder):
         _check_limit(self._stack_bytes, MAX_STACK_BYTES, "bytes of stack")
         if blocks:
             self.optimize(blocks)
-            self.kernel.phases.append(Launch(self.finish(), blocks, self.threads, self.shared_bytes))
+            self.kernel.phases.append(
+                Launch(self.finish(), blocks, self.threads, self.shared_bytes, self.kernel.read_only)
+            )
 
     def optimize(self, blocks: int) -> None:
         """Run the passes of `transforms` on the function, which is complete."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hlo_tools.analysis.fusions import read_only_operands
 from hlo_tools.backend.gpu import contraction, nest, scan, scatter, select_and_scatter, sort
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import GridKernel
@@ -15,7 +16,7 @@ from hlo_tools.ir.op import Op
 _GEMM = KernelShape((contraction.GemmSchedule,), contraction.choose_gemm, contraction.emit_gemm)
 HERO_KERNELS: dict[type[Op], KernelShape[GpuModel, GridKernel]] = {
     ops.Convolution: _GEMM,
-    ops.Dot: _GEMM,
+    ops.Dot: nest.or_nest_if_thin(_GEMM),
     ops.DynamicUpdateSlice: KernelShape(nest.UPDATE_KINDS, nest.choose_update, nest.emit_update),
     ops.ReduceWindow: KernelShape((scan.ScanSchedule,), scan.choose_scan, scan.emit_scan),
     ops.Scatter: KernelShape((scatter.ScatterSchedule,), scatter.choose_scatter, scatter.emit_scatter),
@@ -40,6 +41,7 @@ def emit_kernel(fusion: Instruction[ops.Fusion], schedule: Schedule, device: Gpu
     """A kernel beyond the device's limits is the fault of its schedule, unless that is the default one."""
     shape, hero = _SHAPES.find(fusion.op.calls)
     kernel = GridKernel(device, len(fusion.operands), len(fusion.shape.arrays()))
+    kernel.read_only = read_only_operands(fusion)
     try:
         shape.apply(kernel, fusion.op.calls, hero, schedule)
     except UnsupportedError as error:

@@ -44,8 +44,15 @@ class _KernelRenderer(Renderer):
         """Told the size of a block, `ptxas` uses no more registers than a block of that size can have."""
         function = legalized(self._launch.function)
         attributes = f'convergent nounwind "nvvm.reqntid"="{self._launch.threads}"'
-        parameters = self._from_table() if self._launch.takes_table else self.typed(*function.parameters)
+        parameters = self._from_table() if self._launch.takes_table else self._parameters(function)
         return self.definition(f"define ptx_kernel void @{self._name}({parameters}) {attributes} {{", function)
+
+    def _parameters(self, function: nodes.Function) -> str:
+        """LLVM loads through a pointer that is `noalias readonly` with `ld.global.nc`."""
+        return ", ".join(
+            f"ptr {'noalias readonly ' * (number in self._launch.read_only)}{self.name(parameter)}"
+            for number, parameter in enumerate(function.parameters)
+        )
 
     def _from_table(self) -> str:
         """Load the addresses. As they never change, LLVM may put each load off until it is needed."""

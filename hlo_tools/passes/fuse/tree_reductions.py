@@ -23,11 +23,17 @@ _LONGEST_COLUMN = 512  # rows that one task reduces
 _COLUMN_PIECE = 256
 _THIN_DOT = 512  # results; with no more, a long dot has nothing else for threads to share
 _SMALL = 16384  # elements; the first cache level holds this much, and one thread is quickest
+_NARROW_BLOCK, _WIDE_BLOCK = 8, 128  # the columns of a GPU's block: a sector of them, or a vector for each lane
+_SHORT_BLOCK = 2**15  # elements that a block reduces in less time than a launch takes
+_FEW_BLOCKS, _BUSY_BLOCKS = 64, 512  # enough to use the memory's bandwidth, and to fill a large GPU
 
 
 @computation_pass("tree_reduction_rewriter")
-def split_reductions(computation: Computation, *, permit: Permit) -> None:
-    """Reduce pieces of a long dimension first, and then their results. The pieces depend on shapes alone."""
+def split_reductions(computation: Computation, *, permit: Permit, for_gpu: bool = False) -> None:
+    """Reduce pieces of a long dimension first, and then their results. The pieces depend on shapes alone.
+
+    With `for_gpu`, a reduction is split only if it would otherwise keep too few thread blocks busy.
+    """
     for instr in [instr for instr in computation if _is_long_and_thin_dot(instr)]:
         if permit("dot_as_reduction", instr):
             result = _as_reduction(Builder(computation, instr), instr)
@@ -37,7 +43,7 @@ def split_reductions(computation: Computation, *, permit: Permit) -> None:
     while work:
         instr = work.pop()
         monoid = monoid_of(instr.op.to_apply)
-        split = monoid and _split_for(instr)
+        split = monoid and _split_for(instr, for_gpu)
         if monoid and split and not instr.has_control_edges and permit("split_reduction", instr):
             result, steps = _in_two_steps(Builder(computation, instr), instr, monoid, *split)
             result.sharding = instr.sharding
@@ -74,25 +80,40 @@ def _as_reduction(b: Builder, dot: Instruction[ops.Dot]) -> Instruction:
     return b.convert(b.transpose(sums, inverse(kept)), dot.array.type)
 
 
-def _split_for(instr: Instruction[ops.Reduce]) -> tuple[int, int] | None:
+def _split_for(instr: Instruction[ops.Reduce], for_gpu: bool) -> tuple[int, int] | None:
     """The dimension to cut, and the size of its pieces. Reduced dimensions inside it join each piece."""
     x = instr.operands[0].array
     reduced = sorted(d for d in instr.op.dimensions if x.dims[d] > 1)
     if x.size <= _SMALL or not reduced or x.dynamic:
         return None
     minor_kept = math.prod(x.dims[reduced[-1] + 1 :])
-    if minor_kept == 1:
-        longest, piece = _LONGEST_ROW, _ROW_PIECE
-    else:  # a task takes more rows if they are narrow
-        longest, piece = (max(rows, rows * 32 // minor_kept) for rows in (_LONGEST_COLUMN, _COLUMN_PIECE))
-    if math.prod(x.dims[d] for d in reduced) <= longest:
-        return None
+    terms = math.prod(x.dims[d] for d in reduced)
+    piece = _gpu_piece(terms, x.size // terms, minor_kept) if for_gpu else _cpu_piece(terms, minor_kept)
     inner = 1
     for d in reversed(reduced):
         if inner * x.dims[d] > piece:
             return d, _piece_size(x.dims[d], piece // inner)
         inner *= x.dims[d]
     return None
+
+
+def _cpu_piece(terms: int, minor_kept: int) -> int:
+    """How many terms one task reduces."""
+    if minor_kept == 1:
+        longest, piece = _LONGEST_ROW, _ROW_PIECE
+    else:  # a task takes more rows if they are narrow
+        longest, piece = (max(rows, rows * 32 // minor_kept) for rows in (_LONGEST_COLUMN, _COLUMN_PIECE))
+    return terms if terms <= longest else piece
+
+
+def _gpu_piece(terms: int, results: int, minor_kept: int) -> int:
+    """How many terms one block reduces. Where the kernel is short, narrow blocks cost less than a second launch."""
+    narrow, wide = min(minor_kept, _NARROW_BLOCK), min(minor_kept, _WIDE_BLOCK)
+    is_short = terms * narrow <= _SHORT_BLOCK or (
+        terms * narrow <= 4 * _SHORT_BLOCK and results >= _FEW_BLOCKS * narrow
+    )
+    pieces = min(_BUSY_BLOCKS * wide // results, terms * wide // _ROW_PIECE)
+    return terms if is_short or pieces < 4 else ceil_div(terms, pieces)
 
 
 def _piece_size(size: int, wanted: int) -> int:

@@ -6,11 +6,12 @@ import numpy as np
 
 import hlo_tools
 from hlo_tools.ir import ops
+from hlo_tools.ir.attributes import PadDim, SliceDim
 from hlo_tools.ir.builder import Builder, scalar_computation
 from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.types import U32
+from hlo_tools.ir.types import U8, U16, U32, U64
 from tests.backend.scatter_cases import combiner
 from tests.generators.programs import random_arguments
 
@@ -143,3 +144,42 @@ def pooling_gradient(type, dims, windows, direction="GE"):
       ROOT r = {type}{dims} select-and-scatter(x, source, initial), window={{{window}}}, select=keep, scatter=combine
     }}"""
     return text, places
+
+
+def random_views(seed):
+    """A sum of slices, pads, reversals and the like, whose offsets are aligned in some dimensions and not in others."""
+    rng, b = random.Random(seed), Builder(Computation("main"))
+    type, dims = rng.choice([U8, U16, U32, U64]), [rng.choice([1, 3, 6]), rng.choice([5, 8, 16, 24, 33, 48])]
+
+    def parameter(*sizes):
+        return b.parameter(ArrayShape(type, sizes))
+
+    def view():
+        rows, length, edge = *dims, rng.choice([1, 2, 4])
+        match rng.randrange(8):
+            case 0:
+                stride = rng.choice([1, 1, 2])
+                x, ranges = parameter(rows, stride * length + 2 * edge), (edge, edge + stride * length, stride)
+                return b.emit(ops.Slice((SliceDim(0, rows, 1), SliceDim(*ranges))), x)
+            case 1:
+                padding = [PadDim(0, 0, 0), PadDim(edge, 4 - edge, 0)]
+                return b.pad(parameter(rows, length - 4), b.constant(type, 3), padding)
+            case 2:
+                return b.emit(ops.Reverse((1,)), parameter(*dims))
+            case 3:
+                return b.emit(ops.Concatenate((1,)), parameter(rows, edge), parameter(rows, length - edge))
+            case 4:
+                start = b.parameter(ArrayShape(U8, ()))
+                return b.emit(ops.DynamicSlice(tuple(dims)), parameter(rows + 2, length + 4), start, start)
+            case 5:
+                return b.broadcast(parameter(dims[d := rng.randrange(2)]), dims, [d])
+            case 6:
+                x, add = parameter(rows, length, edge + 1), scalar_computation(ops.Add(), type)
+                return b.emit(ops.Reduce((2,), add), x, b.constant(type, 1))
+        return parameter(*dims)
+
+    total = view()
+    for _ in range(rng.randint(1, 3)):
+        total = b.emit(ops.Add(), b.emit(ops.Multiply(), total, total), view())
+    entry = b.finish(b.tuple_of([total, b.convert(total, U8)][: rng.randint(1, 2)]))
+    return hlo_tools.parse(Module(f"views_{seed}", entry).to_text())

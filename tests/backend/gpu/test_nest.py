@@ -77,7 +77,7 @@ def test_a_reducer_that_does_not_commute_sees_its_terms_in_order(assert_agrees, 
 @pytest.mark.parametrize(("dims", "reduced"), [((70001,), [0]), ((130, 3, 131), [0, 2])])
 def test_a_long_ordered_reduction_is_shared_among_blocks(assert_agrees, dims, reduced):
     module = module_of(ordered_reduction(dims, reduced))
-    assert max(launch.blocks for kernel in kernels_of(module) for launch in kernel.launches) >= 24
+    assert max(launch.blocks for kernel in kernels_of(module) for launch in kernel.launches) >= 12
     assert_agrees(module, random_arguments(module, 0))
 
 
@@ -99,9 +99,9 @@ def test_softmax(assert_agrees, rows, length):
 
 
 def test_a_row_too_long_for_shared_memory_is_kept_in_the_workspace(assert_agrees):
-    module = module_of(softmax(9, 13000), "f32")
+    module = module_of(softmax(9, 20001), "f32")
     (kernel,) = kernels_of(module)
-    assert kernel.workspace_bytes >= 9 * 13000 * 4
+    assert kernel.workspace_bytes >= 9 * 20001 * 4
     assert_agrees(module, same=assert_close, compile=fused_as_for_cpu)
 
 
@@ -162,12 +162,12 @@ def test_random_chains_of_reductions(assert_agrees, seed):
 
 
 SCHEDULES = [  # with the shuffles and barriers that each takes
-    (softmax(256, 200), 10, 1),
+    (softmax(256, 200), 10, 0),
     (reduction((64, 4096), [1]), 5, 1),
-    (reduction((512, 2**17), [0]), 0, 0),
-    (reduction((512, 8192), [0]), 0, 1),
+    (reduction((512, 2**19), [0]), 0, 0),
+    (reduction((512, 2**15), [0]), 0, 1),
     (reduction((512, 4), [0]), 3, 1),
-    (ordered_reduction((64, 100), [1]), 10, 0),
+    (ordered_reduction((64, 100), [1]), 15, 0),
     (transpose((100, 100), (1, 0)), 0, 1),
     (transpose((100, 100, 32), (1, 0, 2)), 0, 0),
 ]

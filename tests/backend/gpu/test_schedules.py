@@ -140,7 +140,7 @@ def with_tiling(schedule, **changes):
 @pytest.mark.parametrize(
     ("name", "change", "problem"),
     [
-        ("gemm", lambda x: OTHER_KINDS[0], "its kind must be gemm, not map"),
+        ("gemm", lambda x: OTHER_KINDS[-1], "its kind must be gemm or .*, not sort"),
         ("top-k", lambda x: OTHER_KINDS[-1], "its kind must be top-k, not sort"),
         ("map", lambda x: MapSchedule(48, 1), "multiple of 32 up to 1024, but is 48"),
         ("reduction", lambda x: OTHER_KINDS[2], "must keep its order"),

@@ -153,7 +153,7 @@ class Emitter(ElementReader):
 
     def _should_search(self, instr: Instruction, reads: list[Read]) -> bool:
         """Whether to branch in a concatenate. Vector lanes cannot, and each branch would repeat shared work."""
-        if self.b.target.has_vectors or not isinstance(instr.op, ops.Concatenate) or len(reads) <= _FEW_OPERANDS:
+        if self.b.target.has_vectors or not is_searched(instr) or len(reads) <= _FEW_OPERANDS:
             return False
         producers = post_order([read.operand for read in reads], lambda x: x.operands)
         return all(len(x.users) == 1 for x in producers if x.operands)
@@ -173,6 +173,11 @@ class Emitter(ElementReader):
         for n in reversed(range(last)):
             result = select_element(self.b, self.holds(reads[n].guards), values[n], result)
         return result
+
+
+def is_searched(instr: Instruction) -> bool:
+    """Whether it is a concatenate in which a scalar target may branch to one operand."""
+    return isinstance(instr.op, ops.Concatenate) and len(instr.operands) > _FEW_OPERANDS
 
 
 def unstaged(instr: Instruction) -> Instruction:

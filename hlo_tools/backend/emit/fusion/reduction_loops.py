@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from hlo_tools.analysis.accesses import live_reads
 from hlo_tools.analysis.affine import Point
 from hlo_tools.analysis.index_maps import reduction_sizes
-from hlo_tools.analysis.reducers import monoid_of
+from hlo_tools.analysis.reducers import commutes
 from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace, LoopBody
 from hlo_tools.backend.schedules import require
 from hlo_tools.backend.target import Target
-from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 
 _UNROLLED_NODES = 40  # a reduction that computes at most this many values in all is fully unrolled
@@ -46,13 +45,13 @@ def reduction_space(
 
 
 def choose_reduction_loops(instr: Instruction, space: IterationSpace, *, vectorize: bool = True) -> ReductionLoops:
-    extents, commutes = tuple(axis.size for axis in space.axes), _commutes(instr)
+    extents, may_reorder = tuple(axis.size for axis in space.axes), commutes(instr)
     unrolled = math.prod(extents) * len(space.trace.nodes) <= _UNROLLED_NODES
-    choices = [axis for axis in (space.axes if commutes else space.axes[-1:]) if axis.size >= 4]
+    choices = [axis for axis in (space.axes if may_reorder else space.axes[-1:]) if axis.size >= 4]
     vector = min([None, *reversed(choices)], key=space.cost) if vectorize and choices and space.lanes > 1 else None
     if vector is None:
         return ReductionLoops(extents, None, 1, 1, unrolled)
-    registers, most = 1, (_REGISTERS if commutes else _ORDERED_REGISTERS) if space.is_cheap else 1
+    registers, most = 1, (_REGISTERS if may_reorder else _ORDERED_REGISTERS) if space.is_cheap else 1
     while registers < most and 4 * registers * space.lanes <= vector.size:
         registers *= 2
     return ReductionLoops(extents, space.axes.index(vector), min(space.lanes, vector.size), registers, unrolled)
@@ -66,12 +65,8 @@ def check_reduction_loops(instr: Instruction, loops: ReductionLoops) -> None:
     if axis is None:
         require(loops.lanes == loops.registers == 1, f"without a vector_axis, {name} has 1 lane and 1 register")
         return
-    axes = list(range(len(loops.extents)))[0 if _commutes(instr) else -1 :]
+    axes = list(range(len(loops.extents)))[0 if commutes(instr) else -1 :]
     require(axis in axes, f"the vector_axis of {name} must be null or among {axes}")
     require(2 <= loops.lanes <= _MAX_LANES, f"{name} must have from 2 to {_MAX_LANES} lanes")
     require(loops.registers in (1, 2, 4, 8), f"{name} must have 1, 2, 4 or 8 registers")
     require(loops.lanes * loops.registers <= loops.extents[axis], f"{name} has more accumulators than its axis terms")
-
-
-def _commutes(instr: Instruction) -> bool:
-    return isinstance(instr.op, ops.Dot | ops.Convolution) or monoid_of(instr.op.to_apply) is not None

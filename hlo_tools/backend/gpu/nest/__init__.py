@@ -10,20 +10,25 @@ from functools import lru_cache
 
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import GridKernel
+from hlo_tools.backend.gpu.nest.choose_reduction import choose_reduction
 from hlo_tools.backend.gpu.nest.loop_nest import FusionNest, UpdateNest
 from hlo_tools.backend.gpu.nest.maps import MapSchedule, choose_map, emit_map
-from hlo_tools.backend.gpu.nest.reductions import ReductionSchedule, choose_reduction, emit_reduction
+from hlo_tools.backend.gpu.nest.reductions import ReductionSchedule, emit_reduction
 from hlo_tools.backend.gpu.nest.split_reductions import SplitReductionSchedule, choose_split, emit_split
+from hlo_tools.backend.gpu.nest.thin_dots import is_thin
 from hlo_tools.backend.gpu.nest.transposes import TransposeSchedule, choose_transpose, emit_transpose
+from hlo_tools.backend.kernel_shapes import KernelShape
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.ir.graph import Computation, Instruction
 
-UPDATE_KINDS = (MapSchedule, ReductionSchedule, TransposeSchedule)
+_DOT_KINDS = (MapSchedule, ReductionSchedule)
+UPDATE_KINDS = (*_DOT_KINDS, TransposeSchedule)
 NEST_KINDS = (*UPDATE_KINDS, SplitReductionSchedule)
 
 
 def choose_nest(body: Computation, root: Instruction, device: GpuModel) -> Schedule:
-    return choose_split(body) or _choose(_nest_of(body, body.version, None, device))
+    whole = _choose(_nest_of(body, body.version, None, device))
+    return choose_split(body, whole) or whole
 
 
 def emit_nest(kernel: GridKernel, body: Computation, root: Instruction, schedule: Schedule) -> None:
@@ -41,6 +46,18 @@ def emit_update(kernel: GridKernel, body: Computation, hero: Instruction, schedu
     _emit(kernel, _nest_of(body, body.version, hero, kernel.device), schedule)
 
 
+def or_nest_if_thin(gemm: KernelShape[GpuModel, GridKernel]) -> KernelShape[GpuModel, GridKernel]:
+    """A dot can also be a loop nest, and by default is one if its tiles would be mostly padding."""
+
+    def choose(body: Computation, hero: Instruction, device: GpuModel) -> Schedule:
+        return (choose_nest if is_thin(hero) else gemm.choose)(body, hero, device)
+
+    def emit(kernel: GridKernel, body: Computation, hero: Instruction, schedule: Schedule) -> None:
+        (emit_nest if isinstance(schedule, _DOT_KINDS) else gemm.emit)(kernel, body, hero, schedule)
+
+    return KernelShape((*gemm.kinds, *_DOT_KINDS), choose, emit)
+
+
 @lru_cache(maxsize=1)
 def _nest_of(body: Computation, version: int, update: Instruction | None, device: GpuModel) -> FusionNest:
     """A schedule is applied straight after it is chosen, so the two steps share one analysis."""
@@ -49,9 +66,8 @@ def _nest_of(body: Computation, version: int, update: Instruction | None, device
 
 def _choose(nest: FusionNest) -> Schedule:
     if nest.size == 0:
-        return choose_map(1, has_inner_loops=False)
-    cooperative = choose_reduction(nest.space) or choose_transpose(nest)
-    return cooperative or choose_map(nest.size, has_inner_loops=bool(nest.space.trace.outer))
+        return choose_map(nest)
+    return choose_reduction(nest) or choose_transpose(nest) or choose_map(nest)
 
 
 def _emit(kernel: GridKernel, nest: FusionNest, schedule: Schedule) -> None:

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Access, Trace
 from hlo_tools.analysis.affine import Index, Point, Var, flattened, fresh_point, reshaped
 from hlo_tools.analysis.fusions import outputs_of
-from hlo_tools.analysis.index_maps import dims_of, slice_starts
+from hlo_tools.analysis.index_maps import REDUCTIONS, dims_of, reduction_sizes, slice_starts
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace, LoopBody
+from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops
 from hlo_tools.backend.gpu.kernel import GridBuilder
-from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.backend.gpu.nest.unrolling import Stream, loads_of
+from hlo_tools.backend.gpu.transforms.hoist_loads import hoist_loads
+from hlo_tools.backend.gpu.transforms.narrow_indices import narrow_indices
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
+
+
+class NestBuilder(GridBuilder):
+    """These passes suit a nest, which has little live but what it loads, and adds constants to addresses last."""
+
+    def optimize(self, blocks: int) -> None:
+        super().optimize(blocks)
+        hoist_loads(self.current_block)
+        narrow_indices(self, blocks, self.threads)
 
 
 class _Output(NamedTuple):
@@ -63,12 +74,31 @@ class FusionNest:
         offsets = [flattened(output.at, dims) for output, dims in zip(outputs, self._result_dims, strict=True)]
         return LoopBody([(output.instr, output.point) for output in outputs], offsets)
 
-    def store(self, e: Emitter, point: Point) -> None:
-        """All loads come before any store, as a result may share the buffer of an operand."""
-        outputs = self._outputs(point)
-        elements = [e.read(output.instr, output.point) for output in outputs]
-        for result, output, element in zip(e.results(self._body), outputs, elements, strict=True):
-            e.store(result, output.at, element)
+    @cached_property
+    def streams(self) -> list[Stream]:
+        leaves = zip(self.space.stores, self._body.root.shape.arrays(), strict=True)
+        return [*loads_of(self.space.trace), *(Stream(offset, x.type.itemsize, x.size) for offset, x in leaves)]
+
+    def has(self, test: Callable[[Instruction], bool]) -> bool:
+        return any(map(test, self._body))
+
+    def emitter(self, b: GridBuilder, unroll_terms: int = 0) -> Emitter:
+        """One that emits no loop for a reduction of at most so many terms."""
+        e = Emitter(b)
+        for instr in self._body:
+            if isinstance(instr.op, REDUCTIONS) and math.prod(dims := reduction_sizes(instr)) <= unroll_terms:
+                e.reduction_loops[instr] = ReductionLoops(dims, None, 1, 1, unrolled=True)
+        return e
+
+    def store(self, e: Emitter, points: Sequence[Point]) -> None:
+        self.store_each([(e, point) for point in points])
+
+    def store_each(self, places: Sequence[tuple[Emitter, Point]]) -> None:
+        """All loads come first, as a result may share the buffer of an operand. Each result's stores come in a row."""
+        computed = [[(e, x.at, e.read(x.instr, x.point)) for x in self._outputs(point)] for e, point in places]
+        for result, stores in zip(places[0][0].results(self._body), zip(*computed, strict=True), strict=True):
+            for e, at, element in stores:
+                e.store(result, at, element)
 
     def _outputs(self, point: Point) -> list[_Output]:
         points = [reshaped(point, self.dims, dims) for dims in self._result_dims]
@@ -89,10 +119,3 @@ class UpdateNest(FusionNest):
 
     def _outputs(self, point: Point) -> list[_Output]:
         return [_Output(self._update, point, tuple(map(Index.__add__, point, self._starts)))]
-
-
-@contextmanager
-def strided_loop(b: GridBuilder, start: Value, stop: Value, stride: int) -> Iterator[Value]:
-    """The branch keeps idle threads from running hoisted loads, which would race with another thread's store."""
-    with b.when(b.compare("slt", start, stop)), b.loop(start, stop, stride) as number:
-        yield number

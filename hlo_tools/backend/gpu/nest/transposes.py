@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Access
-from hlo_tools.analysis.affine import Point, Var
+from hlo_tools.analysis.affine import Index, Var
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE, Array
 from hlo_tools.backend.gpu.device import WARP
-from hlo_tools.backend.gpu.kernel import BLOCK_SIZE, GridBuilder, GridKernel
-from hlo_tools.backend.gpu.nest.loop_nest import FusionNest
+from hlo_tools.backend.gpu.kernel import BLOCK_SIZE, GridKernel
+from hlo_tools.backend.gpu.nest.chunks import Workers, is_below
+from hlo_tools.backend.gpu.nest.loop_nest import FusionNest, NestBuilder
+from hlo_tools.backend.gpu.nest.unrolling import check_unrolling, code_size, major
 from hlo_tools.backend.gpu.spaces import delinearized
+from hlo_tools.backend.gpu.transforms.vectorize import VECTOR_BYTES
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import Schedule, require, require_range
 from hlo_tools.ir import ops
-from hlo_tools.ir.sizes import ceil_div
+from hlo_tools.ir.sizes import ceil_div, power_below
 
-_TILE = (WARP, WARP + 1)  # the padding puts the elements of a column in different banks
 _MIN_SIDE = 8
 _MIN_ELEMENTS = 2048  # a smaller array stays in the cache, in whatever order it is read
+_LARGE = 2**18  # elements; fewer make too few large tiles
 _SHARED_BYTES = 40 * 1024
+_BANK_BYTES = 4
+_TILE_SIZES = (32, 64)
+_ELEMENTS_PER_THREAD = 8  # of the smaller tile
+_MOST_CODE = 2048
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class TransposeSchedule(Schedule):
     axis: int  # of the iteration space; a tile spans this axis and the last one
     tiles: int  # how many of the transposed reads go through shared memory
     block_size: int
+    tile_size: int = 32
+    vector_size: int = 1  # the adjacent elements of a chunk, in either direction; fewer where an axis is not a multiple
 
 
 def choose_transpose(nest: FusionNest) -> TransposeSchedule | None:
@@ -41,16 +50,29 @@ def choose_transpose(nest: FusionNest) -> TransposeSchedule | None:
     if len(axes) < 2 or nest.space.trace.outer or axes[-1].size < _MIN_SIDE or nest.size < _MIN_ELEMENTS:
         return None
     candidates = [
-        TransposeSchedule(number, _tiles_that_fit(reads), BLOCK_SIZE)
+        _schedule_for(nest, number, reads)
         for number, axis in enumerate(axes[:-1])
         if axis.size >= _MIN_SIDE and (reads := _transposed_reads(nest, number))
     ]
     return max(candidates, key=lambda schedule: schedule.tiles, default=None)
 
 
-def _tiles_that_fit(reads: list[Access]) -> int:
-    widest = max(read.instr.array.type.itemsize for read in reads)
-    return min(len(reads), _SHARED_BYTES // (math.prod(_TILE) * widest))
+def _schedule_for(nest: FusionNest, axis: int, reads: list[Access]) -> TransposeSchedule:
+    """Narrow elements get the larger tile, so that a line of it is still several sectors."""
+    axes, widest = nest.space.axes, max(read.instr.array.type.itemsize for read in reads)
+    is_large = nest.size >= _LARGE and min(axes[axis].size, axes[-1].size) >= _TILE_SIZES[1]
+    side = _TILE_SIZES[is_large and widest < _BANK_BYTES]
+    tiles = min(len(reads), _SHARED_BYTES // (math.prod(_padded(side, widest)) * widest))
+    per_thread = min(
+        _ELEMENTS_PER_THREAD * side // WARP, power_below(int(_MOST_CODE // code_size(nest.space.trace, 0)))
+    )
+    vector = min(per_thread, VECTOR_BYTES // max(x.itemsize for x in major(nest.streams)))
+    return TransposeSchedule(axis, tiles, min(side * side // per_thread, 2 * BLOCK_SIZE), side, vector)
+
+
+def _padded(side: int, itemsize: int) -> tuple[int, int]:
+    """The dimensions of a tile. The padding puts the elements of a column in different banks."""
+    return side, side + ceil_div(_BANK_BYTES, itemsize)
 
 
 def _transposed_reads(nest: FusionNest, axis: int) -> list[Access]:
@@ -66,23 +88,39 @@ def _transposed_reads(nest: FusionNest, axis: int) -> list[Access]:
 
 
 def emit_transpose(kernel: GridKernel, nest: FusionNest, schedule: TransposeSchedule) -> None:
-    reads, b = _tiled_reads(nest, schedule), GridBuilder(kernel, schedule.block_size)
-    variables, point, _ = nest.by_axis
-    across, last = variables[schedule.axis], variables[-1]
-    sides = [WARP if var in (across, last) else 1 for var in variables]
-    counts = [ceil_div(var.size, side) for var, side in zip(variables, sides, strict=True)]
-    origin = {var: n * side for var, n, side in zip(variables, delinearized(b, b.block, counts), sides, strict=True)}
+    reads, b, side = _tiled_reads(nest, schedule), NestBuilder(kernel, schedule.block_size), schedule.tile_size
+    e, sizes, last = Emitter(b), [axis.size for axis in nest.space.axes], len(nest.space.axes) - 1
+    sides = [side if n in (schedule.axis, last) else 1 for n in range(len(sizes))]
+    counts = list(map(ceil_div, sizes, sides))
+    corner = [at * n for at, n in zip(map(e.variable, delinearized(b, b.block, counts), counts), sides, strict=True)]
     types = [read.instr.array.type for read in reads]
-    tiles = [Array(b.shared(math.prod(_TILE) * type.itemsize), type, _TILE) for type in types]
+    shapes = [_padded(side, type.itemsize) for type in types]
+    tiles = [Array(b.shared(math.prod(dims) * x.itemsize), x, dims) for x, dims in zip(types, shapes, strict=True)]
+    loading = _TileWalk(e, nest, corner, side, schedule.vector_size, last, schedule.axis)
+    storing = _TileWalk(e, nest, corner, side, schedule.vector_size, schedule.axis, last)
 
-    with _tile_points(b, origin, last, across) as (e, (row, column)):
+    def load(numbers: list[Index]) -> None:
+        """Beyond the array's edge it repeats the edge: without a branch, all the loads are in flight together."""
+        elements = [x for number in numbers for x in loading.elements(number)]
         for read, tile in zip(reads, tiles, strict=True):
-            e.store(tile, (row, column), e.read(read.instr, read.point))
+            for x, value in [(x, x.emitter.read(read.instr, read.point)) for x in elements]:
+                e.store(tile, (x.line, x.position), value)
+
+    def store(numbers: list[Index]) -> None:
+        elements = [x for number in numbers for x in storing.elements(number)]
+        for read, tile in zip(reads, tiles, strict=True):
+            for x in elements:
+                x.emitter.remember(read.instr, read.point, e.load(tile, (x.position, x.line)))
+        nest.store_each([(x.emitter, nest.by_axis.point) for x in elements])
+
+    def store_inside(numbers: list[Index]) -> None:
+        for number in numbers:
+            with b.when(storing.is_inside(number)):
+                store([number])
+
+    loading.visit(b, load)
     b.barrier()
-    with _tile_points(b, origin, across, last) as (e, (column, row)):
-        for read, tile in zip(reads, tiles, strict=True):
-            e.remember(read.instr, read.point, e.load(tile, (row, column)))
-        nest.store(e, point)
+    storing.visit(b, store_inside if sizes[schedule.axis] % side or sizes[last] % side else store)
     b.launch(math.prod(counts))
 
 
@@ -95,19 +133,53 @@ def _tiled_reads(nest: FusionNest, schedule: TransposeSchedule) -> list[Access]:
     reads = _transposed_reads(nest, schedule.axis)
     require(reads, f"no operand is transposed between axis {schedule.axis} and the last one")
     require_range("tiles", schedule.tiles, 1, len(reads))
+    require(schedule.tile_size in _TILE_SIZES, f"tile_size must be one of {_TILE_SIZES}, but is {schedule.tile_size}")
+    check_unrolling(nest.space.trace, schedule.vector_size, 1, 0)
     return reads[: schedule.tiles]
 
 
-@contextmanager
-def _tile_points(
-    b: GridBuilder, origin: dict[Var, Value], by_warp: Var, by_lane: Var
-) -> Iterator[tuple[Emitter, Point]]:
-    """Visit the part of a tile that lies in the array. The variables get new values, so there is a new emitter."""
-    e, lines = Emitter(b), b.op("smin", by_warp.size - origin[by_warp], WARP)
-    with (
-        b.when(b.compare("slt", origin[by_lane] + b.lane, by_lane.size)),
-        b.loop(b.warp, lines, b.threads // WARP) as line,
-    ):
-        for var, start in origin.items():
-            e.assign(var, start + {by_warp: line, by_lane: b.lane}.get(var, 0))
-        yield e, (e.variable(line, WARP), e.variable(b.lane, WARP))
+class _TileElement(NamedTuple):
+    line: Index
+    position: Index  # in the line
+    emitter: Emitter  # in which the variables of the nest's axes have this element's indices
+
+
+class _TileWalk:
+    """The chunks of a block's tile. Lines follow one another along the axis `down`, and run along the axis `along`."""
+
+    def __init__(
+        self, e: Emitter, nest: FusionNest, corner: list[Index], side: int, vector_size: int, down: int, along: int
+    ) -> None:
+        self._e, self._corner, self._side, self._down, self._along = e, corner, side, down, along
+        self._variables = nest.by_axis.variables
+        self._size = math.gcd(vector_size, self._variables[along].size)
+
+    def visit(self, b: NestBuilder, body: Callable[[list[Index]], None]) -> None:
+        chunks = self._side * self._side // self._size
+        unroll = max(1, min(chunks // b.threads, 2 * _ELEMENTS_PER_THREAD // self._size))
+        Workers(self._e, b.thread, b.threads, unroll).visit(chunks, body)
+
+    def is_inside(self, number: Index) -> Value:
+        _, _, row, chunk = self._place(number)
+        return is_below(self._e, *row) & is_below(self._e, *chunk)
+
+    def elements(self, number: Index) -> list[_TileElement]:
+        """Their indices are clamped to the array."""
+        line, position, row, chunk = self._place(number)
+        indices = dict(zip(self._variables, self._corner, strict=True))
+        indices[self._variables[self._down]], first = self._e.capped(*row), self._e.capped(*chunk) * self._size
+        along = self._variables[self._along]
+        return [_TileElement(line, position + n, self._at(indices | {along: first + n})) for n in range(self._size)]
+
+    def _at(self, indices: dict[Var, Index]) -> Emitter:
+        e = Emitter(self._e.b)
+        for var, index in indices.items():
+            e.assign(var, self._e.value(index))
+        return e
+
+    def _place(self, number: Index) -> tuple[Index, Index, tuple[Index, int], tuple[Index, int]]:
+        """Where the chunk starts in the tile; then its line and its number in the array, each with their count."""
+        per_line, down, along = self._side // self._size, self._down, self._along
+        line, chunk = number // per_line, number % per_line
+        in_line = self._corner[along] // self._size + chunk, self._variables[along].size // self._size
+        return line, chunk * self._size, (self._corner[down] + line, self._variables[down].size), in_line
