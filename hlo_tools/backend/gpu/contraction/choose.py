@@ -13,8 +13,8 @@ from hlo_tools.analysis.affine import Point, Var, flattened
 from hlo_tools.analysis.contractions import Contraction, GemmOperand, Loops, contraction_of, loops_in, trip_count
 from hlo_tools.analysis.fusions import outputs_of
 from hlo_tools.backend.gpu.contraction import operands
-from hlo_tools.backend.gpu.contraction.costs import cycles
-from hlo_tools.backend.gpu.contraction.layouts import shared_bytes, tile_layout
+from hlo_tools.backend.gpu.contraction.costs import Estimator
+from hlo_tools.backend.gpu.contraction.layouts import shared_bytes
 from hlo_tools.backend.gpu.contraction.operands import ACCESS_BYTES, is_aligned_run, point_in_run, run_widths
 from hlo_tools.backend.gpu.contraction.schedule import (
     MAX_UNROLLED_RUNS,
@@ -60,7 +60,8 @@ class Source(NamedTuple):
 
 def choose_gemm(body: Computation, hero: Instruction, device: GpuModel) -> GemmSchedule:
     c, schedules = candidate_schedules(body, hero, device)
-    return min(schedules, key=lambda schedule: cycles(c, schedule, device))
+    lhs, rhs = (sum(_trace(x, x.point)[0].work.values()) for x in (c.lhs, c.rhs))
+    return min(schedules, key=Estimator(c, device, (lhs, rhs)).cycles)
 
 
 def candidate_schedules(
@@ -103,14 +104,12 @@ def _suits(c: Contraction, tiling: GemmTiling) -> bool:
 
 def _with_stages(c: Contraction, schedule: GemmSchedule, device: GpuModel) -> Iterator[GemmSchedule]:
     """Copies through registers are one step ahead, however many stages there are."""
-    tiling, itemsize = schedule.tiling, c.lhs.instr.array.type.itemsize
-    lhs = tile_layout(tiling, tiling.m, itemsize, along_k=schedule.lhs.along_k)
-    rhs = tile_layout(tiling, tiling.n, itemsize, along_k=schedule.rhs.along_k)
+    tiling = schedule.tiling
     choices = _STAGES[tiling.unit] if schedule.lhs.method == schedule.rhs.method == "async" else (2,)
     for stages in sorted({min(x, tiling.steps(c)) for x in choices}):
-        staged = replace(tiling, stages=stages)
-        if shared_bytes(staged, lhs, rhs, c.accumulator.itemsize) <= device.max_shared_bytes:
-            yield replace(schedule, tiling=staged)
+        staged = replace(schedule, tiling=replace(tiling, stages=stages))
+        if shared_bytes(c, staged) <= device.max_shared_bytes:
+            yield staged
 
 
 def _trace(operand: GemmOperand, point: Point) -> tuple[Trace, Access | None]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from hlo_tools.analysis.affine import Index, Point, unflattened
 from hlo_tools.analysis.contractions import Contraction, substituted
-from hlo_tools.backend.emit import arithmetic
+from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow
 from hlo_tools.backend.emit.elements import Element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
@@ -62,7 +62,7 @@ def emit_epilogue(e: Emitter, body: Computation, hero: Instruction, c: Contracti
     results = []
     for point, total in sums:
         batch, m, n = map(loop_values, (c.batch, c.m, c.n), point)
-        _bind(e, hero, arithmetic.convert(e.b, total, c.accumulator, hero.array.type))
+        _bind(e, hero, total)
         stores = output_stores(body, e.results(body), substituted(c.result, batch | m | n), hero.array.dims)
         results.append([(store.to, store.at, e.read(store.instr, store.point)) for store in stores])
     for output in zip(*results, strict=True):
@@ -70,8 +70,11 @@ def emit_epilogue(e: Emitter, body: Computation, hero: Instruction, c: Contracti
             e.store(array, at, element)
 
 
-def _bind(e: Emitter, hero: Instruction, element: Element) -> None:
-    e.bind(hero, lambda _: element)
+def _bind(e: Emitter, hero: Instruction, total: Element) -> None:
+    """A sum of floats is rounded here. If it is a NaN, it has no payload to keep."""
+    type = hero.array.type
+    rounded = (narrow(e.b, type, total[0], any_nan=True),) if type.is_float else total
+    e.bind(hero, lambda _: rounded)
 
 
 def combine_splits(b: GridBuilder, body: Computation, hero: Instruction, c: Contraction, partials: Array) -> None:

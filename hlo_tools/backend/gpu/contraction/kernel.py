@@ -13,7 +13,7 @@ from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.gpu.contraction import multipliers
 from hlo_tools.backend.gpu.contraction.copies import Panel, SharedTile, TileCopier
 from hlo_tools.backend.gpu.contraction.epilogue import Sums, combine_splits, each_run, emit_epilogue
-from hlo_tools.backend.gpu.contraction.layouts import result_pitch, shared_bytes, tile_layout
+from hlo_tools.backend.gpu.contraction.layouts import result_pitch, shared_bytes, tile_layouts
 from hlo_tools.backend.gpu.contraction.operands import gemm_of, loop_values, matrix_element
 from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule, check_gemm, pads_with_minus_zero, result_dims
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
@@ -22,7 +22,6 @@ from hlo_tools.backend.loop_ir.nodes import I32, I64, MatrixElement, Value
 from hlo_tools.ir.graph import Computation, Instruction
 
 _GROUPED_ROWS = 8  # of tiles. Blocks that run together then cover a square, and find more of their operands in L2.
-_OVERLAPPING_STAGES = 4  # with fewer, none can be spared for a multiplication that is still in flight
 
 
 def emit_gemm(kernel: GridKernel, body: Computation, hero: Instruction, schedule: GemmSchedule) -> None:
@@ -53,12 +52,8 @@ class _BlockGemm:
         self.e = e = Emitter(b)
         self.thread, self.type = e.variable(b.thread, b.threads), c.lhs.instr.array.type
         self.split, self.batch, self.first_m, self.first_n = self._own_tile()
-        copies, axes = (schedule.lhs, schedule.rhs), (self.tiling.m, self.tiling.n)
-        self.layouts = lhs, rhs = [
-            tile_layout(self.tiling, axis, self.type.itemsize, along_k=copy.along_k)
-            for axis, copy in zip(axes, copies, strict=True)
-        ]
-        self.memory = b.shared(shared_bytes(self.tiling, lhs, rhs, c.accumulator.itemsize))
+        copies, self.layouts = (schedule.lhs, schedule.rhs), tile_layouts(c, schedule)
+        self.memory = b.shared(shared_bytes(c, schedule))
         sides = zip(self._panels(), self.layouts, copies, strict=True)
         self.copiers = [TileCopier(b, e, self.thread, *side) for side in sides]
         self.has_async_copies = any(copy.method == "async" for copy in copies)
@@ -90,7 +85,7 @@ class _BlockGemm:
         b, tiling, type = self.b, self.tiling, self.c.accumulator
         sums = self._main_loop()
         b.barrier()
-        tile = Array(self.memory, type, (tiling.m.size, result_pitch(tiling, self.layouts[0], type.itemsize)))
+        tile = Array(self.memory, type, (tiling.m.size, result_pitch(self.c, self.schedule)))
         self.multiplier.store(tile, sums)
         b.barrier()
         corner, width = (self.batch, self.first_m, self.first_n), self.schedule.store_width
@@ -104,9 +99,8 @@ class _BlockGemm:
         One barrier a step is enough. After it, this step's tiles are complete, and no thread still reads the stage
         that is filled next.
         """
-        b, e, multiplier, steps, stages = self.b, self.e, self.multiplier, self.steps, self.tiling.stages
-        overlaps = multiplier.is_async and stages >= _OVERLAPPING_STAGES
-        ahead = steps if steps <= stages else stages - 1 - overlaps
+        b, e, multiplier = self.b, self.e, self.multiplier
+        ahead, overlaps = self.tiling.steps_ahead(self.c), self.tiling.overlaps_steps
         with e.loop(ahead) as step:
             self._start_filling(step, step, e.holds([]))()
 
@@ -124,7 +118,7 @@ class _BlockGemm:
             finish_filling()
             return sums
 
-        sums = b.for_loop(0, steps, 1, multiplier.zeros(), one_step)
+        sums = b.for_loop(0, self.steps, 1, multiplier.zeros(), one_step)
         return multiplier.completed(sums) if overlaps else sums
 
     def _start_later_step(self, number: Value, ahead: int) -> Callable[[], None]:

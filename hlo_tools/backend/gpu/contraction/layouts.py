@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hlo_tools.analysis.affine import Index
+from hlo_tools.analysis.contractions import Contraction
 from hlo_tools.backend.emit.fusion.indexing import Indexer
 from hlo_tools.backend.gpu.contraction.operands import ACCESS_BYTES
-from hlo_tools.backend.gpu.contraction.schedule import GemmTiling, TileAxis
+from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule, GemmTiling, TileAxis, TileCopy
 from hlo_tools.backend.loop_ir.nodes import SWIZZLE_BYTES
 from hlo_tools.ir.sizes import round_up
 
@@ -42,22 +43,26 @@ class TileLayout(NamedTuple):
         return line * side + place * lanes + column % lanes
 
 
-def tile_layout(tiling: GemmTiling, axis: TileAxis, itemsize: int, *, along_k: bool) -> TileLayout:
+def tile_layouts(c: Contraction, schedule: GemmSchedule) -> tuple[TileLayout, TileLayout]:
+    tiling, itemsize = schedule.tiling, c.lhs.instr.array.type.itemsize
+    return _layout(tiling, tiling.m, schedule.lhs, itemsize), _layout(tiling, tiling.n, schedule.rhs, itemsize)
+
+
+def _layout(tiling: GemmTiling, axis: TileAxis, copy: TileCopy, itemsize: int) -> TileLayout:
     """Rows that are read side by side are padded to an odd number of 16 bytes, so that each has other banks."""
-    rows, columns = (axis.size, tiling.k) if along_k else (tiling.k, axis.size)
+    rows, columns = (axis.size, tiling.k) if copy.along_k else (tiling.k, axis.size)
     lanes = ACCESS_BYTES // itemsize
-    is_padded = (tiling.unit == "wmma" or (tiling.unit == "fma" and along_k)) and columns > lanes
-    return TileLayout(along_k, rows, columns, itemsize, columns + lanes * is_padded, tiling.unit == "wgmma")
+    is_padded = (tiling.unit == "wmma" or (tiling.unit == "fma" and copy.along_k)) and columns > lanes
+    return TileLayout(copy.along_k, rows, columns, itemsize, columns + lanes * is_padded, tiling.unit == "wgmma")
 
 
-def result_pitch(tiling: GemmTiling, lhs: TileLayout, sum_bytes: int) -> int:
-    """Of the finished tile. Threads that store together have 4 adjacent rows, or with `fma` two rows."""
-    if tiling.unit != "fma":
-        return tiling.n.size + 32 // sum_bytes
-    return tiling.n.size + (64 if lhs.along_k else 16) // sum_bytes
+def result_pitch(c: Contraction, schedule: GemmSchedule) -> int:
+    """Of the finished tile. Threads that store together have 4 adjacent rows; with `fma`, 2 that are 1 or 4 apart."""
+    padding = 32 if schedule.tiling.unit != "fma" else 64 if schedule.lhs.along_k else 16
+    return schedule.tiling.n.size + padding // c.accumulator.itemsize
 
 
-def shared_bytes(tiling: GemmTiling, lhs: TileLayout, rhs: TileLayout, sum_bytes: int) -> int:
+def shared_bytes(c: Contraction, schedule: GemmSchedule) -> int:
     """The finished tile takes the place of the operands' tiles."""
-    result = tiling.m.size * result_pitch(tiling, lhs, sum_bytes) * sum_bytes
-    return max(tiling.stages * (lhs.nbytes + rhs.nbytes), result)
+    result = schedule.tiling.m.size * result_pitch(c, schedule) * c.accumulator.itemsize
+    return max(schedule.tiling.stages * sum(x.nbytes for x in tile_layouts(c, schedule)), result)

@@ -25,7 +25,9 @@ _PER_WORKER: dict[Unit, tuple[tuple[int, int], tuple[int, int]]] = {  # the leas
 _MAX_K = 256
 _MAX_STAGES = 8
 MAX_UNROLLED_RUNS = 64
-_REGISTERS = 2**16  # of a block
+BLOCK_REGISTERS = 2**16
+
+_OVERLAPPING_STAGES = 4  # with fewer, none can be spared for a multiplication that is still in flight
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,15 @@ class GemmTiling:
     def steps(self, c: Contraction) -> int:
         """How many tiles along K each block takes."""
         return ceil_div(self.k_tiles(c), self.split_k)
+
+    @property
+    def overlaps_steps(self) -> bool:
+        """Whether one step's multiplication may go on during the next."""
+        return self.unit == "wgmma" and self.stages >= _OVERLAPPING_STAGES
+
+    def steps_ahead(self, c: Contraction) -> int:
+        """How many steps before its multiplication a stage is filled."""
+        return self.steps(c) if self.steps(c) <= self.stages else self.stages - 1 - self.overlaps_steps
 
     def grid(self, c: Contraction) -> tuple[int, int, int, int]:
         """There is a block for each split, each matrix of the batch, each tile along M and each along N."""
@@ -140,7 +151,7 @@ def _check_tiling(c: Contraction, element: MatrixElement | None, tiling: GemmTil
         require_power_of_two(f"{name}.per_worker", axis.per_worker, most)
     require_range("the number of threads", tiling.block_size, WARP, device.threads_per_block)
     problem = "the sums of a tile must leave half of a block's registers free"  # wgmma cannot spill them
-    require(tiling.m.size * tiling.n.size <= _REGISTERS // 2, problem)
+    require(tiling.m.size * tiling.n.size <= BLOCK_REGISTERS // 2, problem)
     require_range("k", tiling.k, least_k(tiling.unit, element), _MAX_K)
     require_power_of_two("k", tiling.k, _MAX_K)
     require_range("split_k", tiling.split_k, 1, tiling.k_tiles(c))
