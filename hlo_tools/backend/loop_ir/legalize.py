@@ -11,12 +11,15 @@ from operator import attrgetter
 from typing import Any
 
 from hlo_tools.backend.loop_ir.nodes import (
+    I16,
+    I64,
     Assign,
     Binary,
     Block,
     ControlFlow,
     Convert,
     Function,
+    Insert,
     Statement,
     Type,
     Value,
@@ -28,7 +31,7 @@ def legalized(function: Function) -> Function:
     """A new function, unless this one has no 16-bit floats."""
     if not _has_16_bit_floats(function):
         return function
-    legal = _Legalized()
+    legal = _Legalized(function.target.is_gpu)
     parameters, body = legal[function.parameters], legal[function.body]
     buffers = {legal[pointer]: legal[element] for pointer, element in function.buffers.items()}
     for number, value in enumerate(sorted(legal.defined, key=attrgetter("number"))):
@@ -50,7 +53,8 @@ def _has_16_bit_floats(function: Function) -> bool:
 class _Legalized(dict[object, Any]):
     """The legal counterpart of each field of a statement, made on first use. As a dict, it costs no call after that."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_gpu: bool) -> None:
+        self._is_gpu = is_gpu
         self.defined: list[Value] = []  # each has the number of the value that it was made for, until all are known
 
     def __missing__(self, old: object) -> object:
@@ -111,6 +115,10 @@ class _Legalized(dict[object, Any]):
             half = self._temporary(op.x.type, result)
             return [Assign(half, Convert("bitcast", x)), Assign(self[result], Convert("fpext", half))]
         # A bf16 is the high half of the f32 that has its value.
+        if self._is_gpu and x.lanes == 1:  # pairing it with 0 is one instruction, whichever half of a register it is in
+            pair, one = self._temporary(I16.vector(2), result), Value(I64, result.block, -1, 1)
+            zeros = Value(pair.type, result.block, -1, 0)
+            return [Assign(pair, Insert(zeros, x, one)), Assign(self[result], Convert("bitcast", pair))]
         word = result.type.as_integer
         low, high = self._temporary(word, result), self._temporary(word, result)
         return [
