@@ -8,6 +8,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.options import Options
+from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import module_pass
 from hlo_tools.passes.shorthands import parts_of
 
@@ -19,7 +20,7 @@ def expand_c_call_layouts(module: Module, *, targets: str = "", options: Options
     The call keeps its sizes, and its row-major arrays hold the bytes that those layouts would. `targets` lists further
     targets that are such functions, joined by `+`.
     """
-    calls = [x for x in module.instructions() if isinstance(x.op, ops.CustomCall) and _has_static_constraints(x)]
+    calls = [x for x in module.instructions() if isinstance(x.op, ops.CustomCall) and has_static_shapes(x)]
     if not calls:
         return
     from hlo_tools.runtime.host.libraries import c_target_name
@@ -32,15 +33,11 @@ def expand_c_call_layouts(module: Module, *, targets: str = "", options: Options
             _expand(instr.parent, instr, target)
 
 
-def _has_static_constraints(instr: Instruction[ops.CustomCall]) -> bool:
-    constraints = instr.op.operand_layout_constraints
-    return constraints is not None and not any(x.dynamic for x in TupleShape((*constraints, instr.shape)).arrays())
-
-
 def _expand(computation: Computation, instr: Instruction[ops.CustomCall], target: str) -> None:
-    b, constraints = Builder(computation, instr), instr.op.operand_layout_constraints or ()
-    operands = [_stored(b, x, shape) for x, shape in zip(instr.operands, constraints, strict=True)]
-    shape = instr.shape
+    if instr.op.operand_layout_constraints is None:  # then all is row-major already
+        return computation.update(instr, op=instr.op.replace(custom_call_target=target))
+    b, shape = Builder(computation, instr), instr.shape
+    operands = [_stored(b, *pair) for pair in zip(instr.operands, instr.op.operand_layout_constraints, strict=True)]
     old_value = b.emit(ops.Copy(), instr, shape=shape)  # it holds the users while the call changes in place
     computation.replace_uses(instr, old_value)
     op = instr.op.replace(custom_call_target=target, operand_layout_constraints=None)
