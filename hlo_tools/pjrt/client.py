@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from hlo_tools.errors import HloError
 from hlo_tools.pjrt import bytecode, records
@@ -12,6 +12,7 @@ from hlo_tools.pjrt.named_values import named_values, read_named_values
 from hlo_tools.pjrt.native import native, new_reference
 from hlo_tools.pjrt.records import FOREVER, Address, Int, Record, Span, Word
 from hlo_tools.pjrt.settings import Settings
+from hlo_tools.platforms.distributed import MOST_DEVICES
 
 # JAX picks its lowering rules by this name, and allows donation, callbacks and DLPack only for names that it knows.
 PLATFORM_NAME = "cpu"
@@ -41,9 +42,14 @@ class Device:
 
 
 class Client:
-    def __init__(self, settings: Settings, places: Sequence[tuple[int, int]], process: int = 0) -> None:
-        """`places` has the id and the process of each device."""
+    def __init__(self, settings: Settings, own_devices: int, process: int = 0, processes: int = 1) -> None:
         self.settings, self.process = settings, process
+        self.processes = None
+        if processes > 1:
+            from hlo_tools.pjrt.processes import Processes
+
+            self.processes = Processes(process, processes, own_devices)
+        places = self.processes.places if self.processes else [(id, 0) for id in range(own_devices)]
         own = {id: number for number, id in enumerate(id for id, home in places if home == process)}
         self.devices = {id: Device(self, id, home, own.get(id, -1)) for id, home in places}
         self.own_devices = [self.devices[id] for id in own]
@@ -87,10 +93,12 @@ def device_of_memory(address: int) -> Device:
 
 
 def _create(options: Mapping[str, object]) -> Client:
-    count = options.get("cpu_device_count", 1)
-    if not isinstance(count, int) or count < 1:
-        raise HloError(f"cpu_device_count must be a positive integer, not {count!r}")
-    return Client(Settings(), [(id, 0) for id in range(count)])
+    def integer(name: str, least: int) -> int:
+        if not isinstance(value := options.get(name, least), int) or not least <= value <= MOST_DEVICES:
+            raise HloError(f"{name} must be an integer from {least} to {MOST_DEVICES}, not {value!r}")
+        return value
+
+    return Client(Settings(), integer("cpu_device_count", 1), integer("node_id", 0), integer("num_nodes", 1))
 
 
 @entry("Client_Create", options=Span, store=Address * 4, client=Address)

@@ -14,10 +14,11 @@ from hlo_tools.pjrt.executables import LoadedExecutable, executable_at
 from hlo_tools.pjrt.ffi import run_context
 from hlo_tools.pjrt.forms import form_of
 from hlo_tools.pjrt.native import native
-from hlo_tools.pjrt.plans import share_pool
+from hlo_tools.pjrt.plans import executor_of, share_pool
 from hlo_tools.pjrt.records import Record, read_words, words_at
 from hlo_tools.platforms.distributed import Distributed
 from hlo_tools.runtime.device_buffer import DeviceBuffer
+from hlo_tools.runtime.distributed.collectives import reaches_others
 from hlo_tools.runtime.feeds import Feeds, RunContext
 
 
@@ -69,14 +70,18 @@ def _run_on_host(loaded: LoadedExecutable, arguments: Mapping[int, list[Array]],
     compiled, feeds = loaded.compiled, {n: _feeds(context) for n in arguments}
     if not isinstance(compiled, Distributed):
         return [compiled.run(own, feeds=feeds[n]) for n, own in arguments.items()]
-    if compiled.grid.partitions == loaded.partitions:
+    homes = [loaded.client.device(id).process for id in loaded.device_ids]
+    if not loaded.client.processes or len(set(homes)) == 1 or not _exchanges(compiled):
         return compiled.run_local(arguments, feeds=feeds)
-    results: dict[int, list[Array]] = {}
-    for partition in range(loaded.partitions):  # the module was not divided, so each computes all of it
-        own = {n // loaded.partitions: n for n in arguments if n % loaded.partitions == partition}
-        given, queues = ({replica: x[n] for replica, n in own.items()} for x in (arguments, feeds))
-        results |= zip(own.values(), compiled.run_local(given, feeds=queues), strict=True)  # type: ignore[arg-type]
-    return [results[n] for n in arguments]
+    with loaded.client.processes.transport(homes) as transport:
+        return compiled.run_local(arguments, transport, feeds)
+
+
+def _exchanges(compiled: Distributed) -> bool:
+    """Whether its devices may wait for one another. If not, each process can run it when it likes."""
+    if (executor := executor_of(compiled)) is None:
+        return True
+    return any(reaches_others(call.instr.op) for call in executor.program.host_calls)
 
 
 def _run_on_device(

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hlo_tools import formats
+from hlo_tools.analysis.devices import communicates, is_sharded
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import braces
 from hlo_tools.pjrt.bytecode import bytecode_text
 from hlo_tools.pjrt.wire import Message
+from hlo_tools.sharding.sharding import REPLICATED
 
 _BYTECODE_MAGIC = b"ML\xefR"
 _NAME = "<program>"
@@ -63,6 +65,8 @@ class Request:
                 if flags:
                     extras[f"allow_spmd_sharding_propagation_to_{side}"] = braces(str(bool(x)).lower() for x in flags)
             module.extras = tuple(extras.items())
+            if not (is_sharded(module) or communicates(module)):  # then it is partitioned like any other
+                module.entry.root.sharding = REPLICATED
         return module
 
     def _read(self, with_locations: bool) -> Module:

@@ -7,7 +7,7 @@ import os
 from functools import cache
 from typing import Any
 
-from jax._src import xla_bridge
+from jax._src import distributed, xla_bridge
 
 from hlo_tools.formats.flag_text import from_environment
 from hlo_tools.formats.jax_version import require_jax
@@ -29,12 +29,17 @@ def _load() -> None:
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_void_p)
     capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(api_address(), _CAPSULE_NAME, None)
     xla_bridge.xla_client.load_pjrt_plugin_with_c_api(NAME, capsule)
+    xla_bridge.xla_client.initialize_pjrt_plugin(NAME)
 
 
 def _make_client() -> Any:
     _load()
     serve_jax()
-    client = xla_bridge.make_pjrt_c_api_client(NAME, {"cpu_device_count": _device_count()})
+    options, job = {"cpu_device_count": _device_count()}, distributed.global_state
+    if job.client:
+        options |= {"node_id": job.process_id, "num_nodes": job.num_processes}
+    # The processes find one another through MPI. Given JAX's coordinator, jaxlib would go on polling it at exit.
+    client = xla_bridge.xla_client.make_c_api_client(NAME, options, None)
     if "cpu" not in xla_bridge.config.jax_platforms.value.split(","):
         xla_bridge._backends["cpu"] = client  # for `jax.devices("cpu")`, which callbacks use
     return client

@@ -10,6 +10,7 @@ from dataclasses import replace
 from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.formats.flag_text import from_environment
 from hlo_tools.options import Options, flag_name
+from hlo_tools.passes.pipelines import PARTITIONER
 from hlo_tools.pjrt.ffi import serves_jax
 from hlo_tools.platforms import registry
 from hlo_tools.plugins.loading import discover, load_file
@@ -35,6 +36,8 @@ class Settings:
         if self.platform.foreign or not self.platform.compiles:
             hint = "choose cpu, interpreter, cuda, cuda-sim, or the platform of a plug-in"
             raise HloError(f"HLO_TOOLS_PLATFORM cannot be {self.platform.name}", hint=hint)
+        if not self.platform.partitioner:  # a client holds shards, so no platform may compute on whole arrays
+            self.platform = replace(self.platform, partitioner=PARTITIONER, divides=lambda module: True)
         self._options = user_options(self._flags)
         self.device_memory = self.platform.device_memory(self._options)
 

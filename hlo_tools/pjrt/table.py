@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 
 # Importing these registers their entries.
-from hlo_tools.pjrt import execution, reports, serialization, transfers  # noqa: F401
+from hlo_tools.pjrt import execution, reports, serialization, shardings, transfers  # noqa: F401
 from hlo_tools.pjrt.entries import Code, StatusError, dispatch, entry, generated_text, getter
 from hlo_tools.pjrt.native import exported_names, native, new_reference, written_text
 from hlo_tools.pjrt.records import FOREVER, Address, Record
@@ -52,6 +52,7 @@ _SLOTS = """
 _EXTENSIONS = {
     4: "Layouts: Destroy Serialize Default OfBuffer Default OfResults OfParameters",
     5: "FFI: RegisterType AddUserData RegisterHandler",
+    19: "Shardings: OfParameters OfResults",
 }
 
 # Slots that another function fills.

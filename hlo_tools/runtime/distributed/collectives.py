@@ -237,6 +237,12 @@ def is_collect(op: Op) -> bool:
     return isinstance(op, ops.CustomCall) and op.custom_call_target == COLLECT_TARGET
 
 
+def reaches_others(op: Op) -> bool:
+    """Whether it may send to another device, or wait for one."""
+    is_transfer = isinstance(op, ops.Send | ops.Recv) and not op.is_host_transfer
+    return is_transfer or is_collect(op) or type(op) in _COLLECTIVES
+
+
 def mover(instr: Instruction) -> Mover:
     """For one of `MOVING_OPS` or a collect. That of a `-start` gives the result of its `-done`."""
     if is_collect(instr.op):

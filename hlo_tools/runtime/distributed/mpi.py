@@ -52,16 +52,24 @@ class ProcessGroup:
         return None
 
     def leave(self) -> None:
-        """Wait until all tasks have called this. A run that needs a task that has called it is an error."""
+        """Tell the other tasks that this one takes part in no more runs. A run that needs it is then an error."""
+
+    def await_departures(self) -> None:
+        """Wait until all other tasks have left."""
 
     def abort(self, status: int) -> None:
         """End all tasks, if there are others: they would wait for this one for ever."""
 
 
+def is_launched(environment: Mapping[str, str] = os.environ) -> bool:
+    """Whether an MPI launcher has started this process."""
+    return any(name in environment for name in (*_SIZE_VARIABLES, *_RANK_VARIABLES))
+
+
 def join(environment: Mapping[str, str] = os.environ) -> ProcessGroup:
     """The job of this process. MPI is loaded only if a launcher has set its environment variables."""
     announced = next((environment[name] for name in _SIZE_VARIABLES if name in environment), None)
-    if announced == "1" or not (announced or any(name in environment for name in _RANK_VARIABLES)):
+    if announced == "1" or not is_launched(environment):
         return ProcessGroup()
     try:
         job = _MpiProcessGroup()
@@ -152,8 +160,12 @@ class _MpiProcessGroup(ProcessGroup):
         return _MpiTransport(self._channels[tasks], [ranks[task] for task in owners], lambda: self._expect(tasks))
 
     def leave(self) -> None:
-        self._world.send(self.task, (task for task in range(self.tasks) if task != self.task), _FAREWELL)
-        _poll(lambda: self._note_departures() == self.tasks - 1 and self._world.has_sent_all())
+        if self.task not in self._departed:
+            self._departed.add(self.task)
+            self._world.send(self.task, (task for task in range(self.tasks) if task != self.task), _FAREWELL)
+
+    def await_departures(self) -> None:
+        _poll(lambda: self._note_departures() == self.tasks and self._world.has_sent_all())
 
     def abort(self, status: int) -> None:
         time.sleep(_FLUSH_SECONDS)
@@ -168,7 +180,9 @@ class _MpiProcessGroup(ProcessGroup):
     def _expect(self, tasks: Sequence[int]) -> None:
         if self._note_departures() and (gone := self._departed.intersection(tasks)):
             hint = "every process must run each computation that has devices of its own"
-            raise HloError(f"process {min(gone)} has ended, but this computation needs its devices", hint=hint)
+            raise HloError(
+                f"process {min(gone)} has ended or failed, but this computation needs its devices", hint=hint
+            )
 
 
 class _MpiTransport:

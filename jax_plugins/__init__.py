@@ -1,0 +1,45 @@
+"""The namespace in which JAX looks for plugins. It imports this file at once, but the plugins only on first use.
+
+That is too late for `jax.distributed.initialize()`, so the way to find an MPI job is declared here. It comes after
+JAX's own ways, and applies only if JAX_PLATFORMS names `hlo`.
+"""
+
+import os
+import pkgutil
+
+from jax._src import clusters, config
+
+__path__ = pkgutil.extend_path(__path__, __name__)  # the plugins of other packages stay visible
+
+
+class _MpiJob(clusters.ClusterEnv):
+    name = "hlo_tools"
+
+    @classmethod
+    def is_env_present(cls) -> bool:
+        if "hlo" not in (config.jax_platforms.value or "").split(","):
+            return False
+        from hlo_tools.runtime.distributed.mpi import is_launched
+
+        return is_launched()
+
+    @classmethod
+    def get_coordinator_address(cls, timeout_secs: int | None, override_coordinator_port: str | None = None) -> str:
+        from hlo_tools.pjrt.processes import coordinator
+
+        address, is_local = coordinator(override_coordinator_port)
+        if is_local:  # by default it would listen on every interface
+            os.environ.setdefault("JAX_COORDINATOR_BIND_ADDRESS", address)
+        return address
+
+    @classmethod
+    def get_process_count(cls) -> int:
+        from hlo_tools.pjrt.processes import job
+
+        return job().tasks
+
+    @classmethod
+    def get_process_id(cls) -> int:
+        from hlo_tools.pjrt.processes import job
+
+        return job().task
