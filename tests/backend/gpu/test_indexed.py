@@ -46,13 +46,20 @@ def check(text, args, *change):
 def with_more_launches(rng, fusion, schedule):
     """Small arrays would otherwise never need a second launch."""
     match schedule:
-        case SortSchedule():
-            return replace(schedule, threads_per_tile=min(schedule.threads_per_tile, pick(rng, [4, 32, 512])))
-        case ScatterSchedule(method="search") if rng.integers(3):
-            return replace(schedule, method="sort", sort=SortSchedule(5, pick(rng, [4, 32]), 1, 256))
+        case SortSchedule(searched=0):
+            threads = min(schedule.threads_per_tile, pick(rng, [4, 32, 512]))
+            return replace(schedule, threads_per_tile=threads, network=schedule.network and bool(rng.integers(4)))
+        case ScatterSchedule(method="search") if rng.integers(4):
+            if rng.integers(2):
+                return replace(schedule, method="partition", prefetch=pick(rng, [1, 3]), partitions=pick(rng, [1, 4]))
+            sort = SortSchedule(4, pick(rng, [4, 32]), 1, 256, network=bool(rng.integers(2)))
+            return replace(schedule, method="sort", sort=sort, prefetch=pick(rng, [1, 3]))
         case ScanSchedule():
             hero = hero_of(fusion.op.calls)
-            iterations = ceil_div(hero.array.dims[scan_of(hero).dimension] * schedule.columns_per_warp, WARP)
+            run, warps = pick(rng, [1, 2, 4]), pick(rng, [1, 1, 2])
+            schedule = replace(schedule, block_size=64, run_length=run, warps_per_column=warps)
+            length = hero.array.dims[scan_of(hero).dimension]
+            iterations = ceil_div(length * schedule.columns_per_warp, WARP * run * warps)
             splits = iterations // pick(rng, [1, 2, 3])
             return replace(schedule, splits=(splits,)) if splits > 1 else schedule
     return schedule

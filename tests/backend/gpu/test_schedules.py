@@ -65,7 +65,7 @@ OTHER_KINDS = [
     SortSchedule(2, 4, 2, 32),
 ]
 NUMBERS = [-1, 0, 1, 1, 2, 2, 3, 4, 7, 8, 16, 32, 64, 96, 128, 1024, 2048, 2**70]
-WORDS = [("row", "column"), ("atomic", "search", "sort"), ("fma", "wmma", "wgmma")]
+WORDS = [("row", "column"), ("atomic", "search", "partition", "sort"), ("fma", "wmma", "wgmma")]
 WORDS += [("async", "prefetch", "loop")]
 
 

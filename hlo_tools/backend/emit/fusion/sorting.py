@@ -33,6 +33,11 @@ class SortRows:
     def read(self, e: Emitter, number: int, row: Point, position: Index) -> Element:
         return e.read(self.hero.operands[number], with_index(row, self.along, position))
 
+    def elements(self, e: Emitter, row: Point, source: Value) -> list[Element]:
+        """What each result takes from a position."""
+        origin = e.variable(source, self.length)
+        return [self.read(e, number, row, origin) for number in range(len(self.hero.operands))]
+
     def move(self, e: Emitter, row: Point, source: Value, target: Value) -> None:
         """Copy the element of each operand at one position to another position of its result."""
         origin, place = e.variable(source, self.length), e.variable(target, self.length)
@@ -51,6 +56,9 @@ class TopKRows(SortRows):
     def key(self, e: Emitter, row: Point, position: Index) -> Value:
         (x,) = self.read(e, 0, row, position)
         return integer_key(e.b, self.hero.operands[0].array.type, x, descending=self.hero.op.largest)
+
+    def elements(self, e: Emitter, row: Point, source: Value) -> list[Element]:
+        return [*super().elements(e, row, source), (e.b.cast("trunc", source, I32),)]
 
     def move(self, e: Emitter, row: Point, source: Value, target: Value) -> None:
         """The second result takes the position itself."""

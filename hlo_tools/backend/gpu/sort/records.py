@@ -23,10 +23,6 @@ def type_below(count: int) -> Type:
     return I32 if count <= MAX_LENGTH else I64
 
 
-def position_in(b: LoopBuilder, record: Record) -> Value:
-    return b.resize(record[-1], I64, signed=False)
-
-
 class RecordOrder(ABC):
     """How to sort rows of `length` elements, of which there is one at each point of `dims`."""
 
@@ -36,8 +32,17 @@ class RecordOrder(ABC):
         self.dims, self.length, self.types = dims, length, [*types, type_below(length)]
 
     def record(self, e: Emitter, row: Point, position: Value) -> Record:
-        keys = self._keys(e, row, e.variable(position, self.length))
-        return [*keys, e.b.resize(position, self.types[-1], signed=False)]
+        return self.record_at(e, row, e.variable(position, self.length))
+
+    def record_at(self, e: Emitter, row: Point, position: Index) -> Record:
+        return [*self._keys(e, row, position), e.b.resize(e.value(position), self.types[-1], signed=False)]
+
+    def position(self, b: LoopBuilder, record: Record) -> Value:
+        return b.resize(record[-1], I64, signed=False)
+
+    def packed(self) -> PackedKeys | None:
+        """The same order on records of one integer, if they fit."""
+        return None
 
     @abstractmethod
     def precedes(self, e: Emitter, x: Record, y: Record) -> Value: ...
@@ -53,7 +58,14 @@ class ByKeys(RecordOrder):
 
     def __init__(self, dims: Sequence[int], length: int, keys: Sequence[tuple[KeyReader, Type]]) -> None:
         super().__init__(dims, length, [type for _, type in keys])
-        self._readers = [reader for reader, _ in keys]
+        self.readers = [reader for reader, _ in keys]
+
+    def packed(self) -> PackedKeys | None:
+        bits = sum(type.bits for type in self.types[:-1]) + self.length.bit_length()
+        return PackedKeys(self, I32 if bits <= I32.bits else I64) if bits <= I64.bits else None
+
+    def first_key(self, b: LoopBuilder, record: Record) -> Value:
+        return record[0]
 
     def precedes(self, e: Emitter, x: Record, y: Record) -> Value:
         *others, last = zip(x[:-1], y[:-1], strict=True)
@@ -63,7 +75,38 @@ class ByKeys(RecordOrder):
         return result
 
     def _keys(self, e: Emitter, row: Point, position: Index) -> list[Value]:
-        return [read(e, row, position) for read in self._readers]
+        return [read(e, row, position) for read in self.readers]
+
+
+class PackedKeys(ByKeys):
+    """A record is one integer: the keys in its high bits, and the position in the rest.
+
+    All records of a row differ, so even a sorting network is stable. No position has all its bits set.
+    """
+
+    def __init__(self, order: ByKeys, type: Type) -> None:
+        self._key_types = order.types[:-1]
+        super().__init__(order.dims, order.length, list(zip(order.readers, self._key_types, strict=True)))
+        self.types, self.key_bits = [type], sum(key.bits for key in self._key_types)
+
+    def record_at(self, e: Emitter, row: Point, position: Index) -> Record:
+        b, (type,) = e.b, self.types
+        word, shift = b.resize(e.value(position), type, signed=False), type.bits
+        for number, key in enumerate(self._keys(e, row, position)):
+            shift -= key.type.bits
+            # Only the first key's sign is the word's. The others are compared as unsigned, so theirs are flipped.
+            word |= b.resize(key ^ 1 << key.type.bits - 1 if number else key, type, signed=False) << shift
+        return [word]
+
+    def position(self, b: LoopBuilder, record: Record) -> Value:
+        return b.resize(record[0] & (1 << self.length.bit_length()) - 1, I64, signed=False)
+
+    def first_key(self, b: LoopBuilder, record: Record) -> Value:
+        key = self._key_types[0]
+        return b.resize(b.op("lshr", record[0], self.types[0].bits - key.bits), key, signed=False)
+
+    def precedes(self, e: Emitter, x: Record, y: Record) -> Value:
+        return e.b.compare("slt", x[0], y[0])
 
 
 class ByComparator(RecordOrder):
