@@ -11,12 +11,12 @@ from hlo_tools.analysis.fusions import hero_of
 from hlo_tools.analysis.scans import scan_of
 from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.gpu.scan import ScanSchedule
-from hlo_tools.backend.gpu.scatter import ScatterSchedule
+from hlo_tools.backend.gpu.scatter import ScatterSchedule, partitions
 from hlo_tools.backend.gpu.sort import SortSchedule
 from hlo_tools.ir import ops
 from hlo_tools.ir.sizes import ceil_div
 from tests.backend.backends import grid_kernel_for
-from tests.backend.gpu.cases import windows_module
+from tests.backend.gpu.cases import pooling_gradient, windows_module
 from tests.backend.gpu.simulation import simulate_changed
 from tests.backend.indexed_cases import awkward_values, pick, seeds, small_values
 from tests.backend.scan_cases import COMPOSE, random_scan, scan_module
@@ -96,6 +96,32 @@ def test_top_k_of_several_tiles(k):
     check(top_k_module("f32", [2, 5300], k, True), [awkward_values(np.random.default_rng(5), "f32", [2, 5300])])
 
 
+@pytest.mark.parametrize(("type", "dims", "k"), [("bf16", [5, 1001], 5), ("s32", [1, 66000], 9), ("u8", [3, 256], 8)])
+def test_top_k_among_the_best_threads(type, dims, k):
+    """With many ties, and with a row whose first elements all belong to one thread."""
+    x = small_values(np.random.default_rng(5), type, dims)
+    x[0, :4] = 100
+
+    def searching(fusion, schedule):
+        assert schedule.searched
+        return schedule
+
+    check(top_k_module(type, dims, k, True), [x], searching)
+
+
+@pytest.mark.parametrize("method", ["partition", "sort"])
+def test_a_scatter_whose_updates_crowd_one_target(method, monkeypatch):
+    """The list of a partition overflows, and most segments are longer than what is prefetched."""
+    monkeypatch.setattr(partitions, "LIST_BYTES", 256)
+    rng, count = np.random.default_rng(8), 400
+    x, updates = (rng.standard_normal(dims, np.float32) for dims in ([9, 4], [count, 2, 4]))
+    indices = np.where(rng.random(count) < 0.7, 3, rng.integers(-1, 10, count)).astype(np.int32)
+    sort = SortSchedule(4, 32, 1, 256, network=True) if method == "sort" else None
+    schedule = ScatterSchedule(method, 64, sort, width=2, prefetch=4, partitions=4, column_splits=2)
+    text = windows_module("f32", "add", count).replace(",3]", ",4]")
+    check(text, [x, indices, updates], lambda *_: schedule)
+
+
 @pytest.mark.parametrize(
     ("type", "opcode", "count"),
     [
@@ -116,10 +142,25 @@ def test_updates_that_collide_are_applied_in_order(type, opcode, count):
     check(windows_module(type, opcode, count), [x, rng.integers(-1, 10, count, np.int32), updates])
 
 
+@pytest.mark.parametrize(("size", "reselects"), [(2, True), (3, False)])
+def test_select_and_scatter_in_vectors(size, reselects):
+    rng, (text, places) = (
+        np.random.default_rng(9),
+        pooling_gradient("f32", [9, 8], [(size, 2, 1, 0, 1, 1), (1, 1, 0, 0, 1, 1)]),
+    )
+
+    def widened(fusion, schedule):
+        assert schedule.reselects == reselects
+        return replace(schedule, width=4)
+
+    check(text, [small_values(rng, "f32", dims) for dims in ([9, 8], places, [])], widened)
+
+
 @pytest.mark.parametrize(("dims", "along", "is_reverse"), [([2100], 0, False), ([2, 600, 3], 1, True)])
 def test_a_split_scan_keeps_the_order_of_its_terms(dims, along, is_reverse):
     values = np.random.default_rng(7).integers(2**32, size=dims, dtype=np.uint32)
-    check(scan_module("u32", dims, along, is_reverse, COMPOSE, "196613"), [values])
+    split = {"block_size": 64, "splits": (5,), "padding_splits": (3,), "run_length": 2, "warps_per_column": 2}
+    check(scan_module("u32", dims, along, is_reverse, COMPOSE, "196613"), [values], lambda _, x: replace(x, **split))
 
 
 @needs_ptxas
