@@ -117,7 +117,7 @@ def _gather(
 
         def visit(step: Value, parts: Sequence[Value]) -> list[Value]:
             """It has no branch, so that the loads for adjacent points become vectors."""
-            moves, found = unflattened(e.variable(step, math.prod(counts)), counts), []
+            moves, found = unflattened(e.variable(step, math.prod(counts)), counts), list[Value]()
             for point, first, total in zip(points, firsts, regroup(parts, totals), strict=True):
                 at = tuple(map(Index.__add__, first, moves))
                 is_selected = b.compare("eq", selection(e, at), e.value(flattened(point, result.dims)))
