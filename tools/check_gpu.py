@@ -1,7 +1,7 @@
 """Checks the cuda platform on a real GPU, with no network, and writes one report.
 
-It runs the corpora, and then times the benchmarks beside XLA:GPU, if JAX has a GPU. The report is rewritten after each
-result, so a run that is cut short loses nothing. It exits with 1 if a check fails or is not reached.
+It runs the corpora and every elementwise operation, and then times the benchmarks beside XLA:GPU, if JAX has a GPU. The
+report is rewritten after each result, so a run that is cut short loses nothing. It exits with 1 if a check fails.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ from hlo_tools.ir import ops  # noqa: E402
 from hlo_tools.ir.types import BF16  # noqa: E402
 
 _CORPORA = ("programs", "reports", "gpu", "sharded", "ops", "xla")
-_CORPUS_SHARE = 0.4  # of the time
+_CORPUS_SHARE, _ELEMENTWISE_SHARE = 0.35, 0.15  # of the time
+_GRACE_SECONDS = 10  # for a script that keeps to a time limit by itself
 _CASES_PER_CORE_SECOND = 2  # a low estimate, from which the sample's size follows
 _LIMITS = {"memory-bound": 1.1, "bf16 dot": 1.5}  # times XLA:GPU's time
 _MACHINE_BALANCE = 10  # operations for each byte; the scalar units of a recent GPU do at least this many
@@ -124,6 +125,16 @@ def check_corpora(report: Report, shared: Path, jobs: int, every: int | None, de
         report.add(section, line)
     if outcome.status != 0:
         report.add(section, f"FAILS ({outcome.reason})", passed=False)
+
+
+def check_elementwise(report: Report, jobs: int, seconds: float) -> None:
+    """As with the corpora, a machine with few cores takes a sample, which is no failure."""
+    arguments = [TOOLS / "check_elementwise.py", f"--jobs={jobs}", f"--seconds={seconds}"]
+    outcome = run_script(arguments, time.monotonic() + seconds + _GRACE_SECONDS)
+    for line in outcome.output.splitlines():
+        report.add("Elementwise operations", line)
+    if not re.search(r"^[1-9]\d* results checked, 0 failures", outcome.output, re.MULTILINE):
+        report.add("Elementwise operations", f"FAILS ({outcome.reason})", passed=False)
 
 
 def kind_of(module: hlo_tools.Module) -> str:
@@ -220,7 +231,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16))
     parser.add_argument("--every", type=int, help="take every Nth case; by default, as many as there is time for")
     parser.add_argument("--only", default="", help="a regular expression that a benchmark's name must contain")
-    parser.add_argument("--skip", action="append", choices=("corpora", "benchmarks"), default=[])
+    parser.add_argument("--skip", action="append", choices=("corpora", "elementwise", "benchmarks"), default=[])
     options = parser.parse_args()
     if not (options.shared / "bench").is_dir():
         parser.error(f"{options.shared} has no folder bench; say where it is with --shared")
@@ -237,6 +248,8 @@ def main() -> int:
         return 2
     if "corpora" not in options.skip:
         check_corpora(report, options.shared, options.jobs, options.every, start + _CORPUS_SHARE * seconds)
+    if "elementwise" not in options.skip:
+        check_elementwise(report, options.jobs, _ELEMENTWISE_SHARE * seconds)
     if "benchmarks" not in options.skip:
         modules = [x for x in (options.shared / "bench").rglob("*.hlo") if re.search(options.only, x.name)]
         time_benchmarks(report, modules, options.jobs, start + seconds)
