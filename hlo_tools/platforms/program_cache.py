@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from hlo_tools import _sources
+from hlo_tools.analysis.annotations import target as call_target
 from hlo_tools.backend.llvm import cache as disk
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.ir.attribute_text import shape_text
@@ -22,6 +23,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.printer import header_text
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.options import Options
+from hlo_tools.passes.foreign_partitioners import FOREIGN_PARTITIONERS
 from hlo_tools.platforms.callbacks import users_line
 from hlo_tools.runtime.cpu.linker import NativeCode
 from hlo_tools.runtime.cpu.serialization import program_bytes, read_program
@@ -36,7 +38,7 @@ _MAX_BYTES = 1 << 29
 def cached_program(module: Module, options: Options, build: Callable[[], Program[NativeCode]]) -> Program[NativeCode]:
     """The program of a module as it was read: from the cache, or else built and put there."""
     folder = disk.folder()
-    if folder is None or not module.entry.has_root or not _sources.digest():
+    if folder is None or not module.entry.has_root or not _sources.digest() or _asks_its_owner(module):
         return build()
     key = _key(module, options)
     path = folder / "programs" / key.hex()
@@ -61,6 +63,11 @@ def compiler_identity(options: Options) -> str:
     # A plug-in's target is called, where a library call of the same name would have been expanded.
     targets = sorted((name, type(x).__name__) for name, x in FOREIGN_TARGETS.items())  # C sees layouts, Python not
     return repr((compiler, options, targets))
+
+
+def _asks_its_owner(module: Module) -> bool:
+    """Then compiling calls a Python function, which no key can stand for."""
+    return module.num_partitions > 1 and any(call_target(x) in FOREIGN_PARTITIONERS for x in module.instructions())
 
 
 def _key(module: Module, options: Options) -> bytes:

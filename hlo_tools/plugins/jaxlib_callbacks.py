@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,11 +32,21 @@ class JaxCallbacks:
     def _call(self, index: int, arguments: Sequence[object]) -> Sequence[object]:
         if index >= len(self._functions):
             raise HloError(f"the program calls Python callback {index}, but JAX has given {len(self._functions)}")
-        try:
+        with reporting("callback"):
             return tuple(self._functions[index](*arguments))
-        except Exception as error:  # PJRT carries only the text
-            lines = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-            raise CallbackError(f"error calling callback: {''.join(lines).rstrip()}") from error
+
+
+@contextmanager
+def reporting(what: str) -> Iterator[None]:
+    """The message has the traceback, since PJRT carries nothing else."""
+    try:
+        yield
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        raise CallbackError(f"error calling {what}: {text}") from error
 
 
 class _ExecutionContext:

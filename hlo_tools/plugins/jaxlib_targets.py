@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import threading
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any
 
 from jaxlib import _jax, xla_client
 
+from hlo_tools.passes.foreign_partitioners import FOREIGN_PARTITIONERS
 from hlo_tools.runtime.host import libraries
 from hlo_tools.runtime.host.c_calls import CTarget
 
@@ -34,11 +36,17 @@ def watch() -> None:
             return
         for target, function in _jax.custom_call_targets(_HOST).items():
             _add(target, function, is_typed=isinstance(function, dict))
+        FOREIGN_PARTITIONERS["InspectSharding"] = lambda *given: _partitioners().inspect_sharding(*given)
+        FOREIGN_PARTITIONERS["CustomSPMDPartitioning"] = lambda *given: _partitioners().partition(*given)
         # jaxlib keeps the first handler that it is given, and passes it the registrations that it has held back.
         _jaxlib._custom_type_id_handler.pop(_HOST, None)
         _jaxlib._custom_callback_handler.pop(_HOST, None)
         _jaxlib.register_custom_type_handler("cpu", _register_type)
         _jaxlib.register_custom_call_handler("cpu", _register_target)
+
+
+def _partitioners() -> Any:
+    return importlib.import_module("hlo_tools.plugins.jaxlib_partitioners")
 
 
 def _register_target(target: str | bytes, function: Any, platform: str, api_version: int = 0, traits: int = 0) -> None:

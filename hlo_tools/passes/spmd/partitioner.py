@@ -33,6 +33,7 @@ from hlo_tools.passes.spmd import (  # noqa: F401  (each adds its rules to the t
     top_k,
     windows,
 )
+from hlo_tools.passes.spmd.callbacks import by_callback
 from hlo_tools.passes.spmd.fallback import compute_whole, remarks
 from hlo_tools.passes.spmd.resharding import reshard
 from hlo_tools.passes.spmd.rules import RULES, by_factors, emit_like
@@ -51,7 +52,11 @@ def partition(module: Module, *, options: Options) -> None:
     if module.num_partitions == 1 or is_partitioned(module, options):
         return
     import_shardy(module)
-    entry, context, signature = module.entry, PartitionContext(module), module.entry_layout or module.entry.signature
+    entry, context, signature = (
+        module.entry,
+        PartitionContext(module, options.in_jax),
+        module.entry_layout or module.entry.signature,
+    )
     parameters = [stated_tilings(x, context.devices) for x in entry.parameters]
     result = stated_tilings(entry.root, context.devices)
     _flatten(module)
@@ -192,6 +197,8 @@ class _Partitioner:
         return [_within(tiling, manual) for tiling in stated_tilings(instr, self.b.devices)]
 
     def _compute(self, instr: Instruction, operands: list[Value], wanted: list[Tiling]) -> Value:
+        if (results := by_callback(self.b, instr, operands, wanted)) is not None:
+            return results
         shapes = [*(x.shape for x in instr.operands), *leaves_of(instr.shape)]
         has_effect = instr.op.has_side_effect and target(instr) not in ELEMENTWISE_TARGETS
         if has_effect or not wanted or not all(map(_is_static_array, shapes)) or isinstance(instr.op, ops.Constant):

@@ -67,8 +67,8 @@ def local_shape(shape: Shape, tilings: Iterable[Tiling]) -> Shape:
 class PartitionContext:
     """What the partitioning of all computations in a module shares."""
 
-    def __init__(self, module: Module) -> None:
-        self.devices, self.replicas = module.num_partitions, module.replica_count
+    def __init__(self, module: Module, in_jax: bool = False) -> None:
+        self.devices, self.replicas, self.in_jax = module.num_partitions, module.replica_count, in_jax
         taken = (getattr(instr.op, "channel_id", None) or 0 for instr in module.instructions())
         self.channels = itertools.count(max(taken) + 1)
         self.fallbacks: list[Instruction] = []  # computed whole along a dimension that was split
