@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import re
+from functools import cache
 
 from hlo_tools.errors import HloError
 
@@ -31,6 +32,7 @@ def has_jaxlib(oldest: str) -> bool:
     return version is not None and _release(version) >= _release(oldest)
 
 
+@cache
 def _installed_version(package: str) -> str | None:
     from importlib import metadata
 

@@ -76,6 +76,7 @@ class _Native:
 
     def load(self, text: str) -> None:
         text = "\n".join(_plain_lines(text.replace("FORM_SLOTS", str(records.FORM_SLOTS))))
+        text = text.replace(") nounwind {", ") nounwind noinline optnone {")  # LLVM then takes a fifth of the time
         python = {x: ctypes.cast(ctypes.pythonapi[x], ctypes.c_void_p).value for x in _PYTHON_FUNCTION.findall(text)}
         self._library = Library([object_code(text, host_target())], [*exported_names(text), "globals"], python)
         for name, signature in _SIGNATURES.items():

@@ -9,10 +9,8 @@ from typing import Any
 
 from jax._src import distributed, xla_bridge
 
-from hlo_tools.formats.flag_text import from_environment
 from hlo_tools.formats.jax_version import require_jax
-from hlo_tools.pjrt.ffi import serve_jax
-from hlo_tools.pjrt.table import api_address
+from hlo_tools.pjrt.startup import start
 
 NAME = "hlo"
 _CAPSULE_NAME = b"pjrt_c_api"  # a capsule points to its name, so this must stay
@@ -27,13 +25,15 @@ def register() -> None:
 def _load() -> None:
     require_jax("JAX_PLATFORMS=hlo")
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_void_p)
-    capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(api_address(), _CAPSULE_NAME, None)
+    capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(start(), _CAPSULE_NAME, None)
     xla_bridge.xla_client.load_pjrt_plugin_with_c_api(NAME, capsule)
     xla_bridge.xla_client.initialize_pjrt_plugin(NAME)
 
 
 def _make_client() -> Any:
     _load()
+    from hlo_tools.pjrt.ffi import serve_jax
+
     serve_jax()
     options, job = {"cpu_device_count": _device_count()}, distributed.global_state
     if job.client:
@@ -46,6 +46,8 @@ def _make_client() -> Any:
 
 
 def _device_count() -> int:
+    from hlo_tools.formats.flag_text import from_environment
+
     if (count := xla_bridge.num_cpu_devices.value) >= 0:
         return int(count)
     return int(from_environment(os.environ.get("XLA_FLAGS", "")).get("xla_force_host_platform_device_count", 1))

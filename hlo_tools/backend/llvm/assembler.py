@@ -56,7 +56,7 @@ class NativeAssembler:
 
     def finish(self) -> NativeCode:
         self._flush()
-        target, runtime = self._target, _runtime_object()
+        target, runtime = self._target, runtime_object()
         _routine_objects.update({(target, name): code.result() for name, code in self._routines.items() if code})
         routines = {name: _routine_objects[target, name] for name in self._routines}
         return NativeCode(toolchain(target), self._names, [code.result() for code in self._objects], routines, runtime)
@@ -73,6 +73,6 @@ class NativeAssembler:
 
 
 @cache
-def _runtime_object() -> bytes:
+def runtime_object() -> bytes:
     target = host_target()
     return object_code(native.source(target.triple), target)

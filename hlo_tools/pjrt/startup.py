@@ -1,0 +1,38 @@
+"""Starting the plugin on two threads: LLVM compiles the native entries while Python loads the compiler."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from hlo_tools.backend.gc_tuning import tuned_for_compiling
+
+_SMALLEST_PROGRAM = """module {
+  func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
+    %y = stablehlo.negate %x : tensor<2xf32>
+    return %y : tensor<2xf32>
+  }
+}"""
+
+
+def start() -> int:
+    """The address of the PJRT_Api."""
+    with tuned_for_compiling(), ThreadPoolExecutor(1, "llvm") as helper:
+        from hlo_tools.backend.llvm.assembler import runtime_object
+        from hlo_tools.pjrt.table import api_address
+
+        if os.environ.get("HLO_TOOLS_PLATFORM", "") not in ("", "cpu"):
+            return api_address()
+        helper.submit(runtime_object)
+        address = helper.submit(api_address)
+        _load_compiler()
+        return address.result()
+
+
+def _load_compiler() -> None:
+    """A compilation imports just what compilations need: with the program in the disk cache, that is very little."""
+    from hlo_tools.formats.stablehlo import parse_modules
+    from hlo_tools.options import Options
+    from hlo_tools.platforms.cpu import PLATFORM
+
+    PLATFORM.build(next(parse_modules(_SMALLEST_PROGRAM, "<start>")), Options())
