@@ -59,6 +59,8 @@ def compile_module(
         code=code,
         steps=table.steps,
         table=table.slots,
+        slot_bytes=table.slot_bytes,
+        written_slots=table.written_slots,
         host_calls=table.host_calls,
         constants=table.constants,
         argument_bytes=[buffer.nbytes for buffer in buffers.arguments],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -43,6 +43,7 @@ class MergedLaunch(NamedTuple):
     unit: Unit
     members: Sequence[Instruction]
     buffers: Sequence[Buffer]  # what its function takes
+    written: Collection[Buffer]  # it only reads the others
     may_pause: bool  # it is a loop that may return before it has ended, and is then launched again
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from hlo_tools.analysis.liveness import Liveness
+from hlo_tools.analysis.trip_counts import trip_count
 from hlo_tools.backend.buffers.assignment import Buffer, BufferAssignment, BufferKind
 from hlo_tools.backend.emit.kernel import NamedKernel
 from hlo_tools.backend.interface import MergedLaunch
@@ -18,6 +19,7 @@ from hlo_tools.ir.types import PRED
 from hlo_tools.runtime.program import COPY, FINISHED, LAP, Action, HostCall, Slot, Space, Step
 
 _COPY_TASK_BYTES = 1 << 18
+_MOST_TRIPS = 1 << 62  # a step's fields are signed words
 _SPACES = {BufferKind.TEMPORARY: Space.ARENA, BufferKind.ARGUMENT: Space.ARGUMENT, BufferKind.RESULT: Space.RESULT}
 
 
@@ -36,13 +38,15 @@ class StepTable:
     ) -> None:
         self.steps: list[Step] = []
         self.slots: list[Slot] = []
+        self.slot_bytes: list[int] = []
+        self.written_slots: list[int] = []
         self.host_calls: list[HostCall] = []
         self.timed: list[str] = []
         self._buffers, self._kernels, self._tight_loops, self._profiled = buffers, kernels, tight_loops, profiled
         self._merged = {member: launch for launch in merged for member in launch.members}
         self._constants: dict[Buffer, int] = {}
         self._nanoseconds = 0  # a rough time for all the steps so far
-        self._lap(None)
+        self._lap()
         # Each generator adds the steps of a computation, and yields a callee where its steps belong.
         stack = [self._computation(entry)]
         while stack:
@@ -63,7 +67,7 @@ class StepTable:
             elif instr in self._merged:
                 self._merged_launch(instr, self._merged[instr])
             elif isinstance(instr.op, ops.While):
-                yield from self._loop(instr.op)
+                yield from self._loop(instr)
             elif isinstance(instr.op, ops.Conditional):
                 yield from self._conditional(instr, self._buffers.of(live.held[instr.operands[0]]))
             elif isinstance(instr.op, ops.Bitcast):
@@ -79,46 +83,52 @@ class StepTable:
         self._nanoseconds += 8 + sum(buffer.nbytes for buffer in (*inputs, *outputs)) // 16
         if isinstance(instr.op, ops.Fusion):
             slot = self._slots([*inputs, *outputs, self._buffers.workspaces.get(instr, 0)])
+            self.written_slots += range(slot + len(inputs), len(self.slots))
             for name, phase in self._kernels[instr].phases:
                 self._launch(slot, name, phase.tasks)
         elif isinstance(instr.op, ops.Copy):
             for source, to in zip(inputs, outputs, strict=True):
                 if source is not to:
-                    self._launch(
-                        self._slots([source, to, to.nbytes, _COPY_TASK_BYTES]),
-                        COPY,
-                        ceil_div(to.nbytes, _COPY_TASK_BYTES),
-                    )
+                    slot = self._slots([source, to, to.nbytes, _COPY_TASK_BYTES])
+                    self.written_slots.append(slot + 1)
+                    self._launch(slot, COPY, ceil_div(to.nbytes, _COPY_TASK_BYTES))
         else:
             self.host_calls.append(HostCall(instr, self._slots([*inputs, *outputs])))
             self._add(Action.RETURN, target=len(self.host_calls))
 
-    def _lap(self, instr: Instruction | None) -> None:
-        """Charge the time since the last lap to the instruction, or to nothing."""
+    def _lap(self, *instrs: Instruction) -> None:
+        """Charge the time since the last lap to the instructions of one launch, or to nothing."""
         if self._profiled:
-            self.timed += [instr.name] if instr else []
+            self.timed += [" ".join(instr.name for instr in instrs)] if instrs else []
             self._add(Action.CALL, len(self.slots), LAP)
             self.slots += [Slot(Space.STOPWATCH, 0), Slot(Space.NUMBER, len(self.timed))]
+            self.slot_bytes += [0, 0]
 
     def _launch(self, slot: int, function: str, tasks: int) -> None:
         if tasks:
             self._add(Action.CALL if tasks == 1 else Action.LAUNCH, slot, function, tasks)
 
-    def _loop(self, op: ops.While) -> Iterator[Computation]:
-        top, before = len(self.steps), self._nanoseconds
+    def _loop(self, instr: Instruction[ops.While]) -> Iterator[Computation]:
+        op, top, before, host_calls = instr.op, len(self.steps), self._nanoseconds, len(self.host_calls)
         yield op.condition
         leave = self._test(op)
+        if len(self.host_calls) == host_calls and (trips := trip_count(instr)) is not None and trips < _MOST_TRIPS:
+            self.steps[leave] = self.steps[leave]._replace(amount=trips + 1)
         yield op.body
         self._add(Action.JUMP, target=top, amount=min(8 + self._nanoseconds - before, 1 << 32))
         self._patch_jump(leave)
 
     def _merged_launch(self, instr: Instruction, launch: MergedLaunch) -> None:
+        if instr is not launch.members[0]:
+            return
+        self.written_slots += [slot for slot, x in enumerate(launch.buffers, len(self.slots)) if x in launch.written]
         if launch.may_pause:
             self._pausing_loop(instr, launch.unit.name, launch.buffers)
-        elif instr is launch.members[0]:
+        else:
             self._launch(self._slots(launch.buffers), launch.unit.name, launch.unit.phase.tasks)
+        self._lap(*launch.members)
 
-    def _pausing_loop(self, instr: Instruction[ops.While], function: str, buffers: Iterable[Buffer]) -> None:
+    def _pausing_loop(self, instr: Instruction[ops.While], function: str, buffers: Sequence[Buffer]) -> None:
         """Its function returns now and then before the loop has ended, so that the caller can look for a signal."""
         top = len(self.steps)
         self._launch(self._slots(buffers), function, 1)
@@ -146,10 +156,11 @@ class StepTable:
         for jump in exits:
             self._patch_jump(jump)
 
-    def _slots(self, entries: Iterable[Buffer | int]) -> int:
+    def _slots(self, entries: Sequence[Buffer | int]) -> int:
         """Add a slot for each buffer or number, and give the first."""
         first = len(self.slots)
         self.slots += map(self._slot, entries)
+        self.slot_bytes += [0 if isinstance(entry, int) else entry.nbytes for entry in entries]
         return first
 
     def _slot(self, entry: Buffer | int) -> Slot:

@@ -65,7 +65,7 @@ if TYPE_CHECKING:
 @switch("--run_reference_hlo_passes", default=True, help="The same for the reference.")
 @switch("--isolate_instructions", help="Run each different instruction as a module of its own.")
 @switch("--benchmark", help="Measure run time, compile time and memory, beside the reference's.")
-@switch("--profile", help="Measure each kernel: its time on cpu, or its memory traffic on cuda-sim.")
+@switch("--profile", help="Measure each kernel: its time on cpu or cuda, or its memory traffic on cuda-sim.")
 @switch("--ablate", help="Measure run time with each optional pass left out in turn.")
 @click.option(
     "--benchmark_seconds",
@@ -172,9 +172,9 @@ def _measurement_settings(flags: dict[str, Any], test: Side) -> MeasurementSetti
     from hlo_tools.platforms.registry import find
 
     measuring = MeasurementSettings(flags["benchmark"], flags["profile"], flags["ablate"], flags["benchmark_seconds"])
-    if measuring.profile and test.platform not in ("cpu", "cuda-sim"):
+    if measuring.profile and test.platform not in ("cpu", "cuda", "cuda-sim"):
         raise click.UsageError(
-            f"--profile measures the kernels of the cpu platform or of cuda-sim, not of {test.platform}"
+            f"--profile measures the kernels of the cpu platform, cuda or cuda-sim, not of {test.platform}"
         )
     if measuring.ablate and not find(test.platform).pipeline:
         raise click.UsageError(f"--ablate leaves out passes of ours, and {test.platform} runs none")

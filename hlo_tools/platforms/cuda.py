@@ -87,7 +87,7 @@ def _simulator_backend(options: Options) -> SimulatorBackend:
 
 
 def _load_on_gpu(program: Program[PtxCode]) -> HostDrivenExecutor:
-    from hlo_tools.runtime.cuda.gpu import load_on_gpu
+    from hlo_tools.runtime.cuda.gpu_executor import load_on_gpu
 
     return load_on_gpu(program)
 

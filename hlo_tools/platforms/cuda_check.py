@@ -29,7 +29,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.cuda.gpu import load_on_gpu
+from hlo_tools.runtime.cuda.gpu_executor import load_on_gpu
 
 _SIDE, _DEPTH = 128, 256  # of the product that is checked
 

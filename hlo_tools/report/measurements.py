@@ -94,7 +94,8 @@ def _profile_tables(name: str, profile: Profile) -> Iterator[RenderableType]:
 def _kernel_row(x: KernelTime, total: float) -> list[str]:
     shape, source = _shape_text(x.shape), _source_text(x.source)
     rates = [f"{rate / 1e9:.1f}" if rate else "" for rate in (x.rate(x.cost.flops), x.rate(x.cost.bytes))]
-    return [f"%{x.name}", shape, f"{x.calls:,}", _time_text(x.seconds), f"{x.seconds / total:.1%}", *rates, source]
+    name = f"%{x.name} and {len(x.merged_with)} more" if x.merged_with else f"%{x.name}"
+    return [name, shape, f"{x.calls:,}", _time_text(x.seconds), f"{x.seconds / total:.1%}", *rates, source]
 
 
 def _kernel_json(x: KernelTime) -> dict[str, Any]:
@@ -105,6 +106,7 @@ def _kernel_json(x: KernelTime) -> dict[str, Any]:
         "flops_per_second": x.rate(x.cost.flops),
         "bytes_per_second": x.rate(x.cost.bytes),
         "source": x.source and str(x.source),
+        **({"merged_with": x.merged_with} if x.merged_with else {}),
     }
 
 

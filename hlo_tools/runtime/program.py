@@ -30,7 +30,7 @@ LAP = "lap"  # its slots: the stopwatch, and the number of the counter that gets
 class Action(enum.IntEnum):
     CALL = 0  # call the function `target` on the table from `slot` on
     LAUNCH = 1  # likewise, for `amount` tasks in parallel
-    BRANCH = 2  # go to step `target` if the pred at `slot` is false
+    BRANCH = 2  # go to step `target` if the pred at `slot` is false; for `amount` see `known_trips`
     SWITCH = 3  # skip as many steps as the s32 at `slot` says, or `amount` if that is out of range
     JUMP = 4  # go to step `target`; `amount` estimates the nanoseconds that one iteration of a loop takes
     RETURN = 5  # return `target` to the caller, who may resume at the next step
@@ -42,6 +42,11 @@ class Step(NamedTuple):
     slot: int = 0
     target: int | str = 0  # a function goes by its name
     amount: int = 0
+
+    @property
+    def known_trips(self) -> int | None:
+        """Of the loop that a BRANCH tests, if its condition has no effect. `amount` counts the tests, or is 0."""
+        return self.amount - 1 if self.amount else None
 
 
 class Space(enum.IntEnum):
@@ -75,6 +80,8 @@ class Program(Generic[Code]):
     code: Code  # the functions that steps name, in the form that the platform's executor loads
     steps: Sequence[Step]
     table: Sequence[Slot]
+    slot_bytes: Sequence[int]  # the size of each slot's buffer
+    written_slots: Sequence[int]  # the steps only read the buffers of all others
     host_calls: Sequence[HostCall]
     constants: Sequence[bytes]
     argument_bytes: Sequence[int]
@@ -82,7 +89,8 @@ class Program(Generic[Code]):
     donations: Sequence[int | None]  # for each result, the argument that it may overwrite
     arena_bytes: int
     scratch_bytes: int  # for each thread
-    timed: Sequence[str]  # the instructions that the stopwatch's counters 1, 2, ... belong to; none unless profiled
+    # If profiled: the instruction of each of the stopwatch's counters 1, 2, ...; a merged launch lists several.
+    timed: Sequence[str]
     shardings: Sequence[str]  # if the module was partitioned: those of each parameter, and of the result
     remarks: Sequence[str]
 

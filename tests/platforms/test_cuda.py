@@ -24,6 +24,7 @@ from hlo_tools.runtime.cuda.simulator import Simulator
 from hlo_tools.runtime.device_buffer import DeviceBuffer
 from tests.backend.backends import on_driver
 from tests.generators.loops import random_loops
+from tests.runtime import cuda_checks as checks
 
 LOOP = """HloModule loop, input_output_alias={ {}: (1, {}, may-alias) }
 more { s = (s32[], f32[300]) parameter(0)  n = s32[] get-tuple-element(s), index=0  zero = s32[] constant(0)
@@ -110,6 +111,12 @@ def test_buffers_stay_on_the_device_from_one_program_to_the_next(loop):
     np.testing.assert_array_equal([buffer.read(shape) for buffer in (x, y, z)], [X, X * 4, X * X * 16])
     assert loop.device_executor.enqueue([two, x], donated=[1]) == [x]
     np.testing.assert_array_equal(x.read(shape), X * 4)
+
+
+def test_a_buffer_that_is_given_twice_is_not_overwritten():
+    executor = simulated(checks.STEP).device_executor
+    x, _, b = (DeviceBuffer.holding(executor.memory, array) for array in checks.STEP_ARGUMENTS)
+    assert x not in executor.enqueue([x, x, b], donated=[0])
 
 
 def test_all_memory_is_freed():

@@ -23,6 +23,8 @@ from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.isolation.child import Child
 from hlo_tools.platforms.registry import find, is_built_in
 from hlo_tools.platforms.xla.platform import XlaExecutable
+from hlo_tools.runtime.device_buffer import DeviceBuffer
+from hlo_tools.runtime.host_driven import HostDrivenExecutor
 from hlo_tools.runtime.program import ALIGNMENT
 
 Timer = Callable[[], float]  # runs something once, and gives the seconds that it took
@@ -53,6 +55,9 @@ class Workload:
         run: Timer = partial(self.run, executable)
         if isinstance(inner := getattr(executable, "inner", executable), XlaExecutable):
             run = inner.timer(self._lists)
+        elif executor := executable.device_executor:
+            buffers = [DeviceBuffer.holding(executor.memory, x) for x in self._lists[0]]
+            run = partial(self._run_on_buffers, executor, buffers)
         run()
         return run
 
@@ -64,6 +69,14 @@ class Workload:
             executable.run_devices(self._lists, feeds=feeds)
         else:
             executable.run(self._lists[0], feeds=feeds[0])
+        return time.perf_counter() - start
+
+    def _run_on_buffers(self, executor: HostDrivenExecutor, buffers: list[DeviceBuffer]) -> float:
+        """The arguments are on the device already, and the results stay there."""
+        feeds = self._fake.feeds(1)
+        start = time.perf_counter()
+        executor.enqueue(buffers, feeds=feeds)
+        executor.memory.synchronize()
         return time.perf_counter() - start
 
 

@@ -42,9 +42,10 @@ def measure(
     fill_elided_constants(module)
     workload = Workload(module, arguments, settings.test.options)
     counts = measuring.profile and settings.test.platform == "cuda-sim"
+    times = measuring.profile and not counts
     return Measurements(
         [benchmark(module, arguments, side, measuring.seconds) for side in settings.sides if measuring.benchmark],
-        profile(workload, settings.test.options, measuring.seconds) if measuring.profile and not counts else None,
+        profile(workload, settings.test.options, measuring.seconds, settings.test.platform) if times else None,
         ablate(workload, settings.test, measuring.seconds) if measuring.ablate else None,
         count_traffic(workload, settings.test.options) if counts else None,
     )

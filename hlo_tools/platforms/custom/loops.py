@@ -105,7 +105,7 @@ def _load(load: Loader, program: Program[LoopCode]) -> HostDrivenExecutor:
 
 
 def _launcher(launch: LaunchFunction, name: str, tasks: int, sizes: Sequence[int]) -> Launcher:
-    def start(table: list[int], slot: int) -> None:
+    def start(table: Sequence[int], slot: int) -> None:
         launch(name, tasks, [bytes_at(table[slot + i], size) for i, size in enumerate(sizes)])
 
     return start

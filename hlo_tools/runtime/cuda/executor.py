@@ -1,11 +1,12 @@
-"""Loading a program onto a CUDA driver. `gpu.py` is the driver of a real GPU, and `simulator.py` runs on the host."""
+"""What the real GPU and the simulator share, and loading a program onto a simulator."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from hlo_tools.errors import InternalError
+from hlo_tools.errors import HloError, InternalError
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.host_driven import HostDrivenExecutor, Launcher
 from hlo_tools.runtime.memory import Memory
@@ -42,3 +43,10 @@ def _launcher(kernel: LoadedKernel) -> Launcher:
 def host_address(array: Array) -> int:
     assert array.flags.c_contiguous, "a driver copies plain bytes"
     return array.ctypes.data
+
+
+def environment_says(variable: str, default: str, other: str) -> bool:
+    """Whether the variable has the `other` of its two values."""
+    if (value := os.environ.get(variable) or default) not in (default, other):
+        raise HloError(f"{variable} is {value!r}", hint=f"it can be {default} or {other}")
+    return value == other

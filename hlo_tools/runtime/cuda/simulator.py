@@ -8,12 +8,11 @@ import threading
 from collections.abc import Sequence
 from functools import cache
 
-from hlo_tools.errors import HloError
 from hlo_tools.ir.sizes import round_up
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.cpu.linker import Library
 from hlo_tools.runtime.cuda.code import SimulatedKernel, SimulatorCode
-from hlo_tools.runtime.cuda.executor import KernelFault, LoadedKernel, host_address, load_on
+from hlo_tools.runtime.cuda.executor import KernelFault, LoadedKernel, environment_says, host_address, load_on
 from hlo_tools.runtime.cuda.simulator_memory import Heap, PoisonedAllocation
 from hlo_tools.runtime.cuda.simulator_state import ENDED, Fault, GridState, MemoryRegion, ThreadState
 from hlo_tools.runtime.cuda.simulator_traffic import RequestLog, Traffic
@@ -47,8 +46,8 @@ class Simulator:
     """
 
     def __init__(self, memory_bytes: int, *, reverse: bool = False, races: bool = False) -> None:
-        self._reverse = reverse or _environment_says("HLO_TOOLS_SIM_ORDER", "forward", "reverse")
-        self._races = races = races or _environment_says("HLO_TOOLS_SIM_RACES", "off", "on")
+        self._reverse = reverse or environment_says("HLO_TOOLS_SIM_ORDER", "forward", "reverse")
+        self._races = races = races or environment_says("HLO_TOOLS_SIM_RACES", "off", "on")
         self._lock = threading.Lock()
         self._freed: list[int] = []
         self._memory = Heap(memory_bytes, watched=races)
@@ -196,12 +195,6 @@ class _LinkedKernel:
 
 def _state(site: int) -> str:
     return "has ended" if site == ENDED else f"waits at {'barrier' if site > 0 else 'warp operation'} {abs(site)}"
-
-
-def _environment_says(variable: str, no: str, yes: str) -> bool:
-    if (value := os.environ.get(variable) or no) not in (no, yes):
-        raise HloError(f"{variable} is {value!r}", hint=f"it can be {no} or {yes}")
-    return value == yes
 
 
 @cache

@@ -33,5 +33,7 @@ def merge_launches(
         users.setdefault(key, []).extend(members)
         if key not in units:
             units[key] = Unit(f"merged{len(units)}", emit_group(group, operations), users[key], 0, 0, {})
-        merged.append(MergedLaunch(units[key], members, list(group.buffers), group.members[0].may_pause))
+        writes = {x for chain in group.chains for x in chain.footprint.writes}
+        written = {x for x in group.buffers if operations.memory_of([x]) <= writes}
+        merged.append(MergedLaunch(units[key], members, list(group.buffers), written, group.members[0].may_pause))
     return merged
