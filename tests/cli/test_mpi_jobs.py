@@ -1,10 +1,8 @@
 """`multihost-hlo-runner` under mpiexec. gforker starts the ranks on this machine, and they talk through its memory."""
 
 import contextlib
-import importlib.util
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -18,9 +16,7 @@ import pytest
 from hlo_tools.errors import HloError
 from hlo_tools.runtime.distributed import envelopes
 from hlo_tools.runtime.distributed.mpi import join
-
-MPIEXEC = shutil.which("mpiexec.gforker", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-needs_mpi = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpich")
+from tests.support import MPIEXEC, needs_mpi
 
 # Ranks share the package's bytecode, even where Python is told to write none: compiling it is most of their work.
 RANK = """import os, sys, numpy
