@@ -186,6 +186,8 @@ class MockCuda:
         ptx.nvptx_text = remember
 
     def _address_of(self, name, version):
+        if name == b"cuGetProcAddress":  # the bindings for CUDA 12 look even this up
+            return ctypes.cast(self._stub.cuGetProcAddress_v2, c_void_p).value
         callback = self._callbacks.get(name.decode()) if version <= _NEWEST_VERSION else None
         return ctypes.cast(callback, c_void_p).value
 
@@ -472,7 +474,7 @@ class MockCuda:
     def cuGraphAddNode(self, node, graph, after, edges, count, parameters):
         parameters, owner = parameters[0], self._get(graph, Graph)
         condition = self.objects[parameters.condition]
-        assert self.version >= 12080 and not edges and parameters.context == CONTEXT
+        assert self.version >= 12080 and not any(ctypes.string_at(edges, 8 * count)) and parameters.context == CONTEXT
         assert (
             parameters.node_type == mock_graphs.CONDITIONAL_NODE and condition.graph is owner and not condition.is_used
         )

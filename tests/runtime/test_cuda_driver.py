@@ -104,7 +104,7 @@ def check_a_driver_that_refuses_graphs(mock):
     mock.failures = {"cuGraphExecKernelNodeSetParams": mock_libcuda.INVALID_VALUE}
     checks.check_buffers_that_move()
     mock.failures = {"cuGraphAddNode": mock_libcuda.INVALID_VALUE}
-    with pytest.warns(RuntimeWarning, match="without a CUDA graph.*cuGraphAddNode gave CUDA_ERROR_INVALID_VALUE"):
+    with pytest.warns(RuntimeWarning, match="without a CUDA graph.*cuGraphAddNode.* gave CUDA_ERROR_INVALID_VALUE"):
         checks.check_threads()
     mock.failures = {}
     with pytest.MonkeyPatch.context() as patch:

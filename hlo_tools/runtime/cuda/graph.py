@@ -161,7 +161,8 @@ class _Builder:
         conditional = parameters.conditional
         conditional.type = getattr(cuda.api.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
         conditional.handle, conditional.size, conditional.ctx = handle, count, cuda.context
-        node = cuda.call(cuda.with_edge_data("cuGraphAddNode"), graph, after, None, len(after), parameters)
+        edges = [cuda.api.CUgraphEdgeData() for _ in after]  # ordinary ones
+        node = cuda.call(cuda.with_edge_data("cuGraphAddNode"), graph, after, edges, len(after), parameters)
         return node, list(conditional.phGraph_out)
 
     def _kernel(self, graph: Any, kernel: Kernel, arguments: list[int], slots: Sequence[int], after: list[Any]) -> Any:
