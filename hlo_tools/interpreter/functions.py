@@ -89,8 +89,9 @@ def complex_log2(z: Array) -> Array:
 
 @calculates(ops.ExponentialMinusOne, Kind.COMPLEX, in_f64=True)
 def complex_expm1(z: Array) -> Array:
-    """Away from 0 nothing cancels, and `exp` knows the special values."""
-    return np.where(np.abs(z.real) < 1, np.expm1(z), np.exp(z) - 1)
+    """Away from 0 nothing cancels, and `exp` knows the special values. But as in XLA, the angle must be finite."""
+    value = np.where(np.abs(z.real) < 1, np.expm1(z), np.exp(z) - 1)
+    return np.where(np.isfinite(z.imag), value, complex(np.nan, np.nan))
 
 
 @calculates(ops.LogPlusOne, Kind.COMPLEX, in_f64=True)

@@ -48,3 +48,5 @@ def _result_shardings(args: Record) -> None:
     args.count = args.addresses = 0
     if split := executable_at(args.executable).partitioning:
         _answer(args, [split.result], [split.signature.result])
+        if not args.count:  # in XLA an empty tuple has one sharding, and the client counts on that
+            answer_strings(args, [_op_sharding(None)])

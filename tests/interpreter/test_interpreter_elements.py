@@ -128,6 +128,8 @@ def test_complex_special_values():
     c128 = ELEMENT_TYPES["c128"]
     assert_same(apply(ops.Power(), c128, [0, 0, nan], [0, 2, 0]), [1, 0, 1])
     assert_same(apply(ops.Divide(), c128, [1e300 + 1e300j, 1], [1e300 + 1e300j, complex(inf, inf)]), [1, 0])
+    found = apply(ops.ExponentialMinusOne(), c128, [complex(-inf, 1), complex(-inf, inf)])
+    assert_same(found, [-1, complex(np.nan, np.nan)])
     np.testing.assert_allclose(apply(ops.LogPlusOne(), c128, [1e-20 + 1e-20j]).real, [1e-20], rtol=1e-15)
 
 

@@ -166,7 +166,8 @@ def expm1(z: Complex) -> Complex:
     whole, half_sine = exp(z), trigonometry.sin(z.im * 0.5)
     versine = half_sine * half_sine * 2
     near_zero = fma(exponentials.expm1(z.re), 1 - versine, -versine)
-    return Complex(select(less(magnitude(z.re), 1), near_zero, whole.re - 1), whole.im)
+    real = select(less(magnitude(z.re), 1), near_zero, whole.re - 1)
+    return choose(is_finite(z.im), (real, whole.im), (NAN, NAN))
 
 
 def log(z: Complex) -> Complex:
