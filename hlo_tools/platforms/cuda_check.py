@@ -17,7 +17,7 @@ import numpy as np
 from hlo_tools.analysis.fusions import hero_of
 from hlo_tools.backend.compile import compile_module
 from hlo_tools.backend.gpu.backend import GpuBackend
-from hlo_tools.backend.gpu.contraction.choose import candidate_schedules
+from hlo_tools.backend.gpu.contraction.choose import Candidates
 from hlo_tools.backend.gpu.contraction.operands import matrix_element, memory_type
 from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule, Unit
 from hlo_tools.backend.gpu.device import GpuModel
@@ -68,8 +68,8 @@ def _works(form: _Form, device: GpuModel) -> bool:
     # Small whole numbers make every sum exact, in any order.
     args = [rng.integers(-100, 100, x.array.dims).astype(x.array.type.dtype) for x in module.entry.parameters]
     expected = _run(module, _plain_backend(device), {}, args)
-    c, schedules = candidate_schedules(fusion.op.calls, fusion.op.calls.root, device)
-    one_tile = (x for x in schedules if x.tiling.unit == form.unit and x.tiling.grid(c) == (1, 1, 1, 1))
+    schedules = Candidates(fusion.op.calls, fusion.op.calls.root, device)
+    one_tile = (x for x in schedules if x.tiling.unit == form.unit and x.tiling.grid(schedules.c) == (1, 1, 1, 1))
     schedule = min(one_tile, key=lambda x: (x.tiling.m.size * x.tiling.n.size, x.tiling.k, -x.tiling.stages))
     try:
         if np.array_equal(_run(module, GpuBackend(device), {fusion.name: schedule}, args), expected):

@@ -15,7 +15,7 @@ _SMALL_BYTES = 2**18  # a kernel that moves no more takes less time than its lau
 
 
 def pipeline_for(device: GpuModel) -> tuple[str, ...]:
-    figures = ",".join(f"{name}={value}" for name, value in _machine(device)._asdict().items())
+    figures = ",".join(f"{name}={str(value).lower()}" for name, value in _machine(device)._asdict().items())
     options = {
         "tree_reduction_rewriter": "for_gpu=true",
         "fusion": figures,
@@ -33,4 +33,5 @@ def _machine(device: GpuModel) -> MachineModel:
         row_bytes=device.shared_bytes // _ROWS_IN_A_KERNEL,
         parallel_rows=device.core_count,
         serial_work=device.threads_per_block * _SERIAL_ITERATIONS,
+        copies_tiles=True,
     )

@@ -24,6 +24,7 @@ class MachineModel(NamedTuple):
     row_bytes: int = 128 * 1024  # the longest row that a kernel keeps in fast memory
     parallel_rows: int = 8  # so many rows keep the cores busy
     serial_work: int = 65536  # elements that are not worth sharing among cores
+    copies_tiles: bool = False  # whether a GEMM is much quicker on operands that are in memory than on computed ones
 
 
 CPU = MachineModel()

@@ -27,13 +27,15 @@ def fuse(
     row_bytes: int = CPU.row_bytes,
     parallel_rows: int = CPU.parallel_rows,
     serial_work: int = CPU.serial_work,
+    copies_tiles: bool = CPU.copies_tiles,
 ) -> None:
     """Group instructions into kernels, repeating a value where that costs less than storing it.
 
     The options describe the hardware: what a load and one more kernel cost in simple operations, how long a row fits
-    in fast memory, how many rows keep the cores busy, and how many elements are best left to one core.
+    in fast memory, how many rows keep the cores busy, how many elements are best left to one core, and whether a GEMM
+    is much quicker on operands that are in memory.
     """
-    machine = MachineModel(memory_cost, kernel_cost, row_bytes, parallel_rows, serial_work)
+    machine = MachineModel(memory_cost, kernel_cost, row_bytes, parallel_rows, serial_work, copies_tiles)
     for computation in post_order([module.entry], control_flow_callees):
         groups = group_instructions(computation, machine)
         stored: dict[Instruction, Instruction] = {}

@@ -21,6 +21,7 @@ from hlo_tools.passes.fuse.estimates import (
     is_scalar_constant,
     is_worth_repeating,
 )
+from hlo_tools.passes.fuse.gemm_operands import value_to_store
 from hlo_tools.passes.fuse.groups import FusionGroup, Points
 
 _HERO_REPEATS = 4  # a hero may read an element of its operand several times
@@ -123,6 +124,8 @@ class _Grouping:
             if self._is_stencil(operand, updated):
                 self._need([operand], group.position)
                 continue
+            if self.machine.copies_tiles and takes_epilogue(instr) and (stored := value_to_store(instr, operand)):
+                self._need([stored], group.position)
             point, variables = fresh_point(operand.array.dims)
             if not isinstance(instr.op, ops.DynamicUpdateSlice):
                 for var in variables:

@@ -101,6 +101,30 @@ def test_only_aligned_runs_are_copied_asynchronously():
     assert copies(product(("f16", "f16"), 512, 512, 512), "7.5") == [(False, 8), (False, 8)]
 
 
+@pytest.mark.parametrize(("size", "kernels"), [(256, 1), (2048, 2)])
+def test_a_large_product_has_its_operand_converted_beforehand(size, kernels):
+    parameter = f"y = bf16[{size},{size}] parameter(1)"
+    text = product(BF16, size, size, size).replace(
+        parameter, f"w = f32[{size},{size}] parameter(1) y = bf16[{size},{size}] convert(w)"
+    )
+    assert len(fusions_of(optimized(hlo_tools.parse(text)))) == kernels
+
+
+def test_the_kernel_that_normalises_rows_stores_them_for_a_product():
+    fused = optimized(
+        hlo_tools.parse("""
+    add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
+    ENTRY main {
+      x = f32[256,64] parameter(0)  y = f32[64,64] parameter(1)  zero = f32[] constant(0)
+      sums = f32[256] reduce(x, zero), dimensions={1}, to_apply=add
+      spread = f32[256,64] broadcast(sums), dimensions={0}
+      centred = f32[256,64] subtract(x, spread)
+      ROOT z = f32[256,64] dot(centred, y), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+    }""")
+    )
+    assert [x.array.dims for x in fusions_of(fused)] == [(256, 64)] * 2
+
+
 def test_tf32_rounds_to_nearest_and_keeps_nans():
     x, y = np.zeros((32, 32), np.float32), np.eye(32, dtype=np.float32)
     x[0, 0], x[1, 1], x[2, 2] = 1 + 3 * 2**-12, 1 + 2**-12, np.uint32(0x7F800001).view(np.float32)

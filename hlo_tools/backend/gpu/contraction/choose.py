@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Access, Trace
@@ -18,6 +17,7 @@ from hlo_tools.backend.gpu.contraction.layouts import shared_bytes
 from hlo_tools.backend.gpu.contraction.operands import ACCESS_BYTES, is_aligned_run, point_in_run, run_widths
 from hlo_tools.backend.gpu.contraction.schedule import (
     MAX_UNROLLED_RUNS,
+    WORKER_THREADS,
     GemmSchedule,
     GemmTiling,
     TileAxis,
@@ -26,23 +26,24 @@ from hlo_tools.backend.gpu.contraction.schedule import (
     has_warpgroups,
     least_k,
     pads_with_minus_zero,
+    result_dims,
 )
 from hlo_tools.backend.gpu.device import WARP, GpuModel
 from hlo_tools.backend.gpu.kernel import BLOCK_SIZE
-from hlo_tools.backend.loop_ir.nodes import MatrixElement
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div, power_above
 
-# The candidates for the M and for the N of a tile, as workers and indices for each.
-_THREAD_AXES = ((16, 8), (16, 4), (8, 8), (8, 4), (8, 2), (8, 1), (4, 1))
-_WARP_AXES = ((2, 64), (4, 32), (2, 32), (2, 16), (4, 16), (1, 16))
-_AXES: dict[Unit, list[tuple[tuple[int, int], ...]]] = {
-    "fma": list(itertools.product(_THREAD_AXES, repeat=2)),
-    "wmma": [(m, n) for m, n in itertools.product(_WARP_AXES, repeat=2) if m[0] * n[0] <= 8],
-    "wgmma": list(itertools.product(((2, 64), (1, 64)), ((1, 256), (1, 128), (1, 64)))),
+# The candidates for the M and for the N of a tile, for the bytes along its K, and for the stages.
+_THREAD_AXES = [TileAxis(*x) for x in ((16, 8), (16, 4), (8, 8), (8, 4), (8, 2), (8, 1), (4, 1))]
+_WARP_AXES = [TileAxis(*x) for x in ((2, 64), (4, 32), (2, 32), (2, 16), (4, 16), (1, 16))]
+_AXES: dict[Unit, list[tuple[TileAxis, TileAxis]]] = {
+    "fma": list(itertools.product(_THREAD_AXES, _THREAD_AXES)),
+    "wmma": [(m, n) for m in _WARP_AXES for n in _WARP_AXES if m.workers * n.workers <= 8],
+    "wgmma": [(TileAxis(m, 64), TileAxis(1, n)) for m in (2, 1) for n in (256, 128, 64)],
 }
-_K_BYTES: dict[Unit, tuple[int, ...]] = {"fma": (128, 64, 32), "wmma": (256, 128, 64, 32), "wgmma": (256, 128)}
-_STAGES: dict[Unit, tuple[int, ...]] = {"fma": (2, 3), "wmma": (2, 3, 4), "wgmma": (2, 3, 4, 5, 6)}
+_K_BYTES: dict[Unit, tuple[int, ...]] = {"fma": (64, 128, 32), "wmma": (128, 256, 64, 32), "wgmma": (128, 256)}
+_STAGES: dict[Unit, tuple[int, ...]] = {"fma": (3, 2), "wmma": (3, 4, 2), "wgmma": (4, 3, 5, 6, 2)}
+_FINALISTS = 6
 _MIN_K_PER_SPLIT = 256  # a shorter partial sum does not repay its trip through the workspace
 _SUM_BYTES = {"fma": 256, "wmma": 512, "wgmma": 512}  # at most, in the registers of a thread
 _PREFETCHED_REGISTERS = 32  # at most, for each operand
@@ -54,62 +55,75 @@ class Source(NamedTuple):
 
     copy: TileCopy  # the best, if the tile allows it
     nodes: int  # the values that are computed for an element
+    work: float  # the operations that they take
     loads: int  # of an element
     itemsize: int  # of its largest array
 
 
+class _Outline(NamedTuple):
+    """A tiling without its K and its stages."""
+
+    unit: Unit
+    m: TileAxis
+    n: TileAxis
+    split_k: int
+
+
 def choose_gemm(body: Computation, hero: Instruction, device: GpuModel) -> GemmSchedule:
-    c, schedules = candidate_schedules(body, hero, device)
-    lhs, rhs = (sum(_trace(x, x.point)[0].work.values()) for x in (c.lhs, c.rhs))
-    return min(schedules, key=Estimator(c, device, (lhs, rhs)).cycles)
+    """To save time, outlines are ranked by one of their schedules, and only the best get all of theirs estimated."""
+    candidates = Candidates(body, hero, device)
+    estimator = Estimator(candidates.c, device, (candidates.lhs.work, candidates.rhs.work))
+    firsts = {x: first for x in candidates.outlines() if (first := next(candidates.schedules(x), None))}
+    best = sorted(firsts, key=lambda outline: estimator.cycles(firsts[outline]))[:_FINALISTS]
+    return min((schedule for outline in best for schedule in candidates.schedules(outline)), key=estimator.cycles)
 
 
-def candidate_schedules(
-    body: Computation, hero: Instruction, device: GpuModel
-) -> tuple[Contraction, list[GemmSchedule]]:
-    """The GEMM that they compute, and those that fit a block. Tensor cores are used wherever they may be."""
-    c = contraction_of(hero)
-    # Adjacent threads store adjacent indices of N, so N should have the shorter stride in the result.
-    swap = [loop for loop in loops_in(c.result) if loop not in c.batch][-1] in c.m
-    element = operands.matrix_element(hero, device) if device.uses_tensor_cores else None
-    c = operands.gemm_of(hero, element, swapped=swap)
-    lhs, rhs = _source(c, c.lhs, device), _source(c, c.rhs, device)
-    width, schedules = _store_width(body, hero, c), list[GemmSchedule]()
-    for tiling in _tilings(c, element, device):
-        left = _fitted(lhs, tiling, tiling.m, may_be_async=not pads_with_minus_zero(c, tiling))
-        right = _fitted(rhs, tiling, tiling.n, may_be_async=True)
-        schedule = GemmSchedule(swap, tiling, left, right, min(width, tiling.n.size), BLOCK_SIZE)
-        schedules += _with_stages(c, schedule, device)
-    return c, schedules
+class Candidates:
+    """The schedules that are worth considering. Tensor cores are used wherever they may be."""
 
+    def __init__(self, body: Computation, hero: Instruction, device: GpuModel) -> None:
+        c, self._device = contraction_of(hero), device
+        # Adjacent threads store adjacent indices of N, so N should have the shorter stride in the result.
+        self._swap = [loop for loop in loops_in(c.result) if loop not in c.batch][-1] in c.m
+        self._element = operands.matrix_element(hero, device) if device.uses_tensor_cores else None
+        self.c = c = operands.gemm_of(hero, self._element, swapped=self._swap)
+        self.lhs, self.rhs = _source(c, c.lhs, device), _source(c, c.rhs, device)
+        self._store_width = _store_width(body, hero, c)
 
-def _tilings(c: Contraction, element: MatrixElement | None, device: GpuModel) -> Iterator[GemmTiling]:
-    units: list[Unit] = ["wgmma", "wmma"] if has_warpgroups(element, device) else ["wmma" if element else "fma"]
-    terms, itemsize = trip_count(c.k), c.lhs.instr.array.type.itemsize
-    for unit in units:
-        depths = {max(least_k(unit, element), min(x // itemsize, power_above(terms))) for x in _K_BYTES[unit]}
-        for (m, n), k in itertools.product(_AXES[unit], sorted(depths, reverse=True)):
-            tiling = GemmTiling(unit, TileAxis(*m), TileAxis(*n), k, stages=1, split_k=1)
-            if _suits(c, tiling):
-                yield tiling
-                tiles, most = math.prod(tiling.grid(c)), min(terms // _MIN_K_PER_SPLIT, tiling.k_tiles(c))
-                splits = {min(most, blocks // tiles) for blocks in (device.core_count, 2 * device.core_count)}
-                yield from (replace(tiling, split_k=x) for x in sorted(splits) if x > 1)
+    def __iter__(self) -> Iterator[GemmSchedule]:
+        return (schedule for outline in self.outlines() for schedule in self.schedules(outline))
 
+    def outlines(self) -> Iterator[_Outline]:
+        units: list[Unit] = ["wmma" if self._element else "fma"]
+        units += ["wgmma"] if has_warpgroups(self._element, self._device) else []
+        (batch, rows, columns), cores = result_dims(self.c), self._device.core_count
+        most_splits = trip_count(self.c.k) // _MIN_K_PER_SPLIT
+        for unit in units:
+            for m, n in _AXES[unit]:
+                threads, sum_bytes = (
+                    m.workers * n.workers * WORKER_THREADS[unit],
+                    m.size * n.size * self.c.accumulator.itemsize,
+                )
+                if threads >= WARP and sum_bytes <= threads * _SUM_BYTES[unit]:
+                    tiles = batch * ceil_div(rows, m.size) * ceil_div(columns, n.size)
+                    splits = {max(1, min(most_splits, blocks // tiles)) for blocks in (0, cores, 2 * cores)}
+                    yield from (_Outline(unit, m, n, split) for split in sorted(splits))
 
-def _suits(c: Contraction, tiling: GemmTiling) -> bool:
-    sum_bytes = tiling.m.size * tiling.n.size * c.accumulator.itemsize
-    return tiling.block_size >= WARP and sum_bytes <= tiling.block_size * _SUM_BYTES[tiling.unit]
-
-
-def _with_stages(c: Contraction, schedule: GemmSchedule, device: GpuModel) -> Iterator[GemmSchedule]:
-    """Copies through registers are one step ahead, however many stages there are."""
-    tiling = schedule.tiling
-    choices = _STAGES[tiling.unit] if schedule.lhs.method == schedule.rhs.method == "async" else (2,)
-    for stages in sorted({min(x, tiling.steps(c)) for x in choices}):
-        staged = replace(schedule, tiling=replace(tiling, stages=stages))
-        if shared_bytes(c, staged) <= device.max_shared_bytes:
-            yield staged
+    def schedules(self, outline: _Outline) -> Iterator[GemmSchedule]:
+        """Those that fit in shared memory, the likeliest first."""
+        c, (unit, m, n, split_k) = self.c, outline
+        least, most = least_k(unit, self._element), power_above(trip_count(c.k))
+        for k in dict.fromkeys(max(least, min(x // c.lhs.instr.array.type.itemsize, most)) for x in _K_BYTES[unit]):
+            tiling = GemmTiling(unit, m, n, k, 1, split_k)
+            lhs = _fitted(self.lhs, tiling, m, may_be_async=not pads_with_minus_zero(c, tiling))
+            rhs = _fitted(self.rhs, tiling, n, may_be_async=True)
+            # A copy through registers must end within its step, so more stages would not help it.
+            choices = _STAGES[unit] if lhs.method == rhs.method == "async" else (2,)
+            for stages in dict.fromkeys(min(x, tiling.steps(c)) for x in choices):
+                staged, width = GemmTiling(unit, m, n, k, stages, split_k), min(self._store_width, n.size)
+                schedule = GemmSchedule(self._swap, staged, lhs, rhs, width, BLOCK_SIZE)
+                if shared_bytes(c, schedule) <= self._device.max_shared_bytes:
+                    yield schedule
 
 
 def _trace(operand: GemmOperand, point: Point) -> tuple[Trace, Access | None]:
@@ -135,7 +149,9 @@ def _source(c: Contraction, operand: GemmOperand, device: GpuModel) -> Source:
     loops, itemsize = c.k if along_k else operand.free, (access.instr.array.type if access else type).itemsize
     width = next(filter(is_aligned, run_widths(loops, ACCESS_BYTES // max(itemsize, type.itemsize))))
     copy = TileCopy("async" if operands.can_copy_async(operand, loops, width, device) else "prefetch", along_k, width)
-    return Source(copy, len(trace.nodes), sum(bool(x.point) for x in trace.accesses), itemsize)
+    return Source(
+        copy, len(trace.nodes), sum(trace.work.values()), sum(bool(x.point) for x in trace.accesses), itemsize
+    )
 
 
 def _fitted(source: Source, tiling: GemmTiling, axis: TileAxis, *, may_be_async: bool) -> TileCopy:

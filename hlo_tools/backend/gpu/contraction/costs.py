@@ -26,6 +26,8 @@ _MEMORY_LATENCY = 700
 _STEP_LATENCY = {"fma": 100, "wmma": 150, "wgmma": 150}  # from a barrier until the unit is busy again
 _LAUNCH = 4500
 
+_LEAST_SPLIT_GAIN = 1.25  # split-K also costs memory
+
 _OTHER_REGISTERS = {"fma": 64, "wmma": 64, "wgmma": 32}  # that a thread needs besides its sums
 _SHARED_KILOBYTES = {70: 96, 80: 164, 90: 228, 100: 228}  # of a multiprocessor, where it has more than one block can
 
@@ -45,7 +47,8 @@ class Estimator(NamedTuple):
         if grid[0] == 1:
             return total
         partial_bytes = grid[0] * math.prod(result_dims(self.c)) * self.c.accumulator.itemsize
-        return total + _LAUNCH + 2 * partial_bytes / _L2_BYTES / self.device.core_count + grid[0] * _MEMORY_LATENCY / 8
+        combine = 2 * partial_bytes / _L2_BYTES / self.device.core_count + grid[0] * _MEMORY_LATENCY / 8
+        return (total + _LAUNCH + combine) * _LEAST_SPLIT_GAIN
 
     def _step_throughput(self, schedule: GemmSchedule) -> float:
         tiling, itemsize = schedule.tiling, self.c.lhs.instr.array.type.itemsize

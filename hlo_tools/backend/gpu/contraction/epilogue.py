@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 
-from hlo_tools.analysis.affine import Index, Point, unflattened
+from hlo_tools.analysis.affine import ZERO, Index, Point, fixed, unflattened
 from hlo_tools.analysis.contractions import Contraction, substituted
 from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow
 from hlo_tools.backend.emit.elements import Element, stored_type
@@ -17,6 +19,8 @@ from hlo_tools.backend.gpu.contraction.operands import ACCESS_BYTES, loop_values
 from hlo_tools.backend.gpu.kernel import GridBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir.graph import Computation, Instruction
+
+_LOADS_IN_FLIGHT = 16  # of the partial sums that a thread adds
 
 Sums = list[tuple[Point, Element]]  # each with its indices of the batch, M and N
 
@@ -83,11 +87,15 @@ def combine_splits(b: GridBuilder, body: Computation, hero: Instruction, c: Cont
     with b.each_thread(hero.array.size) as number:
         point = unflattened(e.variable(number, hero.array.size), dims)
 
-        def partial(split: Index) -> Value:
-            return e.load(partials, (split, *point))[0]
+        def added(total: Value, first: Index, count: int) -> list[Value]:
+            partial_sums = [e.load(partials, (first + n, *point))[0] for n in range(count)]
+            return [reduce(operator.add, partial_sums, total)]
 
-        def add(split: Value, before: Sequence[Value]) -> list[Value]:
-            return [before[0] + partial(e.variable(split, splits))]
+        def add_batch(batch: Value, total: Sequence[Value]) -> list[Value]:
+            return added(total[0], e.variable(batch, batches) * _LOADS_IN_FLIGHT + rest + 1, _LOADS_IN_FLIGHT)
 
-        total = b.for_loop(1, splits, 1, [partial(e.variable(b.index(0), splits))], add)
-        emit_epilogue(e, body, hero, c, [(point, tuple(total))])
+        batches, rest = divmod(splits - 1, _LOADS_IN_FLIGHT)
+        total = added(e.load(partials, (ZERO, *point))[0], fixed(1), rest)
+        emit_epilogue(
+            e, body, hero, c, [(point, tuple(b.for_loop(0, batches, 1, total, add_batch) if batches else total))]
+        )

@@ -57,9 +57,15 @@ def _layout(tiling: GemmTiling, axis: TileAxis, copy: TileCopy, itemsize: int) -
 
 
 def result_pitch(c: Contraction, schedule: GemmSchedule) -> int:
-    """Of the finished tile. Threads that store together have 4 adjacent rows; with `fma`, 2 that are 1 or 4 apart."""
-    padding = 32 if schedule.tiling.unit != "fma" else 64 if schedule.lhs.along_k else 16
-    return schedule.tiling.n.size + padding // c.accumulator.itemsize
+    """Of the finished tile. Its rows are padded by as much as the threads that store together have of each."""
+    n, itemsize = schedule.tiling.n, c.accumulator.itemsize
+    if schedule.tiling.unit != "fma":
+        padding = 2 * ACCESS_BYTES
+    elif not schedule.lhs.along_k:  # the rows of two threads are then 4 apart
+        padding = ACCESS_BYTES
+    else:
+        padding = round_up(n.workers * itemsize, ACCESS_BYTES) if schedule.rhs.along_k else 4 * ACCESS_BYTES
+    return n.size + padding // itemsize
 
 
 def shared_bytes(c: Contraction, schedule: GemmSchedule) -> int:
