@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from hlo_tools.analysis.contractions import VIEWS
+from hlo_tools.analysis.fusions import is_hero, takes_epilogue
 from hlo_tools.analysis.index_maps import reduction_sizes
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
@@ -25,24 +26,27 @@ def value_to_store(gemm: Instruction, operand: Instruction) -> Instruction | Non
         return None
     products = gemm.array.size * math.prod(reduction_sizes(gemm))
     is_large = operand.array.type.itemsize <= 2 and products >= max(_MANY_PRODUCTS, _MANY_USES * x.array.size)
-    return x if is_large or _ends_a_row_kernel(x) else None
+    return x if is_large or _ends_another_kernel(x) else None
 
 
-def _ends_a_row_kernel(x: Instruction) -> bool:
-    """Whether it follows from a reduction of its rows, as in a softmax. That needs a kernel, which can store it too."""
+def _ends_another_kernel(x: Instruction) -> bool:
+    """Whether it follows from an earlier GEMM, or from a reduction of its rows. That kernel can then store it."""
     seen, work = {x}, [x]
     while work and len(seen) < _SEARCHED:
         instr = work.pop(0)
-        if isinstance(instr.op, ops.Reduce):
-            rows = instr.operands[0].array
-            if (
-                rows.size == x.array.size
-                and instr.op.dimensions == (rows.rank - 1,)
-                and rows.dims[-1:] == x.array.dims[-1:]
-            ):
-                return True
-        elif instr.op.traits & Trait.ELEMENTWISE or isinstance(instr.op, ops.Broadcast | ops.Reshape):
+        if _reduces_rows_of(instr, x) or (
+            takes_epilogue(instr) and is_hero(instr) and instr.array.size == x.array.size
+        ):
+            return True
+        if instr.op.traits & Trait.ELEMENTWISE or isinstance(instr.op, ops.Broadcast | ops.Reshape):
             fresh = [y for y in instr.operands if y not in seen]
             seen.update(fresh)
             work += fresh
     return False
+
+
+def _reduces_rows_of(instr: Instruction, x: Instruction) -> bool:
+    if not isinstance(instr.op, ops.Reduce):
+        return False
+    rows = instr.operands[0].array
+    return (rows.size, rows.dims[-1:], instr.op.dimensions) == (x.array.size, x.array.dims[-1:], (rows.rank - 1,))

@@ -125,6 +125,12 @@ def test_the_kernel_that_normalises_rows_stores_them_for_a_product():
     assert [x.array.dims for x in fusions_of(fused)] == [(256, 64)] * 2
 
 
+def test_an_activation_is_the_epilogue_of_the_earlier_product():
+    dot = "dot({}, x), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}".format
+    text = f"ENTRY main {{ x = f32[64,64] parameter(0) a = {dot('x')} b = tanh(a) ROOT c = {dot('b')} }}"
+    assert [x.op.calls.root.op.opcode for x in fusions_of(optimized(hlo_tools.parse(text)))] == ["tanh", "dot"]
+
+
 def test_tf32_rounds_to_nearest_and_keeps_nans():
     x, y = np.zeros((32, 32), np.float32), np.eye(32, dtype=np.float32)
     x[0, 0], x[1, 1], x[2, 2] = 1 + 3 * 2**-12, 1 + 2**-12, np.uint32(0x7F800001).view(np.float32)
