@@ -39,10 +39,16 @@ def test_rounding_keeps_the_sign_of_a_nan(type):
     assert found.tobytes() == np.float32([np.nan, -np.nan]).astype(type.dtype).tobytes()
 
 
-@pytest.mark.parametrize("name", ["log", "log-plus-one", "power"])
+@pytest.mark.parametrize("name", ["log", "log-plus-one", "power", "tanh", "logistic", "erf"])
 def test_the_functions_that_differ_are_as_accurate(name):
     error, where = worst_error(name, F32, 16_000, run=run_on_simulator)
-    assert error <= 1.5, where
+    assert error <= (1.5 if name in ("log", "log-plus-one", "power") else 4), where
+
+
+@pytest.mark.parametrize("op", [ops.Tanh(), ops.Erf(), ops.Logistic()], ids=lambda op: op.opcode)
+def test_saturating_functions_reach_one_and_never_pass_it(op):
+    y = run_on_simulator(op, F32, np.linspace(0, 20, 200_000, dtype=np.float32))
+    assert y.max() == y[-1] == 1
 
 
 def test_exact_powers_are_exact():

@@ -8,14 +8,17 @@ from hlo_tools.backend.emit.math import coefficients
 from hlo_tools.backend.emit.math.primitives import (
     at_least,
     at_most,
+    bounded_quotient,
     by_width,
     copysign,
     exact_sum,
     exponent_bias,
     fma,
+    from_bits,
     less,
     like,
     magnitude,
+    mantissa_bits,
     nearest_multiple,
     odd_polynomial,
     polynomial,
@@ -68,8 +71,9 @@ def _scaled_exp(r: Value, exponent: Value) -> Value:
 def _scaled(near_one: Value, exponent: Value) -> Value:
     # Two factors reach the subnormals and infinity. At the lower limit they are 0, which spares a masked softmax
     # the slow path that some processors take on underflow.
-    half = shift_right(exponent, 1)
-    return near_one * power_of_two(half) * power_of_two(exponent - half)
+    place = mantissa_bits(near_one.type)
+    half = shift_right(exponent, 1) << place
+    return near_one * from_bits(half) * from_bits((exponent << place) - half)
 
 
 def _reduce(x: Value, offset: int) -> tuple[Value, Value]:
@@ -92,7 +96,7 @@ def expm1(x: Value) -> Value:
 def logistic(x: Value) -> Value:
     """From e^-|x|, which cannot overflow."""
     small = _exp_within_limits(at_least(-magnitude(x), -2 * exponent_bias(x.type) * LN2))
-    return select(less(x, 0), small, 1) / (small + 1)
+    return bounded_quotient(select(less(x, 0), small, 1), small + 1)
 
 
 def tanh(x: Value) -> Value:
@@ -106,7 +110,7 @@ def tanh(x: Value) -> Value:
     r = fma(n, -LN2 / 2, size)  # one part of ln 2 is enough, as tanh flattens faster than n grows
     c = polynomial(r * r, (1, *coefficients.COTH[x.type.bits]))
     dividend = fma(power_of_two(exponent) - 0.5, c + r, r)
-    return copysign(dividend / (dividend + (c - r)), x)
+    return copysign(bounded_quotient(dividend, dividend + (c - r)), x)
 
 
 def cosh(x: Value) -> Value:
@@ -134,7 +138,7 @@ def _erf_from_odds(x: Value) -> Value:
     x = at_most(x, 4)
     v = fma(x, polynomial(x, coefficients.ERF_ODDS[32]), x)
     odds = fma(v * v, polynomial(v, (3 / 8, 1 / 16, 1 / 256)), v)
-    return odds / (odds + 1)
+    return bounded_quotient(odds, odds + 1)
 
 
 def _erf_in_two_ranges(x: Value) -> Value:

@@ -106,6 +106,21 @@ def exact_fma(x: Operand, y: Operand, z: Operand) -> Value:
     return builder_of(x, y, z).op("fma", x, y, z)
 
 
+def bounded_quotient(x: Value, y: Value) -> Value:
+    """x / y for 0 <= x <= y and 1/2 <= y <= 2^100, to 0.8 ULP. A GPU's division branches on the range, and is slower.
+
+    Subtracting the bits of y from a constant gives -1 / y to 5%. A third-order step cubes that error, and a Newton
+    step on the quotient squares it. Both work on negated values, which saves negating y.
+    """
+    if y.type.bits != 32 or not builder_of(y).target.is_gpu:
+        return x / y
+    guess = from_bits(0xFEF311C7 - to_bits(y))
+    error = fma(y, guess, 1)
+    reciprocal = fma(guess, fma(error, error, error), guess)
+    quotient = x * reciprocal
+    return -fma(fma(y, quotient, x), reciprocal, quotient)
+
+
 def exact_product(x: Value, y: Operand) -> tuple[Value, Value]:
     """TwoProduct: the rounded product, and its rounding error."""
     product = x * y
