@@ -17,7 +17,7 @@ from hlo_tools.pjrt.client import MEMORY_KINDS, Client, Device, client_at
 from hlo_tools.pjrt.entries import entry, getter
 from hlo_tools.pjrt.forms import Form, form_of_leaf
 from hlo_tools.pjrt.native import native, new_reference, object_at
-from hlo_tools.pjrt.plans import cpu_executor, native_plan
+from hlo_tools.pjrt.plans import cpu_executor, device_plan, native_plan
 from hlo_tools.pjrt.programs import Request
 from hlo_tools.pjrt.records import Address, Int, Keeper, Record, Span, Word, read_bytes
 from hlo_tools.pjrt.wire import field
@@ -50,6 +50,7 @@ class LoadedExecutable:
         kinds, count = _memory_kinds(module), len(self.parameters)
         self.parameter_kinds, self.result_kinds = kinds[:count], kinds[count:]
         self.cpu_executor = cpu_executor(compiled)
+        self.plan = 0  # its address, once published
 
     @property
     def options(self) -> Options:
@@ -85,10 +86,13 @@ class LoadedExecutable:
         record.devices = keeper.array(Address, (device.address for device in placed.values()))
         record.logical_ids = keeper.array(Int * 2, (divmod(n, self.partitions) for n in placed))
         record.assignment = native.loan(keeper.text(b"" if is_portable else self._assignment()))
-        if self.cpu_executor and len(self.device_ids) == len(self.devices) == 1:
+        if len(self.device_ids) == len(self.devices) == 1:
             signature = self.parameters, self.donated, self.results, self.result_kinds
-            record.plan = native_plan(keeper, self.cpu_executor, self.devices[0], *signature)
-        record.owner = new_reference(self)
+            if self.cpu_executor:
+                self.plan = native_plan(keeper, self.cpu_executor, self.devices[0], *signature)
+            elif self.compiled.device_executor and self.client.settings.device_memory:
+                self.plan = device_plan(keeper, self.devices[0], *signature)
+        record.plan, record.owner = self.plan, new_reference(self)
         return keeper.address(record)
 
     def _assignment(self) -> bytes:

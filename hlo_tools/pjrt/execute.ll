@@ -1,4 +1,5 @@
-; Running a program for the CPU on one device, as its Plan says. execution.py has all other runs, and every error.
+; Running a program on one device, as its Plan says. For a device with memory of its own, this only holds and checks
+; the arguments, and Python enqueues the run. execution.py has all other runs, and every error.
 
 %ParameterRecord = type [sizeof(Parameter) x i8]
 %ResultRecord = type [sizeof(Result) x i8]
@@ -20,7 +21,16 @@ check:
   %clash = call i1 @donations_clash(ptr %plan, ptr %arguments)
   br i1 %clash, label %give.up, label %run
 run:
-  %error = call ptr @run_plan(ptr %plan, ptr %args, ptr %arguments)
+  %on.device = load i1, ptr %plan->Plan.is_on_device
+  br i1 %on.device, label %device, label %host
+device:
+  %device.error = call ptr @python.enqueue_run(ptr %args)
+  br label %ran
+host:
+  %host.error = call ptr @run_plan(ptr %plan, ptr %args, ptr %arguments)
+  br label %ran
+ran:
+  %error = phi ptr [%device.error, %device], [%host.error, %host]
   call void @drop_arguments(ptr %plan, ptr %arguments, i64 %count, i1 true)
   %events = load ptr, ptr %args->Execute.events
   %no.events = icmp eq ptr %events, null
@@ -88,7 +98,7 @@ define internal ptr @item(ptr %list, i64 %i) nounwind {
   ret ptr %item
 }
 
-; Gives how many it holds. It stops at one that is deleted, of another form, or on another device.
+; Gives how many it holds. It stops at one that is deleted, of another form, or in the wrong memory.
 define internal i64 @hold_arguments(ptr %plan, ptr %arguments) nounwind {
 entry:
   %count = load i64, ptr %plan->Plan.parameters.count
@@ -109,7 +119,11 @@ check:
   %memory = load ptr, ptr %buffer->Buffer.memory
   %home = load ptr, ptr %memory->Memory.device
   %at.home = icmp eq ptr %home, %device
-  %right = and i1 %fits, %at.home
+  %on.host = load i1, ptr %memory->Memory.is_on_host
+  %on.device = load i1, ptr %plan->Plan.is_on_device
+  %same.side = xor i1 %on.host, %on.device
+  %placed = and i1 %at.home, %same.side
+  %right = and i1 %fits, %placed
   br i1 %right, label %hold, label %done
 hold:
   %held = call i1 @buffer_hold(ptr %buffer)

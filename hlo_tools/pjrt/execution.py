@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 from collections.abc import Mapping, Sequence
 
 from hlo_tools.errors import HloError
@@ -161,6 +162,19 @@ def _execute(call: Record) -> None:
     for held in arguments.values():
         for n in donated:
             held[n].claim()
+
+
+@entry("enqueue_run", records.Execute, after_interrupt=_abandon)
+def _enqueue_planned(call: Record) -> None:
+    """The usual case of `_run_on_device`. Native code does the work for each buffer, of which there may be hundreds."""
+    loaded, arguments = executable_at(call.executable), words_at(call.argument_lists, 1)[0]
+    executor, handles = loaded.compiled.device_executor, words_at(arguments, call.argument_count)
+    assert executor is not None
+    claimed = {n for n in loaded.donated if native.buffer_claim(handles[n])}
+    feeds = _feeds(run_context(call)) if executor.program.host_calls else None
+    results = executor.enqueue(native.owners_of(arguments, call.argument_count), claimed, feeds)
+    addresses = array.array("Q", [x.address for x in results])
+    native.wrap_results(loaded.plan, results, addresses.buffer_info()[0], words_at(call.result_lists, 1)[0])
 
 
 def _abandon_native(run: Record) -> None:

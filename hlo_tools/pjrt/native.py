@@ -34,6 +34,8 @@ _SIGNATURES = {
     "buffer_hold": (Bool, Address),
     "buffer_drop": (None, Address),
     "buffer_delete": (None, Address),
+    "owners_of": (ctypes.py_object, Address, Word),
+    "wrap_results": (None, Address, ctypes.py_object, Address, Address),
     "buffer_claim": (Bool, Address),
     "LoadedExecutable_GetExecutable": (Address, ctypes.POINTER(records.Handle)),
 }

@@ -1,4 +1,4 @@
-"""The plan by which execute.ll runs a program for the CPU without Python."""
+"""The plan by which execute.ll runs a program for the CPU without Python, or prepares the run of one for a GPU."""
 
 from __future__ import annotations
 
@@ -58,6 +58,23 @@ def native_plan(
     plan.addresses, plan.pool = 8 * image.addresses, 8 * image.POOL
     plan.user_data = 8 * (executor.user_data_word or image.addresses + len(arrays))  # or else the spare word
     plan.is_parallel = share_pool(executor)
+    return keeper.address(plan)
+
+
+def device_plan(
+    keeper: Keeper,
+    device: Device,
+    parameters: Sequence[Form],
+    donated: Container[int],
+    results: Sequence[Form],
+    kinds: Sequence[str],
+) -> int:
+    """The address of a Plan, or 0 unless all leaves are arrays in the device's own memory and order."""
+    if any(x.is_token or not x.is_row_major for x in (*parameters, *results)) or set(kinds) - {"device"}:
+        return 0
+    plan = records.Plan(device=device.address, is_on_device=True)
+    plan.parameters = keeper.array(records.Parameter, ((x.address, n, n in donated) for n, x in enumerate(parameters)))
+    plan.results = keeper.array(records.Result, ((x.address, 0, device.memories["device"], -1) for x in results))
     return keeper.address(plan)
 
 

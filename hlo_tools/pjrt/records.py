@@ -106,6 +106,7 @@ Plan = record(
     pool=Word,  # where the address of the thread pool goes
     user_data=Word,  # where that of the run's context goes
     is_parallel=Bool,
+    is_on_device=Bool,  # if so, only `device`, `parameters` and `results` count
 )
 
 FORM_SLOTS = 1024

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hlo_tools.errors import HloError
+from hlo_tools.errors import OutOfMemoryError
 from hlo_tools.ir.types import PRED, S32
 from hlo_tools.runtime.commands import Case, HostStep, Launch, While, commands_of
 from hlo_tools.runtime.cuda.dependencies import Access, predecessors
@@ -93,7 +93,7 @@ class Device:
 
     def allocate(self, nbytes):
         if sum(self.blocks.values()) + nbytes > self.capacity:
-            raise HloError("out of memory")
+            raise OutOfMemoryError("out of memory")
         self.blocks[address := next(self._addresses)] = nbytes
         return address
 

@@ -8,15 +8,14 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from hlo_tools.errors import HloError, InternalError
+from hlo_tools.errors import HloError, InternalError, OutOfMemoryError
 from hlo_tools.runtime.cuda.executor import KernelFault
 
 _INSTEAD = "platform cuda-sim runs the same kernels without one"
 _NO_DEVICE, _NOT_READY = 100, 600
 
-# What is wrong with the machine or the size of the module. Any other error is our bug.
+# What is wrong with the machine. Any other error, but for a lack of memory, is our bug.
 _USERS_ERRORS = {
-    "CUDA_ERROR_OUT_OF_MEMORY": "the GPU is out of memory",
     "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "the NVIDIA driver is too old for this architecture",
     "CUDA_ERROR_JIT_COMPILER_NOT_FOUND": "the NVIDIA driver was installed without its PTX compiler",
     "CUDA_ERROR_JIT_COMPILATION_DISABLED": "the NVIDIA driver's PTX compiler is turned off",
@@ -121,11 +120,11 @@ class DriverApi:
 
     def _error(self, function: str, status: Any) -> Exception:
         message = f"{function} gave {self._described(status)}"
-        return (
-            HloError(f"{_USERS_ERRORS[status.name]} ({message})")
-            if status.name in _USERS_ERRORS
-            else KernelFault(message)
-        )
+        if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+            return OutOfMemoryError(f"the GPU is out of memory ({message})")
+        if status.name in _USERS_ERRORS:
+            return HloError(f"{_USERS_ERRORS[status.name]} ({message})")
+        return KernelFault(message)
 
     def _described(self, status: Any) -> str:
         failed, text = self.api.cuGetErrorString(status)

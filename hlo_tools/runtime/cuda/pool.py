@@ -6,7 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable
 
-from hlo_tools.errors import HloError
+from hlo_tools.errors import OutOfMemoryError
 from hlo_tools.runtime.memory import ALLOCATION_ALIGNMENT
 
 _CLASS_BITS = 4  # a size is rounded up to so many leading bits, which adds at most an eighth
@@ -52,7 +52,7 @@ class MemoryPool:
             self.trim()
         try:
             address = self._allocate(size)
-        except HloError:
+        except OutOfMemoryError:
             self.trim()
             address = self._allocate(size)
         self._home[address] = self._idle[size]

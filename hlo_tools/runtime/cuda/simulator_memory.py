@@ -6,7 +6,7 @@ import bisect
 
 import numpy as np
 
-from hlo_tools.errors import HloError
+from hlo_tools.errors import OutOfMemoryError
 from hlo_tools.runtime.cpu.native import address_of
 from hlo_tools.runtime.cuda.executor import KernelFault
 from hlo_tools.runtime.cuda.simulator_state import HISTORY_BYTES, POISON, MemoryRegion
@@ -22,7 +22,7 @@ class PoisonedAllocation:
             self.bytes = aligned_bytes(nbytes, ALLOCATION_ALIGNMENT)
             self._history = np.zeros(nbytes * HISTORY_BYTES, np.uint8) if watched else None
         except MemoryError:
-            raise HloError(f"the host has no memory for {nbytes:,} bytes of the simulated GPU") from None
+            raise OutOfMemoryError(f"the host has no memory for {nbytes:,} bytes of the simulated GPU") from None
         self.bytes.fill(POISON)
         self.start, self.size = address_of(self.bytes), nbytes
 
@@ -44,7 +44,9 @@ class Heap:
 
     def allocate(self, nbytes: int) -> int:
         if nbytes > self._room:
-            raise HloError(f"the simulated GPU is out of memory: {nbytes:,} bytes are needed, {self._room:,} are free")
+            raise OutOfMemoryError(
+                f"the simulated GPU is out of memory: {nbytes:,} bytes are needed, {self._room:,} are free"
+            )
         allocation = PoisonedAllocation(nbytes, watched=self._watched)
         self._room -= nbytes
         self._allocations[allocation.start] = allocation
