@@ -89,7 +89,7 @@ SIGNATURES = {
     "cuMemAlloc": [_WORDS, c_size_t],
     "cuMemFree": [c_uint64],
     "cuMemHostAlloc": [_WORDS, c_size_t, c_uint],
-    "cuMemHostGetFlags": [POINTER(c_uint), c_void_p],
+    "cuPointerGetAttributes": [c_uint, _INTS, POINTER(POINTER(c_uint)), c_uint64],
     "cuMemcpyHtoDAsync": [c_uint64, c_void_p, c_size_t, c_void_p],
     "cuMemcpyDtoHAsync": [c_void_p, c_uint64, c_size_t, c_void_p],
     "cuMemcpyDtoDAsync": [c_uint64, c_uint64, c_size_t, c_void_p],
@@ -440,8 +440,9 @@ class MockCuda:
     def _is_page_locked(self, address):
         return any(0 <= address - block.ctypes.data < block.size for block in self._page_locked)
 
-    def cuMemHostGetFlags(self, flags, address):
-        return 0 if self._is_page_locked(address) else INVALID_VALUE
+    def cuPointerGetAttributes(self, count, attributes, values, address):
+        assert (count, attributes[0]) == (1, 2)
+        values[0][0] = self._is_page_locked(address)
 
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
         data = _bytes_at(source, size)

@@ -57,8 +57,8 @@ class Gpu:
         if array.nbytes:
             cuda, source = self.cuda, host_address(array)
             cuda.in_context("cuMemcpyHtoDAsync", address, source, array.nbytes, self.stream)
-            (is_pageable, _) = cuda.unchecked("cuMemHostGetFlags", source)
-            if not is_pageable:
+            kind = cuda.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+            if any(cuda.in_context("cuPointerGetAttributes", 1, [kind], source)):  # it knows no pageable memory
                 self.synchronize()
 
     def download(self, array: Array, address: int) -> None:
