@@ -131,3 +131,18 @@ def test_an_iota_among_the_indices_is_a_batch(rows, is_batch):
     rng = np.random.default_rng(0)
     local = check_partitioned(module, [rng.integers(-1, 7, dims, np.int32) for dims in ((8, 5), (8, 3))], 4)
     assert bool(collectives(local)) != is_batch
+
+
+def test_a_group_binds_a_value_that_nothing_else_uses():
+    module = hlo_tools.parse("""module attributes {mhlo.num_partitions = 2 : i32} {
+      sdy.mesh @mesh = <["x"=2]>
+      func.func @main(%x: tensor<8xi32> {sdy.sharding = #sdy.sharding<@mesh, [{"x"}]>}) -> tensor<8xi32> {
+        %i = stablehlo.iota dim = 0 : tensor<8xi32>
+        sdy.sharding_group %x group_id=0 : tensor<8xi32>
+        sdy.sharding_group %i group_id=0 : tensor<8xi32>
+        %y = stablehlo.negate %i : tensor<8xi32>
+        return %y : tensor<8xi32>
+      }
+    }""")
+    (iota,) = (x for x in hlo_tools.run_passes(module, PASSES[:1]).entry if x.op.opcode == "iota")
+    assert str(iota.sharding) == "{devices=[2]<=[2]}"

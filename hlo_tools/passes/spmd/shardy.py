@@ -194,10 +194,11 @@ def _import_group(b: Builder, instr: Instruction, number: str) -> None:
     (x,) = instr.operands
     member = b.emit(ops.CustomCall(CONSTRAINT), x, shape=x.shape)
     member.sharding = Sharding(Uniform("unknown"), ShardGroup("as", int(found[0])))
-    if x is not b.computation.root:
-        b.computation.replace_uses(x, member)
     _replace(instr, replacement := member if instr.shape.arrays() else b.tuple_of(()))
-    b.computation.remove_dead(replacement)
+    if replacement is not member:
+        b.computation.remove_dead(replacement)
+    if x is not b.computation.root:  # only now: a member that had lost its last user would have been removed
+        b.computation.replace_uses(x, member)
 
 
 def _replace(old: Instruction, new: Instruction) -> None:
