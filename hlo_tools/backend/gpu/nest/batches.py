@@ -43,6 +43,13 @@ class Batch:
         self.dims, self.commutes = reduction_sizes(reductions[0].instr), reductions[0].monoid is not None
         self.types = [type for reduction in reductions for type in _accumulator_types(reduction)]
 
+    @property
+    def single(self) -> Batch | None:
+        """One of its reductions, if they all have one commutative reducer, so that it can combine for any of them."""
+        monoid = self.reductions[0].monoid
+        is_uniform = monoid and all(x.monoid and x.monoid[:2] == monoid[:2] for x in self.reductions)
+        return Batch(self.reductions[:1]) if is_uniform else None
+
     def reads(self, inner: Point) -> LoopBody:
         return LoopBody([read[:2] for x in self.reductions for read in live_reads(x.instr, x.point, inner)])
 

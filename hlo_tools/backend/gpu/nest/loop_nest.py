@@ -18,6 +18,7 @@ from hlo_tools.backend.gpu.kernel import GridBuilder
 from hlo_tools.backend.gpu.nest.unrolling import Stream, loads_of
 from hlo_tools.backend.gpu.transforms.hoist_loads import hoist_loads
 from hlo_tools.backend.gpu.transforms.narrow_indices import narrow_indices
+from hlo_tools.backend.gpu.transforms.shared_divisors import share_reciprocals
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 
@@ -28,6 +29,7 @@ class NestBuilder(GridBuilder):
     def optimize(self, blocks: int) -> None:
         super().optimize(blocks)
         hoist_loads(self.current_block)
+        share_reciprocals(self, self.current_block)
         narrow_indices(self, blocks, self.threads)
 
 

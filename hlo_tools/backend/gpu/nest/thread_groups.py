@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from hlo_tools.analysis.accesses import Node, staged_row_dims
 from hlo_tools.analysis.affine import ZERO, Index, Point, fixed, vars_of
 from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
-from hlo_tools.backend.emit.elements import flatten, select_element
+from hlo_tools.backend.emit.elements import Element, flatten, select_element
 from hlo_tools.backend.emit.fusion.emitter import Emitter, unstaged
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace, LoopBody
@@ -18,8 +18,8 @@ from hlo_tools.backend.emit.fusion.reductions import reduction_at
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import SHARED_ALIGNMENT, GridBuilder
 from hlo_tools.backend.gpu.nest.batches import Batch, Partial, batched
-from hlo_tools.backend.gpu.nest.chunks import Chunks, Workers, is_below
-from hlo_tools.backend.gpu.nest.warp_reductions import butterfly, distances, reduce_runs
+from hlo_tools.backend.gpu.nest.chunks import Chunks, Workers, is_below, only_below
+from hlo_tools.backend.gpu.nest.warp_reductions import butterfly, distances, reduce_runs, reduce_scatter
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import require_power_of_two
 from hlo_tools.ir.graph import Instruction
@@ -29,6 +29,9 @@ from hlo_tools.ir.types import PRED, ElementType
 # Which threads of a block make a group. For a row reduction they are adjacent. For a column reduction they are
 # interleaved with those of the block's other groups. Either way, a warp reads adjacent elements.
 ThreadLayout = Literal["row", "column"]
+
+
+_MANY_RESULTS = 4  # of a batch; with so many, sharing them out repays a second barrier
 
 
 class GroupPlan(NamedTuple):
@@ -115,8 +118,9 @@ class ThreadGroup:
         length = length or terms.count
         if batch.commutes:
             assert length == terms.count
-            partial, done = self._reduce_strided(batch, terms), self._stride
-            filled = self.size
+            partial, done, filled = self._reduce_strided(batch, terms), self._stride, self.size
+            if self.size > self._threads_per_warp and len(batch.types) >= _MANY_RESULTS and (single := batch.single):
+                return batch.partial(self._combine_many(single, batch.elements(partial)))
         else:
             partial, done, filled = self._reduce_in_order(batch, terms, first, length)
         partial = butterfly(self.b, batch, partial, distances(done, self._threads_per_warp * self._stride))
@@ -193,3 +197,26 @@ class ThreadGroup:
                 e.store(array, (own, group, slot), element)
         b.barrier()
         return total() if for_all else tuple(b.choose(b.compare("eq", self.rank, 0), total, lambda: partial))
+
+    def _combine_many(self, single: Batch, own: list[Element]) -> list[Element]:
+        """The totals of many results of one reducer. Each is combined by one thread, instead of by all of them."""
+        b, e, lanes, count = self.b, self.e, self._threads_per_warp, len(own)
+        width, warps, (type,) = math.gcd(count, lanes), self.size // lanes, single.types
+        by_warp, totals = (self._allocate(type, (n, self.per_block, count)) for n in (warps, 1))
+        steps, partials = distances(self._stride, lanes * self._stride), [single.partial([x]) for x in own]
+        scattered = reduce_scatter(b, single, partials, steps[: width.bit_length() - 1])
+        partials = [butterfly(b, single, x, steps[width.bit_length() - 1 :]) for x in scattered]
+        group, warp = e.variable(self.number, self.per_block), e.variable(b.op("udiv", self.rank, lanes), warps)
+        with only_below(e, e.variable(self.rank & lanes - 1, lanes), width) as lane:
+            for n, partial in enumerate(partials):
+                e.store(by_warp, (warp, group, lane + n * width), partial[:-1])
+        b.barrier()
+
+        def add_up(results: list[Index]) -> None:
+            for result in results:
+                terms = [single.partial([e.load(by_warp, (fixed(n), group, result))]) for n in range(warps)]
+                e.store(totals, (ZERO, group, result), reduce(single.combine, terms)[:-1])
+
+        Workers(e, self.rank, self.size, 1).visit(count, add_up)
+        b.barrier()
+        return [e.load(totals, (ZERO, group, fixed(n))) for n in range(count)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
@@ -18,29 +19,34 @@ def distances(first: int, limit: int) -> list[int]:
 def butterfly(b: GridBuilder, batch: Batch, partial: Partial, lane_distances: Iterable[int]) -> Partial:
     """Combine with the lane at each distance in turn. Both lanes of a pair get the same bits."""
     for distance in lane_distances:
-        if batch.commutes:
-            partial = batch.combine(partial, tuple(b.warp_shuffle(part, b.lane ^ distance) for part in partial))
-        else:
-            partial = _exchange(b, batch, partial, partial, distance)
+        partial = _exchange(b, batch, partial, partial, distance)
     return partial
 
 
-def reduce_runs(b: GridBuilder, batch: Batch, runs: Sequence[Partial], lanes: int) -> Partial:
-    """The total of consecutive runs of terms, each of which is spread in order over that many adjacent lanes.
+def reduce_scatter(
+    b: GridBuilder, batch: Batch, partials: Sequence[Partial], lane_distances: Iterable[int]
+) -> list[Partial]:
+    """Like a butterfly for each partial result, but one lane of a pair finishes one and the other lane the next.
 
-    A butterfly for each run would repeat its work in both lanes of a pair. So while there are two runs, one lane of
-    the pair finishes the first and the other lane the second: a reduce-scatter. The runs then lie across the lanes.
+    So each distance halves their number, and takes the place of the lowest bit that is left of their position.
     """
-    width = 1
-    while len(runs) % 2 == 0 and width < lanes:
-        runs = [_exchange(b, batch, *pair, width) for pair in zip(runs[::2], runs[1::2], strict=True)]
-        width *= 2
-    order = [*distances(width, lanes), *distances(1, width)]
-    return reduce(batch.combine, [butterfly(b, batch, run, order) for run in runs])
+    for distance in lane_distances:
+        partials = [_exchange(b, batch, *pair, distance) for pair in zip(partials[::2], partials[1::2], strict=True)]
+    return list(partials)
+
+
+def reduce_runs(b: GridBuilder, batch: Batch, runs: Sequence[Partial], lanes: int) -> Partial:
+    """The total of consecutive runs of terms, each of which is spread in order over that many adjacent lanes."""
+    width = math.gcd(len(runs), lanes)
+    order = [*distances(width, lanes), *distances(1, width)]  # first what is left of each run, then across the runs
+    scattered = reduce_scatter(b, batch, runs, distances(1, width))
+    return reduce(batch.combine, [butterfly(b, batch, run, order) for run in scattered])
 
 
 def _exchange(b: GridBuilder, batch: Batch, first: Partial, second: Partial, distance: int) -> Partial:
     """The lower lane of a pair gets the total of both lanes' `first`, and the higher lane that of their `second`."""
     is_lower = b.compare("eq", b.lane & distance, 0)
     received = tuple(b.warp_shuffle(part, b.lane ^ distance) for part in select_element(b, is_lower, second, first))
+    if batch.commutes:
+        return batch.combine(select_element(b, is_lower, first, second), received)
     return batch.combine(select_element(b, is_lower, first, received), select_element(b, is_lower, received, second))
