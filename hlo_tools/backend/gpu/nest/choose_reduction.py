@@ -151,7 +151,7 @@ def _row_threads(rows: Rows, tiles: int, chunks: int, per_thread: int, is_revisi
     wanted = power_above(ceil_div(chunks, per_thread))
     if not is_revisited:  # nothing is kept in registers, so a loop does as well
         wanted = min(wanted, max(_BLOCK_SIZE, power_below(2 * _BUSY_THREADS // tiles)))
-    busy = min(power_below(chunks), max(WARP, _BUSY_THREADS // power_above(tiles)))
+    busy = power_below(min(chunks, max(WARP, min(chunks // 2, _BUSY_THREADS // power_above(tiles)))))
     if not all(loop.is_staged or commutes(loop.instr) for loop in rows.loops):
         busy = min(busy, power_below(chunks // per_thread))  # each shuffle costs a call of the reducer
     return max(wanted, busy)
