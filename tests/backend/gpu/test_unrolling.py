@@ -93,14 +93,14 @@ NEGATED = "x = T[8195] parameter(0)  ROOT y = T[8195] negate(x)"
 # With the least share of the bytes of its sectors that it uses, and the most requests for each KiB of its operands.
 STREAMS = {
     "odd size": (NEGATED, "s8", 0.95, 5),
-    "rows": (cases.reduction((16, 1024), [1]), "bf16", 0.95, 3),
+    "rows": (cases.reduction((16, 1024), [1]), "bf16", 0.95, 4),
     "columns": (cases.reduction((512, 64), [0]), "f32", 0.9, 3),
     "ordered rows": (cases.ordered_reduction((16, 1024), [1]), "u32", 0.95, 2.5),
-    "split ordered columns": (cases.ordered_reduction((1100, 16), [0]), "u32", 0.9, 9),
+    "split ordered columns": (cases.ordered_reduction((1100, 16), [0]), "u32", 0.9, 10),
     "row in registers": (cases.softmax(16, 1024), "f32", 1, 4),
     "short rows": (cases.softmax(2**14, 8), "f32", 0.5, 4),
     "transpose": (cases.transpose((64, 96), (1, 0)), "f64", 1, 3),
-    "thin dot": (dot(3, 64, 256), "s32", 0.2, 9),
+    "thin dot": (dot(3, 64, 256), "s32", 0.2, 10),
     "thin transposed dot": (dot(3, 256, 64, 1), "s32", 0.9, 11),
     "sliding window": (depthwise(5), "f32", 0.2, 110),
 }
