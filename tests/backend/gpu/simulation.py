@@ -7,7 +7,6 @@ from hlo_tools.analysis.liveness import roles
 from hlo_tools.backend.compile import compile_module
 from hlo_tools.backend.gpu.backend import SimulatorBackend
 from hlo_tools.backend.gpu.contraction.choose import Candidates
-from hlo_tools.backend.gpu.contraction.schedule import pads_with_minus_zero
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.ir import ops
 from hlo_tools.options import Options
@@ -44,6 +43,4 @@ def any_gemm_schedule(rng, fusion, device, unit=None):
     schedules = Candidates(fusion.op.calls, hero_of(fusion.op.calls), device)
     c, schedule = schedules.c, rng.choice([x for x in schedules if unit in (None, x.tiling.unit)])
     tiling = replace(schedule.tiling, split_k=rng.choice([1, rng.randint(1, schedule.tiling.k_tiles(c))]))
-    tiling = replace(tiling, stages=max(tiling.stages, min(2, tiling.steps(c))))
-    lhs = replace(schedule.lhs, method="loop") if pads_with_minus_zero(c, tiling) else schedule.lhs
-    return replace(schedule, tiling=tiling, lhs=lhs) if tiling.stages == schedule.tiling.stages else schedule
+    return replace(schedule, tiling=tiling) if tiling.stages >= min(2, tiling.steps(c)) else schedule

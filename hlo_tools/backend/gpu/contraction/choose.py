@@ -25,7 +25,6 @@ from hlo_tools.backend.gpu.contraction.schedule import (
     Unit,
     has_warpgroups,
     least_k,
-    pads_with_minus_zero,
     result_dims,
 )
 from hlo_tools.backend.gpu.device import WARP, GpuModel
@@ -56,8 +55,7 @@ class Source(NamedTuple):
     copy: TileCopy  # the best, if the tile allows it
     nodes: int  # the values that are computed for an element
     work: float  # the operations that they take
-    loads: int  # of an element
-    itemsize: int  # of its largest array
+    registers: int  # that a prefetched run takes
 
 
 class _Outline(NamedTuple):
@@ -115,8 +113,7 @@ class Candidates:
         least, most = least_k(unit, self._element), power_above(trip_count(c.k))
         for k in dict.fromkeys(max(least, min(x // c.lhs.instr.array.type.itemsize, most)) for x in _K_BYTES[unit]):
             tiling = GemmTiling(unit, m, n, k, 1, split_k)
-            lhs = _fitted(self.lhs, tiling, m, may_be_async=not pads_with_minus_zero(c, tiling))
-            rhs = _fitted(self.rhs, tiling, n, may_be_async=True)
+            lhs, rhs = _fitted(self.lhs, tiling, m), _fitted(self.rhs, tiling, n)
             # A copy through registers must end within its step, so more stages would not help it.
             choices = _STAGES[unit] if lhs.method == rhs.method == "async" else (2,)
             for stages in dict.fromkeys(min(x, tiling.steps(c)) for x in choices):
@@ -136,9 +133,10 @@ def _source(c: Contraction, operand: GemmOperand, device: GpuModel) -> Source:
     """Threads go the way of the shorter stride in the largest array, so that loads coalesce."""
     trace, access = _trace(operand, operand.point)
 
-    def stride(loops: Loops) -> float:
+    def stride(loops: Loops) -> tuple[float, int]:
+        """Of two equal strides, that of the longer loop is better: a row of an image rather than of a window."""
         step = access.offset.stride(loops[-1]) if access and loops else None
-        return math.inf if step is None else abs(step)
+        return (math.inf, 0) if step is None else (abs(step), -loops[-1].size)
 
     def is_aligned(width: int) -> bool:
         lane = Var(width)
@@ -154,11 +152,11 @@ def _source(c: Contraction, operand: GemmOperand, device: GpuModel) -> Source:
     )
 
 
-def _fitted(source: Source, tiling: GemmTiling, axis: TileAxis, *, may_be_async: bool) -> TileCopy:
+def _fitted(source: Source, tiling: GemmTiling, axis: TileAxis) -> TileCopy:
     copy = source.copy
     width = min(copy.width, tiling.k if copy.along_k else axis.size)
     runs = tiling.runs_per_thread(axis, width)
-    if copy.method == "async" and may_be_async and width == copy.width and runs <= MAX_UNROLLED_RUNS:
+    if copy.method == "async" and width == copy.width and runs <= MAX_UNROLLED_RUNS:
         return copy
     registers = runs * source.loads * ceil_div(width * source.itemsize, 4)
     fits = runs <= MAX_UNROLLED_RUNS and registers <= _PREFETCHED_REGISTERS

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hlo_tools.analysis.accesses import Trace
 from hlo_tools.analysis.affine import Index, Point, Var, unflattened
 from hlo_tools.analysis.contractions import GemmOperand, Loops, substituted, trip_count
-from hlo_tools.backend.emit.elements import number_element, stored_type
+from hlo_tools.backend.emit.elements import stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.gpu.contraction.layouts import BANK_GROUPS, TileLayout
@@ -37,8 +37,7 @@ class Panel(NamedTuple):
     k: Loops
     batch: dict[Var, Index]
     first_free: Index
-    first_k: Index
-    padding: float  # past the end of K. Past that of M or N any value will do, since those sums are not stored.
+    first_k: Index  # before 0 a tile has zeros. Past the end of M or N it may have anything, as no such sum is stored.
 
 
 class _Run(NamedTuple):
@@ -114,11 +113,11 @@ class TileCopier:
         nbytes, to = self.copy.width * self.layout.itemsize, tile.address(e, *run)
         if read is None:  # the run is known to lie in the padding
             return nodes.AsyncCopy(to, self.b.operand(0), self.b.constant(nodes.BOOL, 0), nbytes)
-        guards = [*_edge_guard(free, operand.free), *_edge_guard(k, self.panel.k), *read.guards]
+        guards = [x for x in (trip_count(operand.free) - 1 - free, k, *read.guards) if x.low < 0]
         return nodes.AsyncCopy(to, e.address(e.operand(read.parameter), read.offset)[0], e.holds(guards), nbytes)
 
     def _points(self, step: Index, run: _Run) -> list[Point]:
-        """Those of a run's elements. A run past an edge is replaced by the last one before it."""
+        """Those of a run's elements. A run beyond an edge is replaced by the nearest one within."""
         (free, k), loops, width = self._place(step, run), self.panel.operand.free, self.copy.width
         if self.layout.along_k:
             free, k = self._clamped(free, loops, 1), self._clamped(k, self.panel.k, width)
@@ -127,7 +126,8 @@ class TileCopier:
         return [self._point(free + lane, k) for lane in range(width)]
 
     def _clamped(self, first: Index, loops: Loops, width: int) -> Index:
-        return self.e.capped(first // width, trip_count(loops) // width) * width
+        e, run, runs = self.e, first // width, trip_count(loops) // width
+        return (e.capped(run, runs) if run.low >= 0 else e.variable(self.b.op("smax", e.value(run), 0), runs)) * width
 
     def _prefetch(self, points: list[Point]) -> None:
         """Emit only the loads, which the emitter remembers. A warp stalls at the first use of what it has loaded."""
@@ -141,15 +141,11 @@ class TileCopier:
         vector = b.constant(stored_type(type).vector(len(points)), 0)
         for lane, point in enumerate(points):
             vector = b.insert(vector, lane, e.read(self.panel.operand.instr, point)[0])
-        is_inside = e.holds(_edge_guard(self._place(step, run).k, self.panel.k))
-        padded = b.select(is_inside, vector, number_element(b, type, self.panel.padding)[0])
-        b.store_aligned(tile.address(e, *run), padded)
+        if (k := self._place(step, run).k).low < 0:
+            vector = b.select(e.holds([k]), vector, 0)
+        b.store_aligned(tile.address(e, *run), vector)
 
     def _fill_in_loop(self, tile: SharedTile, step: Index, is_needed: Value) -> None:
         with self._if_taking_part(is_needed), self.e.loop(max(1, self.runs // self.b.threads)) as number:
             run = self._run(number * self.b.threads + self.thread)
             self._store(tile, step, run, self._points(step, run))
-
-
-def _edge_guard(index: Index, loops: Loops) -> list[Index]:
-    return [] if index.within(trip_count(loops)) else [trip_count(loops) - 1 - index]

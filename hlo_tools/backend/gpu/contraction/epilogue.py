@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from typing import NamedTuple
 
 from hlo_tools.analysis.affine import ZERO, Index, Point, fixed, unflattened
 from hlo_tools.analysis.contractions import Contraction, substituted
@@ -25,26 +26,37 @@ _LOADS_IN_FLIGHT = 16  # of the partial sums that a thread adds
 Sums = list[tuple[Point, Element]]  # each with its indices of the batch, M and N
 
 
+class Span(NamedTuple):
+    """The indices of M or of N that a tile has."""
+
+    first: Index
+    size: int
+    first_stored: Index  # those before it are another tile's to store
+    total: int  # the size of the matrix, which may be less than that of a tile
+
+    def guards(self, offset: Index) -> list[Index]:
+        return [x for x in (self.first + offset - self.first_stored, self.total - 1 - offset) if x.low < 0]
+
+    def index(self, e: Emitter, offset: Index, width: int) -> Index:
+        """The first of a run, where the guards hold."""
+        run, runs = (self.first + offset) // width, self.total // width
+        return (run if run.within(runs) else e.variable(e.value(run), runs)) * width
+
+
 @contextmanager
-def each_run(
-    b: GridBuilder, e: Emitter, tile: Array, columns: int, width: int, first: Point, dims: Sequence[int]
-) -> Iterator[Sums]:
-    """Run the body of the `with` for each run of the finished tile that lies in the result. `first` is its corner.
+def each_run(b: GridBuilder, e: Emitter, tile: Array, width: int, batch: Index, m: Span, n: Span) -> Iterator[Sums]:
+    """Run the body of the `with` for each run of the finished tile that this block stores.
 
     The sums pass through shared memory, so that the epilogue is emitted once, and its stores coalesce.
     """
-    runs, (batch, first_m, first_n) = (tile.dims[0], columns // width), first
+    runs = m.size, n.size // width
     with e.loop(max(1, runs[0] * runs[1] // b.threads)) as number:
-        i, j = unflattened(number * b.threads + e.variable(b.thread, b.threads), runs)
-        indices, sizes = (i, first_m + i, first_n // width + j), (runs[0], dims[1], dims[2] // width)
-        guards = [size - 1 - index for index, size in zip(indices, sizes, strict=True) if not index.within(size)]
-        with b.when(e.holds(guards)):
-            m, n = (
-                x if x.within(size) else e.variable(e.value(x), size)
-                for x, size in zip(indices[1:], sizes[1:], strict=True)
-            )
-            sums = _read_run(b, e.address(tile, i * tile.dims[1] + j * width)[0], tile, width)
-            yield [((batch, m, n * width + lane), (x,)) for lane, x in enumerate(sums)]
+        i, run = unflattened(number * b.threads + e.variable(b.thread, b.threads), runs)
+        j, in_tile = run * width, [] if i.within(m.size) else [m.size - 1 - i]
+        with b.when(e.holds([*in_tile, *m.guards(i), *n.guards(j)])):
+            sums = _read_run(b, e.address(tile, i * tile.dims[1] + j)[0], tile, width)
+            row, column = m.index(e, i, 1), n.index(e, j, width)
+            yield [((batch, row, column + lane), (x,)) for lane, x in enumerate(sums)]
 
 
 def _read_run(b: GridBuilder, address: Value, tile: Array, width: int) -> list[Value]:

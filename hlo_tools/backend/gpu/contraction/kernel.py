@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from hlo_tools.analysis.affine import Index, unflattened
-from hlo_tools.analysis.contractions import Contraction
+from hlo_tools.analysis.contractions import Contraction, trip_count
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.gpu.contraction import multipliers
 from hlo_tools.backend.gpu.contraction.copies import Panel, SharedTile, TileCopier
-from hlo_tools.backend.gpu.contraction.epilogue import Sums, combine_splits, each_run, emit_epilogue
+from hlo_tools.backend.gpu.contraction.epilogue import Span, Sums, combine_splits, each_run, emit_epilogue
 from hlo_tools.backend.gpu.contraction.layouts import result_pitch, shared_bytes, tile_layouts
 from hlo_tools.backend.gpu.contraction.operands import gemm_of, loop_values, matrix_element
-from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule, check_gemm, pads_with_minus_zero, result_dims
+from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule, check_gemm, result_dims
 from hlo_tools.backend.gpu.kernel import GridBuilder, GridKernel
 from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.nodes import I32, I64, MatrixElement, Value
@@ -51,7 +51,7 @@ class _BlockGemm:
         self.b = b = GridBuilder(kernel, self.tiling.block_size)
         self.e = e = Emitter(b)
         self.thread, self.type = e.variable(b.thread, b.threads), c.lhs.instr.array.type
-        self.split, self.batch, self.first_m, self.first_n = self._own_tile()
+        self.split, self.batch, self.rows, self.columns = self._own_tile()
         copies, self.layouts = (schedule.lhs, schedule.rhs), tile_layouts(c, schedule)
         self.memory = b.shared(shared_bytes(c, schedule))
         sides = zip(self._panels(), self.layouts, copies, strict=True)
@@ -59,19 +59,29 @@ class _BlockGemm:
         self.has_async_copies = any(copy.method == "async" for copy in copies)
         self.multiplier = self._multiplier(element)
 
-    def _own_tile(self) -> tuple[Index, Index, Index, Index]:
+    def _own_tile(self) -> tuple[Index, Index, Span, Span]:
         splits, batches, rows, columns = grid = self.tiling.grid(self.c)
         group, block = math.gcd(rows, _GROUPED_ROWS), self.e.variable(self.b.block, math.prod(grid))
         split, batch, high, column, low = unflattened(block, (splits, batches, rows // group, columns, group))
-        return split, batch, (high * group + low) * self.tiling.m.size, column * self.tiling.n.size
+        _, m, n = result_dims(self.c)
+        return (
+            split,
+            batch,
+            self._span(high * group + low, self.tiling.m.size, m),
+            self._span(column, self.tiling.n.size, n),
+        )
+
+    def _span(self, number: Index, size: int, total: int) -> Span:
+        """The last tile is moved back to end at the edge, so that copies need no guards. It overlaps the one before."""
+        unit = math.gcd(size, total)
+        first = self.e.capped(number * (size // unit), max(0, total - size) // unit + 1) * unit
+        return Span(first, size, number * size, total)
 
     def _panels(self) -> list[Panel]:
-        c, first_k = self.c, self.split * (self.steps * self.tiling.k)
-        batch, padding = loop_values(c.batch, self.batch), -0.0 if pads_with_minus_zero(c, self.tiling) else 0
-        return [
-            Panel(c.lhs, c.k, batch, self.first_m, first_k, padding),
-            Panel(c.rhs, c.k, batch, self.first_n, first_k, 0),
-        ]
+        """K is padded at its start, so that only the first step needs guards, and a sum that underflows stays -0."""
+        c, depth = self.c, self.steps * self.tiling.k
+        batch, first_k = loop_values(c.batch, self.batch), self.split * depth - -trip_count(c.k) % depth
+        return [Panel(x, c.k, batch, span.first, first_k) for x, span in ((c.lhs, self.rows), (c.rhs, self.columns))]
 
     def _multiplier(self, element: MatrixElement | None) -> multipliers.Multiplier:
         if element is None:
@@ -88,8 +98,7 @@ class _BlockGemm:
         tile = Array(self.memory, type, (tiling.m.size, result_pitch(self.c, self.schedule)))
         self.multiplier.store(tile, sums)
         b.barrier()
-        corner, width = (self.batch, self.first_m, self.first_n), self.schedule.store_width
-        with each_run(b, self.e, tile, tiling.n.size, width, corner, result_dims(self.c)) as run:
+        with each_run(b, self.e, tile, self.schedule.store_width, self.batch, self.rows, self.columns) as run:
             yield run
         b.launch(math.prod(tiling.grid(self.c)))
 
@@ -126,7 +135,7 @@ class _BlockGemm:
         if ahead == self.steps:
             self._commit()
             return lambda: None
-        step = self.e.variable(self.b.op("smin", number, self.steps - 1), self.steps)
+        step = self.e.variable(self.b.op("smin", number, self.steps - 1) - ahead, self.steps - ahead) + ahead
         return self._start_filling(self._stage(number), step, self.b.compare("slt", number, self.steps))
 
     def _start_filling(self, stage: Index, step: Index, is_needed: Value) -> Callable[[], None]:

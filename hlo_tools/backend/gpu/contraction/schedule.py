@@ -44,7 +44,7 @@ class TileAxis:
 
 @dataclass(frozen=True)
 class GemmTiling:
-    """All sizes of tiles are powers of two. Tiles may extend past the far edges of the matrices."""
+    """All sizes of tiles are powers of two. They need not divide the sizes of the matrices."""
 
     unit: Unit
     m: TileAxis
@@ -77,9 +77,6 @@ class GemmTiling:
         """There is a block for each split, each matrix of the batch, each tile along M and each along N."""
         batch, m, n = result_dims(c)
         return ceil_div(self.k_tiles(c), self.steps(c)), batch, ceil_div(m, self.m.size), ceil_div(n, self.n.size)
-
-    def pads_k(self, c: Contraction) -> bool:
-        return trip_count(c.k) % (self.steps(c) * self.k) != 0
 
     def runs_per_thread(self, axis: TileAxis, width: int) -> int:
         """Of copies into the shared-memory tile of the operand that has this axis."""
@@ -126,18 +123,11 @@ def least_k(unit: Unit, element: MatrixElement | None) -> int:
     return format.k if unit == "wmma" else SWIZZLE_BYTES // format.itemsize
 
 
-def pads_with_minus_zero(c: Contraction, tiling: GemmTiling) -> bool:
-    """Whether the left operand does so past the end of K. Its product with the right one's 0 then changes no sum."""
-    return tiling.unit == "fma" and c.accumulator.is_float and tiling.pads_k(c)
-
-
 def check_gemm(c: Contraction, element: MatrixElement | None, schedule: GemmSchedule, device: GpuModel) -> None:
     tiling = schedule.tiling
     _check_tiling(c, element, tiling, device)
     _check_copy("lhs", c, c.lhs, tiling, tiling.m, schedule.lhs, device)
     _check_copy("rhs", c, c.rhs, tiling, tiling.n, schedule.rhs, device)
-    problem = "lhs cannot be async, as its tiles extend past the end of K"
-    require(schedule.lhs.method != "async" or not pads_with_minus_zero(c, tiling), problem)
     widths = run_widths(c.n, min(tiling.n.size, 2 * ACCESS_BYTES // c.accumulator.itemsize))
     require(schedule.store_width in widths, f"store_width must be one of {widths}, but is {schedule.store_width}")
 
