@@ -45,7 +45,9 @@ class Computation:
     """A graph of instructions with one root. Iterating gives them as listed, which may not be a valid order."""
 
     __slots__ = (
+        "_callees",
         "_instructions",
+        "_order",
         "_parameters",
         "_root",
         "edited",
@@ -68,6 +70,9 @@ class Computation:
         self._instructions: dict[Instruction, None] = {}
         self._parameters: list[Instruction] = []
         self._root: Instruction | None = None
+        # Most passes ask for these and change nothing, so each is kept with the version that it holds for.
+        self._callees: tuple[int, list[Computation]] = -1, []
+        self._order: tuple[int, list[Instruction]] = -1, []
 
     def __iter__(self) -> Iterator[Instruction]:
         return iter(self._instructions)
@@ -114,11 +119,16 @@ class Computation:
         )
 
     def callees(self) -> list[Computation]:
-        return [callee for instr in self._instructions if instr.op.callee_fields for callee in instr.op.callees]
+        if self._callees[0] != self.version:
+            callers = [instr.op for instr in self._instructions if instr.op.callee_fields]
+            self._callees = self.version, [callee for op in callers for callee in op.callees]
+        return self._callees[1].copy()
 
     def post_order(self) -> list[Instruction]:
         """All instructions, each after its predecessors and otherwise as listed: the schedule, if there is one."""
-        return post_order(self._instructions, predecessors)
+        if self._order[0] != self.version:
+            self._order = self.version, post_order(self._instructions, predecessors)
+        return self._order[1].copy()
 
     def add(self, instr: Instruction[OpT]) -> Instruction[OpT]:
         instr.parent = self

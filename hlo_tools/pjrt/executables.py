@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
+from hlo_tools.backend.gc_tuning import tuned_for_compiling
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
@@ -128,8 +129,10 @@ def executable_at(address: int) -> LoadedExecutable:
 def compile_request(client: Client, request: Request, platform: Platform | None = None) -> LoadedExecutable:
     """`platform` is the client's, unless another gives the same program sooner."""
     options = client.settings.options(request.options.overrides)
-    module = request.module(with_locations=options.dumps)
-    return LoadedExecutable(client, request, module, (platform or client.settings.platform).build(module, options))
+    with tuned_for_compiling():
+        module = request.module(with_locations=options.dumps)
+        compiled = (platform or client.settings.platform).build(module, options)
+    return LoadedExecutable(client, request, module, compiled)
 
 
 def _request(program: int, options: Record) -> Request:

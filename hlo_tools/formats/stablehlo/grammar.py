@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from hlo_tools.formats import lalr
 from hlo_tools.formats.stablehlo import pretty
 from hlo_tools.formats.stablehlo.bounds import FileTokens, ends_too_early
-from hlo_tools.formats.stablehlo.lexer import Token, tokens, unquoted
+from hlo_tools.formats.stablehlo.lexer import LINE_VALUE, Token, tokens, unquoted
 from hlo_tools.formats.stablehlo.syntax import (
     Argument,
     Dictionary,
@@ -29,7 +29,7 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES
 from hlo_tools.sharding.mesh import Axis
 
-STARTS = ("file", "clauses", "fields", "types", "location", "mesh", "sharding")
+STARTS = ("file", "pretty", "clauses", "fields", "types", "location", "mesh", "sharding")
 
 _MAX_FRAMES = 256  # aliases let a short text describe a stack of any depth
 _ENUMERATION = re.compile(r'\s*"?(?:\w+\s+)?([A-Z][A-Z_0-9]*)"?\s*')  # #stablehlo<comparison_direction GT>
@@ -109,6 +109,21 @@ class _Actions:
     def pretty(self, parts: list[Any]) -> Operation:
         name, clauses, type, trailer = parts
         return pretty.generic_form(name, clauses + (trailer or []), type or FunctionType(None, []))
+
+    def line(self, parts: list[Token]) -> Operation:
+        """Most lines of a large program differ from an earlier one only in their operands, and are not parsed again."""
+        (token,), file = parts, parts[0].file
+        values = [
+            Token("VALUE", file, *x.span()) for x in LINE_VALUE.finditer(file.source.text, token.start, token.end)
+        ]
+        form = LINE_VALUE.sub("%", token.text)
+        if (first := file.lines.get(form)) is None:
+            first = _parse("pretty", tokens(file, token.start, token.end))
+            if [x.start for x in first.operands] != [x.start for x in values]:
+                return cast(Operation, first)
+            file.lines[form] = first
+        name = Token("NAME", file, token.start, token.start + len(first.token.text))
+        return Operation(first.name, name, values, dict(first.attributes), type=first.type)
 
     def field(self, parts: list[Any]) -> Field:
         return Field(_key(parts[0]), parts[1])

@@ -44,6 +44,13 @@ _KINDS = {  # the first that matches wins
 }
 _TOKEN = re.compile(_SPACE + "(?:" + "|".join(f"(?P<{kind}>{text})" for kind, text in _KINDS.items()) + ")", re.ASCII)
 _RESULTS = re.compile(rf"{_VALUE}(?::\d++)?(?:\s*+,\s*+{_VALUE}(?::\d++)?)*+\s*+=", re.ASCII)
+# An operation in pretty form that has no region, string or dictionary, and fills the rest of its line.
+_LINE = re.compile(
+    r" ((?:stablehlo\.\w++|func\.call|call) [\w %#@$.,=<>()\[\]+-]{0,300}+: (?:tensor<\w++>|->|[(), ])++)"
+    r"(?<=[>)])(?=(?: loc\(#\w++\))?\n *+(?:%[\w:]++ = |(?:stablehlo\.)?return\b))",
+    re.ASCII,
+)
+LINE_VALUE = re.compile(_KINDS["VALUE"], re.ASCII)
 _BRACKETS = {"<": re.compile(rf"->|<=|[<>]|{_STRING}"), "(": re.compile(rf"[()]|{_STRING}")}
 _OPENERS = {"TYPE": "<", "ANGLED": "<", "LOCATION": "("}
 DEPTH = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
@@ -59,6 +66,7 @@ class File:
     resources: dict[str, str] = field(default_factory=dict)
     globals: dict[str, tuple[int, int]] = field(default_factory=dict)  # where the text of each immutable one is
     meanings: dict[str, Any] = field(default_factory=dict)  # of types and locations, which repeat, by their text
+    lines: dict[str, Any] = field(default_factory=dict)  # what each LINE was parsed to, by its text without values
 
 
 class Token:
@@ -106,6 +114,9 @@ def tokens(file: File, position: int, end: int) -> Iterator[Token]:
         yield token
         if kind == "END":
             return
+        if kind == "RESULTS" and (line := _LINE.match(text, position, end)):
+            position = line.end(1)
+            yield Token("LINE", file, line.start(1), position)
 
 
 def _group_end(file: File, start: int, end: int) -> int:

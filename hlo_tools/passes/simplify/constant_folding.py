@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.op import Op, Trait
-from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.shapes import ArrayShape, Shape
 from hlo_tools.passes.rewriting import rule_pass
 
 RULES = rule_pass(
@@ -23,6 +24,7 @@ RULES = rule_pass(
 _FREE_SIZE = 64  # a constant of this many elements may come from nothing; a larger one must replace as much data
 _MAX_WORK = 1 << 22  # elements touched by one fold
 _CALLEE_COST = 256  # a reducer may be interpreted element by element
+_REMEMBERED_BYTES = 512
 
 _FOLDED = (
     ops.BitcastConvert,
@@ -42,13 +44,35 @@ def fold_constant(instr: Instruction, b: Builder) -> Instruction | None:
     """op(constants) -> constant. A broadcast or an iota stays, since it is smaller than its value."""
     if not instr.operands or not all(map(_is_known, instr.operands)) or not _is_worth_folding(instr):
         return None
+    term = _Term.of(instr)
+    is_small = all(x.shape.nbytes <= _REMEMBERED_BYTES for x in (instr, *instr.operands))
+    literals = _remembered(term) if is_small and not instr.op.callee_fields else _folded(term)
+    if literals is None:
+        return None
+    return b.literal(*literals) if isinstance(instr.shape, ArrayShape) else b.tuple_of(map(b.literal, literals))
+
+
+class _Term(NamedTuple):
+    """An expression of constants, as a value that can be compared."""
+
+    op: Op
+    shape: Shape
+    operands: tuple[_Term, ...]
+
+    @staticmethod
+    def of(instr: Instruction) -> _Term:
+        return _Term(instr.op, instr.shape, tuple(map(_Term.of, instr.operands)))
+
+
+def _folded(term: _Term) -> list[Literal] | None:
     try:
-        value = _evaluate(instr)
+        value = _evaluate(term)
     except HloError:  # the interpreter lacks the op for this type; a platform may still have it
         return None
-    if isinstance(instr.shape, ArrayShape):
-        return b.literal(Literal.from_array(np.asarray(value)))
-    return b.tuple_of(b.literal(Literal.from_array(np.asarray(part))) for part in value)
+    return [Literal.from_array(np.asarray(part)) for part in ([value] if isinstance(term.shape, ArrayShape) else value)]
+
+
+_remembered = lru_cache(4096)(_folded)  # programs fold the same few scalars over and over
 
 
 def _is_known(x: Instruction) -> bool:
@@ -91,9 +115,9 @@ def _work(instr: Instruction, size: int) -> int:
     return size * _CALLEE_COST if instr.op.callee_fields else size
 
 
-def _evaluate(instr: Instruction) -> Any:
+def _evaluate(term: _Term) -> Any:
     from hlo_tools.interpreter.evaluator import evaluate_op  # most commands that run passes never need it
 
-    if isinstance(instr.op, ops.Constant):
-        return instr.op.literal.array()
-    return evaluate_op(instr.op, instr.shape, [_evaluate(x) for x in instr.operands])
+    if isinstance(term.op, ops.Constant):
+        return term.op.literal.array()
+    return evaluate_op(term.op, term.shape, [_evaluate(x) for x in term.operands])
