@@ -41,7 +41,7 @@ NEEDS_XLA = r"platform=xla|train\.py|hlo-dump dump"
 NEEDS = {
     NEEDS_XLA: HAS_XLA,
     r"\.svg|\.png": importlib.util.find_spec("pygraphviz"),
-    r"--platform=example (?!--stage)": shutil.which(os.environ.get("CC", "cc")),
+    r"(?i)platform=example (?!--stage)": shutil.which(os.environ.get("CC", "cc")),
 }
 NOT_RUN = r"^(pip install|python3 -m venv|make) |# needs a GPU"
 FINDS_SOMETHING = r"hlo-diff |hlo-bisect |--special_values"  # these exit with 1

@@ -60,6 +60,11 @@ def entry(
     return register
 
 
+def cancel(args: Record) -> None:
+    """The `after_interrupt` of an entry that may take long, and whose error a client passes on."""
+    raise StatusError(Code.CANCELLED, "interrupted")
+
+
 def getter(name: str, *path: str) -> None:
     """Register an entry that copies a field of its handle's record, as `Buffer.form`, `Form.dims` does through two."""
     _getters[name] = path

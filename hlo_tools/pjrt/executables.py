@@ -15,8 +15,9 @@ from hlo_tools.ir.sharded_shapes import leaf_tilings, shard_shape
 from hlo_tools.options import Options
 from hlo_tools.pjrt import records
 from hlo_tools.pjrt.client import MEMORY_KINDS, Client, Device, client_at
-from hlo_tools.pjrt.entries import entry, getter
+from hlo_tools.pjrt.entries import cancel, entry, getter
 from hlo_tools.pjrt.forms import Form, form_of_leaf
+from hlo_tools.pjrt.lifecycle import compilations
 from hlo_tools.pjrt.native import native, new_reference, object_at
 from hlo_tools.pjrt.plans import cpu_executor, device_plan, native_plan
 from hlo_tools.pjrt.programs import Request
@@ -62,7 +63,8 @@ class LoadedExecutable:
         """What each device runs. Few clients ask, so the passes run again for those that do."""
         platform = self.client.settings.platform
         options = platform.for_running(self.options.without_dumps())
-        return platform.optimize(self.request.module(with_locations=True), options)
+        with compilations.under_way(), tuned_for_compiling():
+            return platform.optimize(self.request.module(with_locations=True), options)
 
     def _signature(self, module: Module) -> tuple[list[Form], list[Form]]:
         parameters, result = module.entry_layout or module.entry.signature
@@ -129,7 +131,7 @@ def executable_at(address: int) -> LoadedExecutable:
 def compile_request(client: Client, request: Request, platform: Platform | None = None) -> LoadedExecutable:
     """`platform` is the client's, unless another gives the same program sooner."""
     options = client.settings.options(request.options.overrides)
-    with tuned_for_compiling():
+    with compilations.under_way(), tuned_for_compiling():
         module = request.module(with_locations=options.dumps)
         compiled = (platform or client.settings.platform).build(module, options)
     return LoadedExecutable(client, request, module, compiled)
@@ -140,12 +142,20 @@ def _request(program: int, options: Record) -> Request:
     return Request(read_bytes(given.format).decode(errors="replace"), read_bytes(given.code), read_bytes(options))
 
 
-@entry("Client_Compile", client=Address, program=Address, options=Span, executable=Address)
+@entry("Client_Compile", after_interrupt=cancel, client=Address, program=Address, options=Span, executable=Address)
 def _compile(args: Record) -> None:
     args.executable = compile_request(client_at(args.client), _request(args.program, args.options)).publish()
 
 
-@entry("Compile", topology=Address, program=Address, options=Span, client=Address, executable=Address)
+@entry(
+    "Compile",
+    after_interrupt=cancel,
+    topology=Address,
+    program=Address,
+    options=Span,
+    client=Address,
+    executable=Address,
+)
 def _compile_for_topology(args: Record) -> None:
     args.executable = compile_request(client_at(args.topology), _request(args.program, args.options)).publish()
 

@@ -6,6 +6,12 @@
 @no_room = private constant [58 x i8] c"Out of memory for the results and temporaries of a program"
 
 define ptr @LoadedExecutable_Execute(ptr %args) nounwind {
+  %error = call ptr @execute(ptr %args)
+  call void @outwait_exit()
+  ret ptr %error
+}
+
+define internal ptr @execute(ptr %args) nounwind {
 entry:
   %plan = call ptr @usable_plan(ptr %args)
   %none = icmp eq ptr %plan, null

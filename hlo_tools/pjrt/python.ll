@@ -101,10 +101,35 @@ define void @release_owner(ptr %object) nounwind {
   ret void
 }
 
+; Once Python has shut down, a thread that asks for the GIL is ended, and inside jaxlib that aborts the process. So while
+; one thread exits, the others stay here. If Python still runs after a second, it is waiting for them, and they go on.
+define internal void @outwait_exit() nounwind {
+entry:
+  %exiting = load atomic i64, ptr @globals->Globals.exiting_thread monotonic, align 8
+  %calm = icmp eq i64 %exiting, 0
+  br i1 %calm, label %done, label %look
+look:
+  %self = call i64 @pthread_self()
+  %is.exiting = icmp eq i64 %self, %exiting
+  br i1 %is.exiting, label %done, label %wait
+wait:
+  call i32 @sleep(i32 1)
+  %alive = call i32 @Py_IsInitialized()
+  %dead = icmp eq i32 %alive, 0
+  br i1 %dead, label %wait, label %resume
+resume:
+  store atomic i64 0, ptr @globals->Globals.exiting_thread monotonic, align 8
+  br label %done
+done:
+  ret void
+}
+
 define ptr @do_nothing() nounwind {
   ret ptr null
 }
 
+declare i64 @pthread_self()
+declare i32 @sleep(i32)
 declare i32 @Py_AddPendingCall(ptr, ptr)
 declare void @Py_DecRef(ptr)
 declare i32 @Py_IsInitialized()

@@ -116,6 +116,7 @@ Globals = record(
     pool=Address,  # the thread pool; null before its first use, and after a fork
     ready=Event,  # stands for all that has already happened
     spare_limit=Word,
+    exiting_thread=Word,  # 0 until Python begins to exit
     forms=Address * FORM_SLOTS,  # row-major ones that were transferred lately, by a hash of type and sizes
 )
 

@@ -28,6 +28,9 @@ def _load() -> None:
     capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(start(), _CAPSULE_NAME, None)
     xla_bridge.xla_client.load_pjrt_plugin_with_c_api(NAME, capsule)
     xla_bridge.xla_client.initialize_pjrt_plugin(NAME)
+    from hlo_tools.pjrt import workarounds
+
+    workarounds.install()
 
 
 def _make_client() -> Any:

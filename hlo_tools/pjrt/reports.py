@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from hlo_tools.errors import HloError
 from hlo_tools.pjrt import records
-from hlo_tools.pjrt.entries import entry
+from hlo_tools.pjrt.entries import cancel, entry
 from hlo_tools.pjrt.executables import LoadedExecutable, Program, executable_at
 from hlo_tools.pjrt.forms import Form
 from hlo_tools.pjrt.named_values import named_values
@@ -31,7 +31,7 @@ def _with_config(loaded: LoadedExecutable) -> bytes:
     return field(1, message.SerializeToString()) + field(2, config)
 
 
-@entry("Executable_OptimizedProgram", executable=Address, program=Address)
+@entry("Executable_OptimizedProgram", after_interrupt=cancel, executable=Address, program=Address)
 def _optimized_program(args: Record) -> None:
     """The client first asks for the size, and then gives the room."""
     data, program = _with_config(executable_at(args.executable)), Program.from_address(args.program)
@@ -42,7 +42,7 @@ def _optimized_program(args: Record) -> None:
     program.code.count, program.format = len(data), _FORMAT
 
 
-@entry("Executable_GetCostAnalysis", executable=Address, count=Word, values=Address)
+@entry("Executable_GetCostAnalysis", after_interrupt=cancel, executable=Address, count=Word, values=Address)
 def _cost_analysis(args: Record) -> None:
     from hlo_tools.analysis.cost import Costs
 

@@ -12,7 +12,7 @@ from hlo_tools import _sources
 from hlo_tools.errors import HloError
 from hlo_tools.pjrt import records
 from hlo_tools.pjrt.client import Client, client_at
-from hlo_tools.pjrt.entries import entry
+from hlo_tools.pjrt.entries import cancel, entry
 from hlo_tools.pjrt.executables import LoadedExecutable, compile_request, executable_at
 from hlo_tools.pjrt.native import native, new_reference
 from hlo_tools.pjrt.programs import Request
@@ -67,7 +67,9 @@ def _serialize(args: Record) -> None:
     args.data = records.Loan(data, new_reference(keeper), native.address("release_owner"))
 
 
-@entry("Executable_DeserializeAndLoad", client=Address, data=Span, executable=Address, options=Span)
+@entry(
+    "Executable_DeserializeAndLoad", after_interrupt=cancel, client=Address, data=Span, executable=Address, options=Span
+)
 def _deserialize(args: Record) -> None:
     has_options = args.struct_size > type(args).options.offset
     options = read_bytes(args.options) if has_options else b""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -16,6 +17,10 @@ from hlo_tools.pjrt.forms import Form, form_at, form_of, given_form, remember
 from hlo_tools.pjrt.native import native
 from hlo_tools.pjrt.records import Address, Int, Record, Span, Word, read_words
 from hlo_tools.runtime.memory import bytes_at
+from hlo_tools.runtime.program import ALIGNMENT
+
+# Whether a client that asks for a view gets a copy: always, never, or with None where it cannot have a view.
+view_copies: ContextVar[bool | None] = ContextVar("view_copies", default=False)
 
 
 def _target(memory: int, device: int) -> int:
@@ -121,11 +126,18 @@ def _uninitialized(args: Record) -> None:
     memory=Address,
 )
 def _view(args: Record) -> None:
-    """DLPack comes this way, with the host's memory. JAX knows these words of the error, and then makes a copy."""
+    """DLPack comes this way, with the host's memory. What is shared and what is copied is as on XLA:CPU."""
     form, memory = given_form(args.type, args.dims, args.layout), _target(args.memory, args.device)
-    if args.data % form.dtype.alignment or not records.Memory.from_address(memory).is_on_host:
-        raise HloError("Can't create a view from buffer with unaligned data, or in a device's own memory")
-    args.buffer = buffers.wrapping(records.Storage(args.data, args.release, args.owner), form, memory)
+    is_on_host, copy = records.Memory.from_address(memory).is_on_host, view_copies.get()
+    if is_on_host and args.data % ALIGNMENT == 0 and not copy:
+        args.buffer = buffers.wrapping(records.Storage(args.data, args.release, args.owner), form, memory)
+    elif copy is False:  # JAX looks for these words
+        problem = f"the data is not aligned to {ALIGNMENT} bytes." if is_on_host else "the device has its own memory"
+        raise HloError(f"a view cannot be made, since {problem}")
+    else:
+        args.buffer = buffers.copied(_clients_array(args.data, form, form.strides), form, memory)
+        if args.release:
+            ctypes.CFUNCTYPE(None, Address, Address)(args.release)(args.data, args.owner)
 
 
 @entry("Buffer_GetMemoryLayout", buffer=Address, layout=records.GivenLayout)

@@ -115,8 +115,14 @@ def _ragged_all_to_all(site: Site) -> Instruction:
     return site.become(ops.RaggedAllToAll(channel_id=config.integer("channel_id", 0) or None, replica_groups=groups))
 
 
+def _ordering_hint(site: Site) -> list[Instruction]:
+    """It asks that its first operand be scheduled before its second, which changes no value."""
+    return []
+
+
 _STAND_INS: dict[str, Rule] = {
     "ApproxTopK": _approximate_top_k,
+    "control_dep": _ordering_hint,
     "ragged_all_to_all": _ragged_all_to_all,
     "shape_assertion": _shape_assertion,
     "stablehlo.dynamic_approx_top_k": _approximate_top_k,

@@ -1,0 +1,45 @@
+"""Two things that jaxlib cannot do with a plugin, and what happens in their place."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from jax._src import compiler
+from jax._src.lib import _jax
+
+from hlo_tools.pjrt.lifecycle import compilations
+from hlo_tools.pjrt.transfers import view_copies
+
+
+def install() -> None:
+    _copy_dlpack_tensors()
+    os.register_at_fork(after_in_child=_refuse_compiling)
+
+
+def _copy_dlpack_tensors() -> None:
+    """To copy a tensor, jaxlib asks for a kind of transfer that it then refuses to pass on. Views do get here."""
+    original: Any = _jax.dlpack_managed_tensor_to_buffer
+
+    def to_buffer(dlpack: Any, device: Any, stream: Any, copy: bool | None = None, *rest: Any, **named: Any) -> Any:
+        if "hlo_tools" not in device.client.platform_version:
+            return original(dlpack, device, stream, copy, *rest, **named)
+        before = view_copies.set(copy)
+        try:
+            return original(dlpack, device, stream, False, *rest, **named)
+        finally:
+            view_copies.reset(before)
+
+    _jax.dlpack_managed_tensor_to_buffer = to_buffer  # type: ignore[assignment, unused-ignore]
+
+
+def _refuse_compiling() -> None:
+    """Some releases of jaxlib compile on a pool of threads. A child has none of those, and would wait for ever."""
+
+    def refuse(*args: object, **named: object) -> Any:
+        raise RuntimeError(
+            "this jaxlib cannot compile after a fork: call the function before it, or start processes by 'spawn'"
+        )
+
+    if compilations.use_clients_threads:
+        compiler.backend_compile_and_load = refuse
