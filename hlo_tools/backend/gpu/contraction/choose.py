@@ -45,6 +45,7 @@ _STAGES: dict[Unit, tuple[int, ...]] = {"fma": (3, 2), "wmma": (3, 4, 2), "wgmma
 _FINALISTS = 6
 _MIN_K_PER_SPLIT = 256  # a shorter partial sum does not repay its trip through the workspace
 _SUM_BYTES = {"fma": 256, "wmma": 512, "wgmma": 512}  # at most, in the registers of a thread
+_GUARD_WORK = 6  # operations, with the clamp of its index
 _PREFETCHED_REGISTERS = 32  # at most, for each operand
 _UNROLLED_NODES = 512  # at most so many values are computed for the runs of a thread that are not in a loop
 
@@ -147,9 +148,9 @@ def _source(c: Contraction, operand: GemmOperand, device: GpuModel) -> Source:
     loops, itemsize = c.k if along_k else operand.free, (access.instr.array.type if access else type).itemsize
     width = next(filter(is_aligned, run_widths(loops, ACCESS_BYTES // max(itemsize, type.itemsize))))
     copy = TileCopy("async" if operands.can_copy_async(operand, loops, width, device) else "prefetch", along_k, width)
-    return Source(
-        copy, len(trace.nodes), sum(trace.work.values()), sum(bool(x.point) for x in trace.accesses), itemsize
-    )
+    work = sum(trace.work.values()) + _GUARD_WORK * len(trace.positions) / width
+    registers = sum(bool(x.point) for x in trace.accesses) * ceil_div(width * itemsize, 4) + bool(trace.positions)
+    return Source(copy, len(trace.nodes), work, max(1, registers))
 
 
 def _fitted(source: Source, tiling: GemmTiling, axis: TileAxis) -> TileCopy:
@@ -158,11 +159,8 @@ def _fitted(source: Source, tiling: GemmTiling, axis: TileAxis) -> TileCopy:
     runs = tiling.runs_per_thread(axis, width)
     if copy.method == "async" and width == copy.width and runs <= MAX_UNROLLED_RUNS:
         return copy
-    registers = runs * source.loads * ceil_div(width * source.itemsize, 4)
-    fits = runs <= MAX_UNROLLED_RUNS and registers <= _PREFETCHED_REGISTERS
-    return TileCopy(
-        "prefetch" if fits and runs * width * source.nodes <= _UNROLLED_NODES else "loop", copy.along_k, width
-    )
+    fits = runs * source.registers <= _PREFETCHED_REGISTERS and runs * width * source.nodes <= _UNROLLED_NODES
+    return TileCopy("prefetch" if fits else "loop", copy.along_k, width)
 
 
 def _store_width(body: Computation, hero: Instruction, c: Contraction) -> int:
