@@ -10,9 +10,9 @@ Where the count is in doubt, it favours XLA:
 - Each of our kernel launches and copies counts. Each operation of XLA's schedule counts once, though a sort or a
   library call may launch several kernels. A call to the host counts once on either side.
   Both are given the arguments that the module's header lets them overwrite.
-- `listed` counts each loop's condition and body once, and every branch. `executed` multiplies a loop by its trip count
-  where that is known, and takes the longest branch. A loop that is one kernel lowers `executed` a thousandfold, which
-  could hide many losses, so both must hold.
+- `listed` counts each loop's body once, and every branch. `executed` multiplies a body by its trip count where that is
+  known, and takes the longest branch. A condition counts only where the trip count is unknown. A loop that is one
+  kernel lowers `executed` a thousandfold, which could hide many losses, so both must hold.
 - The memory is our arena, workspaces included, and XLA's temporary allocation less its largest library workspace.
   Either may be 0, so 4 KiB are added to both. A module with no launch counts as one launch.
 - A module that XLA cannot compile is listed, and left out of the means. One that we cannot compile is a failure.
@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 
 import hlo_tools
 from hlo_tools.analysis.liveness import roles
-from hlo_tools.analysis.trip_counts import expected_trips
+from hlo_tools.analysis.trip_counts import expected_trips, trip_count
 from hlo_tools.backend.gpu.backend import GpuBackend
 from hlo_tools.backend.stages import lower
 from hlo_tools.errors import HloError
@@ -44,6 +44,8 @@ from hlo_tools.platforms.cuda import PLATFORM, device_of
 
 _PAGE = 4096
 _LIBRARIES = ("__cublas", "__cudnn", "__cub", "xla.gpu.ext.cub")  # the last result of such a call is its workspace
+
+_Count = Callable[[Instruction], int | None]
 
 
 class Counts(NamedTuple):
@@ -59,7 +61,7 @@ class Counts(NamedTuple):
         )
 
 
-def count_launches(module: Module, own: Callable[[Instruction], int | None]) -> tuple[int, int]:
+def count_launches(module: Module, own: _Count, trips_of: _Count) -> tuple[int, int]:
     """Listed and executed. `own` gives the launches of an instruction, or None if they are those of its callees."""
     listed: dict[Computation, int] = {}
     executed: dict[Computation, int] = {}
@@ -69,8 +71,9 @@ def count_launches(module: Module, own: Callable[[Instruction], int | None]) -> 
             return count, count
         everything = sum(listed.get(callee, 0) for callee in instr.op.callees)
         if isinstance(instr.op, ops.While):
-            trips = 1 if (known := expected_trips(instr)) is None else known
-            return everything, trips * (executed[instr.op.body] + executed[instr.op.condition])
+            if (trips := trips_of(instr)) is not None:
+                return listed[instr.op.body], trips * executed[instr.op.body]
+            return everything, executed[instr.op.body] + executed[instr.op.condition]
         return everything, max(executed[callee] for callee in instr.op.callees)
 
     for computation in roles(module):
@@ -103,7 +106,7 @@ def count_ours(module: Module, config: Path) -> Counts:
             return sum(source is not to and (source, to) not in donated for source, to in pairs)
         return _launches(instr)
 
-    return Counts(*count_launches(optimized, own), buffers.arena_bytes)
+    return Counts(*count_launches(optimized, own, trip_count), buffers.arena_bytes)
 
 
 class XlaCompiler:
@@ -132,7 +135,7 @@ class XlaCompiler:
         optimized = hlo_tools.parse(compiled.hlo_modules()[0].to_string())
         workspace = max(_library_workspace(instr) for instr in optimized.instructions())
         temp_bytes = compiled.get_compiled_memory_stats().temp_size_in_bytes
-        return Counts(*count_launches(optimized, _launches), max(temp_bytes - workspace, 0))
+        return Counts(*count_launches(optimized, _launches, expected_trips), max(temp_bytes - workspace, 0))
 
 
 def _library_workspace(instr: Instruction) -> int:

@@ -33,6 +33,10 @@ _LEAST_STAGED_ITERATIONS = 4
 def emit_group(group: Group, operations: Operations) -> Launch:
     """Its parameters are the group's buffers. The last one stands where a kernel has its workspace."""
     kernel = GridKernel(operations.device, len(group.buffers) - 1, 0)
+    written = {buffer for chain in group.chains for buffer in chain.footprint.writes}
+    kernel.read_only = frozenset(
+        n for n, x in enumerate(group.buffers) if operations.memory_of([x]).isdisjoint(written)
+    )
     b = GridBuilder(kernel, group.block_size)
     shared = b.shared(max((part.launch.shared_bytes for x in group.members for part in x.parts), default=0))
     addresses = dict(zip(group.buffers, b.parameters, strict=True))
