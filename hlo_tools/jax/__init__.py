@@ -6,8 +6,9 @@ This package can be imported without jax. Calling it then is an HloError that sa
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
@@ -95,10 +96,19 @@ def _prepare() -> None:
     require_jax("hlo_tools.jax")
     try:
         importlib.import_module("hlo_tools.jax.internals")
-        importlib.import_module("hlo_tools.plugins.jaxlib_targets").watch()
+        _watch_registrations()
     except (ImportError, AttributeError) as error:
         hint = f"jax may be newer than hlo_tools: upgrade hlo_tools, or pip install jax=={OLDEST_JAX}"
         raise HloError(f"hlo_tools.jax does not work with the installed jax: {error}", hint=hint) from None
     from hlo_tools.plugins.loading import discover
 
     discover()
+
+
+def _watch_registrations() -> None:
+    importlib.import_module("hlo_tools.plugins.jaxlib_targets").watch()
+
+
+if sys.modules.get("jaxlib"):  # as early as it costs little, since jaxlib does not show all of an earlier registration
+    with suppress(ImportError, AttributeError):  # `_prepare` reports these
+        _watch_registrations()

@@ -33,7 +33,7 @@ class ModuleFunction:
         parameters, self._result = module.entry.signature
         self.__name__, self._parameters = module.name, TupleShape(parameters).arrays()
         self.has_side_effect = module.entry.has_side_effect
-        self.results = [jax.core.ShapedArray(x.dims, x.dtype) for x in self._result.arrays()]
+        self.results = self._result.arrays()
         self.text = stablehlo_text(_portable(module), Options(), lambda warning: None)
 
     def __repr__(self) -> str:
@@ -45,6 +45,9 @@ class ModuleFunction:
             hint = "give one array for each array of the parameters, depth first, in tuples or not"
             raise HloError(f"{self} takes {len(self._parameters)} array(s), but got {len(leaves)}", hint=hint)
         results = _PRIMITIVE.bind(*(self._conform(n, leaf) for n, leaf in enumerate(leaves)), module=self)
+        # Under `shard_map`, the results differ between devices wherever any argument does.
+        if varying := tuple({axis: None for leaf in leaves for axis in jax.typeof(leaf).manual_axis_type.varying}):
+            results = jax.lax.pcast(results, varying, to="varying")
         return _nested(self._result, iter(results))
 
     def _conform(self, position: int, leaf: Any) -> Any:
@@ -71,7 +74,7 @@ def _check(module: Module) -> None:
         if leaf.dynamic:
             raise UnsupportedError(f"{module.name} takes or gives {leaf}, but JAX's arrays have static sizes")
     if grid_of(module).size > 1 and (communicates(module) or is_partitioned(module, Options())):
-        raise UnsupportedError(f"{module.name} is the program of each of {grid_of(module).size} devices")
+        raise UnsupportedError(f"{module.name} cannot run on fewer than its {grid_of(module).size} devices")
 
 
 def _portable(module: Module) -> Module:

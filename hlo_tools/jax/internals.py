@@ -91,7 +91,7 @@ for _allowed in ("lowerable", "control_flow_allowed", "remat_allowed", "custom_d
 
 
 def stablehlo_primitive(name: str, batched: Callable[..., Any], jvp: Callable[..., Any]) -> Any:
-    """Its parameter `module` has the `text` of a module, the types of its `results`, and `has_side_effect`."""
+    """Its parameter `module` has the `text` of a module, the shapes of its `results`, and `has_side_effect`."""
     primitive: Any = core.Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(partial(dispatch.apply_primitive, primitive))
@@ -102,7 +102,8 @@ def stablehlo_primitive(name: str, batched: Callable[..., Any], jvp: Callable[..
 
 
 def _result_types(*operands: Any, module: Any) -> tuple[list[Any], Any]:
-    return module.results, _EFFECTS if module.has_side_effect else core.no_effects
+    types = [core.ShapedArray(x.dims, x.dtype) for x in module.results]  # type: ignore[no-untyped-call, unused-ignore]
+    return types, _EFFECTS if module.has_side_effect else core.no_effects
 
 
 def _call_merged(context: Any, *operands: Any, module: Any) -> Any:
