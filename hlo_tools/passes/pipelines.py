@@ -26,6 +26,7 @@ PIPELINE = (
 # Packed weights suit the caches and the microkernel of a CPU, and no other device.
 DEVICE_PIPELINE = tuple(spec for spec in PIPELINE if spec != "while-loop-weight-packing")
 PARTITIONER = ("sharding-propagation", "spmd-partitioning")  # these come first for a sharded module
+COMBINER = "all-reduce-combiner{threshold_bytes=1048576}"  # and then this under JAX, whose gradients are many arrays
 
 # No option switches these off.
 REQUIRED = frozenset(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.sharded_shapes import leaf_tilings, shard_shape
 from hlo_tools.options import Options
+from hlo_tools.passes.driver import Observer
+from hlo_tools.passes.registry import Pass
 from hlo_tools.pjrt import records
 from hlo_tools.pjrt.client import MEMORY_KINDS, Client, Device, client_at
 from hlo_tools.pjrt.entries import cancel, entry, getter
@@ -29,6 +32,13 @@ from hlo_tools.platforms.platform import Platform
 from hlo_tools.sharding.sharding import Sharding
 
 Program = records.arguments("Program", code=Span, format=Span)
+
+
+class _KeepReductions(Observer):
+    """Readers look for an `all-reduce`, not for the exchange and the additions that the runtime makes of it."""
+
+    def before_pass(self, pass_: Pass, module: Module) -> bool:
+        return pass_.name != "all-reduce-expander"
 
 
 class LoadedExecutable:
@@ -48,7 +58,7 @@ class LoadedExecutable:
         # Set if the module was partitioned.
         self.partitioning = (compiled.inner if isinstance(compiled, Distributed) else compiled).partitioning
         self.parameters, self.results = self._signature(module)
-        self.donated = _donated(module)
+        self.donated = _donated(module, self.parameters, self.results)
         kinds, count = _memory_kinds(module), len(self.parameters)
         self.parameter_kinds, self.result_kinds = kinds[:count], kinds[count:]
         self.cpu_executor = cpu_executor(compiled)
@@ -64,7 +74,7 @@ class LoadedExecutable:
         platform = self.client.settings.platform
         options = platform.for_running(self.options.without_dumps())
         with compilations.under_way(), tuned_for_compiling():
-            return platform.optimize(self.request.module(with_locations=True), options)
+            return platform.optimize(self.request.module(with_locations=True), options, [_KeepReductions()])
 
     def _signature(self, module: Module) -> tuple[list[Form], list[Form]]:
         parameters, result = module.entry_layout or module.entry.signature
@@ -105,12 +115,19 @@ class LoadedExecutable:
         return b"".join([field(1, self.replicas), field(2, self.partitions), *listed])
 
 
-def _donated(module: Module) -> frozenset[int]:
+def _donated(module: Module, parameters: Sequence[Form], results: Sequence[Form]) -> frozenset[int]:
+    """The parameters that a run consumes: those with an alias, and each donor that a spare result fits."""
     if not (module.aliases or module.donors):
         return frozenset()
-    given = {*module.donors, *((alias.parameter, alias.parameter_index) for alias in module.aliases)}
     leaves = TupleShape(module.entry.signature.parameters).leaves()
-    return frozenset(n for n, (index, _) in enumerate(leaves) if (index[0], index[1:]) in given)
+    numbers = {(index[0], index[1:]): n for n, (index, _) in enumerate(leaves)}
+    donated = {numbers[alias.parameter, alias.parameter_index] for alias in module.aliases}
+    spare = Counter(form.nbytes for form in results) - Counter(parameters[n].nbytes for n in donated)
+    for n in sorted({numbers[donor] for donor in module.donors} - donated):
+        if spare[parameters[n].nbytes]:
+            spare[parameters[n].nbytes] -= 1
+            donated.add(n)
+    return frozenset(donated)
 
 
 def _memory_kinds(module: Module) -> list[str]:

@@ -71,8 +71,10 @@ def _run_on_host(loaded: LoadedExecutable, arguments: Mapping[int, list[Array]],
     compiled, feeds = loaded.compiled, {n: _feeds(context) for n in arguments}
     if not isinstance(compiled, Distributed):
         return [compiled.run(own, feeds=feeds[n]) for n, own in arguments.items()]
+    if not _exchanges(compiled):
+        return compiled.run_in_turn(arguments, feeds)
     homes = [loaded.client.device(id).process for id in loaded.device_ids]
-    if not loaded.client.processes or len(set(homes)) == 1 or not _exchanges(compiled):
+    if not loaded.client.processes or len(set(homes)) == 1:
         return compiled.run_local(arguments, feeds=feeds)
     with loaded.client.processes.transport(homes) as transport:
         return compiled.run_local(arguments, transport, feeds)

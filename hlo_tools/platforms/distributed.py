@@ -14,7 +14,7 @@ from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 from hlo_tools.ir.sharded_shapes import leaf_tilings, shard_shape
 from hlo_tools.ir.types import Array
 from hlo_tools.platforms.executable import Executable, Parameters, feeds_by_device
-from hlo_tools.runtime.distributed.devices import Grid
+from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.distributed.transport import Transport
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.sharding.sharding import Sharding
@@ -83,6 +83,11 @@ class Distributed(Executable):
         if self.grid.size == 1 and args and transport is None:
             return [self.inner._execute(arrays[0], False, queues[0])]
         return self.inner._execute_devices(self.grid, arrays, queues, transport)
+
+    def run_in_turn(self, args: Mapping[int, Sequence[npt.ArrayLike]], feeds: Mapping[int, Feeds]) -> list[list[Array]]:
+        """Like `run_local`, for devices that never wait for one another, and so need no threads."""
+        arrays = {id: self._own.conform(own, device=id) for id, own in args.items()}
+        return [self.inner._execute_on(Device(self.grid, id), own, feeds[id]) for id, own in arrays.items()]
 
     def run_devices(
         self, args: Sequence[Sequence[npt.ArrayLike]], *, feeds: Sequence[Feeds] | None = None

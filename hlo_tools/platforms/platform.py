@@ -148,8 +148,10 @@ class Platform:
             raise HloError(f"{module.name} is for {grid.size} devices, but at most {_LARGEST_GRID} are supported")
         if not self.partitioner or grid.partitions == 1 or is_partitioned(module, options) or not self.divides(module):
             return self
-        first = self.partitioner
-        return dataclasses.replace(self, pipeline=(*first, *self.pipeline), required=self.required.union(first))
+        from hlo_tools.passes.pipelines import COMBINER
+
+        pipeline = (*self.partitioner, *([COMBINER] if options.in_jax else []), *self.pipeline)
+        return dataclasses.replace(self, pipeline=pipeline, required=self.required.union(self.partitioner))
 
     def _for_library_calls(self, module: Module, options: Options) -> Platform:
         """The platform with their expander before all other passes, if the module has any."""

@@ -40,11 +40,18 @@ def partitioned(module):
             w = (s32[], f32[2]) while(s), condition=more, body=double  y = f32[2] get-tuple-element(w), index=1""",
             [[8, 16], [24, 32]],
         ),
+        (
+            SPLIT,
+            """z = f32[2] constant({10, 20})  i = s32[4] constant({0, 1, 1, 1})
+            y = f32[2] scatter(z, i, x), update_window_dims={}, inserted_window_dims={0},
+              scatter_dims_to_operand_dims={0}, index_vector_dim=1, to_apply=add""",
+            [[11, 22], [0, 7]],
+        ),
         (SPLIT, "y = f32[4] copy(x)", [[1, 2, 0, 0], [0, 0, 3, 4]]),
         (SPLIT, "c = f32[] constant(10)  y = f32[] reduce(x, c), dimensions={0}, to_apply=add", [13, 7]),
         (SPLIT, f"d = f32[] dot(x, x), {DOT}  y = f32[] negate(d)", [-5, -25]),
     ],
-    ids=["copy", "moved", "scaled", "shifted", "loop", "shards", "reduce", "dot"],
+    ids=["copy", "moved", "scaled", "shifted", "loop", "scatter", "shards", "reduce", "dot"],
 )
 def test_each_device_keeps_its_term(stated, body, expected):
     shape = f"f32{list(np.shape(expected)[1:])}"

@@ -1,6 +1,7 @@
 """Collectives on several devices, against values worked out here, on both platforms."""
 
-import threading
+import sys
+import traceback
 
 import ml_dtypes
 import numpy as np
@@ -247,11 +248,11 @@ def test_equal_collectives_in_different_branches_meet_in_their_order(platform):
     ],
 )
 def test_devices_that_wait_for_different_collectives_are_named(platform, other, words):
-    threads = threading.active_count()
     with pytest.raises(HloError, match="device 0 at all-reduce %mine, for devices 1, 2, 3") as caught:
         diverging(platform, "ROOT mine = f32[4] all-reduce(x), to_apply=add", f"ROOT theirs = f32[4] {other}")
     assert words in str(caught.value)
-    assert threading.active_count() <= threads
+    stacks = [traceback.extract_stack(frame) for frame in sys._current_frames().values()]
+    assert not [stack for stack in stacks if any(frame.name == "_thread_main" for frame in stack)]
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,10 @@ def _scatter(
     wide = b.converted(updates, monoid.type)
     wide = Shard(b.masked(wide, identity, dimensions_with(Role.REDUCED, strategy, 2)), wide.shape, wide.tiling)
     (partial,) = _scattered(b, instr.op.replace(to_apply=reducer), strategy, [empty, indices, wide])
-    total = combine(b, Shard(partial, shape, tiling), along, reducer, wanted[0])
+    if isinstance(monoid.op, ops.Add) and not along.common(wanted[0].unreduced).is_whole:
+        total = Shard(partial, shape, Tiling(tiling.splits, tiling.manual, along))
+    else:
+        total = combine(b, Shard(partial, shape, tiling), along, reducer, wanted[0])
     local = b.emit(monoid.op, b.convert(reshard(b, x, total.tiling).local, monoid.type), total.local)
     return [Shard(b.convert(local, x.array.type), instr.shape, total.tiling)]
 

@@ -5,12 +5,16 @@ Only one runs at a time, so a run is deterministic and needs no locks. If no dev
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Generic, NamedTuple, TypeVar
 
 from hlo_tools.errors import HloError
+from hlo_tools.runtime.distributed.threads import on_spare_thread
 from hlo_tools.runtime.distributed.transport import BlockedDevice, Message, Payload, Tag, Transport, deadlock, named
 
 _Result = TypeVar("_Result")
@@ -115,8 +119,8 @@ class _DeviceThread(Device, Generic[_Result]):
     def __init__(self, scheduler: _DeviceScheduler[_Result], grid: Grid, id: int) -> None:
         super().__init__(grid, id)
         self.awaited: PendingReceive | None = None
-        self.resumed = threading.Semaphore(0)
-        self.thread: threading.Thread | None = None
+        self.resumed: SimpleQueue[None] = SimpleQueue()
+        self.running: threading.Lock | None = None  # held from the start of its work to the end
         self._scheduler = scheduler
 
     def checkpoint(self) -> None:
@@ -128,8 +132,8 @@ class _DeviceThread(Device, Generic[_Result]):
 
     def _wait(self, pending: PendingReceive) -> None:
         self.awaited = pending
-        self._scheduler.yielded.release()
-        self.resumed.acquire()
+        self._scheduler.yielded.put(None)
+        self.resumed.get()
         self.checkpoint()
 
 
@@ -137,7 +141,7 @@ class _DeviceScheduler(Generic[_Result]):
     def __init__(
         self, grid: Grid, ids: Sequence[int], work: Callable[[Device], _Result], transport: Transport | None
     ) -> None:
-        self.yielded = threading.Semaphore(0)  # a device releases it when its time slice ends
+        self.yielded: SimpleQueue[None] = SimpleQueue()  # as a semaphore, which is slower: a time slice has ended
         self.is_over = False
         self._members = {id: _DeviceThread(self, grid, id) for id in ids}
         self._ready = deque(self._members.values())
@@ -191,17 +195,16 @@ class _DeviceScheduler(Generic[_Result]):
         return bool(waits)
 
     def _run_time_slice(self, member: _DeviceThread[_Result]) -> None:
-        if member.thread:
-            member.resumed.release()
+        if member.running:
+            member.resumed.put(None)
         else:
-            thread = threading.Thread(target=self._thread_main, args=[member], name=f"device {member.id}", daemon=True)
             try:
-                thread.start()
+                member.running = on_spare_thread(partial(self._thread_main, member))
             except RuntimeError:
                 raise HloError(f"this machine has no thread for device {member.id} of {member.grid.size}") from None
-            member.thread = thread
-        while not self.yielded.acquire(timeout=_POLL_SECONDS):
-            pass
+        while True:
+            with contextlib.suppress(Empty):
+                return self.yielded.get(timeout=_POLL_SECONDS)
 
     def _thread_main(self, member: _DeviceThread[_Result]) -> None:
         try:
@@ -213,7 +216,7 @@ class _DeviceScheduler(Generic[_Result]):
         except BaseException as error:
             self._error = error
         finally:
-            self.yielded.release()
+            self.yielded.put(None)
 
     def _check_all_received(self) -> None:
         for member in self._members.values():
@@ -224,8 +227,8 @@ class _DeviceScheduler(Generic[_Result]):
     def _shut_down(self) -> None:
         self.is_over = True
         for member in self._members.values():
-            member.resumed.release()
+            member.resumed.put(None)
         for member in self._members.values():
-            if member.thread:
-                member.thread.join(_JOIN_SECONDS)  # one in a long kernel ends later
+            if member.running:
+                member.running.acquire(timeout=_JOIN_SECONDS)  # one in a long kernel ends later
         self._members = {}  # they refer to the scheduler, and their results should not wait for the garbage collector

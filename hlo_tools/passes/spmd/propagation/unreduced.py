@@ -31,7 +31,7 @@ def _demands(network: PropagatorNetwork) -> Iterator[tuple[Cell, Cell]]:
     yield from ((target, source) for source, target in network.links)
     for instr, cells in network.cells.items():
         choices = [[0]] if marker(instr) == CONSTRAINT and instr.shape.is_array else linear_operands(instr)
-        if len(choices) == 1 and not isinstance(instr.op, ops.Reduce):
+        if len(choices) == 1 and not isinstance(instr.op, ops.Reduce | ops.Scatter):
             yield from ((cells[0], network.cells[instr.operands[n]][0]) for n in choices[0])
 
 
