@@ -165,9 +165,9 @@ SCHEDULES = [  # with the shuffles and barriers that each takes
     (softmax(256, 200), 10, 0),
     (reduction((64, 4096), [1]), 5, 1),
     (reduction((512, 2**19), [0]), 0, 0),
-    (reduction((512, 2**15), [0]), 0, 1),
+    (reduction((512, 2**15), [0]), 0, 2),
     (reduction((512, 4), [0]), 3, 1),
-    (ordered_reduction((64, 100), [1]), 15, 0),
+    (ordered_reduction((64, 100), [1]), 12, 0),
     (transpose((100, 100), (1, 0)), 0, 1),
     (transpose((100, 100, 32), (1, 0, 2)), 0, 0),
 ]
