@@ -131,6 +131,18 @@ def test_an_activation_is_the_epilogue_of_the_earlier_product():
     assert [x.op.calls.root.op.opcode for x in fusions_of(optimized(hlo_tools.parse(text)))] == ["tanh", "dot"]
 
 
+def test_the_padding_of_k_does_not_reach_into_another_operand_of_a_concatenate():
+    module = hlo_tools.parse("""
+    product { x = bf16[32,8] parameter(0)  y = bf16[32,56] parameter(1)  joined = concatenate(x, y), dimensions={1}
+      part = slice(joined), slice={[0:32], [8:48]}
+      ROOT z = f32[32,32] dot(part, part), lhs_contracting_dims={1}, rhs_contracting_dims={1} }
+    ENTRY main { x = bf16[32,8] parameter(0)  y = bf16[32,56] parameter(1)
+      ROOT z = f32[32,32] fusion(x, y), kind=kOutput, calls=product }""")
+    args = arguments(module)
+    part = args[1][:, :40].astype(np.float32)
+    np.testing.assert_array_equal(simulate(module, args, {})[0][0], part @ part.T)
+
+
 def test_tf32_rounds_to_nearest_and_keeps_nans():
     x, y = np.zeros((32, 32), np.float32), np.eye(32, dtype=np.float32)
     x[0, 0], x[1, 1], x[2, 2] = 1 + 3 * 2**-12, 1 + 2**-12, np.uint32(0x7F800001).view(np.float32)

@@ -109,7 +109,7 @@ class TileCopier:
 
     def _async_copy(self, tile: SharedTile, step: Index, run: _Run) -> nodes.AsyncCopy:
         e, operand, (free, k) = self.e, self.panel.operand, self._place(step, run)
-        read = plain_read(operand.instr, self._point(free, k))
+        read = plain_read(operand.instr, self._points(step, run)[0])
         nbytes, to = self.copy.width * self.layout.itemsize, tile.address(e, *run)
         if read is None:  # the run is known to lie in the padding
             return nodes.AsyncCopy(to, self.b.operand(0), self.b.constant(nodes.BOOL, 0), nbytes)
