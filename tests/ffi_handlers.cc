@@ -85,6 +85,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(stride, Stride,
                               ffi::Ffi::Bind().Ctx<ffi::State<Counter>>().Ctx<ffi::Initialized<Counter>>()
                                   .Ret<ffi::Buffer<ffi::S32>>());
 
+// It reads a counter that the run's caller supplies.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(count_given, Count,
+                              ffi::Ffi::Bind().Ctx<ffi::UserData<Counter>>().Ret<ffi::Buffer<ffi::S32>>());
+
 extern "C" void* counter_id() { return &Counter::id; }
 extern "C" void* counter_type() { return &counter_info; }
 

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 from jax._src import api_util, config, core, dispatch, effects, sharding_impls, source_info_util
 from jax._src.interpreters import ad, batching, mlir
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import func
 from jax._src.random import prng
 from jaxlib import xla_client
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
 
 from hlo_tools.ir.types import Array
 
@@ -108,7 +108,7 @@ def _result_types(*operands: Any, module: Any) -> tuple[list[Any], Any]:
 
 def _call_merged(context: Any, *operands: Any, module: Any) -> Any:
     outer, inner = context.module_context, ir.Module.parse(module.text)
-    main = ir.SymbolTable(inner.operation)["main"]
+    main: Any = ir.SymbolTable(inner.operation)["main"]
     for placement in {"arg_attrs", "res_attrs"}.intersection(main.attributes):  # they describe a whole program
         del main.attributes[placement]
     types = main.type.results

@@ -10,6 +10,8 @@ import pytest
 import hlo_tools
 from hlo_tools import HloError, plugins
 from hlo_tools.formats.stablehlo.ffi_attributes import read_ffi_attributes
+from hlo_tools.runtime.feeds import Feeds, RunContext
+from hlo_tools.runtime.ffi.records import Records
 from hlo_tools.runtime.ffi.sites import Site
 from tests.commands import invoke
 from tests.support import needs_xla
@@ -132,6 +134,17 @@ def test_each_site_keeps_its_state_for_as_long_as_the_executable(platform, ffi_l
     del executable
     gc.collect()
     assert live.value == before
+
+
+def test_user_data(ffi_library):
+    plugins.register_ffi_handler("count_given", ffi_library)
+    executable, records, feeds = compiled(counting("count_given"), "cpu"), Records(), Feeds()
+    counter_id = ctypes.CDLL(ffi_library).counter_id
+    counter_id.restype = ctypes.POINTER(ctypes.c_int64)
+    feeds.context = RunContext(user_data=records.linked_list({counter_id()[0]: records.words([7]), 1: 1}))
+    assert executable.run([], feeds=feeds) == [7, 8]
+    with pytest.raises(HloError, match="no user data of that type"):
+        executable.run([])
 
 
 def test_a_library_that_registers_itself_is_a_plug_in(ffi_library, tmp_path):
