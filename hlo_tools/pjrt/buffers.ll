@@ -51,7 +51,7 @@ refuse:
   ret i1 false
 }
 
-define void @buffer_drop(ptr %buffer) nounwind {
+define internal void @buffer_drop(ptr %buffer) nounwind {
 entry:
   %before = atomicrmw sub ptr %buffer->Buffer.state, i64 4 acq_rel
   switch i64 %before, label %done [i64 5, label %unused  i64 7, label %unused]
@@ -71,6 +71,18 @@ free.record:
   call void @block_give(ptr %buffer, i64 sizeof(Buffer))
   br label %done
 done:
+  ret void
+}
+
+; A Python object that takes over the caller's hold. A `__del__` method could drop it too, but would swallow Ctrl-C.
+define ptr @hold_capsule(ptr %buffer) nounwind {
+  %capsule = call ptr @PyCapsule_New(ptr %buffer, ptr null, ptr @drop_capsule)
+  ret ptr %capsule
+}
+
+define internal void @drop_capsule(ptr %capsule) nounwind {
+  %buffer = call ptr @PyCapsule_GetPointer(ptr %capsule, ptr null)
+  call void @buffer_drop(ptr %buffer)
   ret void
 }
 
@@ -180,3 +192,6 @@ python:
   %error = tail call ptr @python.Buffer_DecreaseExternalReferenceCount(ptr %args)
   ret ptr %error
 }
+
+declare ptr @PyCapsule_GetPointer(ptr, ptr)
+declare ptr @PyCapsule_New(ptr, ptr, ptr)

@@ -25,21 +25,15 @@ if TYPE_CHECKING:
 class Held:
     """A buffer whose data stays, and is not written to, until this object and every view of it have gone."""
 
-    _address = 0
-
     def __init__(self, address: int) -> None:
-        self._drop = native.buffer_drop
         if not native.buffer_hold(address):
             raise HloError("Buffer has been deleted or donated.")
+        self._hold = native.hold_capsule(address)
         self._address, record = address, records.Buffer.from_address(address)
         self.form, self.memory, self._storage = form_at(record.form), record.memory, record.storage
         self.on_device: DeviceBuffer | None = (
             None if _device_memory(self.memory) is None else object_at(self._storage.owner)
         )
-
-    def __del__(self) -> None:
-        if self._address:
-            self._drop(self._address)
 
     def array(self) -> Array:
         """A read-only view, or a copy of what is on a device."""
@@ -48,7 +42,7 @@ class Held:
             self.on_device.memory.download(data, self.on_device.address)
             return self.form.view(data)
         memory = (ctypes.c_char * self.form.nbytes).from_address(self._storage.data or 1)
-        memory.held = self  # type: ignore[attr-defined]
+        memory.hold = self._hold  # type: ignore[attr-defined]
         array = self.form.view(memory)
         array.flags.writeable = False
         return array

@@ -129,7 +129,7 @@ def _default_device_assignment(args: Record) -> None:
     ids = client_at(args.client).default_assignment(args.replicas * args.partitions)
     if args.room < len(ids):
         raise StatusError(Code.FAILED_PRECONDITION, f"{len(ids)} device ids do not fit in an array of {args.room}")
-    (Int * len(ids)).from_address(args.ids)[:] = ids
+    (Int * len(ids)).from_address(args.ids)[:] = list(map(Int, ids))
 
 
 getter("Client_PlatformName", "Client.name")

@@ -103,6 +103,16 @@ def _run_on_device(
     return executor.enqueue(given, claimed, _feeds(run_context(call)))
 
 
+def _run(
+    loaded: LoadedExecutable, arguments: Mapping[int, list[Held]], donated: frozenset[int], call: Record
+) -> Sequence[Sequence[Array | DeviceBuffer]]:
+    if len(arguments) == 1:
+        (only,) = arguments.values()
+        if (results := _run_on_device(loaded, only, donated, call)) is not None:
+            return [results]
+    return _run_on_host(loaded, {n: _arrays(loaded, own) for n, own in arguments.items()}, call)
+
+
 def _result_buffers(loaded: LoadedExecutable, values: Sequence[Array | DeviceBuffer], device: Device) -> list[int]:
     remaining, handles = iter(values), []
     for form, kind in zip(loaded.results, loaded.result_kinds, strict=True):
@@ -155,12 +165,8 @@ def _execute(call: Record) -> None:
         handles = list(words_at(address, call.argument_count))
         _refuse_clashes(handles, donated)
         arguments[n] = _held_arguments(loaded, handles, device)
-    results: Sequence[Sequence[Array | DeviceBuffer]]
-    if len(devices) == 1 and (own := _run_on_device(loaded, *arguments.values(), donated, call)) is not None:  # type: ignore[call-arg]
-        results = [own]
-    else:
-        results = _run_on_host(loaded, {n: _arrays(loaded, own) for n, own in arguments.items()}, call)
-    _answer(call, [_result_buffers(loaded, *pair) for pair in zip(results, devices.values(), strict=True)])
+    results = zip(_run(loaded, arguments, donated, call), devices.values(), strict=True)
+    _answer(call, [_result_buffers(loaded, values, device) for values, device in results])
     for held in arguments.values():
         for n in donated:
             held[n].claim()

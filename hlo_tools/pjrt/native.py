@@ -24,7 +24,7 @@ _PYTHON_FUNCTION = re.compile(r"^declare \w+ @(Py\w+)", re.MULTILINE)
 _SPARE_SHARE = 8  # freed blocks are kept up to this fraction of the machine's memory
 
 # The native functions that Python calls: the type of the result, and those of the parameters.
-_SIGNATURES = {
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "error_create": (Address, Int, ctypes.c_char_p, Word),
     "transfer_dense": (Bool, Address, Address, Address),
     "event_failed": (Address, Address),
@@ -32,7 +32,7 @@ _SIGNATURES = {
     "buffer_create": (Address, Address, Address),
     "buffer_allocate": (Address, Address, Address),
     "buffer_hold": (Bool, Address),
-    "buffer_drop": (None, Address),
+    "hold_capsule": (ctypes.py_object, Address),
     "buffer_delete": (None, Address),
     "owners_of": (ctypes.py_object, Address, Word),
     "wrap_results": (None, Address, ctypes.py_object, Address, Address),
@@ -79,7 +79,7 @@ class _Native:
     def load(self, text: str) -> None:
         text = "\n".join(_plain_lines(text.replace("FORM_SLOTS", str(records.FORM_SLOTS))))
         text = text.replace(") nounwind {", ") nounwind noinline optnone {")  # LLVM then takes a fifth of the time
-        python = {x: ctypes.cast(ctypes.pythonapi[x], ctypes.c_void_p).value for x in _PYTHON_FUNCTION.findall(text)}
+        python = {x: Address.from_buffer(ctypes.pythonapi[x]).value for x in _PYTHON_FUNCTION.findall(text)}
         self._library = Library([object_code(text, host_target())], [*exported_names(text), "globals"], python)
         for name, signature in _SIGNATURES.items():
             setattr(self, name, ctypes.PYFUNCTYPE(*signature)(self.address(name)))

@@ -7,7 +7,8 @@ import os
 from functools import cache
 from typing import Any
 
-from jax._src import distributed, xla_bridge
+from jax._src import config, distributed, xla_bridge
+from jaxlib import xla_client
 
 from hlo_tools.formats.jax_version import require_jax
 from hlo_tools.pjrt.startup import start
@@ -26,8 +27,8 @@ def _load() -> None:
     require_jax("JAX_PLATFORMS=hlo")
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_void_p)
     capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(start(), _CAPSULE_NAME, None)
-    xla_bridge.xla_client.load_pjrt_plugin_with_c_api(NAME, capsule)
-    xla_bridge.xla_client.initialize_pjrt_plugin(NAME)
+    xla_client.load_pjrt_plugin_with_c_api(NAME, capsule)
+    xla_client.initialize_pjrt_plugin(NAME)
     from hlo_tools.pjrt import workarounds
 
     workarounds.install()
@@ -42,8 +43,8 @@ def _make_client() -> Any:
     if job.client:
         options |= {"node_id": job.process_id, "num_nodes": job.num_processes}
     # The processes find one another through MPI. Given JAX's coordinator, jaxlib would go on polling it at exit.
-    client = xla_bridge.xla_client.make_c_api_client(NAME, options, None)
-    if "cpu" not in xla_bridge.config.jax_platforms.value.split(","):
+    client = xla_client.make_c_api_client(NAME, options, None)
+    if "cpu" not in (config.jax_platforms.value or "").split(","):
         xla_bridge._backends["cpu"] = client  # for `jax.devices("cpu")`, which callbacks use
     return client
 

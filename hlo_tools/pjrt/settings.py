@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.formats.flag_text import from_environment
-from hlo_tools.options import Options, flag_name
+from hlo_tools.options import Options, flag_name, takes_value
 from hlo_tools.passes.pipelines import PARTITIONER
 from hlo_tools.pjrt.ffi import serves_jax
 from hlo_tools.platforms import registry
@@ -50,13 +50,16 @@ class Settings:
         return replace(user_options(self._flags | given) if given else self._options, in_jax=serves_jax())
 
 
-def _own_flags(text: str) -> list[tuple[str, str]]:
+def _own_flags(text: str) -> Iterator[tuple[str, str]]:
     try:
-        words = shlex.split(text)
+        words = iter(shlex.split(text))
     except ValueError as error:
         raise HloError(f"HLO_TOOLS_FLAGS cannot be split into words: {error}") from None
     for word in words:
         if not word.startswith("-"):
             raise HloError(f"HLO_TOOLS_FLAGS holds {word!r}, which is no flag", hint="write --NAME or --NAME=VALUE")
-    parts = [word.partition("=") for word in words]
-    return [(flag_name(name), value if equals else "true") for name, equals, value in parts]
+        spelling, equals, value = word.partition("=")
+        name = flag_name(spelling)
+        if not equals:
+            value = next(words, "") if name == "plugin" or takes_value(name) else "true"
+        yield name, value

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from jax._src import compiler
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 from hlo_tools.pjrt.lifecycle import compilations
 from hlo_tools.pjrt.transfers import view_copies

@@ -104,3 +104,16 @@ def test_damaged_text_gives_only_hlo_errors():
         except HloError:
             refused += 1
     assert refused > 300
+
+
+def test_a_repeated_line_has_its_own_operands_and_place():
+    text = """func.func @main(%a: tensor<f32>, %b: tensor<f32>) -> tensor<f32> {
+      %0 = stablehlo.subtract %a, %b : tensor<f32>
+      %1 = stablehlo.subtract %b, %0 : tensor<f32>
+      return %1 : tensor<f32>
+    }"""
+    entry = hlo_tools.parse(text).entry
+    assert entry.root.operands[0] is entry.parameters[1] and entry.root.operands[1].operands == tuple(entry.parameters)
+    assert (entry.root.place.line, entry.root.place.column) == (3, 12)
+    with pytest.raises(hlo_tools.HloError, match=r":3:35: .*%9"):
+        hlo_tools.parse(text.replace("%b, %0", "%b, %9"))

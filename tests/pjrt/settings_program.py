@@ -49,7 +49,7 @@ def check_other_platforms():
 
 def check_flags_and_dumps():
     dump = FOLDER / "dump"
-    with client(XLA_FLAGS=f"--xla_dump_to={dump}", HLO_TOOLS_FLAGS="--xla_dump_hlo_module_re=negative"):
+    with client(XLA_FLAGS=f"--xla_dump_to={dump}", HLO_TOOLS_FLAGS="--xla_dump_hlo_module_re negative"):
         jnp.abs(jnp.negative(X))
     names = [path.name for path in dump.iterdir()]
     assert all("negative" in name for name in names) and any("after_optimizations" in name for name in names)

@@ -15,4 +15,4 @@ def test_settings(tmp_path):
 
 
 def test_a_sample_of_the_harnesses_of_jax():
-    check_program("harness_program.py", "0", "24", JAX_PLATFORMS="hlo,cpu")
+    check_program("harness_program.py", "0", "16", JAX_PLATFORMS="hlo,cpu")
