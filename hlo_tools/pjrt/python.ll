@@ -95,10 +95,31 @@ done:
   ret void
 }
 
-; The deleter of a Loan whose owner is a Python object.
+; Likewise, for an object that need not go at once. It is also the deleter of a Loan. A thread that lacks the GIL leaves
+; the object to the main one, which may be waiting for it with the GIL in hand.
 define void @release_owner(ptr %object) nounwind {
-  tail call void @release_object(ptr null, ptr %object)
+entry:
+  %alive = call i32 @Py_IsInitialized()
+  %dead = icmp eq i32 %alive, 0
+  br i1 %dead, label %done, label %look
+look:
+  %gil = call i32 @PyGILState_Check()
+  %has.gil = icmp ne i32 %gil, 0
+  br i1 %has.gil, label %now, label %later
+later:
+  %status = call i32 @Py_AddPendingCall(ptr @release_pending, ptr %object)
+  %queued = icmp eq i32 %status, 0
+  br i1 %queued, label %done, label %now
+now:
+  call void @release_object(ptr null, ptr %object)
+  br label %done
+done:
   ret void
+}
+
+define internal i32 @release_pending(ptr %object) nounwind {
+  call void @Py_DecRef(ptr %object)
+  ret i32 0
 }
 
 ; Once Python has shut down, a thread that asks for the GIL is ended, and inside jaxlib that aborts the process. So while
@@ -136,6 +157,7 @@ declare i32 @Py_IsInitialized()
 declare void @PyErr_Fetch(ptr, ptr, ptr)
 declare void @PyErr_NormalizeException(ptr, ptr, ptr)
 declare void @PyErr_Restore(ptr, ptr, ptr)
+declare i32 @PyGILState_Check()
 declare i32 @PyGILState_Ensure()
 declare void @PyGILState_Release(i32)
 declare ptr @PyLong_AsVoidPtr(ptr)

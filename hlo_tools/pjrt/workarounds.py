@@ -1,20 +1,23 @@
-"""Two things that jaxlib cannot do with a plugin, and what happens in their place."""
+"""Things that jaxlib cannot do with a plugin, and what happens in their place."""
 
 from __future__ import annotations
 
+import atexit
 import os
 from typing import Any
 
-from jax._src import compiler
+from jax._src import compiler, xla_bridge
 from jaxlib import _jax
 
 from hlo_tools.pjrt.lifecycle import compilations
+from hlo_tools.pjrt.native import new_reference
 from hlo_tools.pjrt.transfers import view_copies
 
 
 def install() -> None:
     _copy_dlpack_tensors()
     os.register_at_fork(after_in_child=_refuse_compiling)
+    atexit.register(_keep_clients)
 
 
 def _copy_dlpack_tensors() -> None:
@@ -43,3 +46,8 @@ def _refuse_compiling() -> None:
 
     if compilations.use_clients_threads:
         compiler.backend_compile_and_load = refuse
+
+
+def _keep_clients() -> None:
+    """Destroying a client waits for its threads: for ever, if Python has ended one that was inside an entry."""
+    new_reference(list(xla_bridge._backends.values()))

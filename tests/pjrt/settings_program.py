@@ -3,7 +3,9 @@
 import contextlib
 import os
 import shutil
+import signal
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -80,4 +82,15 @@ def check_the_persistent_cache():
     assert events.count("/jax/compilation_cache/cache_hits") == 1
 
 
+def compile_for_ever(*_):
+    os.kill(os.getpid(), signal.SIGINT)
+    while True:
+        time.sleep(0.001)
+
+
 run_checks(globals())
+# The process must end all the same, though the compilation may go on in a thread of jaxlib.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.modules["hlo_tools.pjrt.executables"].compile_request = compile_for_ever
+with pytest.raises(KeyboardInterrupt):
+    jnp.exp(X)
