@@ -34,4 +34,5 @@ def _machine(device: GpuModel) -> MachineModel:
         parallel_rows=device.core_count,
         serial_work=device.threads_per_block * _SERIAL_ITERATIONS,
         copies_tiles=True,
+        fills_scatters=True,
     )

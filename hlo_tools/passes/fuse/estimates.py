@@ -25,6 +25,7 @@ class MachineModel(NamedTuple):
     parallel_rows: int = 8  # so many rows keep the cores busy
     serial_work: int = 65536  # elements that are not worth sharing among cores
     copies_tiles: bool = False  # whether a GEMM is much quicker on operands that are in memory than on computed ones
+    fills_scatters: bool = False  # whether a scatter's kernel can fill its result with a constant first
 
 
 CPU = MachineModel()

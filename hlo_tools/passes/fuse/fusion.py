@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlo_tools.analysis.accesses import stage_rows
 from hlo_tools.analysis.call_graph import control_flow_callees
-from hlo_tools.analysis.fusions import takes_epilogue, updated_operands
+from hlo_tools.analysis.fusions import takes_epilogue
 from hlo_tools.analysis.index_maps import REDUCTIONS
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import FusionKind, OperandAlias
@@ -28,14 +28,17 @@ def fuse(
     parallel_rows: int = CPU.parallel_rows,
     serial_work: int = CPU.serial_work,
     copies_tiles: bool = CPU.copies_tiles,
+    fills_scatters: bool = CPU.fills_scatters,
 ) -> None:
     """Group instructions into kernels, repeating a value where that costs less than storing it.
 
     The options describe the hardware: what a load and one more kernel cost in simple operations, how long a row fits
-    in fast memory, how many rows keep the cores busy, how many elements are best left to one core, and whether a GEMM
-    is much quicker on operands that are in memory.
+    in fast memory, how many rows keep the cores busy, how many elements are best left to one core, whether a GEMM
+    is much quicker on operands that are in memory, and whether a scatter can fill its own result.
     """
-    machine = MachineModel(memory_cost, kernel_cost, row_bytes, parallel_rows, serial_work, copies_tiles)
+    machine = MachineModel(
+        memory_cost, kernel_cost, row_bytes, parallel_rows, serial_work, copies_tiles, fills_scatters
+    )
     for computation in post_order([module.entry], control_flow_callees):
         groups = group_instructions(computation, machine)
         stored: dict[Instruction, Instruction] = {}
@@ -63,7 +66,7 @@ def _outline(
         return {root: outer.emit(ops.Bitcast(), stored.get(source, source), shape=root.shape, name=root.name)}
     body, operands = _body(group, members)
     is_tuple = isinstance(body.root.shape, TupleShape)
-    updated = range(len(updated_operands(group.hero)) if group.hero else 0)
+    updated = range(len(group.updated))
     aliases = tuple(OperandAlias((n,) if is_tuple else (), n) for n in updated)
     op = ops.Fusion(_kind(group), body, aliases)
     fusion = outer.emit(op, *(stored.get(x, x) for x in operands), shape=body.root.shape, name=f"{_name(group)}_fusion")
@@ -87,7 +90,7 @@ def _is_plain(members: list[Instruction]) -> bool:
 
 def _body(group: FusionGroup, members: list[Instruction]) -> tuple[Computation, list[Instruction]]:
     b = Builder(Computation(f"fused_{_name(group)}"))
-    operands = list(updated_operands(group.hero)) if group.hero else []
+    operands = list(group.updated)
     updated = [b.parameter(x.shape, x.name) for x in operands]
     inside = dict(zip(operands, updated, strict=True))
     for member in members:

@@ -59,6 +59,9 @@ class _Grouping:
                 self._place_hero(instr, reads)
             else:
                 self._place(instr, _merged(reads) if self.estimates[instr].code else reads)
+        for group in self.groups:
+            if group.fill and group.fill not in group.members:  # another reader wanted it in memory
+                group.updated = (group.fill,)
         return [group for group in reversed(self.groups) if not group.absorbed_by]
 
     def _need(self, operands: Iterable[Instruction], position: int) -> None:
@@ -118,7 +121,8 @@ class _Grouping:
         elif len(reads) > 1 or instr in self.needed:
             self._add_output(instr, group, reads)
         group.hero, group.members[instr] = instr, self.positions[instr]
-        updated = updated_operands(instr)
+        group.fill = self._fill_of(instr)
+        updated = group.updated = () if group.fill else updated_operands(instr)
         self._need(updated, group.position)
         for operand in instr.operands[len(updated) :]:
             if self._is_stencil(operand, updated):
@@ -134,6 +138,14 @@ class _Grouping:
                 starts = slice_starts(instr.operands[2:], instr.array.dims, operand.array.dims)
                 group.written = tuple(map(Index.__add__, point, starts))
             self._note(group, Read(operand, point), 1)
+
+    def _fill_of(self, hero: Instruction) -> Instruction | None:
+        """The zeros of a gather's gradient, or the like. A small array is left to share a launch with others."""
+        if not (self.machine.fills_scatters and isinstance(hero.op, ops.Scatter) and len(hero.operands) == 3):
+            return None
+        x = hero.operands[0]
+        is_constant = isinstance(x.op, ops.Broadcast) and is_fusible(x) and is_scalar_constant(x.operands[0])
+        return x if is_constant and x.array.size > self.machine.serial_work else None
 
     def _is_stencil(self, update: Instruction, updated: Sequence[Instruction]) -> bool:
         """Whether it reads more of the updated arrays than its own size, so that storing it beats copying those."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from hlo_tools.analysis.accesses import element_cost
 from hlo_tools.analysis.affine import Index, Point, evaluations, flattened, vars_of
-from hlo_tools.analysis.fusions import is_hero, takes_epilogue, updated_operands
+from hlo_tools.analysis.fusions import is_hero, takes_epilogue
 from hlo_tools.analysis.index_maps import REDUCTIONS, dims_of, operand_reads, reduction_sizes
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
@@ -38,6 +38,8 @@ class FusionGroup:
     members: dict[Instruction, int] = field(default_factory=dict)  # with their positions
     rows: dict[Instruction, int] = field(default_factory=dict)  # staged members, with their number of row dimensions
     hero: Instruction | None = None
+    updated: tuple[Instruction, ...] = ()  # the arrays that the hero changes in place
+    fill: Instruction | None = None  # the constant array that a scatter starts from instead, if that is fused
     has_reductions: bool = False
     written: Point | None = None  # where a dynamic-update-slice writes
     absorbed_by: FusionGroup | None = None
@@ -74,7 +76,7 @@ class FusionGroup:
 
     def _reads_what_is_written(self, instr: Instruction, points: Points) -> bool:
         """A kernel that works in place may read, of that array, only the element that it is about to replace."""
-        updated = updated_operands(self.hero) if self.hero else ()
+        updated = self.updated
         if not updated:
             return False
         if isinstance(instr.op, ops.DynamicSlice) and instr.operands[0] in updated:

@@ -112,7 +112,7 @@ def test_top_k_among_the_best_threads(type, dims, k):
 @pytest.mark.parametrize("method", ["partition", "sort"])
 def test_a_scatter_whose_updates_crowd_one_target(method, monkeypatch):
     """The list of a partition overflows, and most segments are longer than what is prefetched."""
-    monkeypatch.setattr(partitions, "LIST_BYTES", 256)
+    monkeypatch.setattr(partitions, "LIST_BYTES", 512)
     rng, count = np.random.default_rng(8), 400
     x, updates = (rng.standard_normal(dims, np.float32) for dims in ([9, 4], [count, 2, 4]))
     indices = np.where(rng.random(count) < 0.7, 3, rng.integers(-1, 10, count)).astype(np.int32)
@@ -120,6 +120,24 @@ def test_a_scatter_whose_updates_crowd_one_target(method, monkeypatch):
     schedule = ScatterSchedule(method, 64, sort, width=2, prefetch=4, partitions=4, column_splits=2)
     text = windows_module("f32", "add", count).replace(",3]", ",4]")
     check(text, [x, indices, updates], lambda *_: schedule)
+
+
+@pytest.mark.parametrize("fills", [False, True])
+def test_a_scatter_fills_its_own_result(fills):
+    """The last partitions have one key less than the others."""
+    text = """HloModule m
+    add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
+    ENTRY e { i = s32[100,1] parameter(0)  u = f32[100,64] parameter(1)  c = f32[] constant(7)
+      x = f32[301,64] broadcast(c), dimensions={}
+      ROOT r = f32[301,64] scatter(x, i, u), update_window_dims={1}, inserted_window_dims={0},
+        scatter_dims_to_operand_dims={0}, index_vector_dim=1, to_apply=add }"""
+    rng = np.random.default_rng(8)
+
+    def filling(fusion, schedule):
+        assert schedule.fills and not fusion.op.output_to_operand_aliasing
+        return replace(schedule, fills=fills, partitions=4, column_splits=2)
+
+    check(text, [rng.integers(-2, 303, (100, 1), np.int32), rng.standard_normal((100, 64), np.float32)], filling)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlo_tools.analysis.affine import unflattened
+from hlo_tools.analysis.affine import ZERO, unflattened
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.gpu.kernel import GridBuilder
 from hlo_tools.backend.gpu.scatter.segments import Segments
@@ -18,10 +18,11 @@ from hlo_tools.backend.gpu.scatter.updates import Scatter
 from hlo_tools.backend.gpu.sort.bitonic import sort_in_shared_memory
 from hlo_tools.backend.loop_ir.nodes import I32, I64, Type, Value
 from hlo_tools.backend.schedules import require
-from hlo_tools.ir.sizes import ceil_div
+from hlo_tools.ir.sizes import ceil_div, power_above
 
 LIST_BYTES = 16368  # with its counter it is 16 KiB, so that the kernel may share a launch
-_INDICES_IN_FLIGHT = 8  # of a thread
+_INDICES_IN_FLIGHT = 16  # of a thread
+_INDICES_IN_A_VECTOR = 4
 
 
 def record_type(scatter: Scatter) -> Type | None:
@@ -51,13 +52,13 @@ class PartitionedScatter:
         *row, self.partition, self.split = unflattened(self.e.variable(b.block, self.blocks), dims)
         self.row = tuple(row)
 
-    def launch(self) -> None:
+    def launch(self, *, fills: bool) -> None:
         b = self.b
 
         def take_range(state: Sequence[Value]) -> list[Value]:
-            start, span = state
-            count = self._collect(start, b.op("smin", start + span, self.length))
-            fits = b.compare("sle", count, self.capacity)
+            start, span = (_at_most(b, x, self.length) for x in state)
+            found = self._collect(start, b.op("smin", start + span, self.length))
+            fits, count = b.compare("sle", found, self.capacity), _at_most(b, found, self.capacity)
             with b.when(fits):
                 sort_in_shared_memory(b, self.records, self.type, count)
                 self._apply(count)
@@ -65,33 +66,62 @@ class PartitionedScatter:
             shorter = b.op("smax", b.op("lshr", span, 1), self.capacity)
             return [b.select(fits, start + span, start), b.select(fits, span, shorter)]
 
+        if fills:
+            self._fill()
         # The first range fills half of the list, if the keys are spread evenly.
         span = max(self.capacity, self.capacity * self.partitions // 2)
         b.while_loop([b.index(0), b.index(span)], lambda state: b.compare("slt", state[0], self.length), take_range)
         b.launch(self.blocks)
 
+    def _fill(self) -> None:
+        """The part of the result that this block owns. The stores complete while it reads the indices."""
+        e, b, scatter = self.e, self.b, self.scatter
+        width = math.gcd(self.width, max(1, 16 // scatter.updates[0].array.type.itemsize))
+        dims = (ceil_div(scatter.key_count, self.partitions), self.columns * self.width // width)
+        with b.loop(b.thread, math.prod(dims), b.threads) as task:
+            nth, column = unflattened(e.variable(task, math.prod(dims)), dims)
+            key, first = nth * self.partitions + self.partition, (self.split * dims[1] + column) * width
+            with b.when(e.holds([scatter.key_count - 1 - key])):
+                key = e.capped(key, scatter.key_count)
+                sources = (scatter.source(self.row, ZERO, first + n) for n in range(width))
+                scatter.store_fill(e, [scatter.target_of_key(key, source) for source in sources])
+
     def _collect(self, start: Value, stop: Value) -> Value:
         """Gives the number of this block's items in the range. The list is complete only if it can hold them."""
-        e, b, scatter = self.e, self.b, self.scatter
+        b = self.b
         with b.when(b.compare("eq", b.thread, 0)):
             b.store(self.counter, b.constant(I32, 0))
         b.barrier()
-        unrolled = min(_INDICES_IN_FLIGHT, ceil_div(self.length, b.threads))
-        with b.loop(start + b.thread, stop, unrolled * b.threads) as first:
-            numbers = [first + n * b.threads for n in range(unrolled)]
-            keys = [
-                scatter.key(e, self.row, e.variable(b.op("smin", n, self.length - 1), self.length)) for n in numbers
-            ]
-            for number, key in zip(numbers, keys, strict=True):
-                is_own = b.compare(
-                    "eq",
-                    b.resize(key, I32, signed=False) & self.partitions - 1,
-                    b.resize(e.value(self.partition), I32, signed=False),
-                )
-                with b.when(is_own), b.when(b.compare("slt", number, stop) & b.compare("ne", key, scatter.key_count)):
-                    self._append(b.resize(key << self.shift | number, self.type, signed=False))
+        width = math.gcd(self.length, _INDICES_IN_A_VECTOR)
+        vectors = min(_INDICES_IN_FLIGHT // width, ceil_div(self.length, width * b.threads))
+        chunk = vectors * width * b.threads
+        with b.loop(b.op("udiv", start, chunk), b.op("udiv", stop + chunk - 1, chunk)) as number:
+            self._collect_vectors(number * (vectors * b.threads) + b.thread, vectors, width, start, stop)
         b.barrier()
         return b.resize(b.load(self.counter, I32), I64, signed=False)
+
+    def _collect_vectors(self, first: Value, vectors: int, width: int, start: Value, stop: Value) -> None:
+        """Few items are the block's own. So a thread notes those as bits, with no branch, and then visits the bits."""
+        e, b, count = self.e, self.b, self.length // width
+        own, bits = b.resize(e.value(self.partition), I32, signed=False), b.constant(I32, 0)
+        for vector in range(vectors):
+            item = e.variable(b.op("smin", first + vector * b.threads, count - 1), count) * width
+            for lane in range(width):
+                key = b.resize(self.scatter.key(e, self.row, item + lane), I32, signed=False)
+                is_own = b.compare("eq", key & self.partitions - 1, own)
+                bits = b.select(is_own, bits | 1 << vector * width + lane, bits)
+
+        def visit(state: Sequence[Value]) -> list[Value]:
+            bit = 31 - b.op("clz", state[0])
+            wide = b.resize(bit, I64, signed=False) & 31
+            number = (first + b.op("udiv", wide, width) * b.threads) * width + (wide & width - 1)
+            with b.when(b.compare("sge", number, start) & b.compare("slt", number, stop)):
+                key = self.scatter.key(e, self.row, e.variable(number, self.length))
+                with b.when(b.compare("ne", key, self.scatter.key_count)):
+                    self._append(b.resize(key << self.shift | number, self.type, signed=False))
+            return [state[0] ^ b.constant(I32, 1) << bit]
+
+        b.while_loop([bits], lambda state: b.compare("ne", state[0], 0), visit)
 
     def _append(self, record: Value) -> None:
         b = self.b
@@ -103,10 +133,19 @@ class PartitionedScatter:
         e, b = self.e, self.b
 
         def item(rank: Value) -> tuple[Value, Value]:
-            record = b.resize(b.load(b.offset(self.records, rank, self.type), self.type), I64, signed=False)
-            return b.op("lshr", record, self.shift), record & (1 << self.shift) - 1
+            record = b.load(b.offset(self.records, rank, self.type), self.type)
+            key = (
+                b.resize(b.op("lshr", record, self.shift), I64, signed=False)
+                & power_above(self.scatter.key_count + 1) - 1
+            )
+            return key, b.resize(record & (1 << self.shift) - 1, I64, signed=False)
 
         segments = Segments(e, self.scatter, self.row, item, count, self.width, self.prefetch)
         with b.loop(b.thread, count * self.columns, b.threads) as task:
             rank, column = unflattened(e.variable(task, self.capacity * self.columns), (self.capacity, self.columns))
             segments.apply_if_first(e.value(rank), self.split * self.columns + column)
+
+
+def _at_most(b: GridBuilder, x: Value, most: int) -> Value:
+    """Of a value that is not negative. The mask shows the range analysis that, so that it can use 32 bits."""
+    return b.op("smin", x, most) & power_above(most + 1) - 1

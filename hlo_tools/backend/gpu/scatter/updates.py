@@ -29,6 +29,8 @@ class Scatter(ScatterWindows):
         self.free = [u for d, u in self.follows.items() if d not in self.indexed and u not in self.rows]
         self.vectors = [u for u in self.batch if u not in self.rows]
         self.sliding = [u for d, u in self.follows.items() if d in self.indexed]
+        # The result starts as the operand if it is updated in place, and otherwise as this constant array.
+        self.fill = None if isinstance(hero.operands[0].op, ops.Parameter) else hero.operands[0]
         self.items, self.key_dims = self.vectors + self.sliding, [self.dims[d] for d in self.indexed]
         self.key_count = math.prod(self.key_dims)
         self.overwrites = not any(
@@ -67,6 +69,16 @@ class Scatter(ScatterWindows):
     def target_of_key(self, key: Index, source: Point) -> Point:
         indices = dict(zip(self.indexed, unflattened(key, self.key_dims), strict=True))
         return tuple(indices.get(d, unmoved) for d, unmoved in enumerate(self.target({}, source)))
+
+    @property
+    def covers_keys(self) -> bool:
+        """Whether an update of a key changes every element that has that key in its row."""
+        return self.count(self.rows) * self.key_count * self.count(self.free) == math.prod(self.dims)
+
+    def store_fill(self, e: Emitter, points: Sequence[Point]) -> None:
+        assert self.fill is not None
+        for point, element in [(point, e.read(self.fill, point)) for point in points]:
+            e.store(e.results(self.body)[0], point, element)
 
     def read(self, e: Emitter, source: Point) -> list[Element]:
         return [e.read(x, source) for x in self.updates]

@@ -7,10 +7,14 @@ sorted runs from the middle outwards. Its other steps compare at half the distan
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import GridBuilder
-from hlo_tools.backend.loop_ir.nodes import Type, Value
+from hlo_tools.backend.loop_ir.nodes import I32, I64, Type, Value
+
+_MOST_RANKED = 512
+_INDEX_MASK = 2**20 - 1  # it changes no index into shared memory, but shows that 32 bits will do
 
 _Exchange = Callable[[Sequence[Value], Value], list[Value]]  # the records of the thread whose number differs in a mask
 
@@ -96,16 +100,47 @@ class RegisterSort:
 
 
 def sort_in_shared_memory(b: GridBuilder, memory: Value, type: Type, count: Value) -> None:
-    """The block sorts a number of records that is known only when it runs. It ends with a barrier, if there are any."""
-    levels = 64 - b.op("clz", b.op("smax", count, 1) - 1)
+    """The block sorts a number of records that is known only when it runs. It ends with a barrier.
+
+    The memory is aligned for vectors, and has room for a whole number of them.
+    """
+    is_short = b.compare("sle", count, min(b.threads, _MOST_RANKED))
+    b.choose(is_short, lambda: _sort_by_ranks(b, memory, type, count), lambda: _sort_by_network(b, memory, type, count))
+
+
+def _sort_by_ranks(b: GridBuilder, memory: Value, type: Type, count: Value) -> list[Value]:
+    """A thread takes one record, and counts those that precede it. For a few, that is quicker than many barriers."""
+    width, at = 128 // type.bits, partial(b.offset, memory, element=type)
+    vectors, has_record = b.op("udiv", count + width - 1, width), b.compare("slt", b.thread, count)
+    with b.when(b.compare("slt", count + b.thread, vectors * width)):
+        b.store(at(count + b.thread), last_record(b, type))
+    b.barrier()
+    own = b.load(at(b.select(has_record, b.thread, 0)), type)
+
+    def add_earlier(vector: Value, rank: Sequence[Value]) -> list[Value]:
+        others = [b.load(at(vector * width + n), type) for n in range(width)]
+        return [sum((b.cast("zext", b.compare("slt", x, own), I32) for x in others), rank[0])]
+
+    (rank,) = b.for_loop(0, b.select(has_record, vectors, 0), 1, [b.constant(I32, 0)], add_earlier)
+    b.barrier()
+    with b.when(has_record):
+        b.store(at(b.resize(rank, I64, signed=False)), own)
+    b.barrier()
+    return []
+
+
+def _sort_by_network(b: GridBuilder, memory: Value, type: Type, count: Value) -> list[Value]:
+    levels = 64 - b.op("clz", count - 1)
     with b.loop(0, levels) as level, b.loop(0, level + 1) as done:
-        bit = b.index(1) << level - done
+        bit = b.index(1) << level - done & _INDEX_MASK
         mask = b.select(b.compare("eq", done, 0), 2 * bit - 1, bit)
-        with b.loop(b.thread, b.index(1) << levels - 1, b.threads) as pair:
-            low = 2 * pair - (pair & bit - 1)  # the pair's number, with a 0 put in at `bit`
-            with b.when(b.compare("slt", low ^ mask, count)):
-                first, second = (b.offset(memory, n, type) for n in (low, low ^ mask))
+        with b.loop(b.thread, b.index(1) << levels - 1 & _INDEX_MASK, b.threads) as pair:
+            low = 2 * pair - (pair & (bit - 1 & _INDEX_MASK))  # the pair's number, with a 0 put in at `bit`
+            high = (low ^ mask) & _INDEX_MASK
+            with b.when(b.compare("slt", high, count)):
+                first, second = (b.offset(memory, n, type) for n in (low, high))
                 x, y = b.load(first, type), b.load(second, type)
                 b.store(first, b.op("smin", x, y))
                 b.store(second, b.op("smax", x, y))
         b.barrier()
+    return []
