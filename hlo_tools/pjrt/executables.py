@@ -148,9 +148,11 @@ def executable_at(address: int) -> LoadedExecutable:
 def compile_request(client: Client, request: Request, platform: Platform | None = None) -> LoadedExecutable:
     """`platform` is the client's, unless another gives the same program sooner."""
     options = client.settings.options(request.options.overrides)
+    platform = platform or client.settings.platform
+    build = platform.build if request.options.replicas * request.options.partitions == 1 else platform.build_for_devices
     with compilations.under_way(), tuned_for_compiling():
         module = request.module(with_locations=options.dumps)
-        compiled = (platform or client.settings.platform).build(module, options)
+        compiled = build(module, options)
     return LoadedExecutable(client, request, module, compiled)
 
 

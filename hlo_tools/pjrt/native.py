@@ -78,9 +78,9 @@ class _Native:
 
     def load(self, text: str) -> None:
         text = "\n".join(_plain_lines(text.replace("FORM_SLOTS", str(records.FORM_SLOTS))))
-        text = text.replace(") nounwind {", ") nounwind noinline optnone {")  # LLVM then takes a fifth of the time
         python = {x: Address.from_buffer(ctypes.pythonapi[x]).value for x in _PYTHON_FUNCTION.findall(text)}
-        self._library = Library([object_code(text, host_target())], [*exported_names(text), "globals"], python)
+        code = object_code(text, host_target(), level=0)  # a fifth of the time, and the entries are too short to gain
+        self._library = Library([code], [*exported_names(text), "globals"], python)
         for name, signature in _SIGNATURES.items():
             setattr(self, name, ctypes.PYFUNCTYPE(*signature)(self.address(name)))
         self.globals = records.Globals.from_address(self.address("globals"))

@@ -46,7 +46,10 @@ def _parameter_shardings(args: Record) -> None:
 @entry("Shardings_OfResults", Strings)
 def _result_shardings(args: Record) -> None:
     args.count = args.addresses = 0
-    if split := executable_at(args.executable).partitioning:
+    loaded = executable_at(args.executable)
+    if (split := loaded.partitioning) and loaded.results:
         _answer(args, [split.result], [split.signature.result])
+    elif split:  # to XLA an empty tuple has one sharding
+        answer_strings(args, [_op_sharding(None)])
         if not args.count:  # in XLA an empty tuple has one sharding, and the client counts on that
             answer_strings(args, [_op_sharding(None)])

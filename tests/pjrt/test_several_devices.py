@@ -32,7 +32,7 @@ def test_one_process(in_one_process):
     rng = np.random.default_rng(0)
     w, x = rng.random((8, 4), np.float32), rng.random((6, 8), np.float32)
     losses = [np.mean((x @ weights) ** 2) for weights in (w, w - x.T @ (x @ w) / 96)]
-    expected = {"ids": [0, 1, 2, 3], "own": 4, "shard": [8, 2], "terms": [[1], [2]], "copy": [3]}
+    expected = {"ids": [0, 1, 2, 3], "own": 4, "shard": [8, 2], "terms": [1, 4], "copy": [3]}
     expected |= {"all-reduces": 2, "donated": False}
     assert in_one_process == expected | {"losses": pytest.approx(losses, rel=1e-5)}
 

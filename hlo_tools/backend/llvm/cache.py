@@ -19,14 +19,14 @@ _NAME_DIGITS = 4  # a name is the start of a key, so a new entry may replace an 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def object_code(text: str, target: Target) -> bytes:
+def object_code(text: str, target: Target, level: int = 2) -> bytes:
     """The code for an LLVM module: from the cache, or else compiled and put there."""
     if (root := folder()) is None:
-        return machines.object_code(text, target)
-    key = hashlib.sha256(f"{toolchain(target)}\n{text}".encode()).digest()
+        return machines.object_code(text, target, level)
+    key = hashlib.sha256(f"{toolchain(target)} {level}\n{text}".encode()).digest()
     path = root / f"{key.hex()[:_NAME_DIGITS]}.o"
     if (code := read(path, key)) is None:
-        code = machines.object_code(text, target)
+        code = machines.object_code(text, target, level)
         write(path, key, code)
     return code
 

@@ -14,12 +14,12 @@ from hlo_tools.backend.llvm.render import ALWAYS_INLINE
 from hlo_tools.backend.target import Target
 from hlo_tools.errors import InternalError
 
-_idle_machines: dict[Target, list[Any]] = {}
+_idle_machines: dict[tuple[Target, int], list[Any]] = {}
 
 
-def object_code(text: str, target: Target) -> bytes:
-    """Several threads may call this at once, and then they do run at once."""
-    return emit(text, target, as_object=True)
+def object_code(text: str, target: Target, level: int = 2) -> bytes:
+    """Several threads may call this at once, and then they do run at once. `level` is the code generator's -O."""
+    return emit(text, target, as_object=True, level=level)
 
 
 def assembly(text: str, target: Target) -> str:
@@ -32,8 +32,8 @@ def normalized(text: str, target: Target) -> str:
         return str(module)
 
 
-def emit(text: str, target: Target, *, as_object: bool) -> bytes:
-    with machine_for(target) as machine, parsed(text, machine) as module:
+def emit(text: str, target: Target, *, as_object: bool, level: int = 2) -> bytes:
+    with machine_for(target, level) as machine, parsed(text, machine) as module:
         return generate(module, machine, as_object=as_object)
 
 
@@ -102,26 +102,26 @@ def _pass_builder(machine: Any, level: int) -> Any:
 
 
 @contextmanager
-def machine_for(target: Target) -> Iterator[Any]:
+def machine_for(target: Target, level: int = 2) -> Iterator[Any]:
     """A target machine that no other thread is using."""
-    idle = _idle_machines.setdefault(target, [])
+    idle = _idle_machines.setdefault((target, level), [])
     try:
         machine = idle.pop()
     except IndexError:
-        machine = _new_machine(target)
+        machine = _new_machine(target, level)
     try:
         yield machine
     finally:
         idle.append(machine)
 
 
-def _new_machine(target: Target) -> Any:
+def _new_machine(target: Target, level: int) -> Any:
     initialize()
     # A processor's name implies features that a virtual machine may have switched off.
     hidden = [name for name, is_on in host_features().items() if not is_on and target.cpu == llvm.get_host_cpu_name()]
     features = ",".join([*(f"-{name}" for name in hidden), *(f"+{name}" for name in sorted(target.features))])
     backend = llvm.Target.from_triple(target.triple)
-    return backend.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
+    return backend.create_target_machine(target.cpu, features, opt=level, reloc="pic", codemodel="small")
 
 
 @cache
