@@ -34,6 +34,7 @@ class Launch(Phase):
     threads: int  # of a block: a whole number of warps
     shared_bytes: int  # of a block; it starts with any content
     read_only: frozenset[int] = frozenset()  # the parameters whose buffers nothing writes during the launch
+    prefers_registers: bool = False  # to more resident blocks, for which `ptxas` may otherwise spill a few
 
     @property
     def blocks(self) -> int:
@@ -177,7 +178,7 @@ class GridBuilder(PhaseBuilder):
             yield self.global_thread
         self.launch(ceil_div(count, self.threads))
 
-    def launch(self, blocks: int) -> None:
+    def launch(self, blocks: int, *, prefers_registers: bool = False) -> None:
         """Finish the function and append it to the kernel. A launch of no blocks is left out."""
         _check_limit(blocks, self.device.max_blocks, "blocks")
         _check_limit(self.shared_bytes, self.device.max_shared_bytes, "bytes of shared memory")
@@ -185,7 +186,7 @@ class GridBuilder(PhaseBuilder):
         if blocks:
             self.optimize(blocks)
             self.kernel.phases.append(
-                Launch(self.finish(), blocks, self.threads, self.shared_bytes, self.kernel.read_only)
+                Launch(self.finish(), blocks, self.threads, self.shared_bytes, self.kernel.read_only, prefers_registers)
             )
 
     def optimize(self, blocks: int) -> None:

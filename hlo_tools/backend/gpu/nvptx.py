@@ -44,6 +44,7 @@ class _KernelRenderer(Renderer):
         """Told the size of a block, `ptxas` uses no more registers than a block of that size can have."""
         function = legalized(self._launch.function)
         attributes = f'convergent nounwind "nvvm.reqntid"="{self._launch.threads}"'
+        attributes += ' "nvvm.minctasm"="1"' * self._launch.prefers_registers
         parameters = self._from_table() if self._launch.takes_table else self._parameters(function)
         return self.definition(f"define ptx_kernel void @{self._name}({parameters}) {attributes} {{", function)
 

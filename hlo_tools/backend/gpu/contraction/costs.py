@@ -28,7 +28,7 @@ _LAUNCH = 4500
 
 _LEAST_SPLIT_GAIN = 1.25  # split-K also costs memory
 
-_OTHER_REGISTERS = {"fma": 64, "wmma": 64, "wgmma": 32}  # that a thread needs besides its sums
+_OTHER_REGISTERS = {"fma": 96, "wmma": 80, "wgmma": 40}  # that a thread needs besides its sums
 _SHARED_KILOBYTES = {70: 96, 80: 164, 90: 228, 100: 228}  # of a multiprocessor, where it has more than one block can
 
 

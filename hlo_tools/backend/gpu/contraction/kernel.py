@@ -100,7 +100,7 @@ class _BlockGemm:
         b.barrier()
         with each_run(b, self.e, tile, self.schedule.store_width, self.batch, self.rows, self.columns) as run:
             yield run
-        b.launch(math.prod(tiling.grid(self.c)))
+        b.launch(math.prod(tiling.grid(self.c)), prefers_registers=tiling.unit == "fma")
 
     def _main_loop(self) -> Sequence[Value]:
         """A software pipeline: each step multiplies the tiles of one stage, and fills the stage of a later step.
