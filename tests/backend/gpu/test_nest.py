@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hlo_tools
+from hlo_tools.analysis.accesses import staged_row_dims
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.loop_ir.printer import function_text
 from hlo_tools.ir import ops
@@ -21,6 +22,7 @@ from tests.backend.gpu.cases import (
     softmax,
     transpose,
 )
+from tests.backend.gpu.simulation import BACKEND, fusions_of
 from tests.generators.programs import assert_same, random_arguments, random_module
 from tests.ptxas import assert_assembles, needs_ptxas
 
@@ -202,3 +204,18 @@ def test_a_thread_reads_only_its_own_operand_of_a_wide_concatenate(assert_agrees
     ((launch,),) = (kernel.launches for kernel in kernels_of(module))
     text = function_text("kernel", launch.function)
     assert text.count("else:") == 7 and "select" not in text
+
+
+def test_a_staged_row_that_all_columns_share_leaves_their_loads_coalesced(assert_agrees):
+    module = module_of("""
+      x = T[4,40,128] parameter(0)
+      y = T[4,40] parameter(1)
+      squares = T[4,40] multiply(y, y)
+      costly = T[4,40] divide(squares, y)
+      spread = T[4,40,128] broadcast(costly), dimensions={0,1}
+      p = T[4,40,128] multiply(x, spread)
+      zero = T[] constant(0)
+      ROOT s = T[4,128] reduce(p, zero), dimensions={1}, to_apply=add""")
+    (fusion,) = fusions_of(hlo_tools.run_passes(module, ["fusion"]))
+    assert any(map(staged_row_dims, fusion.op.calls)) and BACKEND.choose_schedule(fusion).layout == "column"
+    assert_agrees(module, compile=fused_as_for_cpu)

@@ -63,7 +63,8 @@ def _groups_of(
 ) -> ReductionSchedule:
     """With nothing unrolled but the short reductions."""
     schedule = ReductionSchedule(len(rows.outer), max(WARP, threads, block_size), threads, layout, 1, SHORT_TERMS + 1)
-    return replace(schedule, unroll_terms=rows.unroll_terms, row_tile=tuple(tile) if math.prod(tile) > 1 else ())
+    row_tile = tuple(tile) if math.prod(tile) > 1 else ()
+    return replace(schedule, unroll_terms=rows.unroll_terms, row_tile=row_tile, stage_rows=not rows.only_reduces)
 
 
 def _largest_block(rows: Rows, elements: int) -> int:
@@ -133,7 +134,7 @@ def _row_schedule(rows: Rows) -> ReductionSchedule:
         groups_per_row=groups,
         vector_size=vector,
         unroll=ceil_div(chunks, threads) if fits else min(wanted, most),
-        stage_rows=not (fits and rows.copies > 1 and rows.has_one_length),
+        stage_rows=not (rows.only_reduces or (fits and rows.copies > 1 and rows.has_one_length)),
     )
 
 

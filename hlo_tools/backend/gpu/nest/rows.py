@@ -52,7 +52,6 @@ class Rows:
         self.trips_per_element = sum(loop.trips for loop in loops if loop.depth > depth)
         self.count, self.length = size_of(self.outer), size_of(self._inner)
         self.terms = max(loop.trips for loop in self.loops)
-        self.only_reduces = self.length == 1 and not any(loop.is_staged for loop in loops)
         self.unroll_terms = SHORT_TERMS if code_size(self._trace, SHORT_TERMS) <= _MOST_CODE else 0
 
     @cached_property
@@ -67,6 +66,12 @@ class Rows:
         around = self._trace.outer[var]
         is_inside = not around.isdisjoint(self._trace.outer) or self._space.depth(around) > len(self.outer)
         return is_inside and self._trace.trips[var] > self.unroll_terms
+
+    @property
+    def only_reduces(self) -> bool:
+        """Whether a row is one element and stages nothing. What many rows share is better computed where it is read."""
+        staged = (loop.depth for loop in self.loops if loop.is_staged)
+        return self.length == 1 and all(depth < len(self.outer) and self.copies > 1 for depth in staged)
 
     @cached_property
     def shared_tile(self) -> tuple[int, ...]:

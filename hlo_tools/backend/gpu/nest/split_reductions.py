@@ -66,7 +66,8 @@ def choose_split(body: Computation, whole: Schedule) -> SplitReductionSchedule |
         return None
     threads = min(power_below(splits // 2), BLOCK_SIZE)
     combine = MapSchedule(min(BLOCK_SIZE, power_above(round_up(size * threads, WARP))), 1)
-    return SplitReductionSchedule(splits, BLOCK_SIZE, combine, columns, whole.vector_size, _UNROLL, threads)
+    unroll = min(_UNROLL, whole.unroll)
+    return SplitReductionSchedule(splits, BLOCK_SIZE, combine, columns, whole.vector_size, unroll, threads)
 
 
 def emit_split(kernel: GridKernel, body: Computation, schedule: SplitReductionSchedule) -> None:
