@@ -23,6 +23,7 @@ from hlo_tools.backend.gpu.nest.unrolling import check_unrolling
 from hlo_tools.backend.gpu.spaces import delinearized, size_of
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import Schedule, require, require_power_of_two, require_range
+from hlo_tools.ir import ops
 from hlo_tools.ir.sizes import ceil_div
 
 _MOST_ROWS = 64  # of a tile
@@ -65,7 +66,7 @@ def emit_reduction(kernel: GridKernel, nest: FusionNest, schedule: ReductionSche
     # Spare groups in the last block must reach each barrier too. They repeat the last row, and store nothing.
     number, has_spares = b.block * group.per_block + group.number, groups % group.per_block != 0
     own, nth = delinearized(b, b.op("smin", number, groups - 1) if has_spares else number, (tiles, per_row))
-    rows = rows_of_tile(e, own, outer, tile)
+    rows = _rows_of_tile(e, own, outer, tile)
 
     def points(inner_points: Sequence[Point]) -> list[Point]:
         return [space.point([*row, *point]) for row in rows for point in inner_points]
@@ -75,14 +76,19 @@ def emit_reduction(kernel: GridKernel, nest: FusionNest, schedule: ReductionSche
         return LoopBody([root for x in bodies for root in x.roots], [store for x in bodies for store in x.stores])
 
     chunks = group.hoist([axis.size for axis in inner], body, for_all=bool(inner))
-    if not inner and any(offset in space.stores for offset in space.offsets):
+    if not inner and _may_be_in_place(kernel, space):
         b.barrier()  # the result may replace an operand that the whole group has read
     with b.when(b.compare("slt", number, groups)) if has_spares else nullcontext():
         group.workers.visit_segment(chunks.count, nth, segment, lambda ns: nest.store(e, points(chunks.points(*ns))))
     b.launch(blocks)
 
 
-def rows_of_tile(e: Indexer, number: Value, axes: Sequence[LoopAxis], tile: Sequence[int]) -> list[tuple[Index, ...]]:
+def _may_be_in_place(kernel: GridKernel, space: IterationSpace) -> bool:
+    operands = [x for x in space.trace.accesses if isinstance(x.instr.op, ops.Parameter)]
+    return any(x.offset in space.stores and x.instr.op.number not in kernel.read_only for x in operands)
+
+
+def _rows_of_tile(e: Indexer, number: Value, axes: Sequence[LoopAxis], tile: Sequence[int]) -> list[tuple[Index, ...]]:
     """The indices of each row of the tile with this number."""
     counts = [axis.size // side for axis, side in zip(axes, tile, strict=True)]
     corner = map(e.variable, delinearized(e.b, number, counts), counts)
