@@ -37,8 +37,8 @@ class Span(NamedTuple):
     def guards(self, offset: Index) -> list[Index]:
         return [x for x in (self.first + offset - self.first_stored, self.total - 1 - offset) if x.low < 0]
 
-    def index(self, e: Emitter, offset: Index, width: int) -> Index:
-        """The first of a run, where the guards hold."""
+    def start_of_run(self, e: Emitter, offset: Index, width: int) -> Index:
+        """Its index in the matrix, where the guards hold."""
         run, runs = (self.first + offset) // width, self.total // width
         return (run if run.within(runs) else e.variable(e.value(run), runs)) * width
 
@@ -55,7 +55,7 @@ def each_run(b: GridBuilder, e: Emitter, tile: Array, width: int, batch: Index, 
         j, in_tile = run * width, [] if i.within(m.size) else [m.size - 1 - i]
         with b.when(e.holds([*in_tile, *m.guards(i), *n.guards(j)])):
             sums = _read_run(b, e.address(tile, i * tile.dims[1] + j)[0], tile, width)
-            row, column = m.index(e, i, 1), n.index(e, j, width)
+            row, column = m.start_of_run(e, i, 1), n.start_of_run(e, j, width)
             yield [((batch, row, column + lane), (x,)) for lane, x in enumerate(sums)]
 
 
