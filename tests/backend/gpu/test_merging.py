@@ -15,6 +15,7 @@ from tests.generators.programs import assert_same, random_arguments, random_modu
 from tests.platforms.test_tight_loops import MODULE as LOOP
 from tests.ptxas import needs_ptxas
 from tools.check_ptx import assemble_exact
+from tools.measure_launches import count_launches
 
 SUM = "sum { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT c = s32[] add(a, b) }"
 INDEPENDENT = f"""HloModule m
@@ -71,6 +72,32 @@ def test_random_programs(seed):
 def test_random_loops_and_branches(seed):
     args = [np.int32([3, -1, 4]), np.int32([2, 7, 1]), np.array(seed % 4, np.int32)]
     check(hlo_tools.parse(random_loops(random.Random(seed))), args)
+
+
+def test_small_kernels_that_are_needed_far_apart_are_scheduled_together():
+    """Each layer has a scale of its own. A depth-first order would put a large kernel between every two."""
+    lines = ["x0 = f32[300,1024] parameter(0)"]
+    for n in range(3):
+        lines += [
+            f"p{n} = f32[1024] parameter({n + 1})  e{n} = exponential(p{n})  s{n} = tanh(e{n})",
+            f"b{n} = f32[300,1024] broadcast(s{n}), dimensions={{1}}  m{n} = multiply(x{n}, b{n})",
+            f"x{n + 1} = f32[300,1024] sort(m{n}), dimensions={{1}}, to_apply=less",
+        ]
+    less = "less { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = compare(a, b), direction=LT }"
+    fused = optimized(hlo_tools.parse(f"HloModule m\n{less}\nENTRY main {{ {'  '.join(lines)} }}"))
+    (merged,) = lower(fused, BACKEND, {}).merged
+    assert len(merged.members) == 3
+
+
+def test_launches_are_counted_through_loops():
+    module = hlo_tools.parse(LOOP)
+    counted = {"add": 1, "compare": 10, "negate": 100, "reverse": 200, "while": None, "conditional": None}
+
+    def own(instr):
+        return counted.get(instr.op.opcode, 0)
+
+    assert count_launches(module, own, lambda loop: None) == (311, 211)
+    assert count_launches(module, own, lambda loop: 5) == (301, 1005)
 
 
 @needs_ptxas
