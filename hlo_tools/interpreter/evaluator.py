@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -205,11 +206,20 @@ def evaluate_module(
 
 def evaluate_op(op: Op, shape: Shape, operands: Sequence[Array]) -> Value:
     """The value of one op, whose result has `shape`, on row-major arrays."""
-    computation, arrays = Computation(op.opcode), [np.asarray(x) for x in operands]
-    parameters = []
-    for number, x in enumerate(arrays):
+    arrays, shapes = [np.asarray(x) for x in operands], []
+    for x in arrays:
         type = type_of(x.dtype)
         assert type is not None, x.dtype
-        parameters.append(computation.add(Instruction(ops.Parameter(number), (), ArrayShape(type, x.shape))))
+        shapes.append(ArrayShape(type, x.shape))
+    make = _evaluator_of if op.callee_fields else _kept_evaluator_of  # a callee may be edited
+    return unflatten(shape, iter(make(op, shape, *shapes).run(arrays)))
+
+
+def _evaluator_of(op: Op, shape: Shape, *operands: ArrayShape) -> Evaluator:
+    computation = Computation(op.opcode)
+    parameters = [computation.add(Instruction(ops.Parameter(number), (), x)) for number, x in enumerate(operands)]
     computation.root = computation.add(Instruction(op, tuple(parameters), shape))
-    return unflatten(shape, iter(Evaluator(computation).run(arrays)))
+    return Evaluator(computation)
+
+
+_kept_evaluator_of = lru_cache(256)(_evaluator_of)

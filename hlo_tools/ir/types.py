@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -129,7 +129,12 @@ _BY_NUMPY_NAME = {type.numpy_name: type for type in ELEMENT_TYPES.values()}
 
 def type_of(dtype: np.dtype[Any]) -> ElementType | None:
     """The element type that arrays of `dtype` hold, if HLO has one."""
-    return _BY_NUMPY_NAME.get(dtype.name)
+    return _type_of_scalars(dtype.type)
+
+
+@cache  # NumPy is slow to spell a name
+def _type_of_scalars(scalar: type[Any]) -> ElementType | None:
+    return _BY_NUMPY_NAME.get(np.dtype(scalar).name)
 
 
 def integer_type(bits: int, *, signed: bool) -> ElementType:
