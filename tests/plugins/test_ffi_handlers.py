@@ -141,7 +141,7 @@ def test_user_data(ffi_library):
     executable, records, feeds = compiled(counting("count_given"), "cpu"), Records(), Feeds()
     counter_id = ctypes.CDLL(ffi_library).counter_id
     counter_id.restype = ctypes.POINTER(ctypes.c_int64)
-    feeds.context = RunContext(user_data=records.linked_list({counter_id()[0]: records.words([7]), 1: 1}))
+    feeds.context = RunContext(user_data=records.linked_list({counter_id()[0]: records.words([7]), -1: 1}))
     assert executable.run([], feeds=feeds) == [7, 8]
     with pytest.raises(HloError, match="no user data of that type"):
         executable.run([])
