@@ -146,3 +146,11 @@ def test_a_group_binds_a_value_that_nothing_else_uses():
     }""")
     (iota,) = (x for x in hlo_tools.run_passes(module, PASSES[:1]).entry if x.op.opcode == "iota")
     assert str(iota.sharding) == "{devices=[2]<=[2]}"
+
+
+def test_an_open_result_is_split_evenly_whatever_its_constraint():
+    module = hlo_tools.parse("""HloModule m, num_partitions=4, allow_spmd_sharding_propagation_to_output={true}
+        ENTRY main { x = f32[2] parameter(0)
+          ROOT y = f32[2] custom-call(x), custom_call_target="Sharding", sharding={devices=[4]<=[4]} }""")
+    result = hlo_tools.run_passes(module, PASSES).partitioning.result
+    assert str(result) == "{devices=[2,2]<=[4] last_tile_dim_replicate}"

@@ -11,15 +11,16 @@ from hlo_tools.analysis.annotations import marker
 from hlo_tools.analysis.devices import is_partitioned
 from hlo_tools.analysis.factor_rules import factors_of
 from hlo_tools.ir import ops
+from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.sharded_shapes import leaf_tilings, sharding_from
+from hlo_tools.ir.sharded_shapes import leaf_tilings, sharding_from, tiling_of
 from hlo_tools.ir.sharding_annotations import priorities, set_priorities
 from hlo_tools.options import Options
 from hlo_tools.passes.registry import module_pass
 from hlo_tools.passes.simplify.calls import flatten_call_graph
 from hlo_tools.passes.spmd.batches import declare_batches
-from hlo_tools.passes.spmd.propagation.network import Cell, DataFlow, Propagator, PropagatorNetwork
+from hlo_tools.passes.spmd.propagation.network import Cell, DataFlow, Propagator, PropagatorNetwork, open_flags
 from hlo_tools.passes.spmd.propagation.projection import Freedom, refine
 from hlo_tools.passes.spmd.propagation.unreduced import propagate_unreduced
 from hlo_tools.passes.spmd.shardy import import_shardy
@@ -45,6 +46,7 @@ def propagate_shardings(module: Module, *, options: Options) -> None:
     for computation in module.computations():
         declare_batches(computation)
         _copy_generators(computation)
+    _separate_uneven_result(module, devices)
     network = PropagatorNetwork(module, devices)
     _propagate_manual(network.flows)
     propagate_unreduced(module, network)
@@ -66,6 +68,15 @@ def _count_devices(module: Module) -> int:
     parts = (part for instr in module.instructions() if instr.sharding for part in instr.sharding.parts())
     counts = {part.device_count or 1 for part in parts} - {1}
     return counts.pop() if len(counts) == 1 else 1
+
+
+def _separate_uneven_result(module: Module, devices: int) -> None:
+    """A result that we choose has no padding, so a constraint at the root that pads cannot stand for it."""
+    root = module.entry.root
+    if marker(root) and root.sharding and root.shape.is_array and all(open_flags(module, "output")):
+        tiling = tiling_of(root.sharding, root.shape, devices)
+        if tiling and any(size % count for size, count in zip(root.array.dims, tiling.counts, strict=True)):
+            module.entry.root = Builder(module.entry, root).emit(ops.Copy(), root, shape=root.shape)
 
 
 def _copy_generators(computation: Computation) -> None:

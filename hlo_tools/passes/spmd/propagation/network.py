@@ -62,6 +62,12 @@ Cells = list[Cell]  # one for each leaf
 _Visit = Iterator[tuple[Computation, Sequence[Cells]]]  # pauses at each callee, with its arguments, until that is done
 
 
+def open_flags(module: Module, which: str) -> list[bool]:
+    """Whether the header leaves it to us how to split each of the "parameters", or each part of the "output"."""
+    text = dict(module.extras).get(f"allow_spmd_sharding_propagation_to_{which}", "")
+    return [word.strip() == "true" for word in text.strip("{}").split(",")]
+
+
 class PropagatorNetwork:
     """Propagators and flows are listed in the order in which the program runs. No computation may have two callers."""
 
@@ -117,15 +123,11 @@ class PropagatorNetwork:
     def _entry_arguments(self) -> list[Cells]:
         parameters = self._module.entry.parameters
         arguments = [self._annotated(parameter) for parameter in parameters]
-        flags = self._flags("parameters")
+        flags = open_flags(self._module, "parameters")
         if len(flags) == len(parameters):
             flags = [flag for flag, cells in zip(flags, arguments, strict=True) for _ in cells]
         self._fix_signature([cell for cells in arguments for cell in cells], flags)
         return arguments
-
-    def _flags(self, which: str) -> list[bool]:
-        text = dict(self._module.extras).get(f"allow_spmd_sharding_propagation_to_{which}", "")
-        return [word.strip() == "true" for word in text.strip("{}").split(",")]
 
     def _fix_signature(self, cells: Cells, flags: list[bool]) -> None:
         """The caller fixes how arguments and results are split, unless the header leaves that to us."""
@@ -152,7 +154,7 @@ class PropagatorNetwork:
     def _new_cells(self, instr: Instruction) -> Cells:
         cells = self._annotated(instr)
         if self._is_result(instr) and not (marker(instr) and instr.sharding):
-            self._fix_signature(cells, self._flags("output"))
+            self._fix_signature(cells, open_flags(self._module, "output"))
         return cells
 
     def _pass_through(self, instr: Instruction, sources: Cells) -> Cells:
