@@ -57,7 +57,7 @@ class Estimator(NamedTuple):
             m.size * n.size * k * itemsize / _PRODUCT_BYTES[tiling.unit],
             (m.size + n.size) * k * itemsize,
         )
-        loaded = (m.size * n.workers + n.size * m.workers) * k * itemsize
+        loaded: float = (m.size * n.workers + n.size * m.workers) * k * itemsize
         issued = sum(map(self._copy_instructions, (m, n), (schedule.lhs, schedule.rhs), self.work)) * k / WARP
         if tiling.unit == "fma":  # threads load in pairs, and their arithmetic competes with all other instructions
             loaded, products = loaded / 2, products + (issued + loaded / 16 / WARP) / _SCHEDULERS
