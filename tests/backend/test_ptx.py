@@ -167,7 +167,7 @@ def test_what_would_end_the_process_never_reaches_llvm(name):
 @pytest.mark.parametrize(
     ("build", "said"),
     [
-        (lambda: kernel_of(lambda b, x: b.shared(49153)), "49,168 bytes of shared memory"),
+        (lambda: kernel_of(lambda b, x: b.shared(2**18)), "262,144 bytes of shared memory"),
         (lambda: kernel_of(lambda b, x: b.stack(2**20)), "bytes of stack"),
         (lambda: kernel_of(lambda b, x: x, device=GpuModel(max_blocks=2)), "3 blocks"),
     ],
