@@ -2,7 +2,8 @@
 
 It tests what the simulator cannot: LLVM's NVPTX backend, NVIDIA's compiler and the hardware. Integers are compared with
 the interpreter, and floats with cuda-sim, which has the same math functions. A narrow result also feeds further
-operations, since a register may hold wrong bits above it that a store would drop.
+operations, since a register may hold wrong bits above it that a store would drop. A NaN that arithmetic makes may be
+any NaN.
 """
 
 from __future__ import annotations
@@ -72,7 +73,13 @@ def cases_of(type: ElementType) -> Iterator[Case]:
         elif result is type is S32:
             yield Case(type, step, (Step(S64, "convert", "r"),))
         elif result.bits < 32 and (result is type or result in _FED_BY_CONVERSIONS) and step.opcode != "compare":
-            yield Case(type, step, _users(result))
+            yield Case(type, step, _users(result, shows_nan_sign=_keeps_nans(type, step)))
+
+
+def _keeps_nans(type: ElementType, step: Step) -> bool:
+    """Whether the bits of a NaN must agree. Those of one that arithmetic makes are open: LLVM turns x * -1 into -x."""
+    has_f64 = any(x is F64 or x.is_complex for x in (type, step.type))  # the simulator converts these as the host does
+    return step.opcode in ("abs", "negate", "select", "convert", "bitcast-convert") and type.is_float and not has_f64
 
 
 _FED_BY_CONVERSIONS = [ELEMENT_TYPES[name] for name in ("s8", "u8", "s16", "u16", "f16", "bf16")]
@@ -105,12 +112,12 @@ def _conversions(type: ElementType) -> Iterator[Step]:
         yield Step(integer_type(type.bits, signed=True), "bitcast-convert", "x")
 
 
-def _users(type: ElementType) -> tuple[Step, ...]:
+def _users(type: ElementType, *, shows_nan_sign: bool = False) -> tuple[Step, ...]:
     """A widening and a comparison, and then others. `z` is converted to the type of `r`."""
     less = Step(PRED, "compare", "r, z", ", direction=LT")
     if type.is_float:
         total = Step(PRED, "compare", "r, z", ", direction=LT, type=TOTALORDER")
-        return Step(F32, "convert", "r"), less, total, Step(type, "add", "r, z")
+        return Step(F32, "convert", "r"), less, Step(type, "add", "r, z"), *[total] * shows_nan_sign
     users = [Step(S32 if type.is_signed else U32, "convert", "r"), less, Step(F32, "convert", "r")]
     users += [Step(PRED, "compare", "r, z", ", direction=EQ"), Step(type, "maximum", "r, z")]
     if type is not PRED:
@@ -213,10 +220,8 @@ class _ModuleText:
 
 
 def _differs(case: Case, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """The simulator does not give the bits of a GPU's f64 NaN, nor the interpreter those of any that it makes."""
     differs = (actual.view(np.uint8) != expected.view(np.uint8)).reshape(len(actual), -1).any(axis=1)
-    has_f64 = any(type is F64 or type.is_complex for type in (case.type, case.first.type))
-    if (has_f64 or not case.type.is_inexact) and differs.any():
+    if differs.any() and not _keeps_nans(case.type, case.first):
         parts = [x.view(x.real.dtype).reshape(len(x), -1) for x in (actual, expected)]
         same_bits = np.equal(*(x.view(f"u{x.itemsize}") for x in parts))
         differs = ~(same_bits | (parts[0] != parts[0]) & (parts[1] != parts[1])).all(axis=1)

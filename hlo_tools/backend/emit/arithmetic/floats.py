@@ -86,7 +86,9 @@ _ON_16_BITS: dict[type[Op], BinaryName] = {
     ops.Maximum: "maximum",
     ops.Minimum: "minimum",
 }
-_PASS_NAN_ON = (ops.Sign, ops.ReducePrecision)  # the others make a NaN of their own
+# The others make a NaN of their own. LLVM moves a function's `copysign` across a conversion in some kernels and not in
+# others, so its NaN has the same sign in all only if conversions keep that.
+_PASS_NAN_ON = (ops.Sign, ops.ReducePrecision, *FUNCTIONS)
 _NEVER_ROUND = (ops.Maximum, ops.Minimum, ops.Floor, ops.Ceil, ops.RoundNearestEven, ops.Sign)
 
 
