@@ -63,7 +63,7 @@ def _arch_for(major: int, minor: int) -> str:
     runnable = [name for name in PTX_VERSIONS if name[3:].isdigit() and int(name[3:]) <= 10 * major + minor]
     if not runnable:
         raise UnsupportedError(f"the GPU has compute capability {major}.{minor}, but at least 7.0 is needed")
-    return runnable[-1]
+    return "sm_90a" if (major, minor) == (9, 0) else runnable[-1]  # only that has `wgmma`
 
 
 def _gpu_backend(options: Options) -> GpuBackend:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -36,7 +35,7 @@ from hlo_tools.ir.sizes import ceil_div, power_above
 _THREAD_AXES = [TileAxis(*x) for x in ((16, 8), (16, 4), (8, 8), (8, 4), (8, 2), (8, 1), (4, 1))]
 _WARP_AXES = [TileAxis(*x) for x in ((2, 64), (4, 32), (2, 32), (2, 16), (4, 16), (1, 16))]
 _AXES: dict[Unit, list[tuple[TileAxis, TileAxis]]] = {
-    "fma": list(itertools.product(_THREAD_AXES, _THREAD_AXES)),
+    "fma": [(m, n) for n in _THREAD_AXES for m in _THREAD_AXES],  # a tie goes to the wider tile, which is quicker
     "wmma": [(m, n) for m in _WARP_AXES for n in _WARP_AXES if m.workers * n.workers <= 8],
     "wgmma": [(TileAxis(m, 64), TileAxis(1, n)) for m in (2, 1) for n in (256, 128, 64)],
 }

@@ -1,4 +1,4 @@
-"""A model of how many cycles a GEMM's schedule takes. It only has to rank schedules, and its figures are an H100's.
+"""A model of how many cycles a GEMM's schedule takes. It only has to rank schedules, and its figures fit an H100.
 
 A multiprocessor takes at least as long as its busiest resource needs for all its blocks (throughput), and at least as
 long as its blocks need one after another, of which a few are resident at a time (latency).
@@ -17,13 +17,13 @@ from hlo_tools.ir.sizes import ceil_div
 
 # In a cycle of one multiprocessor
 _SCHEDULERS = 4  # each issues one instruction of a warp
-_PRODUCT_BYTES = {"fma": 512, "wmma": 2800, "wgmma": 4096}  # multiply-adds, times the size of an operand's element
+_PRODUCT_BYTES = {"fma": 512, "wmma": 1400, "wgmma": 4096}  # multiply-adds, times the size of an operand's element
 _SHARED_BYTES = 128
 _L2_BYTES = 40
 
 # In cycles
-_MEMORY_LATENCY = 700
-_STEP_LATENCY = {"fma": 100, "wmma": 150, "wgmma": 150}  # from a barrier until the unit is busy again
+_MEMORY_LATENCY = 500
+_STEP_LATENCY = {"fma": 100, "wmma": 150, "wgmma": 500}  # from a barrier until the unit is busy again
 _LAUNCH = 4500
 
 _LEAST_SPLIT_GAIN = 1.25  # split-K also costs memory
