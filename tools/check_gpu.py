@@ -36,6 +36,8 @@ _CORPUS_SHARE, _ELEMENTWISE_SHARE = 0.35, 0.15  # of the time
 _GRACE_SECONDS = 10  # for a script that keeps to a time limit by itself
 _CASES_PER_CORE_SECOND = 2  # a low estimate, from which the sample's size follows
 _LIMITS = {"memory-bound": 1.1, "bf16 dot": 1.5}  # times XLA:GPU's time
+# The limits hold for both. The first includes the gaps between kernels, which would hide a slow one.
+_CLOCKS = {"seconds": "between events", "busy": "in kernels"}
 _MACHINE_BALANCE = 10  # operations for each byte; the scalar units of a recent GPU do at least this many
 _PACKAGES = ("llvmlite", "cuda-bindings", "jax", "numpy")
 _TICK_SECONDS = 0.01
@@ -153,46 +155,55 @@ def kind_of(module: hlo_tools.Module) -> str:
     return "memory-bound" if total.flops + total.transcendentals - windows < _MACHINE_BALANCE * moved else "other"
 
 
-def _faults(text: str, kind: str, figures: dict[str, Any]) -> list[str]:
-    own, peer = figures["ours"], figures["xla"]
+def faults_of(text: str, kind: str, figures: dict[str, Any]) -> list[str]:
+    own = figures["ours"]
     if "failure" in own:
         return [own["failure"]]
     faults = []
     if own["error"] > (5e-2 if "f16[" in text else 2e-3):
         faults.append("the results are not those of cpu")
-    if "seconds" in peer and own["seconds"] > _LIMITS.get(kind, float("inf")) * peer["seconds"]:
-        faults.append(f"above {_LIMITS[kind]}")
+    for key, clock in _CLOCKS.items():
+        if (_ratio(figures, key) or 0) > _LIMITS.get(kind, float("inf")):
+            faults.append(f"above {_LIMITS[kind]} {clock}")
     return faults
 
 
-def _side_by_side(figures: dict[str, Any], key: str) -> str:
+def _ratio(figures: dict[str, Any], key: str) -> float | None:
     own, peer = (figures[side].get(key) for side in ("ours", "xla"))
-    times = " ".join(f"{x * 1e6:10.1f}" if x else f"{'-':>10}" for x in (own, peer))
-    return f"{times} {own / peer:6.2f}" if own and peer else f"{times} {'-':>6}"
+    return own / peer if own and peer else None
+
+
+def _side_by_side(figures: dict[str, Any], key: str) -> str:
+    times, ratio = (figures[side].get(key) for side in ("ours", "xla")), _ratio(figures, key)
+    return " ".join(
+        [*(f"{x * 1e6:10.1f}" if x else f"{'-':>10}" for x in times), f"{ratio:6.2f}" if ratio else "     -"]
+    )
 
 
 class Benchmarks:
-    _SECTION = "Benchmarks: microseconds a run, between CUDA events and with a kernel running"
+    _SECTION = "Benchmarks: microseconds a run, first between CUDA events and then in kernels alone"
 
     def __init__(self, report: Report, deadline: float, lock: Path) -> None:
         self._report, self._deadline, self._lock = report, deadline, lock
-        self._ratios: dict[str, dict[str, float]] = {}
+        self._ratios: dict[tuple[str, str], dict[str, float]] = {}
         columns = f"{'ours':>10} {'XLA':>10} {'ratio':>6}"
-        report.add(self._SECTION, f"{'module':44} {'kind':12} {columns} {columns} {'error':>8}")
+        report.add(self._SECTION, f"{'module':47} {'kind':12} {columns} {columns} {'error':>8}")
 
     def measure(self, path: Path) -> None:
         name, text = path.stem, path.read_text()
         outcome = run_script([TOOLS / "gpu_benchmark.py", path, f"--lock={self._lock}"], self._deadline)
         if not (printed := re.search(r"^\{.*\}$", outcome.output, re.MULTILINE)):
-            self._report.add(self._SECTION, f"{name:44} FAILS ({outcome.reason})", passed=False)
+            self._report.add(self._SECTION, f"{name:47} FAILS ({outcome.reason})", passed=False)
             return
         figures, kind = json.loads(printed[0]), kind_of(hlo_tools.parse(text))
-        own, peer, faults = figures["ours"], figures["xla"], _faults(text, kind, figures)
-        times = f"{_side_by_side(figures, 'seconds')} {_side_by_side(figures, 'busy')}"
-        line = f"{name:44} {kind:12} {times} {own.get('error', float('nan')):8.0e}"
+        own, faults = figures["ours"], faults_of(text, kind, figures)
+        times = " ".join(_side_by_side(figures, key) for key in _CLOCKS)
+        line = f"{name:47} {kind:12} {times} {own.get('error', float('nan')):8.0e}"
         self._report.add(self._SECTION, line + "".join(f"  FAILS ({x})" for x in faults), passed=not faults)
-        if "seconds" in own and "seconds" in peer:
-            self._ratios.setdefault(kind, {})[name] = own["seconds"] / peer["seconds"]
+        for key, clock in _CLOCKS.items():
+            if ratio := _ratio(figures, key):
+                for group in (kind, "all"):
+                    self._ratios.setdefault((group, clock), {})[name] = ratio
         for side, found in figures.items():
             self._list_kernels(f"{name}, {side}", found)
 
@@ -205,14 +216,12 @@ class Benchmarks:
             self._report.add("Kernels", head + lines, show=False)
 
     def summarize(self) -> None:
-        everything = {name: ratio for ratios in self._ratios.values() for name, ratio in ratios.items()}
-        if not everything:
+        if not self._ratios:
             self._report.add("Summary", "XLA:GPU ran no module, so no limit was checked")
-            return
-        for kind, ratios in (self._ratios | {"all": everything}).items():
+        for (kind, clock), ratios in sorted(self._ratios.items()):
             mean, worst = statistics.geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)
-            line = f"{kind}: {len(ratios)} modules, geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})"
-            self._report.add("Summary", line)
+            figures = f"{len(ratios)} modules, geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})"
+            self._report.add("Summary", f"{kind}, {clock}: {figures}")
 
 
 def time_benchmarks(report: Report, modules: Sequence[Path], jobs: int, deadline: float) -> None:

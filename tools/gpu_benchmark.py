@@ -7,7 +7,6 @@ import fcntl
 import json
 import os
 import statistics
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +25,7 @@ from hlo_tools.runtime.device_buffer import DeviceBuffer
 _MOST_RUNS = 24  # between two events; JAX waits for the device once 32 are in flight
 _BATCH_SECONDS = 0.01
 _BATCHES = 7
+_LONG_SECONDS = 0.1  # a longer run is timed only once, and not traced
 _WARM_UP_RUNS = 4  # both sides build their CUDA graphs in the first few
 _TRACED_RUNS = 5
 _LISTED_KERNELS = 12
@@ -96,13 +96,12 @@ class _Runs:
     def __init__(self, side: Side, donates: bool, timer: EventTimer) -> None:
         self._side, self._donates, self._timer = side, donates, timer
         self._placed = side.place()
-        self.batch(_WARM_UP_RUNS)()
-        timer.wait()
-        began = time.perf_counter()
-        self.batch(1)()
-        timer.wait()
-        self.count = min(max(round(_BATCH_SECONDS / (time.perf_counter() - began)), 1), _MOST_RUNS)
-        self._hold = timer.seconds(self.batch(self.count), 0)[1]
+        once = timer.seconds(self.batch(1))
+        self._long_run = once if once > _LONG_SECONDS else None
+        if not self._long_run:
+            self.batch(_WARM_UP_RUNS)()
+            once = timer.seconds(self.batch(1))
+        self.count = min(max(round(_BATCH_SECONDS / max(once, 1e-9)), 1), _MOST_RUNS)
 
     def batch(self, count: int) -> Callable[[], None]:
         placed = [self._side.place() if self._donates else self._placed for _ in range(count)]
@@ -114,10 +113,12 @@ class _Runs:
         return enqueue
 
     def seconds(self) -> float:
-        return self._timer.seconds(self.batch(self.count), self._hold)[0] / self.count
+        return self._long_run or self._timer.seconds(self.batch(self.count)) / self.count
 
     def traced(self, tracer: Tracer) -> dict[str, Any]:
         """For one run: how long the device was busy, and with which kernels."""
+        if self._long_run:
+            return {}
         count = min(self.count, _TRACED_RUNS)
         enqueue = self.batch(count)
         self._timer.wait()

@@ -5,13 +5,12 @@ from __future__ import annotations
 import ctypes
 import struct
 import sys
-import time
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_HOLD_MARGIN = 2.0  # how much longer the device is held back than the host took to enqueue the runs before
-_LONGEST_HOLD_SECONDS = 0.05
+_LONGEST_HOLD_SECONDS = 0.03  # a run that waits for the device would otherwise wait for ever
 
 
 def _call(function: str, *arguments: object) -> Any:
@@ -26,8 +25,8 @@ def _call(function: str, *arguments: object) -> Any:
 class EventTimer:
     """Two CUDA events around all the work of the first GPU's primary context, which hlo_tools and XLA both use.
 
-    A kernel may take less time than Python needs to launch it. So the context first waits for a host function that
-    sleeps, and the runs queue up behind it. A run that itself waits for the device is timed with its host work.
+    A kernel may take less time than Python needs to launch it. So the context first waits for a host function,
+    which returns once all the runs are queued. A run that itself waits for the device is timed with its host work.
     """
 
     def __init__(self) -> None:
@@ -38,27 +37,29 @@ class EventTimer:
         _call("cuCtxSetCurrent", self._context)
         self._stream = _call("cuStreamCreate", int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._start, self._done, self._end = (_call("cuEventCreate", 0) for _ in range(3))
-        self._sleep = driver.CUhostFn(ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value)
+        self._queued = threading.Event()
+        # The bindings call it with the GIL, so it must be Python: a sleep in C would stop the thread that enqueues.
+        self._hold = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: self._queued.wait(_LONGEST_HOLD_SECONDS))
+        self._host_function = driver.CUhostFn(ctypes.cast(self._hold, ctypes.c_void_p).value)
 
     def wait(self) -> None:
         _call("cuCtxSetCurrent", self._context)
         _call("cuCtxSynchronize")
 
-    def seconds(self, enqueue: Callable[[], object], hold_seconds: float) -> tuple[float, float]:
-        """The device's time for the work that `enqueue` starts, and how long to hold the device back next time."""
+    def seconds(self, enqueue: Callable[[], object]) -> float:
+        """The device's time for the work that `enqueue` starts."""
         self.wait()
-        _call("cuLaunchHostFunc", self._stream, self._sleep, round(hold_seconds * 1e6))
+        self._queued.clear()
+        _call("cuLaunchHostFunc", self._stream, self._host_function, 0)
         _call("cuEventRecord", self._start, self._stream)
         _call("cuCtxWaitEvent", self._context, self._start)
-        began = time.perf_counter()
         enqueue()
-        host_seconds = time.perf_counter() - began
         _call("cuCtxRecordEvent", self._context, self._done)
         _call("cuStreamWaitEvent", self._stream, self._done, 0)
         _call("cuEventRecord", self._end, self._stream)
+        self._queued.set()
         self.wait()
-        hold = min(_HOLD_MARGIN * host_seconds, _LONGEST_HOLD_SECONDS)
-        return _call("cuEventElapsedTime", self._start, self._end) / 1e3, hold
+        return float(_call("cuEventElapsedTime", self._start, self._end)) / 1e3
 
 
 class Activity(NamedTuple):

@@ -1,6 +1,5 @@
 """The xla platform gives XLA all that the installed jaxlib has, and our expansion of the rest."""
 
-import importlib.metadata
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 
 import hlo_tools
+from hlo_tools.formats import jax_version
 from hlo_tools.formats.jax_version import OLDEST_JAX
 from hlo_tools.formats.stablehlo.bytecode import bytecode_text
 from tests.passes.judging import argument
@@ -123,7 +123,7 @@ def test_what_would_crash_xla_and_has_no_expansion_is_refused():
     ids=["platform", "bridge", "bytecode"],
 )
 def test_an_older_jaxlib_is_refused(use, monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda package: "0.9.12")
+    monkeypatch.setattr(jax_version, "_installed_version", lambda package: "0.9.12")
     with pytest.raises(hlo_tools.HloError, match=r"(?s)needs jaxlib 0.10.2 or later, but 0.9.12 is installed.*upgrade"):
         use()
 
