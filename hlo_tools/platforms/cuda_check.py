@@ -7,6 +7,7 @@ with the plain kernel. If the results differ, the plain kernel takes its place.
 
 from __future__ import annotations
 
+import math
 import warnings
 from dataclasses import replace
 from functools import cache
@@ -68,9 +69,7 @@ def _works(form: _Form, device: GpuModel) -> bool:
     # Small whole numbers make every sum exact, in any order.
     args = [rng.integers(-100, 100, x.array.dims).astype(x.array.type.dtype) for x in module.entry.parameters]
     expected = _run(module, _plain_backend(device), {}, args)
-    schedules = Candidates(fusion.op.calls, fusion.op.calls.root, device)
-    one_tile = (x for x in schedules if x.tiling.unit == form.unit and x.tiling.grid(schedules.c) == (1, 1, 1, 1))
-    schedule = min(one_tile, key=lambda x: (x.tiling.m.size * x.tiling.n.size, x.tiling.k, -x.tiling.stages))
+    schedule = _in_fewest_tiles(Candidates(fusion.op.calls, fusion.op.calls.root, device), form.unit)
     try:
         if np.array_equal(_run(module, GpuBackend(device), {fusion.name: schedule}, args), expected):
             return True
@@ -80,6 +79,16 @@ def _works(form: _Form, device: GpuModel) -> bool:
     what = f"{form.unit} on {form.element} for {device.arch}"
     warnings.warn(f"tensor cores are not used, as {what} {problem}; please report this", RuntimeWarning, stacklevel=1)
     return False
+
+
+def _in_fewest_tiles(candidates: Candidates, unit: Unit) -> GemmSchedule:
+    """That is one tile, except before sm_80, where shared memory cannot hold its sums."""
+
+    def rank(schedule: GemmSchedule) -> tuple[int, ...]:
+        tiling = schedule.tiling
+        return math.prod(tiling.grid(candidates.c)), tiling.m.size * tiling.n.size, tiling.k, -tiling.stages
+
+    return min((x for x in candidates if x.tiling.unit == unit), key=rank)
 
 
 def _product(form: _Form) -> Module:

@@ -17,9 +17,10 @@ from hlo_tools.backend.gpu.device import device_for
 from hlo_tools.backend.gpu.simulator import matrix_routines
 from hlo_tools.ir.types import F16
 from hlo_tools.options import Options
+from hlo_tools.platforms import cuda_check
 from hlo_tools.platforms.cuda import PLATFORM
 from hlo_tools.runtime.cuda.executor import load_on
-from hlo_tools.runtime.cuda.simulator import Simulator
+from hlo_tools.runtime.cuda.simulator import Simulator, load_on_simulator
 from tests.backend.contraction_cases import arguments, matmul, module_text
 from tests.backend.gpu.simulation import any_gemm_schedule, fusions_of, optimized, simulate
 from tests.ptxas import assemble, needs_ptxas
@@ -176,6 +177,13 @@ def test_ptxas_accepts(arch, text, wanted):
     ptx = PLATFORM.stage("ptx")(optimized(hlo_tools.parse(text)), Options.of({"arch": arch}))
     assert re.search(wanted, ptx, re.DOTALL)
     assemble(ptx, f"sm_{arch}")
+
+
+@pytest.mark.parametrize(("arch", "element"), [("7.0", "f16"), ("7.5", "s8")])
+def test_the_first_use_is_checked_where_shared_memory_is_small(arch, element, monkeypatch):
+    monkeypatch.setattr(cuda_check, "GpuBackend", SimulatorBackend)
+    monkeypatch.setattr(cuda_check, "load_on_gpu", load_on_simulator)
+    assert cuda_check._works.__wrapped__(cuda_check._Form("wmma", element, True, False), device_for(arch))
 
 
 def check_first_use(texts):
