@@ -95,6 +95,16 @@ def check_dlpack():
         jnp.from_dlpack(copy_at(4), copy=False)
 
 
+def check_a_dlpack_tensor_outlives_its_array():
+    for count in range(20):
+        x = new()
+        exported = np.from_dlpack(x)
+        x.delete()
+        others = [double(new()) for _ in range(count % 5)]
+        np.testing.assert_array_equal(exported, VALUES)
+        del exported, others
+
+
 def check_layouts_and_memory_kinds():
     wanted = Format(Layout((1, 0)), placed()), placed("pinned_host")
     by_columns, pinned = jax.jit(lambda x: (x, x), out_shardings=wanted)(new())
