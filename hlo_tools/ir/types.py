@@ -133,7 +133,7 @@ def type_of(dtype: np.dtype[Any]) -> ElementType | None:
 
 
 @cache  # NumPy is slow to spell a name
-def _type_of_scalars(scalar: type[Any]) -> ElementType | None:
+def _type_of_scalars(scalar: Any) -> ElementType | None:
     return _BY_NUMPY_NAME.get(np.dtype(scalar).name)
 
 

@@ -44,9 +44,9 @@ class _Reader:
                 module = stablehlo.deserialize_portable_artifact(context, data)
             except ValueError as error:
                 raise HloError(f"jaxlib cannot read the program's MLIR bytecode: {error}") from None
-            text: bytes = module.operation.get_asm(binary=True, enable_debug_info=with_locations)
+            text: Any = module.operation.get_asm(binary=True, enable_debug_info=with_locations)
             del module, context
-        return text.decode("utf-8", "surrogateescape")
+        return str(text, "utf-8", "surrogateescape")
 
 
 bytecode_text = _Reader().text
