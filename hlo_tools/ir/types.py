@@ -129,7 +129,8 @@ _BY_NUMPY_NAME = {type.numpy_name: type for type in ELEMENT_TYPES.values()}
 
 def type_of(dtype: np.dtype[Any]) -> ElementType | None:
     """The element type that arrays of `dtype` hold, if HLO has one."""
-    return _type_of_scalars(dtype.type)
+    scalar: Any = dtype.type
+    return _type_of_scalars(scalar)
 
 
 @cache  # NumPy is slow to spell a name
