@@ -18,6 +18,7 @@ EVERY ?= 1
 GPU_EVERY ?= $(EVERY)
 CHECK = $(BIN)/python $(SHARED)/tools/check.py --every $(EVERY)
 CHECK_SIM = $(BIN)/python $(SHARED)/tools/check.py --every $(GPU_EVERY) --platform cuda-sim
+STRICT_SIM = HLO_TOOLS_SIM_ORDER=reverse HLO_TOOLS_SIM_RACES=on
 CORPUS = $(SHARED)/corpus
 
 DEMO = testdata/transformer_block.hlo
@@ -61,9 +62,9 @@ conformance: $(VENV)/.has-xla
 	$(CHECK) command $(CORPUS)/producers --platform cpu
 	$(CHECK) run $(CORPUS)/gpu --platform interpreter
 	$(CHECK) run $(CORPUS)/gpu --platform cpu
-	$(CHECK_SIM) run $(CORPUS)/programs $(CORPUS)/reports $(CORPUS)/sharded
-	HLO_TOOLS_SIM_ORDER=reverse HLO_TOOLS_SIM_RACES=on $(CHECK_SIM) run $(CORPUS)/programs $(CORPUS)/reports
-	$(CHECK_SIM) run $(CORPUS)/ops $(CORPUS)/xla --min 99.5
+	$(CHECK_SIM) run $(CORPUS)/programs $(CORPUS)/reports
+	$(STRICT_SIM) $(CHECK_SIM) run $(CORPUS)/programs $(CORPUS)/reports $(CORPUS)/sharded $(CORPUS)/gpu
+	$(STRICT_SIM) $(CHECK_SIM) run $(CORPUS)/ops $(CORPUS)/xla --min 99.5
 	! command -v ptxas || $(BIN)/python tools/check_ptx.py --every $(GPU_EVERY) $(SHARED)/bench
 	$(BIN)/python tools/check_sectors.py --every $(GPU_EVERY) $(SHARED)/bench/core
 	$(CHECK) run $(CORPUS)/sharded --platform interpreter
