@@ -107,7 +107,7 @@ class PjrtExecutable:
 
         Both ways the arrays are copied, since on a CPU a device's buffer may be NumPy's, and XLA may write to it.
         """
-        with _refusing("run"):
+        with _refusing("run"), jax.enable_x64(True):
             results = self.launch(self.put(args))
             return [[np.array(parts[k], order="C") for parts in results] for k in range(len(args))]
 
@@ -126,16 +126,17 @@ class PjrtExecutable:
 
         return timed_run
 
-    @jax.enable_x64(True)
     def put(self, args: Sequence[Sequence[Array]]) -> list[Any]:
         """An executable looks only at each device's buffer, so the shards may pose as copies of one array."""
-        buffers = [[jax.device_put(np.array(x), to) for x in own] for own, to in zip(args, self._devices, strict=True)]
-        if len(buffers) == 1:
-            return buffers[0]
-        mesh = jax.sharding.Mesh(np.array(self._devices), "devices")
-        copied = jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call, unused-ignore]
-        joined = jax.make_array_from_single_device_arrays
-        return [joined(parts[0].shape, copied, list(parts)) for parts in zip(*buffers, strict=True)]
+        with jax.enable_x64(True):
+            pairs = zip(args, self._devices, strict=True)
+            buffers = [[jax.device_put(np.array(x), to) for x in own] for own, to in pairs]
+            if len(buffers) == 1:
+                return buffers[0]
+            mesh = jax.sharding.Mesh(np.array(self._devices), "devices")
+            copied = jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call, unused-ignore]
+            joined = jax.make_array_from_single_device_arrays
+            return [joined(parts[0].shape, copied, list(parts)) for parts in zip(*buffers, strict=True)]
 
     def launch(self, buffers: list[Any]) -> list[list[Any]]:
         """For each result, its part on each device. It does not wait for them."""
