@@ -31,7 +31,8 @@ def block(*statements, yields=()):
 
 
 PARAMETERS = tuple(map(value, [PTR, PTR, BOOL, I32, I64, FLOAT, HALF, BFLOAT, F4, I4, MASK4]))
-p, floats, c, i, k, x, h, bf, xs, ints, mask = PARAMETERS
+PARAMETERS += (value(FLOAT.vector(8)), value(FLOAT.vector(32)))
+p, floats, c, i, k, x, h, bf, xs, ints, mask, sums, tile = PARAMETERS
 
 
 def function(*statements, yields=()):
@@ -111,6 +112,14 @@ FAULTS = [
     (n.Scatter(p, ints, xs), {"x": x}, "an integer for each lane"),
     (n.Copy(p, p, k), {"nbytes": i}, "must be (ptr, ptr, i64)"),
     (n.Prefetch(p), {"pointer": k}, "must be (ptr)"),
+    (n.AsyncCopy(p, p, c, 16), {"nbytes": 2}, "4, 8 or 16 bytes"),
+    (n.AsyncWait(1), {"pending": -1}, "must not be negative"),
+    (assign(I4, n.MatrixLoad(p, "a", "bf16", "row", 24)), {"stride": 20}, "a multiple of 16 bytes"),
+    (assign(I4, n.MatrixLoad(p, "a", "bf16", "row", 24)), {"element": "f16"}, "gives a fragment"),
+    (assign(sums.type, n.MatrixMultiply(ints, ints, sums, "bf16", "row", "col")), {"c": xs}, "the operands"),
+    (n.MatrixStore(p, sums, 16), {"c": xs}, "a fragment of sums"),
+    (assign(tile.type, n.WarpgroupMultiply(p, p, tile, "f16", "row", "col", 64)), {"k": 16}, "whole swizzled blocks"),
+    (assign(tile.type, n.WarpgroupWait(tile)), {"c": sums}, "the operand"),
 ]
 
 
@@ -126,7 +135,7 @@ def test_an_operation_takes_and_gives_its_types(right, changes, said):
 
 def test_every_operation_has_a_fault_above():
     covered = {type(right.op if isinstance(right, Assign) else right) for right, _, _ in FAULTS}
-    assert set(get_args(n.Operation)) - covered == {n.Barrier}  # which has neither operands nor a result
+    assert set(get_args(n.Operation)) - covered == {n.Barrier, n.AsyncCommit}  # which have no operands or result
 
 
 def test_only_an_expression_is_assigned():
