@@ -161,7 +161,7 @@ def test_fusion_follows_the_device(tmp_path):
     assert (fusions(10**11), fusions(10**14)) == (1, 2)
 
 
-@pytest.mark.parametrize(("present", "arch"), [((8, 6), "sm_86"), ((9, 0), "sm_90"), ((14, 0), "sm_121")])
+@pytest.mark.parametrize(("present", "arch"), [((8, 6), "sm_86"), ((9, 0), "sm_90a"), ((14, 0), "sm_121")])
 def test_code_is_for_the_gpu_that_is_there(monkeypatch, present, arch):
     monkeypatch.setattr(gpu, "gpu_architecture", lambda: present)
     assert PLATFORM.for_running(Options()).arch == arch
