@@ -366,13 +366,13 @@ def is_jaxlib_newer():
     ("name", "guilty", "instruction", "fixed"),
     [
         ("mask_times_nonfinite", "algsimp", "out", False),
-        ("update_shifted_then_reshape", None, "out", False),
+        ("update_shifted_then_reshape", None, "out", True),
         ("crop_then_padded_window", "algsimp", "sums", True),
         ("atan2_of_derived_zeros", None, "angle", True),
     ],
 )
 def test_faults_of_xla(name, guilty, instruction, fixed):
-    """jaxlib 0.10.2 has them all. One that 0.12.1 has fixed must come out clean, and only then."""
+    """jaxlib 0.10.2 has them all. One that a later one has fixed must come out clean, and only then."""
     stem = shlex.quote(str(ROOT / "testdata/faults" / name))
     if (
         fixed

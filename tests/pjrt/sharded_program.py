@@ -40,9 +40,9 @@ if jax.process_count() == 1:
             x.data.tolist() for x in as_terms(jax.device_put(np.int32([1, 2]), P("y"))).addressable_shards
         ]
     found["all-reduces"] = step.lower(w, x).compile().as_text().count(" all-reduce(")
+    jax.jit(lambda x: None, keep_unused=True)(x)
     jax.jit(lambda x: x @ x.T, donate_argnums=0)(x)
     found["donated"] = x.is_deleted()  # no result could take its place
-    jax.jit(lambda x: None, keep_unused=True)(x)
     found["copy"] = [device.id for device in jax.device_put(loss, jax.devices()[3]).devices()]
 if jax.process_index() == 0:
     if jax.process_count() > 1:  # the other process has ended, so only what needs no exchange can run

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hlo_tools.formats.jax_version import has_jaxlib
 from tests.support import MPIEXEC, ROOT, needs_mpi, needs_xla
 
 pytestmark = needs_xla
@@ -33,7 +34,7 @@ def test_one_process(in_one_process):
     w, x = rng.random((8, 4), np.float32), rng.random((6, 8), np.float32)
     losses = [np.mean((x @ weights) ** 2) for weights in (w, w - x.T @ (x @ w) / 96)]
     expected = {"ids": [0, 1, 2, 3], "own": 4, "shard": [8, 2], "terms": [1, 4], "copy": [3]}
-    expected |= {"all-reduces": 2, "donated": False}
+    expected |= {"all-reduces": 2, "donated": has_jaxlib("0.12.2")}  # from then on, on XLA:CPU too
     assert in_one_process == expected | {"losses": pytest.approx(losses, rel=1e-5)}
 
 
