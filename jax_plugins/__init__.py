@@ -1,15 +1,25 @@
 """The namespace in which JAX looks for plugins. It imports this file at once, but the plugins only on first use.
 
 That is too late for `jax.distributed.initialize()`, so the way to find an MPI job is declared here. It comes after
-JAX's own ways, and applies only if JAX_PLATFORMS names `hlo`.
+JAX's own ways. It may be too late for `jax.extend.xla` too. Nothing here applies unless JAX_PLATFORMS names `hlo`.
 """
 
 import os
 import pkgutil
 
-from jax._src import clusters, config
+from jax._src import clusters, config, lib
 
 __path__ = pkgutil.extend_path(__path__, __name__)  # the plugins of other packages stay visible
+
+
+def _is_chosen() -> bool:
+    return "hlo" in (config.jax_platforms.value or "").split(",")
+
+
+if _is_chosen() and getattr(lib, "_xla", None):  # too old a jax lacks it, and is refused when the backend starts
+    from hlo_tools.pjrt.transformations import watch_cpu
+
+    watch_cpu(lib._xla)
 
 
 class _MpiJob(clusters.ClusterEnv):
@@ -17,7 +27,7 @@ class _MpiJob(clusters.ClusterEnv):
 
     @classmethod
     def is_env_present(cls) -> bool:
-        if "hlo" not in (config.jax_platforms.value or "").split(","):
+        if not _is_chosen():
             return False
         from hlo_tools.runtime.distributed.mpi import is_launched
 

@@ -158,7 +158,9 @@ def compile_request(client: Client, request: Request, platform: Platform | None 
 
 def _request(program: int, options: Record) -> Request:
     given = Program.from_address(program)
-    return Request(read_bytes(given.format).decode(errors="replace"), read_bytes(given.code), read_bytes(options))
+    request = Request(read_bytes(given.format).decode(errors="replace"), read_bytes(given.code), read_bytes(options))
+    with compilations.under_way():
+        return request.after_transformations()
 
 
 @entry("Client_Compile", after_interrupt=cancel, client=Address, program=Address, options=Span, executable=Address)
@@ -190,7 +192,8 @@ def _load(args: Record) -> None:
 @entry("Executable_Fingerprint", executable=Address, text=Span)
 def _fingerprint(args: Record) -> None:
     loaded = executable_at(args.executable)
-    args.text = loaded.keeper.text(hashlib.sha256(loaded.request.code + loaded.request.options_bytes).hexdigest())
+    parts = loaded.request.code, loaded.request.options_bytes, loaded.request.transformed
+    args.text = loaded.keeper.text(hashlib.sha256(b"".join(parts)).hexdigest())
 
 
 @entry("Executable_GetCompileOptions", executable=Address, options=records.Loan)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hlo_tools import formats
 from hlo_tools.analysis.devices import communicates, is_sharded
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.shapes import braces
+from hlo_tools.ir.shapes import TupleShape, braces, compatible
+from hlo_tools.pjrt import transformations
 from hlo_tools.pjrt.bytecode import bytecode_text
 from hlo_tools.pjrt.wire import Message
 from hlo_tools.sharding.sharding import REPLICATED
@@ -50,6 +51,7 @@ class Request:
     format: str
     code: bytes
     options_bytes: bytes
+    transformed: bytes = b""  # the HloModuleProto that users' passes have made of the code, if they changed it
 
     @cached_property
     def options(self) -> CompileOptions:
@@ -58,6 +60,8 @@ class Request:
     def module(self, *, with_locations: bool) -> Module:
         """Source locations take time to read, and only reports and errors need them."""
         module, options = self._read(with_locations), self.options
+        if self.transformed:
+            module = _replacement(module, self.transformed)
         module.replica_count, module.num_partitions = options.replicas, options.partitions
         if options.partitions > 1:
             extras = dict(module.extras)
@@ -69,6 +73,18 @@ class Request:
                 module.entry.root.sharding = REPLICATED
         return module
 
+    def after_transformations(self) -> Request:
+        """Users' passes run only here, so a report or a stored executable has what they gave for this compilation."""
+        if not (passes := transformations.registered()):
+            return self
+        proto = original = self.module(with_locations=True).to_proto_bytes()
+        for transformation in passes:
+            result = transformation(proto)
+            if result is not None and not (isinstance(result, bytes) and result):
+                raise HloError(f"the pass {transformation.name!r} must give the bytes of an HloModuleProto, or None")
+            proto = result or proto
+        return self if proto == original else replace(self, transformed=proto)
+
     def _read(self, with_locations: bool) -> Module:
         if self.format not in ("mlir", "hlo", "hlo_with_config"):
             raise HloError(f"a program's format must be mlir, hlo or hlo_with_config, not {self.format!r}")
@@ -78,3 +94,15 @@ class Request:
             return next(parse_modules(bytecode_text(self.code, with_locations), _NAME))
         code = b"".join(Message(self.code).strings(1)) if self.format == "hlo_with_config" else self.code
         return next(iter(formats.load_bytes(code, _NAME))).module
+
+
+def _replacement(original: Module, proto: bytes) -> Module:
+    """The transformed module, with the interface that the client expects. A proto has no place for memory kinds."""
+    from hlo_tools.formats.proto import read_binary
+
+    module = read_binary(proto, "<transformed program>").module
+    before, after = (x.entry.signature for x in (original, module))
+    if not compatible(*(TupleShape([*x.parameters, x.result]) for x in (before, after))):
+        raise HloError(f"a registered pass has changed the signature of {original.name} from {before} to {after}")
+    module.entry_layout, module.memory_kinds = original.entry_layout, original.memory_kinds
+    return module

@@ -20,7 +20,7 @@ from hlo_tools.pjrt.records import Address, Keeper, Record, Span, read_bytes
 from hlo_tools.pjrt.wire import Message, field
 
 _MAGIC = b"hlo_tools executable 1\n"  # a checksum follows, and then a message whose fields are the parts
-_PARTS = 5
+_PARTS = 6
 
 
 def _identity(client: Client, request: Request) -> bytes:
@@ -40,7 +40,7 @@ def serialized(loaded: LoadedExecutable) -> bytes:
     request, identity, program = loaded.request, b"", b""
     if loaded.cpu_executor and (identity := _identity(loaded.client, request)):
         program = program_bytes(loaded.cpu_executor.program)
-    parts = request.format.encode(), request.code, request.options_bytes, identity, program
+    parts = request.format.encode(), request.code, request.options_bytes, identity, program, request.transformed
     body = b"".join(field(number, part) for number, part in enumerate(parts, 1))
     return _MAGIC + hashlib.sha256(body).digest() + body
 
@@ -50,8 +50,8 @@ def deserialized(client: Client, data: bytes, new_options: bytes) -> LoadedExecu
     if data[:start] != _MAGIC + hashlib.sha256(data[start:]).digest():
         raise HloError("these bytes are not an executable that hlo_tools has serialised, or they are damaged")
     message = Message(data[start:])
-    format, code, options, identity, program = (b"".join(message.strings(1 + n)) for n in range(_PARTS))
-    request = Request(format.decode(errors="replace"), code, new_options or options)
+    format, code, options, identity, program, transformed = (b"".join(message.strings(1 + n)) for n in range(_PARTS))
+    request = Request(format.decode(errors="replace"), code, new_options or options, transformed)
     if not identity or identity != _identity(client, request):
         return compile_request(client, request)
     from hlo_tools.platforms.cpu import replaying

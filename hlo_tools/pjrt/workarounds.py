@@ -7,17 +7,27 @@ import os
 from typing import Any
 
 from jax._src import compiler, xla_bridge
-from jaxlib import _jax
+from jaxlib import _jax, _xla
 
+from hlo_tools.pjrt import transformations
 from hlo_tools.pjrt.lifecycle import compilations
 from hlo_tools.pjrt.native import new_reference
+from hlo_tools.pjrt.table import api_address
 from hlo_tools.pjrt.transfers import view_copies
+from hlo_tools.plugins.jaxlib_targets import pointer_in
 
 
 def install() -> None:
     _copy_dlpack_tensors()
+    transformations.watch_cpu(_xla)
+    transformations.watch_plugin(_xla, _is_our_table)
     os.register_at_fork(after_in_child=_refuse_compiling)
     atexit.register(_keep_clients)
+
+
+def _is_our_table(api: object) -> bool:
+    """jaxlib 0.10.2 gives a client in the place of a capsule, but only for a pass that is for `cpu` too."""
+    return not isinstance(api, _jax.Client) and pointer_in(api) == api_address()
 
 
 def _copy_dlpack_tensors() -> None:

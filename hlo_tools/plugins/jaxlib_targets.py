@@ -18,7 +18,7 @@ from hlo_tools.runtime.host.c_calls import CTarget
 
 _HOST = "Host"
 # jaxlib's callbacks use XLA's C++ classes where the FFI has C. The others we expand, so that they can be fused.
-_LEFT_OUT = re.compile(r"xla_\w*python_\w+|dce_sink|cpu_(l|di)gamma_ffi")
+_LEFT_OUT = re.compile(r"xla_\w*python_\w+|cpu_(l|di)gamma_ffi")
 _watching = threading.Lock()
 _jaxlib: Any = xla_client
 _capsule_name = PYFUNCTYPE(c_void_p, py_object)(("PyCapsule_GetName", pythonapi))
@@ -60,7 +60,7 @@ def _add(target: str, function: object, is_typed: bool) -> None:
     capsules = function if isinstance(function, Mapping) else {"execute": function}
     set_up = _set_up_lapack if target.startswith("lapack_") else None
     name = libraries.JAXLIB_PREFIX * (target in libraries.TARGETS) + target
-    libraries.FOREIGN_TARGETS[name] = CTarget({x: _pointer(y) for x, y in capsules.items()}, is_typed, set_up)
+    libraries.FOREIGN_TARGETS[name] = CTarget({x: pointer_in(y) for x, y in capsules.items()}, is_typed, set_up)
 
 
 def _register_type(name: str, capsules: Mapping[str, object]) -> None:
@@ -69,8 +69,8 @@ def _register_type(name: str, capsules: Mapping[str, object]) -> None:
     from hlo_tools.runtime.ffi.records import words_at
 
     _jax.register_custom_type(name, capsules)
-    deleter = deleter_in(_pointer(capsules["type_info"])) if "type_info" in capsules else 0
-    api().add_type(name, words_at(_pointer(capsules["type_id"]), 1)[0], deleter)
+    deleter = deleter_in(pointer_in(capsules["type_info"])) if "type_info" in capsules else 0
+    api().add_type(name, words_at(pointer_in(capsules["type_id"]), 1)[0], deleter)
 
 
 @cache
@@ -81,5 +81,5 @@ def _set_up_lapack() -> None:
     _lapack.initialize()
 
 
-def _pointer(capsule: object) -> int:
+def pointer_in(capsule: object) -> int:
     return int(_capsule_pointer(capsule, _capsule_name(capsule)))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import jax.extend.backend
+import jax.extend.xla
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -35,7 +36,16 @@ def check_it_is_inert_unless_asked_for():
     jax.config.update("jax_platforms", "")
     hlo_tools_plugin.initialize()
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
-    assert "llvmlite" not in sys.modules and "hlo_tools.pjrt" not in sys.modules
+    assert "llvmlite" not in sys.modules and "hlo_tools.pjrt.registration" not in sys.modules
+
+
+def check_a_pass_that_is_registered_before_the_backend_starts():
+    seen = []
+    jax.extend.xla.register_hlo_module_transformation(seen.append, name="early", platforms="cpu")
+    jnp.floor(X)
+    assert jax.extend.xla.clear_hlo_module_transformation("early", platforms="cpu")
+    jnp.ceil(X)
+    assert len(seen) == 1 and b"floor" in seen[0]
 
 
 def check_other_platforms():

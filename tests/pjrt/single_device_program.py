@@ -1,5 +1,6 @@
 """What a JAX program sees of buffers, executables and errors."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -16,7 +17,10 @@ import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.extend import xla
 
+import hlo_tools.jax
+from hlo_tools.formats.proto import read_binary
 from hlo_tools.platforms import compiled as compiled_platforms
 from tests.pjrt.children import run_checks
 
@@ -175,6 +179,48 @@ def check_an_interrupt_ends_an_endless_loop():
             threading.Timer(0.05, os.kill, [os.getpid(), signal_number]).start()
             count_to(1)
     assert count_to(6) == 6
+
+
+@contextlib.contextmanager
+def registered(function, stage=xla.PipelineStage.PRE_SCHEDULER, name="mine"):
+    xla.register_hlo_module_transformation(function, name=name, stage=stage)
+    try:
+        yield
+    finally:
+        assert xla.clear_hlo_module_transformation(name, stage)
+
+
+def replacing(old, new):
+    return lambda proto: hlo_tools.parse(read_binary(proto, "").module.to_text().replace(old, new)).to_proto_bytes()
+
+
+def check_registered_passes_run_once_by_stage_and_stay_in_the_executable():
+    f, x = jax.jit(lambda x: jnp.sqrt(x), out_shardings=placed("pinned_host")), new()
+    seen = []
+    late = registered(replacing("abs(", "negate("), xla.PipelineStage.POST_SCHEDULER)
+    with late, registered(replacing("sqrt(", "abs(")), registered(seen.append, name="counter"):
+        compiled = f.lower(x).compile()
+    assert len(seen) == 1 and " negate(" in compiled.as_text()
+    for result in compiled(x), deserialize_and_load(*serialize(compiled))(x):
+        assert result.tolist() == (-VALUES).tolist() and result.sharding.memory_kind == "pinned_host"
+    with hlo_tools.jax.install_passes(["algsimp"]), registered(seen.append):
+        assert jax.jit(lambda x: jnp.negative(-x))(x).tolist() == VALUES.tolist() and b"negate" not in seen[-1]
+
+
+def check_bad_registered_passes():
+    for function, message in [
+        (lambda proto: 1 // 0, "ZeroDivisionError"),
+        (lambda proto: "text", "must give the bytes"),
+        (lambda proto: proto[: len(proto) // 2], "transformed program"),
+        (replacing("f32", "s32"), "changed the signature"),
+    ]:
+        with registered(function), pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            jax.jit(lambda x: x * x).lower(VALUES).compile()
+
+
+def check_a_sink_keeps_its_operand_alive():
+    compiled = jax.jit(lambda x: (jax.lax.dce_sink(jnp.exp(x), prevent_mlir_dce=True), x)[1]).lower(VALUES).compile()
+    assert " exponential(" in compiled.as_text() and compiled(VALUES).tolist() == VALUES.tolist()
 
 
 def check_a_forked_child_runs_in_parallel_and_never_hangs():
