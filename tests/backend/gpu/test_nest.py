@@ -206,6 +206,16 @@ def test_a_thread_reads_only_its_own_operand_of_a_wide_concatenate(assert_agrees
     assert text.count("else:") == 7 and "select" not in text
 
 
+@pytest.mark.parametrize(("granule", "vector_size"), [(1, 1), (2, 2), (8, 4)])
+def test_a_chunk_shares_one_search_of_a_wide_concatenate(assert_agrees, granule, vector_size):
+    module = module_of(concatenation([granule * n for n in (3, 1, 0, 40, 1, 1, 7, 2, 33)], rows=1024 // granule), "f32")
+    assert_agrees(module, random_arguments(module, 0))
+    (fusion,) = fusions_of(hlo_tools.run_passes(module, ["fusion"]))
+    assert BACKEND.choose_schedule(fusion).vector_size == vector_size
+    ((launch,),) = (kernel.launches for kernel in kernels_of(module))
+    assert function_text("kernel", launch.function).count("else:") == 7
+
+
 def test_a_staged_row_that_all_columns_share_leaves_their_loads_coalesced(assert_agrees):
     module = module_of("""
       x = T[4,40,128] parameter(0)

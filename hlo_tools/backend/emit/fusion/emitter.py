@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import islice
 
 from hlo_tools.analysis.accesses import Node, live_reads, staged_row_dims
 from hlo_tools.analysis.affine import Point
@@ -66,22 +68,32 @@ class Emitter(ElementReader):
         return max(self._least_lanes, super().lanes_at(point))
 
     def read(self, instr: Instruction, point: Point) -> Element:
+        self.compute([(instr, point)])
+        return self._known[instr, point]
+
+    def compute(self, roots: Sequence[Node]) -> None:
+        """Make all these known. Points that are sure to lie in one operand of a concatenate share one search for it."""
         operand_reads: dict[Node, list[Read]] = {}
+        searches: dict[Hashable, dict[Node, list[Read]]] = {}
 
         def needed(node: Node) -> list[Node]:
             if self.is_known(*node) or isinstance(node[0].op, (*REDUCTIONS, ops.Parameter, ops.Constant)):
                 return []
             reads = live_reads(*node)
             if self._should_search(node[0], reads):
-                self._known[node] = self._search(node[0].op.dimensions[0], reads)
+                searches.setdefault(_search_key(*node, reads), {})[node] = reads
                 return []
             operand_reads[node] = reads
             return [read[:2] for read in reads]
 
-        for node in post_order([(instr, point)], needed):
+        nodes = post_order(roots, needed)
+        for found in searches.values():
+            concatenate = next(iter(found))[0]
+            parts = iter(self._search(concatenate.op.dimensions[0], list(zip(*found.values(), strict=True))))
+            self._known |= {node: tuple(islice(parts, _part_count(concatenate.shape))) for node in found}
+        for node in nodes:
             if not self._is_in_scope(node):
                 self._known[node] = self._compute(*node, operand_reads.get(node))
-        return self._known[instr, point]
 
     def call(self, computation: Computation, arguments: Sequence[Element]) -> list[Element]:
         callee = Emitter(self.b, max([part.lanes for part in flatten(arguments)], default=1))
@@ -155,16 +167,16 @@ class Emitter(ElementReader):
         """Whether to branch in a concatenate. Vector lanes cannot, and each branch would repeat shared work."""
         if self.b.target.has_vectors or not is_searched(instr) or len(reads) <= _FEW_OPERANDS:
             return False
-        producers = post_order([read.operand for read in reads], lambda x: x.operands)
-        return all(len(x.users) == 1 for x in producers if x.operands)
+        return all(_is_private(read.operand, instr) for read in reads)
 
-    def _search(self, dimension: int, reads: list[Read]) -> Element:
-        """Find by binary search the operand of a concatenate that holds the element, and compute only that one."""
-        if len(reads) == 1:
-            return self.read(*reads[0][:2])
-        middle = len(reads) // 2
-        later, earlier = (partial(self._search, dimension, half) for half in (reads[middle:], reads[:middle]))
-        return tuple(self.b.choose(self.holds([reads[middle].point[dimension]]), later, earlier))
+    def _search(self, dimension: int, choices: list[tuple[Read, ...]]) -> Element:
+        """Find by binary search the operand of a concatenate that holds some points, and compute only that one."""
+        if len(choices) == 1:
+            self.compute([read[:2] for read in choices[0]])
+            return tuple(flatten([self._known[read[:2]] for read in choices[0]]))
+        middle = len(choices) // 2
+        later, earlier = (partial(self._search, dimension, half) for half in (choices[middle:], choices[:middle]))
+        return tuple(self.b.choose(self.holds([choices[middle][0].point[dimension]]), later, earlier))
 
     def _select_by_guards(self, reads: list[Read], values: list[Element]) -> Element:
         """The value of the first read whose guards all hold."""
@@ -178,6 +190,20 @@ class Emitter(ElementReader):
 def is_searched(instr: Instruction) -> bool:
     """Whether it is a concatenate in which a scalar target may branch to one operand."""
     return isinstance(instr.op, ops.Concatenate) and len(instr.operands) > _FEW_OPERANDS
+
+
+def _is_private(operand: Instruction, concatenate: Instruction) -> bool:
+    """Whether nothing that is computed for this operand serves anything else."""
+    own = {concatenate, *post_order([operand], lambda x: x.operands)}
+    computed = (x for x in own if x.operands and x is not concatenate)
+    return all(own.issuperset(x.users) and (x is operand or concatenate not in x.users) for x in computed)
+
+
+def _search_key(concatenate: Instruction, point: Point, reads: list[Read]) -> Hashable:
+    """Points with equal keys lie in the same operand."""
+    (d,) = concatenate.op.dimensions
+    granule = math.gcd(*(x.array.dims[d] for x in concatenate.operands))
+    return concatenate, point[d] // granule, tuple((point[d] - read.point[d]).constant for read in reads)
 
 
 def unstaged(instr: Instruction) -> Instruction:

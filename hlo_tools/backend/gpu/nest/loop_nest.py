@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from hlo_tools.analysis.accesses import Access, Trace
 from hlo_tools.analysis.affine import Index, Point, Var, flattened, fresh_point, reshaped
 from hlo_tools.analysis.fusions import outputs_of
 from hlo_tools.analysis.index_maps import REDUCTIONS, dims_of, reduction_sizes, slice_starts
-from hlo_tools.backend.emit.fusion.emitter import Emitter
+from hlo_tools.backend.emit.fusion.emitter import Emitter, is_searched
 from hlo_tools.backend.emit.fusion.iteration_space import IterationSpace, LoopBody
 from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops
 from hlo_tools.backend.gpu.kernel import GridBuilder
@@ -81,8 +81,10 @@ class FusionNest:
         leaves = zip(self.space.stores, self._body.root.shape.arrays(), strict=True)
         return [*loads_of(self.space.trace), *(Stream(offset, x.type.itemsize, x.size) for offset, x in leaves)]
 
-    def has(self, test: Callable[[Instruction], bool]) -> bool:
-        return any(map(test, self._body))
+    @cached_property
+    def searches(self) -> bool:
+        """Whether it branches to an operand of a concatenate."""
+        return any(map(is_searched, self._body))
 
     def emitter(self, b: GridBuilder, unroll_terms: int = 0) -> Emitter:
         """One that emits no loop for a reduction of at most so many terms."""
@@ -93,6 +95,8 @@ class FusionNest:
         return e
 
     def store(self, e: Emitter, points: Sequence[Point]) -> None:
+        if self.searches:
+            e.compute([(x.instr, x.point) for point in points for x in self._outputs(point)])
         self.store_each([(e, point) for point in points])
 
     def store_each(self, places: Sequence[tuple[Emitter, Point]]) -> None:

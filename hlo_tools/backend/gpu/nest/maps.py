@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from hlo_tools.analysis.affine import unflattened
-from hlo_tools.backend.emit.fusion.emitter import Emitter, is_searched
+from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.gpu.device import WARP
 from hlo_tools.backend.gpu.kernel import BLOCK_SIZE, GridKernel
 from hlo_tools.backend.gpu.nest.chunks import Chunks, Workers, only_below
 from hlo_tools.backend.gpu.nest.loop_nest import FusionNest, NestBuilder
 from hlo_tools.backend.gpu.nest.unrolling import (
     SHORT_TERMS,
+    Stream,
     check_unrolling,
     code_size,
     major,
@@ -45,13 +47,16 @@ def choose_map(nest: FusionNest) -> MapSchedule:
     trace = nest.space.trace
     terms = SHORT_TERMS if code_size(trace, SHORT_TERMS) <= _LARGE_CODE else 0
     vector = unroll = 1
-    # Loops and branches would keep the elements of a chunk apart.
-    if nest.size > _SMALL and max(trace.trips.values(), default=0) <= terms and not nest.has(is_searched):
+    # Loops would keep the elements of a chunk apart.
+    if nest.size > _SMALL and max(trace.trips.values(), default=0) <= terms:
         most = power_below(int((_LARGE_CODE if nest.size >= _LARGE else _SMALL_CODE) // code_size(trace, terms)))
         streams, axes = major(nest.streams), nest.space.axes
         along = [var for axis in axes for var in axis.variables]
         vector = min(most, vector_size(streams, along, lambda _: along[-1]))
-        if nest.size >= _LARGE and not trace.outer:  # make up for narrow accesses by their number
+        if nest.searches:  # a chunk must lie in one operand of a concatenate, for its elements to share the branches
+            bounds = [*streams, *(Stream(guard, 1, 0) for guard in trace.concat_guards)]
+            vector = math.gcd(vector, along[-1].size, vector_size(bounds, along, lambda _: along[-1]))
+        elif nest.size >= _LARGE and not trace.outer:  # make up for narrow accesses by their number
             unroll = min(_UNROLL, most // vector, VECTOR_BYTES // (vector * max(x.itemsize for x in streams)))
     block_size = min(BLOCK_SIZE, round_up(nest.size, WARP))
     return MapSchedule(block_size, vector * unroll, vector, unroll, terms if trace.outer else 0)

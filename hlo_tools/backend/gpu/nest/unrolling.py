@@ -71,9 +71,11 @@ def _vector_size(stream: Stream, along: Collection[Var], step: Var) -> int:
 
 
 def code_size(trace: Trace, unroll_terms: int) -> float:
-    """About how many operations are emitted for one point, if reductions of so many terms are unrolled."""
-    total = 0.0
+    """About how many operations are emitted for each point, if reductions of so many terms are unrolled."""
+    total = 1.0
     for instr, point in trace.nodes:
+        if not vars_of(point):  # all points share it
+            continue
         copies = math.prod(x.size for x in vars_of(point) if trace.trips.get(x, math.inf) <= unroll_terms)
         terms = math.prod(reduction_sizes(instr)) if isinstance(instr.op, REDUCTIONS) else 1
         total += copies * (1 + element_cost(instr) * (terms if terms <= unroll_terms else 1))
