@@ -25,6 +25,7 @@ PIPELINE = (
 )
 # Packed weights suit the caches and the microkernel of a CPU, and no other device.
 DEVICE_PIPELINE = tuple(spec for spec in PIPELINE if spec != "while-loop-weight-packing")
+GPU_PIPELINE = tuple("gemm-row-padder" if spec == "while-loop-weight-packing" else spec for spec in PIPELINE)
 PARTITIONER = ("sharding-propagation", "spmd-partitioning")  # these come first for a sharded module
 COMBINER = "all-reduce-combiner{threshold_bytes=1048576}"  # and then this under JAX, whose gradients are many arrays
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.passes.fuse.estimates import CPU, MachineModel
-from hlo_tools.passes.pipelines import DEVICE_PIPELINE
+from hlo_tools.passes.pipelines import GPU_PIPELINE
 
 _CORE_OPERATIONS = 90e9  # in a second: 64 lanes at 1.4 GHz
 _ELEMENT_BYTES = 4
@@ -21,7 +21,7 @@ def pipeline_for(device: GpuModel) -> tuple[str, ...]:
         "fusion": figures,
         "hlo-memory-scheduler": f"small_bytes={_SMALL_BYTES}",
     }
-    return tuple(f"{spec}{{{options[spec]}}}" if spec in options else spec for spec in DEVICE_PIPELINE)
+    return tuple(f"{spec}{{{options[spec]}}}" if spec in options else spec for spec in GPU_PIPELINE)
 
 
 def _machine(device: GpuModel) -> MachineModel:

@@ -10,6 +10,7 @@ from hlo_tools.analysis.index_maps import reduction_sizes
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import Trait
+from hlo_tools.passes.fuse.gemm_padding import is_row_padding
 
 # Tensor cores are about half as fast on an operand that has to pass through registers. That costs more than a kernel
 # that stores it, if there are at least so many products in all, and for each of its elements.
@@ -19,6 +20,8 @@ _SEARCHED = 32  # instructions
 
 def value_to_store(gemm: Instruction, operand: Instruction) -> Instruction | None:
     """The operand, or what it is a view of; or None if the GEMM may as well compute it."""
+    if is_row_padding(gemm, operand):
+        return operand
     x = operand
     while isinstance(x.op, VIEWS):
         x = x.operands[0]

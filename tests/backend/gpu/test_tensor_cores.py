@@ -17,12 +17,13 @@ from hlo_tools.backend.gpu.device import device_for
 from hlo_tools.backend.gpu.simulator import matrix_routines
 from hlo_tools.ir.types import F16
 from hlo_tools.options import Options
+from hlo_tools.passes.fuse import gemm_padding
 from hlo_tools.platforms import cuda_check
 from hlo_tools.platforms.cuda import PLATFORM
 from hlo_tools.runtime.cuda.executor import load_on
 from hlo_tools.runtime.cuda.simulator import Simulator, load_on_simulator
 from tests.backend.contraction_cases import arguments, matmul, module_text
-from tests.backend.gpu.simulation import any_gemm_schedule, fusions_of, optimized, simulate
+from tests.backend.gpu.simulation import BACKEND, any_gemm_schedule, fusions_of, optimized, simulate
 from tests.ptxas import assemble, needs_ptxas
 
 BF16 = ("bf16", "bf16")
@@ -162,6 +163,26 @@ def test_copies_coalesce_and_meet_no_bank_conflict(arch, unit):
     traffic = next(iter(simulator.traffic.values()))
     assert traffic.global_loads.bytes_used == traffic.global_loads.bytes_fetched > 0
     assert traffic.shared_loads.bank_conflicts == traffic.shared_stores.bank_conflicts == 0
+
+
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+@pytest.mark.parametrize("types", [BF16, ("s8", "s32")], ids=["bf16", "s8"])
+def test_odd_rows_of_a_large_dot_are_padded_for_asynchronous_copies(types, transposed):
+    fusions = fusions_of(optimized(hlo_tools.parse(product(types, 701, 703, 705, transposed))))
+    (gemm,) = (x for x in map(BACKEND.choose_schedule, fusions) if hasattr(x, "tiling"))
+    assert (gemm.lhs.method, gemm.rhs.method) == ("async", "async")
+
+
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+def test_padding_rows_changes_no_result(transposed, monkeypatch):
+    monkeypatch.setattr(gemm_padding, "_is_large", lambda dot: True)
+    module = hlo_tools.parse(product(("bf16", "f32"), 5, 7, 9, transposed))
+    rng = np.random.default_rng(0)
+    args = [rng.integers(-4, 5, x.array.dims).astype(ml_dtypes.bfloat16) for x in module.entry.parameters]
+    args[0][1, 1] = args[1][2, 3] = np.inf
+    padded = hlo_tools.run_passes(module, ["gemm-row-padder"])
+    assert any(x.op.opcode == "pad" for x in padded.entry)
+    np.testing.assert_array_equal(*(hlo_tools.compile(x, "interpreter").run(args)[0] for x in (padded, module)))
 
 
 @needs_ptxas
