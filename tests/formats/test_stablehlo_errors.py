@@ -117,3 +117,17 @@ def test_a_repeated_line_has_its_own_operands_and_place():
     assert (entry.root.place.line, entry.root.place.column) == (3, 12)
     with pytest.raises(hlo_tools.HloError, match=r":3:35: .*%9"):
         hlo_tools.parse(text.replace("%b, %0", "%b, %9"))
+
+
+def test_a_repeated_line_is_checked_against_its_own_operands():
+    text = """func.func @main(%a: tensor<f32>, %b: tensor<f32>, %c: tensor<2xf32>) -> tensor<f32> {
+      %0 = stablehlo.subtract %a, %b : tensor<f32>
+      %1 = stablehlo.subtract %0, %b : tensor<f32>
+      %2 = stablehlo.subtract %1, %a : tensor<f32>
+      return %2 : tensor<f32>
+    }"""
+    entry = hlo_tools.parse(text).entry
+    assert entry.root.operands[1] is entry.parameters[0] and entry.root.place.line == 4
+    for damaged in (text.replace("%1, %a", "%c, %c"), text.replace("%2 = ", "%1 = ")):
+        with pytest.raises(HloError, match=r":4:\d+: "):
+            hlo_tools.verify(hlo_tools.parse(damaged))

@@ -13,11 +13,13 @@ from hlo_tools.ir.entries import frontend_text
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sharding_annotations import set_priorities
 
+_ANNOTATIONS = frozenset({"mhlo.sharding", "mhlo.frontend_attributes", "sdy.sharding", "sdy.sharding_rule"})
+
 
 def annotate(
     context: ModuleContext, instr: Instruction, attributes: Attributes, manual_axes: frozenset[str] = frozenset()
 ) -> None:
-    if not attributes.values:
+    if _ANNOTATIONS.isdisjoint(attributes.values):
         return
     instr.sharding = sharding_of(context, [attributes], instr.shape, manual_axes) or instr.sharding
     entries = dict(attributes.struct("mhlo.frontend_attributes").values)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterable
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 from hlo_tools.formats import lalr
 from hlo_tools.formats.stablehlo import pretty
@@ -43,12 +43,19 @@ def _key(token: Token) -> str:
 
 def _result_names(token: Token, available: int) -> list[str]:
     """%a:2, %b names %a, %a#1 and %b."""
-    names: list[str] = []
-    for name, count in re.findall(r"(%[^\s:,=]+)(?::(\d+))?", token.text):
+    text, names = token.head, list[str]()
+    if available and ":" not in text and "," not in text:
+        return [text[:-1].rstrip()]
+    for name, count in re.findall(r"(%[^\s:,=]+)(?::(\d+))?", text):
         if len(count) > 9 or not 0 < int(count or 1) <= available - len(names):
-            raise token.error(f"these names do not suit an operation with {available} result types")
+            raise _before_name(token).error(f"these names do not suit an operation with {available} result types")
         names += [name, *(f"{name}#{n}" for n in range(1, int(count or 1)))]
     return names
+
+
+def _before_name(token: Token) -> Token:
+    """Errors point to a LINE's results alone."""
+    return Token("RESULTS", token.file, token.start, token.inside - 1) if token.type == "LINE" else token
 
 
 def aliased(token: Token) -> Any:
@@ -110,20 +117,21 @@ class _Actions:
         name, clauses, type, trailer = parts
         return pretty.generic_form(name, clauses + (trailer or []), type or FunctionType(None, []))
 
-    def line(self, parts: list[Token]) -> Operation:
+    def line(self, parts: list[Any]) -> Operation:
         """Most lines of a large program differ from an earlier one only in their operands, and are not parsed again."""
-        (token,), file = parts, parts[0].file
-        values = [
-            Token("VALUE", file, *x.span()) for x in LINE_VALUE.finditer(file.source.text, token.start, token.end)
-        ]
-        form = LINE_VALUE.sub("%", token.text)
-        if (first := file.lines.get(form)) is None:
-            first = _parse("pretty", tokens(file, token.start, token.end))
-            if [x.start for x in first.operands] != [x.start for x in values]:
-                return cast(Operation, first)
-            file.lines[form] = first
-        name = Token("NAME", file, token.start, token.start + len(first.token.text))
-        return Operation(first.name, name, values, dict(first.attributes), type=first.type)
+        token, location = parts
+        file, start = token.file, token.inside
+        values = [Token("VALUE", file, *x.span()) for x in LINE_VALUE.finditer(file.source.text, start, token.end)]
+        form = LINE_VALUE.sub("%", token.text[start - token.start :])
+        if first := file.lines.get(form):
+            name = Token("NAME", file, start, start + len(first.token.text))
+            operation = Operation(first.name, name, values, first.attributes, type=first.type, form=form)
+        else:
+            operation = _parse("pretty", tokens(file, start, token.end))
+            if [x.start for x in operation.operands] == [x.start for x in values]:
+                file.lines[form], operation.form = operation, form
+        operation.results, operation.location = _result_names(token, len(operation.type.results)), location
+        return operation
 
     def field(self, parts: list[Any]) -> Field:
         return Field(_key(parts[0]), parts[1])
@@ -267,7 +275,7 @@ def _parse(rule: str, stream: Iterable[Token]) -> Any:
         try:
             result = parse.feed(token.type, token)
         except lalr.UnexpectedTerminal:
-            raise _unexpected(token, parse.expected) from None
+            raise _unexpected(_before_name(token), parse.expected) from None
     return result
 
 

@@ -70,7 +70,7 @@ class File:
 
 
 class Token:
-    """If the token ends in brackets, `inside` is where their content starts."""
+    """If the token ends in brackets, `inside` is where their content starts. In a LINE, it is where the name does."""
 
     __slots__ = ("end", "file", "inside", "start", "text", "type")
 
@@ -80,7 +80,7 @@ class Token:
 
     @property
     def head(self) -> str:
-        """What stands before the brackets."""
+        """What stands before the brackets, or the results of a LINE."""
         return self.text[: self.inside - self.start - 1] if self.inside else self.text
 
     @property
@@ -106,17 +106,15 @@ def tokens(file: File, position: int, end: int) -> Iterator[Token]:
             inside, position = position + 1, _group_end(file, position, end)
         elif kind == "VALUE" and previous not in ("(", ",", "=") and (results := _RESULTS.match(text, start, end)):
             kind, position = "RESULTS", results.end()
+            if line := _LINE.match(text, position, end):
+                kind, (inside, position) = "LINE", line.span(1)
         token = Token(kind, file, start, position, inside)
         previous = token.text
-        depth += DEPTH.get(token.text, 0) if kind in ("mark", "_REGION") else 0
-        if depth > MAX_NESTING:
+        if kind in ("mark", "_REGION") and (depth := depth + DEPTH.get(previous, 0)) > MAX_NESTING:
             raise token.error(f"brackets are nested more than {MAX_NESTING} deep")
         yield token
         if kind == "END":
             return
-        if kind == "RESULTS" and (line := _LINE.match(text, position, end)):
-            position = line.end(1)
-            yield Token("LINE", file, line.start(1), position)
 
 
 def _group_end(file: File, start: int, end: int) -> int:

@@ -27,6 +27,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
+from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import TupleShape, compatible
 from hlo_tools.ir.unknowns import remarks_on_unknowns
 from hlo_tools.ir.verifier import verify
@@ -114,8 +115,7 @@ def _read_body(context: ModuleContext, body: Body) -> list[Instruction]:
     if not operations or not operations[-1].name.endswith(".return"):
         raise (operations[-1].token if operations else body.owner).error("a region must end with a return")
     for operation in operations[:-1]:
-        with blaming(operation.token):
-            _read_operation(Site(context, body, operation))
+        _read_or_repeat(context, body, operation)
     with blaming(operations[-1].token):
         results = [body.value(value_name(use), use).instr for use in operations[-1].operands]
         if body.finish:
@@ -123,6 +123,31 @@ def _read_body(context: ModuleContext, body: Body) -> list[Instruction]:
             if context.refines:  # what is left of the size arithmetic
                 body.computation.remove_dead(*filter(size_constant, body.computation))
     return results
+
+
+def _read_or_repeat(context: ModuleContext, body: Body, operation: Operation) -> None:
+    """Where a line became one instruction on its own operands, so do later lines of its form, without the rule."""
+    values = [body.value(value_name(use), use) for use in operation.operands]
+    operands = tuple([value.instr for value in values])
+    is_plain = operation.form and len(operation.results) == 1 and not any(value.quantization for value in values)
+    key = (operation.form, *[x.shape for x in operands]) if is_plain and not context.refines else None
+    if precedent := context.precedents.get(key):
+        instr = body.computation.add(Instruction(precedent.op, operands, precedent.shape))
+        instr.metadata, instr.place = context.metadata(operation), operation.token.place
+        body.define(operation.results[0], Value(instr), operation.token)
+        return
+    with blaming(operation.token):
+        _read_operation(site := Site(context, body, operation, values))
+    if key and _is_precedent(result := body.scope[operation.results[0]].instr, site.emitted, operands):
+        context.precedents[key] = result
+
+
+def _is_precedent(result: Instruction, emitted: list[Instruction], operands: tuple[Instruction, ...]) -> bool:
+    """With an operand given twice, it would not show if the rule had reordered them."""
+    is_simple = result.op.traits & (Trait.ELEMENTWISE | Trait.MOVES_DATA) or type(result.op) in (ops.Call, ops.Constant)
+    is_bare = result.name == result.op.opcode and not (result.sharding or result.frontend_attributes or result.extras)
+    is_whole = emitted == [result] and result.operands == operands and len(set(operands)) == len(operands)
+    return bool(is_simple) and is_bare and is_whole
 
 
 def _read_operation(site: Site) -> None:

@@ -87,6 +87,7 @@ class ModuleContext:
     has_sizes: bool = False  # whether the user gave values for the entry's symbolic sizes
     sizes_needed: SizesNeeded | None = None  # the error for whatever needs a size, if the entry's have no values
     functions: dict[Hashable, Body] = field(default_factory=dict)
+    precedents: dict[Hashable, Instruction] = field(default_factory=dict)  # see `modules._read_or_repeat`
     bodies: deque[Body] = field(default_factory=deque)
     being_read: list[Body] = field(default_factory=list)
     frames: FrameTables = field(default_factory=FrameTables)
@@ -95,6 +96,9 @@ class ModuleContext:
         if name not in self.symbols or self.symbols[name].name != kind:
             raise HloError(f"no {kind} is named @{name}")
         return self.symbols[name]
+
+    def metadata(self, operation: Operation) -> str:
+        return self.frames.metadata(read_location(operation.location)) if operation.location else ""
 
     def mesh(self, name: str) -> object:
         return self.symbol(name, "sdy.mesh").attributes.get("mesh")
@@ -133,16 +137,16 @@ def identifier(name: str) -> str:
 
 
 class Site(Builder):
-    def __init__(self, context: ModuleContext, body: Body, operation: Operation) -> None:
+    def __init__(self, context: ModuleContext, body: Body, operation: Operation, values: list[Value]) -> None:
         super().__init__(body.computation)
         self.context, self.body, self.operation = context, body, operation
         self.attributes = Attributes(operation.attributes)
-        self.values = [body.value(value_name(use), use) for use in operation.operands]
+        self.values = values
         self.operands = [value.instr for value in self.values]
         written, arrow = operation.type.results, operation.type.result_attributes is not None
         self.types = [read_type(type) for type in written[0 if arrow else len(written) - len(operation.results) :]]
         self.shapes = [type.shape for type in self.types]
-        self.metadata = context.frames.metadata(read_location(operation.location))
+        self.metadata = context.metadata(operation)
         self.place = operation.token.place
         self.opened: list[Body] = []  # its regions and callees
         self.emitted: list[Instruction] = []

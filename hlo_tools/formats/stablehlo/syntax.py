@@ -57,9 +57,11 @@ class Region:
     def of(arguments: list[Argument], body: list[Operation]) -> Region:
         defined, free = set(), dict[str, Token]()
         for operation in body:
-            for name, use in operation.uses().items():
-                if name not in defined:
+            for use in operation.operands:
+                if (name := value_name(use)) not in defined:
                     free.setdefault(name, use)
+            for inner in operation.regions:
+                free |= {name: use for name, use in inner.free.items() if name not in defined and name not in free}
             defined.update(operation.results)
         region = Region([], body, free)
         region.bind(arguments)
@@ -72,7 +74,7 @@ class Region:
             self.free.pop(value_name(argument.name), None)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Operation:
     name: str
     token: Token
@@ -84,12 +86,7 @@ class Operation:
     location: Token | None = None
     dictionaries: list[Dictionary] = field(default_factory=list)  # in which attributes are written
     properties: tuple[str, ...] = ()  # the attributes that the generic form marks as the operation's own, with <{...}>
-
-    def uses(self) -> dict[str, Token]:
-        found = {value_name(operand): operand for operand in self.operands}
-        for region in self.regions:
-            found.update(region.free)
-        return found
+    form: str = ""  # of a simple line: its text without the values
 
 
 def value_name(token: Token) -> str:
