@@ -11,6 +11,7 @@ from hlo_tools.passes.registry import Pipeline, register
 PIPELINE = (
     "c-call-layout-expander",
     "prepare-for-codegen",
+    "cse",  # inlining repeats much, and the passes below take longer over it than this one does
     "while-loop-constant-sinking",
     "while-loop-invariant-code-motion",
     "while_loop_unroller{min_elements=4096}",  # on smaller arrays it costs more to compile than it saves
