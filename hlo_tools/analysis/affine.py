@@ -200,7 +200,7 @@ def evaluations(point: Point) -> int:
 
 
 def vars_of(point: Point) -> frozenset[Var]:
-    return frozenset[Var]().union(*[index.vars for index in point])
+    return _NO_VARS.union(*[index.vars for index in point])
 
 
 def weighted_sum(indices: Iterable[Index], weights: Iterable[int]) -> Index:
@@ -240,7 +240,9 @@ def strides_of(dims: Sequence[int]) -> list[int]:
 
 def flattened(point: Point, dims: Sequence[int]) -> Index:
     """Linearise: the offset in a row-major array."""
-    return point[0] if len(point) == 1 else weighted_sum(point, strides_of(dims))
+    if len(point) < 2:
+        return point[0] if point else ZERO
+    return weighted_sum(point, strides_of(dims))
 
 
 def unflattened(offset: Index, dims: Sequence[int]) -> Point:

@@ -64,10 +64,8 @@ def _is_loop_nest(body: Computation) -> bool:
 def may_overwrite(fusion: Instruction[ops.Fusion], output_number: int, operand_number: int) -> bool:
     """Whether a result may take the buffer of an operand: each element is read only where it is overwritten."""
     body = fusion.op.calls
-    if hero_of(body) is not None or not _is_loop_nest(body):
-        return False
-    parameter = body.parameters[operand_number]
-    return _has_size_of(parameter, outputs_of(body)[output_number]) and parameter not in _read_elsewhere(body)
+    parameter = body.derived(_read_in_place).get(operand_number)
+    return parameter is not None and _has_size_of(parameter, outputs_of(body)[output_number])
 
 
 def read_only_operands(fusion: Instruction[ops.Fusion]) -> frozenset[int]:
@@ -77,9 +75,16 @@ def read_only_operands(fusion: Instruction[ops.Fusion]) -> frozenset[int]:
         return frozenset(() if updated_operands(hero) else range(len(fusion.operands)))
     if not _is_loop_nest(body):
         return frozenset()
-    exposed = {x for x in body.parameters if any(_has_size_of(x, output) for output in outputs_of(body))}
-    exposed -= _read_elsewhere(body) if exposed else set()
-    return frozenset(number for number, x in enumerate(body.parameters) if x not in exposed)
+    return frozenset(range(len(fusion.operands))).difference(body.derived(_read_in_place))
+
+
+def _read_in_place(body: Computation) -> dict[int, Instruction]:
+    """By number, the parameters of a loop nest that have an output's size, and are read only where it is written."""
+    if hero_of(body) is not None or not _is_loop_nest(body):
+        return {}
+    fitting = [x for x in body.parameters if any(_has_size_of(x, output) for output in outputs_of(body))]
+    elsewhere = _read_elsewhere(body) if fitting and fitting[0].array.size > 1 else ()
+    return {x.op.number: x for x in fitting if x not in elsewhere}
 
 
 def _has_size_of(x: Instruction, y: Instruction) -> bool:

@@ -47,7 +47,8 @@ def has_index_map(instr: Instruction) -> bool:
 
 def dims_of(instr: Instruction) -> tuple[int, ...]:
     """The dimensions of the result, which the parts of a reduction's tuple share."""
-    return instr.shape.arrays()[0].dims
+    shape = instr.shape
+    return shape.dims if type(shape) is ArrayShape else shape.arrays()[0].dims
 
 
 def reduction_sizes(instr: Instruction) -> tuple[int, ...]:

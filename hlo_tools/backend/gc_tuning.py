@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_YOUNG_OBJECTS = 200_000  # most of what a compiler allocates stays in use, so collecting often finds little
+_YOUNG_OBJECTS = 2_000_000  # most of what a compiler allocates stays in use, so collecting often finds little
 _SWITCH_SECONDS = 5e-5  # a thread waits this long for the GIL after each of its many calls into LLVM
 
 _owner = threading.Lock()

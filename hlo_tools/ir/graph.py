@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from hlo_tools.errors import HloError
 from hlo_tools.ir.general_attributes import COMPUTATION_ATTRIBUTES, INSTRUCTION_ATTRIBUTES
@@ -15,6 +15,7 @@ from hlo_tools.ir.shapes import Shape, Signature
 __all__ = ["Computation", "Instruction", "post_order", "predecessors"]
 
 _Node = TypeVar("_Node")
+_Fact = TypeVar("_Fact")
 
 
 def post_order(roots: Iterable[_Node], before: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
@@ -41,11 +42,16 @@ def predecessors(instr: Instruction) -> tuple[Instruction, ...]:
     return instr.operands + instr.control_predecessors
 
 
+def _op_classes(computation: Computation) -> set[type[Op]]:
+    return {type(instr.op) for instr in computation}
+
+
 class Computation:
     """A graph of instructions with one root. Iterating gives them as listed, which may not be a valid order."""
 
     __slots__ = (
         "_callees",
+        "_derived",
         "_instructions",
         "_order",
         "_parameters",
@@ -73,6 +79,7 @@ class Computation:
         # Most passes ask for these and change nothing, so each is kept with the version that it holds for.
         self._callees: tuple[int, list[Computation]] = -1, []
         self._order: tuple[int, list[Instruction]] = -1, []
+        self._derived: dict[object, tuple[int, Any]] = {}
 
     def __iter__(self) -> Iterator[Instruction]:
         return iter(self._instructions)
@@ -127,8 +134,35 @@ class Computation:
     def post_order(self) -> list[Instruction]:
         """All instructions, each after its predecessors and otherwise as listed: the schedule, if there is one."""
         if self._order[0] != self.version:
-            self._order = self.version, post_order(self._instructions, predecessors)
+            self._order = self.version, self._sorted()
         return self._order[1].copy()
+
+    def op_classes(self) -> set[type[Op]]:
+        """Those of its instructions, by which a pass can tell that it has nothing to do. Do not edit the set."""
+        return self.derived(_op_classes)
+
+    def derived(self, analysis: Callable[[Computation], _Fact]) -> _Fact:
+        """What a function of this computation alone gives. It runs again only after an edit."""
+        version, fact = self._derived.get(analysis, (-1, None))
+        if version != self.version:
+            self._derived[analysis] = self.version, (fact := analysis(self))
+        return cast(_Fact, fact)
+
+    def _sorted(self) -> list[Instruction]:
+        """Most instructions are listed after their predecessors already, and need no search."""
+        done: dict[Instruction, None] = {}
+
+        def missing(instr: Instruction) -> list[Instruction]:
+            return [x for x in instr.operands + instr.control_predecessors if x not in done]
+
+        for instr in self._instructions:
+            for before in instr.operands + instr.control_predecessors:
+                if before not in done:
+                    done.update(dict.fromkeys(post_order([instr], missing)))
+                    break
+            else:
+                done[instr] = None
+        return list(done)
 
     def add(self, instr: Instruction[OpT]) -> Instruction[OpT]:
         instr.parent = self
@@ -144,7 +178,9 @@ class Computation:
         """Add an instruction and the drafts that it rests on, and list those. They take the source of `origin`."""
         if draft.parent is self:
             return []
-        drafts = post_order([draft], lambda instr: [x for x in instr.operands if x.parent is None])
+        drafts = (
+            post_order([draft], lambda y: [x for x in y.operands if x.parent is None]) if draft.operands else [draft]
+        )
         for used in (draft, *(x for instr in drafts for x in instr.operands)):
             if used.parent is not None and used.parent is not self:
                 hint = "a computation sees only its own values: pass this one in as a parameter"
@@ -217,7 +253,7 @@ class Computation:
                     relaid = self.add(Instruction(OPCODES["copy"](), (new,), old.shape))
                     relaid.metadata, relaid.place = old.metadata, old.place
                 seen = relaid
-            user.operands = tuple(seen if operand is old else operand for operand in user.operands)
+            user.operands = tuple([seen if operand is old else operand for operand in user.operands])
             seen.users[user] = None
             del old.users[user]
             self._note(user)

@@ -78,7 +78,9 @@ class Op:
         def __init__(self, *args, **keywords):
             values = vars(self)
             values.update(self._defaults)
-            if args or keywords or self._required:
+            if len(args) == len(values) == len(self.__match_args__) and not keywords:
+                values.update(zip(self.__match_args__, args, strict=True))
+            elif args or keywords or self._required:
                 given = dict(zip(self.__match_args__, args, strict=False), **keywords)
                 values.update(given)
                 is_known = len(given) == len(args) + len(keywords) and len(values) == len(self._defaults)

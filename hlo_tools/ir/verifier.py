@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from hlo_tools.errors import HloError, Place, ShapeError
 from hlo_tools.ir import ops
@@ -85,7 +85,7 @@ class _Verifier:
                 raise _located(instr, error) from None
             seen.add(instr)
         if not in_order:
-            _check_acyclic(list(instructions))
+            _check_acyclic(computation)
 
     def check_annotations(self, computation: Computation) -> None:
         for instr in computation:
@@ -157,10 +157,10 @@ def _check_neighbours(instr: Instruction) -> None:
             raise ShapeError(f"it depends on %{before.name}, which is not in {instr.parent}")
 
 
-def _check_acyclic(instructions: Collection[Instruction]) -> None:
+def _check_acyclic(computation: Computation) -> None:
     done: set[Instruction] = set()
-    for instr in post_order(instructions, predecessors):
-        for before in predecessors(instr):
+    for instr in computation.post_order():  # the next pass will want this order too
+        for before in instr.operands + instr.control_predecessors:
             if before not in done:
                 raise _located(instr, ShapeError(f"it depends on itself, through %{before.name}"))
         done.add(instr)

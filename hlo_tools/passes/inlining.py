@@ -19,7 +19,7 @@ def inline_all(module: Module, op_class: type[Op], permit: Permit) -> None:
     work, seen, inlined = [module.entry], {module.entry}, False
     while work:
         computation = work.pop()
-        if any(isinstance(instr.op, op_class) for instr in computation):
+        if any(issubclass(found, op_class) for found in computation.op_classes()):
             inlined |= _inline_within(computation, op_class, permit)
         callees = [callee for callee in dict.fromkeys(computation.callees()) if callee not in seen]
         seen.update(callees)

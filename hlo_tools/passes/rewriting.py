@@ -77,16 +77,18 @@ class Rules:
 
     def apply(self, computation: Computation, permit: Permit, *, fast_math: bool = False) -> None:
         """Visit operands before their users, and what a rule builds before anything that uses it."""
-        if not any(self._rules_for(op_class) for op_class in {type(instr.op) for instr in computation}):
+        if not any(map(self._rules_for, computation.op_classes())):
             return
         stack = computation.post_order()[::-1]
-        waiting = set(stack)
+        waiting, by_class = set(stack), self._by_class
         budget, recent = _REWRITES_PER_INSTRUCTION * len(stack), deque[str](maxlen=12)
         b = DraftBuilder(computation)
         while stack:
             instr = b.origin = stack.pop()
             waiting.discard(instr)
-            if instr.parent is None or (found := self._first_match(instr, b, fast_math)) is None:
+            if instr.parent is None or by_class.get(type(instr.op)) == []:
+                continue
+            if (found := self._first_match(instr, b, fast_math)) is None:
                 continue
             name, new = found
             if not permit(name, instr):
@@ -111,13 +113,13 @@ class Rules:
         return found
 
     def _first_match(self, instr: Instruction, b: Builder, fast_math: bool) -> tuple[str, Instruction] | None:
-        rules = self._rules_for(type(instr.op))
-        exact_only = rules and not fast_math and _involves_floats(instr)
-        for rule in rules:
-            if (exact_only and rule.floats_need) or (rule.static_only and not has_static_shapes(instr)):
+        for function, _, floats_need, _, static_only in self._rules_for(type(instr.op)):
+            if floats_need and not fast_math and _involves_floats(instr):
                 continue
-            if (new := rule.function(instr, b)) is not None and self._may_replace(instr, new):
-                return rule.name, new
+            if static_only and not has_static_shapes(instr):
+                continue
+            if (new := function(instr, b)) is not None and self._may_replace(instr, new):
+                return function.__name__, new
         return None
 
     def _may_replace(self, old: Instruction, new: Instruction) -> bool:

@@ -24,7 +24,7 @@ def visit(
     module: Module, op_class: type[Op], permit: Permit, *rewrites: Callable[[Instruction, Claim], object]
 ) -> None:
     """Try each rewrite in turn on each instruction of an op, inner ones first."""
-    callers = [instr for instr in module.instructions() if instr.op.callee_fields]
+    callers = [instr for body in module.computations() if body.callees() for instr in body if instr.op.callee_fields]
     uses = Counter(callee for instr in callers for callee in instr.op.callees)
     claimed = False
 

@@ -86,6 +86,8 @@ def _is_worth_folding(instr: Instruction) -> bool:
         return False
     if isinstance(op, ops.Broadcast) or not all(map(_is_pure, op.callees)):
         return False
+    if op.traits & Trait.ELEMENTWISE and type(instr.shape) is ArrayShape and not (instr.shape.rank or op.callee_fields):
+        return True  # by far the commonest case
     results, operands = instr.shape.arrays(), [x.array for x in instr.operands]
     if any(array.dynamic for array in results + operands):
         return False
