@@ -14,7 +14,7 @@ def _magnitudes(format: FloatFormat) -> Array:
     """The value of each pattern without its sign, and of one more, as if all were finite."""
     patterns = np.arange((1 << (format.exponent_bits + format.mantissa_bits)) + 1)
     exponent, fraction = patterns >> format.mantissa_bits, patterns & ((1 << format.mantissa_bits) - 1)
-    subnormal = (exponent == 0) & format.signed
+    subnormal = (exponent == 0) & format.has_zero
     significand = np.where(subnormal, fraction, fraction + (1 << format.mantissa_bits)).astype(np.float64)
     magnitudes: Array = np.ldexp(significand, exponent + subnormal - format.bias - format.mantissa_bits)
     return magnitudes
@@ -57,7 +57,7 @@ def encode(type: ElementType, values: Array) -> Array:
     sign_bit = 1 << (type.bits - 1)
     sign = np.where(np.signbit(values), sign_bit, 0)
     if not format.signed:
-        bits = np.where(nan | (values <= 0), finite, bits)
+        bits = np.where(nan | (values < 0 if format.has_zero else values <= 0), finite, bits)
     elif format.specials is Specials.IEEE:
         bits = np.where(nan, finite | (1 << (format.mantissa_bits - 1)), bits) | sign
     elif format.specials is Specials.NAN_ALL_ONES:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from hlo_tools.errors import UnsupportedError
+
 Array = npt.NDArray[Any]
 
 
@@ -42,7 +44,12 @@ class FloatFormat:
     mantissa_bits: int
     bias: int
     specials: Specials = Specials.IEEE
-    signed: bool = True  # the one unsigned format, f8e8m0fnu, also has no zero and no subnormals
+    signed: bool = True  # without a sign, a negative number is NaN
+
+    @property
+    def has_zero(self) -> bool:
+        """And subnormals. Only f8e8m0fnu lacks them: with no mantissa, each pattern is a power of two."""
+        return self.mantissa_bits > 0
 
 
 ELEMENT_TYPES: dict[str, ElementType] = {}
@@ -76,6 +83,9 @@ class ElementType:
             return np.dtype(self.numpy_name)
         import ml_dtypes
 
+        if not hasattr(ml_dtypes, self.numpy_name):
+            problem = f"arrays of {self} need {self.numpy_name}, which ml_dtypes {ml_dtypes.__version__} lacks"
+            raise UnsupportedError(problem, hint="upgrade ml_dtypes")
         dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.numpy_name))
         return dtype
 
@@ -118,6 +128,7 @@ F8E4M3B11FNUZ = _float("f8e4m3b11fnuz", "float8_e4m3b11fnuz", FloatFormat(4, 3, 
 F8E5M2FNUZ = _float("f8e5m2fnuz", "float8_e5m2fnuz", FloatFormat(5, 2, 16, Specials.NAN_NEGATIVE_ZERO))
 F8E4M3FNUZ = _float("f8e4m3fnuz", "float8_e4m3fnuz", FloatFormat(4, 3, 8, Specials.NAN_NEGATIVE_ZERO))
 F8E8M0FNU = _float("f8e8m0fnu", "float8_e8m0fnu", FloatFormat(8, 0, 127, Specials.NAN_ALL_ONES, signed=False))
+F8E5M3FNU = _float("f8e5m3fnu", "float8_e5m3fnu", FloatFormat(5, 3, 15, Specials.NAN_ALL_ONES, signed=False))
 F6E2M3FN = _float("f6e2m3fn", "float6_e2m3fn", FloatFormat(2, 3, 1, Specials.NONE))
 F6E3M2FN = _float("f6e3m2fn", "float6_e3m2fn", FloatFormat(3, 2, 3, Specials.NONE))
 F4E2M1FN = _float("f4e2m1fn", "float4_e2m1fn", FloatFormat(2, 1, 1, Specials.NONE))

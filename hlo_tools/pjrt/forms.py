@@ -20,7 +20,7 @@ from hlo_tools.pjrt.records import FOREVER, Address, Int, Record, Span, Word, re
 
 # In the order of their numbers in the API, from 1.
 _TYPE_NAMES = """pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2 f8e4m3fn f8e4m3b11fnuz f8e5m2fnuz
-    f8e4m3fnuz s4 u4 token s2 u2 f8e4m3 f8e3m4 f8e8m0fnu f4e2m1fn s1 u1 f6e2m3fn f6e3m2fn""".split()  # noqa: SIM905
+    f8e4m3fnuz s4 u4 token s2 u2 f8e4m3 f8e3m4 f8e8m0fnu f4e2m1fn s1 u1 f6e2m3fn f6e3m2fn f8e5m3fnu""".split()  # noqa: SIM905
 _TOKEN = _TYPE_NAMES.index("token") + 1
 
 

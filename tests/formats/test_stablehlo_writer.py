@@ -36,6 +36,7 @@ SUM = "sum { a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] ad
 NEED_A_PEER = ("infeed", "outfeed", "recv", "recv-done")
 # jaxlib 0.10.2 has none of these.
 NEWER = ("stablehlo.exp2", "stablehlo.log2", "stablehlo.fma", "collective_reduce", "WEAKORDER", "has_dynamic_root")
+NEWER += ("f8E5M3FNU", "block_scaling_config", "sparsity_config")
 
 
 @functools.cache

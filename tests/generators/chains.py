@@ -14,7 +14,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES, PRED, S32
 
-NAMES = "f32 f32 f32 s32 s32 s32 bf16 f16 f64 f8e4m3fn f8e5m2fnuz f8e8m0fnu f4e2m1fn s8 u8 s4 u64 s64 pred"
+NAMES = "f32 f32 f32 s32 s32 s32 bf16 f16 f64 f8e4m3fn f8e5m2fnuz f8e8m0fnu f8e5m3fnu f4e2m1fn s8 u8 s4 u64 s64 pred"
 TYPES = [ELEMENT_TYPES[name] for name in NAMES.split()]
 BINARY = [
     ops.Add,

@@ -69,7 +69,7 @@ _MESSAGES = {
         bf16s=13:bytes s8s=15:bytes u16s=16:bytes s16s=17:bytes c128s=18:double* f8e5m2s=19:bytes f8e4m3fns=20:bytes
         s4s=21:bytes u4s=22:bytes f8e4m3b11fnuzs=23:bytes f8e5m2fnuzs=24:bytes f8e4m3fnuzs=25:bytes s2s=26:bytes
         u2s=27:bytes f8e4m3s=28:bytes f8e3m4s=29:bytes s1s=30:bytes u1s=31:bytes f4e2m1fns=32:bytes
-        f8e8m0fnus=33:bytes dynamic_sizes=34:int32* f6e3m2fns=35:bytes f6e2m3fns=36:bytes""",
+        f8e8m0fnus=33:bytes dynamic_sizes=34:int32* f6e3m2fns=35:bytes f6e2m3fns=36:bytes f8e5m3fnus=37:bytes""",
     # Not XLA's: the lists of a LiteralProto whose encoding is just their elements' bytes, seen as those bytes.
     "PackedLiteral": "preds=2:bytes f32s=8:bytes f64s=9:bytes c64s=12:bytes c128s=18:bytes",
     # Instructions. The last field is our own, and reaches no file: it carries unknown fields to and from text.

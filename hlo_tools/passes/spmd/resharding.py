@@ -159,7 +159,7 @@ def _pairs(here: Tiling, there: Tiling) -> list[tuple[int, int]]:
 
 def can_be_collected(type: ElementType) -> bool:
     """Whether the type has a zero, so that a sum over devices can pick out the one that holds an element."""
-    return type.format is None or type.format.signed
+    return type.format is None or type.format.has_zero
 
 
 def additive_identity(b: ShardBuilder, type: ElementType) -> Instruction:

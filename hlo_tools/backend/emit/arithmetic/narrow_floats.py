@@ -107,7 +107,7 @@ def _decode(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:
     sign_bit, precision = _sign_bit(format), format.mantissa_bits
     size = x & (sign_bit - 1)
     shifted = size << (23 - precision)
-    if format.signed and b.target.is_gpu:  # a CPU may be slow to multiply a subnormal
+    if format.has_zero and b.target.is_gpu:  # a CPU may be slow to multiply a subnormal
         bits = to_bits(from_bits(shifted) * 2.0 ** (127 - format.bias))
     else:
         normal = shifted + ((127 - format.bias) << 23)
@@ -123,7 +123,7 @@ def _decode(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:
 
 def _decode_smallest(b: LoopBuilder, format: FloatFormat, size: Value) -> Value:
     """For patterns whose exponent field is 0."""
-    if not format.signed:
+    if not format.has_zero:
         return b.constant(FLOAT, 2.0**-format.bias)
     return b.cast("sitofp", size, FLOAT) * 2.0 ** (1 - format.bias - format.mantissa_bits)
 
@@ -132,7 +132,7 @@ def _encode(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:
     sign_bit, finite = _sign_bit(format), _finite_count(format)
     size = b.op("smin", _encode_size(b, format, magnitude(x)), finite - (format.specials is Specials.NONE))
     if not format.signed:
-        return b.select(less(0, x), size, finite)
+        return b.select(b.compare("oge" if format.has_zero else "ogt", x, 0), size, finite)
     sign = shift_right(to_bits(x), x.type.bits - sign_bit.bit_length()) & sign_bit
     match format.specials:
         case Specials.IEEE:
@@ -148,7 +148,7 @@ def _encode_size(b: LoopBuilder, format: FloatFormat, x: Value) -> Value:
     """The pattern nearest to x >= 0, as if the format's exponent had no upper limit."""
     dropped = mantissa_bits(x.type) - format.mantissa_bits
     rebias = (exponent_bias(x.type) - format.bias) << format.mantissa_bits
-    if not format.signed:  # powers of two only: a tie goes up, and there is no 0
+    if not format.has_zero:  # powers of two only: a tie goes up, and there is no 0
         nearest = b.op("smax", shift_right(to_bits(x) + (1 << (dropped - 1)), dropped) - rebias, 0)
         return b.select(less(x, 1.5 * 2.0**-format.bias), 0, nearest)
     normal = shift_right(add_rounding(to_bits(x), dropped), dropped) - rebias

@@ -79,9 +79,10 @@ def next_after(site: Site) -> Instruction:
     type = x.array.type
     if not type.is_float or type.bits not in (4, 8, 16, 32, 64):
         raise HloError(f"the operands must be floats that are as wide as an integer type, not {type}")
-    unsigned, sign = x.array.with_type(integer_type(type.bits, signed=False)), 1 << (type.bits - 1)
+    assert type.format is not None
+    unsigned, sign = x.array.with_type(integer_type(type.bits, signed=False)), type.format.signed << (type.bits - 1)
     start, goal = (draft(ops.BitcastConvert(), operand, shape=unsigned) for operand in (x, y))
-    size, goal_size = start & (sign - 1), goal & (sign - 1)
+    size, goal_size = (start & (sign - 1), goal & (sign - 1)) if sign else (start, goal)
     bits = start + 1
     bits = select((size > goal_size) | not_equal(start & sign, goal & sign), start - 1, bits)
     bits = select(equal(size, 0), (goal & sign) | 1, bits)

@@ -98,5 +98,5 @@ def _without_added_zero(x: Instruction) -> Instruction:
 
 
 def _has_sign_or_bits(type: ElementType) -> bool:
-    """All types do but f8e8m0fnu, in which a negative number is NaN."""
+    """All types do but the unsigned floats, in which a negative number is NaN."""
     return type.format is None or type.format.signed
