@@ -146,6 +146,9 @@ def _flops(instr: Instruction) -> int:
             k = math.prod(abs(operands[0].array.dims[d]) for d in op.lhs_contracting_dims)
             is_shared = isinstance(op, ops.RaggedDot) and op.lhs_ragged_dims[0] in op.lhs_contracting_dims
             return 2 * _size(instr) * k // (max(instr.array.dims[0], 1) if is_shared else 1)  # among the groups
+        case ops.DotGeneral():  # only the stored elements of a sparse operand are multiplied
+            sides = zip(operands, (op.lhs_contracting_dims, op.rhs_contracting_dims), strict=False)
+            return 2 * _size(instr) * min(math.prod(abs(x.array.dims[d]) for d in dims) for x, dims in sides)
         case ops.Convolution():
             return 2 * _convolution_products(instr)
         case ops.Sort():

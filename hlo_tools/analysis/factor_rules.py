@@ -10,6 +10,7 @@ from hlo_tools.analysis.annotations import ELEMENTWISE_TARGETS
 from hlo_tools.analysis.dimensions import others
 from hlo_tools.analysis.leaves import leaves_of
 from hlo_tools.analysis.shardy import errors_at, shardy_attributes
+from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import WindowDim
 from hlo_tools.ir.graph import Instruction
@@ -33,7 +34,7 @@ class FactorsBuilder:
         self.operands = range(self.result)
         self.results = range(self.result, len(shapes))
         self.all = range(len(shapes))
-        self._shapes = shapes
+        self.shapes = shapes
         self._factors: list[Factor] = []
         self._dimensions: list[list[tuple[int, ...]]] = [[() for _ in sizes] for sizes in self.sizes]
 
@@ -59,7 +60,7 @@ class FactorsBuilder:
         return Factors(tuple(self._factors), tuple(arrays[: self.result]), tuple(arrays[self.result :]))
 
     def _is_dynamic(self, array: int, dimension: int) -> bool:
-        shape = self._shapes[array]
+        shape = self.shapes[array]
         return isinstance(shape, ArrayShape) and shape.is_dynamic(dimension)
 
 
@@ -77,8 +78,7 @@ STRUCTURAL = frozenset(
 )
 ALWAYS_WHOLE = frozenset(
     {ops.Constant, ops.AfterAll, ops.ReplicaId, ops.PartitionId, ops.Bitcast, ops.Fusion, ops.Scan}
-    | {ops.DotGeneral, ops.CollectiveReduce}
-    | {ops.Rng, ops.RngBitGenerator, ops.RngGetAndUpdateState}
+    | {ops.CollectiveReduce, ops.Rng, ops.RngBitGenerator, ops.RngGetAndUpdateState}
     | {ops.DynamicReshape, ops.GetDimensionSize, ops.SetDimensionSize}
     | {ops.Send, ops.SendDone, ops.Recv, ops.RecvDone, ops.Infeed, ops.Outfeed, ops.RaggedAllToAll}
     | {ops.AsyncStart, ops.AsyncUpdate, ops.AsyncDone, ops.CopyStart, ops.CopyDone}
@@ -228,12 +228,17 @@ def _scatter(op: ops.Scatter, s: FactorsBuilder) -> None:
             s.align(WHOLE, targets, d)
 
 
+def _kept_dimensions(op: ops.DotLike, s: FactorsBuilder, groups: tuple[int, ...] = ()) -> list[list[ArrayDim]]:
+    """The operands' batch and free dimensions, in the order of the result's."""
+    batches = [[(0, i), (1, j)] for i, j in zip(op.lhs_batch_dims, op.rhs_batch_dims, strict=True)]
+    left = [[(0, d)] for d in others(s.rank(0), *op.lhs_batch_dims, *op.lhs_contracting_dims)]
+    return batches + left + [[(1, d)] for d in others(s.rank(1), *op.rhs_batch_dims, *op.rhs_contracting_dims, *groups)]
+
+
 @_rule(ops.Dot, ops.ScaledDot, ops.RaggedDot)
 def _dot(op: ops.Dot | ops.ScaledDot | ops.RaggedDot, s: FactorsBuilder) -> None:
     ragged, groups = (op.lhs_ragged_dims, op.rhs_group_dims) if isinstance(op, ops.RaggedDot) else ((), ())
-    batches = [[(0, i), (1, j)] for i, j in zip(op.lhs_batch_dims, op.rhs_batch_dims, strict=True)]
-    free = [[(0, d)] for d in others(s.rank(0), *op.lhs_batch_dims, *op.lhs_contracting_dims)]
-    free += [[(1, d)] for d in others(s.rank(1), *op.rhs_batch_dims, *op.rhs_contracting_dims, *groups)]
+    kept = _kept_dimensions(op, s, groups)
 
     def share(role: Role, axes: list[ArrayDim], *result: ArrayDim) -> None:
         if isinstance(op, ops.ScaledDot):
@@ -244,10 +249,25 @@ def _dot(op: ops.Dot | ops.ScaledDot | ops.RaggedDot, s: FactorsBuilder) -> None
             role = WHOLE  # the groups count along it, or may vary with it
         s.share(role, *axes, *result)
 
-    for d, axes in enumerate(batches + free, s.rank(s.result) - len(batches + free)):
+    for d, axes in enumerate(kept, s.rank(s.result) - len(kept)):
         share(PARALLEL, axes, (s.result, d))
     for i, j in zip(op.lhs_contracting_dims, op.rhs_contracting_dims, strict=True):
         share(REDUCED, [(0, i), (1, j)])
+
+
+@_rule(ops.DotGeneral, ops.CompressedDot)
+def _compressed_dot(op: ops.DotGeneral, s: FactorsBuilder) -> None:
+    """A split might cut a block or a group, so only dimensions that have neither get a factor."""
+    try:
+        forms = op.compressions([leaf for shape in s.shapes[: s.result] for leaf in shape.arrays()])
+    except UnsupportedError:
+        return
+    extra = [set(form.extra_operands) for form in forms]
+    for result, axes in enumerate(_kept_dimensions(op, s) if extra[0].isdisjoint(extra[1]) else ()):
+        arrays = axes + [(number, d) for x, d in axes for number in sorted(extra[x])]
+        size = s.sizes[s.result][result]
+        if all(s.sizes[x][d] == size for x, d in arrays) and not any(forms[x].has_blocks(d) for x, d in axes):
+            s.share(PARALLEL, *arrays, (s.result, result))
 
 
 @_rule(ops.Convolution)

@@ -15,11 +15,12 @@ from hlo_tools.interpreter.numbers import convert, element_type, make_complex, w
 from hlo_tools.interpreter.rules import PreparedRule, Run, executes, prepares
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import WindowDim
+from hlo_tools.ir.compression import Blocks, Compression, Sparsity, equal_blocks
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import PRED, Array, ElementType
 
 _PATCH_ELEMENTS = 1 << 22  # how much of a convolution's unfolded input exists at a time
-_Dot = ops.Dot | ops.RaggedDot | ops.ScaledDot
+_Dot = ops.Dot | ops.DotGeneral | ops.RaggedDot | ops.ScaledDot
 
 
 def _widened_operands(type: ElementType, lhs: Array, rhs: Array) -> tuple[Array, Array]:
@@ -81,10 +82,45 @@ def _check_full(instr: Instruction, *operands: Array) -> None:
 
 
 def _scaled(x: Array, scales: Array) -> Array:
-    scales = widest(scales)
-    for d, count in enumerate(scales.shape):
-        scales = np.repeat(scales, x.shape[d] // max(count, 1), axis=d)
-    return np.asarray(widest(x) * scales)
+    return np.asarray(widest(x) * _for_each_element(widest(scales), x.shape, equal_blocks(x.shape, scales.shape)))
+
+
+def _for_each_element(values: Array, dims: Sequence[int], blocks: Sequence[Blocks]) -> Array:
+    """From one value for each block."""
+    for d, each in enumerate(blocks):
+        superblock, within = np.divmod(np.arange(dims[d]), each.superblock)
+        values = values.take(superblock * each.interleaved + within // each.step % each.interleaved, axis=d)
+    return values
+
+
+@prepares(ops.DotGeneral, ops.CompressedDot)
+def prepare_compressed_dot(instr: Instruction[ops.DotGeneral]) -> PreparedRule:
+    type, forms = instr.array.type, instr.op.compressions([x.array for x in instr.operands])
+    wraps = type.is_integer and not any(x.array.type.is_inexact for x in instr.operands)
+
+    def multiply(run: Run, *operands: Array) -> Array:
+        _check_full(instr, *operands)
+        wide = [widen(x).astype(np.int64) if wraps else widest(x) for x in operands]
+        lhs, rhs = (_decompressed(x, form, wide) for x, form in zip(wide, forms, strict=False))
+        return convert(_contract(instr.op, lhs, rhs), type)
+
+    return multiply
+
+
+def _decompressed(x: Array, form: Compression, operands: Sequence[Array]) -> Array:
+    if scaling := form.scaling:
+        if scaling.zero_points is not None:
+            x = x - _for_each_element(operands[scaling.zero_points], x.shape, scaling.blocks)
+        x = np.asarray(x * _for_each_element(operands[scaling.scales], x.shape, scaling.blocks))
+    return _densified(x, operands[form.sparsity.indices], form.sparsity) if form.sparsity else x
+
+
+def _densified(x: Array, indices: Array, sparsity: Sparsity) -> Array:
+    """An element whose index is outside its group is dropped."""
+    _, d, size, stride = sparsity
+    region, within = np.divmod(np.arange(x.shape[d] * size), size * stride)
+    place, group = within // stride, region * stride + within % stride
+    return np.where(indices.take(group, d) == _aligned(place, [d], x.ndim), x.take(group, d), 0)
 
 
 @executes(ops.RaggedDot)
@@ -130,15 +166,10 @@ def _aligned(mask: Array, dimensions: Sequence[int], rank: int) -> Array:
     return np.moveaxis(mask.reshape(mask.shape + (1,) * (rank - mask.ndim)), range(mask.ndim), dimensions[: mask.ndim])
 
 
-@prepares(ops.DotGeneral, ops.CompressedDot)
-def refuse_compressed(instr: Instruction) -> PreparedRule:
-    raise UnsupportedError("a sparse or block-scaled operand is stored in a form that belongs to its device")
-
-
 @prepares(ops.Convolution)
 def prepare_convolution(instr: Instruction[ops.Convolution]) -> PreparedRule:
     if instr.op.is_compressed:
-        return refuse_compressed(instr)
+        raise UnsupportedError("a sparse or block-scaled operand is stored in a form that belongs to its device")
     op, type, labels = instr.op, instr.array.type, instr.op.dim_labels
     cut = labels.input_batch if op.batch_group_count > 1 else labels.input_feature
     bounds = instr.operands[0].array.dims[cut], instr.operands[1].array.dims[labels.kernel_output]

@@ -84,7 +84,9 @@ def _portable(module: Module) -> Module:
     for instr in filter(is_callback, module.instructions()):  # its index would pick one of the caller's
         raise reached_error(instr)
     module.replica_count = module.num_partitions = 1
-    run_pipeline(module, ["library-call-expander{strict=false}", "sharding-remover", "dce"], Options())
+    run_pipeline(
+        module, ["library-call-expander{strict=false}", "sharding-remover", "scaled-dot-rewriter", "dce"], Options()
+    )
     pass_static_arrays(module)
     return module
 

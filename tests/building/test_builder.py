@@ -46,9 +46,10 @@ def test_every_operation_is_rebuilt_from_its_public_view(opcode):
         assert inferred is old.shape.without_layout() or opcode in PARTLY_FREE_RESULTS
 
 
-PARTLY_FREE_RESULTS = {"dot", "ragged-dot", "scaled-dot", "convolution", "async-start", "collective-permute-start"}
+PARTLY_FREE_RESULTS = {"dot", "dot-general", "ragged-dot", "scaled-dot", "convolution"}
+PARTLY_FREE_RESULTS |= {"async-start", "collective-permute-start"}
 FREE_RESULTS = {"parameter", "iota", "broadcast", "reshape", "dynamic-reshape", "rng", "rng-bit-generator", "recv"}
-FREE_RESULTS |= {"infeed", "custom-call", "convert", "stochastic-convert", "bitcast", "bitcast-convert", "dot-general"}
+FREE_RESULTS |= {"infeed", "custom-call", "convert", "stochastic-convert", "bitcast", "bitcast-convert"}
 FREE_RESULTS |= {"all-gather", "all-gather-start", "reduce-scatter"}  # unless the groups are listed
 
 

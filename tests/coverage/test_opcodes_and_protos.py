@@ -43,16 +43,6 @@ HARMLESS_IN_MODULES = {
     "use_auto_spmd_partitioning": "it chooses among equivalent shardings",
 }
 
-# What jaxlib 0.12.2 adds and we do not support yet, as docs/formats.md says. Anything else that is new still fails.
-UNSUPPORTED_TYPES = {"f8e5m3fnu"}
-UNSUPPORTED_IN_PROTOS = {
-    "ShapeProto.element_type=2: F8E5M3FNU",
-    "LayoutProto.index_primitive_type=11: F8E5M3FNU",
-    "LayoutProto.pointer_primitive_type=12: F8E5M3FNU",
-    "LiteralProto.f8e5m3fnus=37",
-    "TensorBlockScalingConfig.scale_subdimensions=6",
-}
-
 
 def their_opcodes():
     from jaxlib import _hlo
@@ -143,11 +133,10 @@ def differences(theirs, ours, seen):
 
 def test_every_field_and_enumerator_of_a_module_is_known_or_harmless():
     theirs, seen = their_schema().FindMessageTypeByName("xla.HloModuleProto"), set()
-    assert set(differences(theirs, message_class("HloModuleProto").DESCRIPTOR, seen)) - UNSUPPORTED_IN_PROTOS == set()
+    assert set(differences(theirs, message_class("HloModuleProto").DESCRIPTOR, seen)) == set()
     assert len(seen) > 50
 
 
 def test_every_element_type_is_known():
     names = {value.name.lower() for value in their_schema().FindEnumTypeByName("xla.PrimitiveType").values}
-    names -= UNSUPPORTED_TYPES
     assert names - {*types.ELEMENT_TYPES} == {"primitive_type_invalid", "tuple", "token", "opaque_type", "buffer"}

@@ -21,8 +21,6 @@ WITHOUT_A_RULE = {
     "chlo._asin_acos_kernel": "it exists only within the lowering of CHLO; if met, it is unknown and stops a run",
     "mhlo.minimum_broadcast_shapes": "it serves unranked tensors, which are refused",
 }
-# What jaxlib 0.12.2 adds and we do not support yet, as docs/formats.md says. Anything else that is new still fails.
-UNSUPPORTED = [(f"{x}.dot_general", ["block_scaling_config", "sparsity_config"]) for x in ("stablehlo", "mhlo")]
 
 
 def operations(dialect):
@@ -47,7 +45,7 @@ def test_each_operation_has_a_rule(dialect):
 def test_each_attribute_is_read_or_harmless(dialect):
     read = {name: names for name, names in operations(dialect).items() if name not in WITHOUT_A_RULE}
     missing = [(name, sorted(names - inherent.known_attributes(rule_name(name)))) for name, names in read.items()]
-    assert [pair for pair in missing if pair[1] and pair not in UNSUPPORTED] == []
+    assert [pair for pair in missing if pair[1]] == []
 
 
 @needs_xla

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 import hlo_tools
-from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.errors import HloError
 from hlo_tools.formats import load_bytes
 from hlo_tools.formats.proto.schema import message_class
 
 SUM = "sum {\n p = f32[] parameter(0)\n q = f32[] parameter(1)\n ROOT s = f32[] add(p, q)\n}\n"
 DOT = "lhs_contracting_dims={1}, rhs_contracting_dims={1}"
 SPARSITY = "sparsity_config={lhs={sparsity=2x4 dimension=1 stride=1}}"
-SCALING = "block_scaling_config={lhs={scale_idx=2 zero_idx=0 strides=1x2 steps=1x1 block_sizes=1x2} rhs={scale_idx=0}}"
+SCALING = "block_scaling_config={lhs={scale_idx=2 zero_idx=2 strides=0x2 steps=0x1 block_sizes=1x2} rhs={scale_idx=2}}"
+SUBDIMENSIONS = "block_scaling_config={lhs={scale_idx=2 block_sizes=1x2 scale_subdimensions={{1},{0}}}}"
 
 
 def module_with(root, header="", tail=""):
@@ -34,6 +35,7 @@ def through_proto(module):
         "f32[2,4]{1,0} collective-reduce(%x), replica_groups={{0}}, has_dynamic_root=false, to_apply=%sum",
         f"f32[2,2]{{1,0}} dot(%x, %x), {DOT}, algorithm=dot_bf16_bf16_fp8x3",
         f"f32[2,2]{{1,0}} dot(%x, %x, %x), {DOT}, {SCALING}",
+        f"f32[2,2]{{1,0}} dot-general(%x, %x, %x), {DOT}, {SUBDIMENSIONS}",
         f"f32[2,2]{{1,0}} dot-general(%x, %x, %x), {DOT}, {SPARSITY}",
         'f32[2,4]{1,0} negate(%x), origin={{"a"},["outer/inner"]}',
         'f32[2,4]{1,0} custom-call(%x), window={size=1}, dim_labels=b0f_0io->b0f, custom_call_target="a"',
@@ -65,12 +67,6 @@ def test_a_proto_that_has_only_the_order(type, order, spelled):
 def test_an_order_that_contradicts_the_type():
     with pytest.raises(HloError, match="contradicts"):
         hlo_tools.verify(module_with("y = pred[2,4] compare(x, x), direction=LT, type=FLOAT, order=TOTAL"))
-
-
-@pytest.mark.parametrize("platform", ["interpreter", "cpu"])
-def test_a_block_scaled_dot_is_never_run_as_a_plain_one(platform):
-    with pytest.raises(UnsupportedError, match="block-scaled"):
-        hlo_tools.compile(module_with(f"y = f32[2,2] dot(x, x, x), {DOT}, {SCALING}"), platform=platform)
 
 
 def test_annotations_of_the_instruction_that_an_async_operation_wraps():

@@ -76,7 +76,7 @@ def test_every_opcode_is_written_or_has_a_reason():
     assert [name for name, cls in OPCODES.items() if (cls in RULES) == (cls in NO_COUNTERPART)] == []
 
 
-@pytest.mark.parametrize("opcode", sorted(set(OPCODES) - {"dot-general"}))  # which is made only with block scales
+@pytest.mark.parametrize("opcode", sorted(OPCODES))
 def test_a_random_instruction_keeps_its_bits(opcode):
     rng = random.Random(opcode)
     made = (random_instruction(opcode, type, 0) for type in rng.sample(TYPES, len(TYPES)))

@@ -13,6 +13,7 @@ from hlo_tools.errors import HloError
 from hlo_tools.ir import attributes, ops
 from hlo_tools.ir.attributes import Direction, Distribution, FftType, Ordering, ShuffleMode
 from hlo_tools.ir.builder import Builder, scalar_computation
+from hlo_tools.ir.compression import SIDES, SPARSITY_FIELDS, scaling_text, sparsity_text
 from hlo_tools.ir.graph import Computation
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.module import Module
@@ -210,10 +211,38 @@ def shuffle(g, cls):
     return g.b.emit(cls(dimensions, ShuffleMode.ROTATE, tuple(g.rng.randint(-9, 9) for _ in dimensions)), x)
 
 
-@makes(ops.DotGeneral)
+@makes(ops.DotGeneral, small=True)
 def compressed_dot(g, cls):
-    op = cls(lhs_contracting_dims=(1,), rhs_contracting_dims=(0,), block_scaling_config="{lhs={scale_idx=2}}")
-    return g.b.emit(op, g.fresh([2, 8]), g.fresh([8, 3]), g.fresh([2, 2]), shape=ArrayShape(g.type, [2, 3]))
+    """Each operand has its contracting dimension at random, and at least one is sparse or scaled."""
+    free, depth, contracting = (g.size(), g.size()), g.one_of([8, 16, 24]), (g.one_of([0, 1]), g.one_of([0, 1]))
+    forms = g.one_of(["sparse", "scaled", "sparse scaled"]), g.one_of(["", "scaled", "sparse scaled"])
+    stored, extra, scaling, sparsity = [], [], {}, {}
+    for side, form, size, d in zip(SIDES, g.rng.sample(forms, 2), free, contracting, strict=True):
+        order = slice(None, None, 1 if d else -1)
+        length = depth // 2 if "sparse" in form else depth
+        stored.append(g.fresh([size, length][order]))
+        if "sparse" in form:
+            sparsity[side] = dict(zip(SPARSITY_FIELDS, (1, 2, d, g.one_of([1, 2]), 2 + len(extra)), strict=True))
+            extra.append(g.counts([size, length][order], 1))
+        if "scaled" in form:
+            count, fields = g.one_of(
+                [
+                    (length // 4, {}),
+                    (length // 2, {"strides": [0, 2][order], "steps": [0, 1][order]}),
+                    (length // 3 + 2, {"block_sizes": [1, 3][order]}),
+                ]
+            )
+            scaling[side] = fields
+            for name in ["scale_idx", "zero_idx"][: g.one_of([1, 2])]:
+                fields[name] = 2 + len(extra)
+                extra.append(g.fresh([size, count][order], g.one_of([g.type, F32])))
+    op = cls(
+        lhs_contracting_dims=contracting[:1],
+        rhs_contracting_dims=contracting[1:],
+        block_scaling_config=scaling_text(scaling),
+        sparsity_config=sparsity_text(sparsity),
+    )
+    return g.b.emit(op, *stored, *extra, shape=ArrayShape(g.one_of([g.type, F32]), free))
 
 
 @makes(ops.StochasticConvert)

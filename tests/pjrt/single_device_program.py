@@ -61,6 +61,22 @@ def check_transfers_of_any_strides_and_type():
         assert (found.dtype, found.tobytes()) == (array.dtype, array.tobytes())
 
 
+def check_a_dot_of_block_scaled_and_sparse_operands():
+    if not hasattr(jax.lax, "dot_general_ext"):  # it and the type of these scales came with jax 0.12.2
+        return
+    scales, indices = np.array([[2], [0.5]], jnp.float8_e5m3fnu), np.int8([[1], [0], [1]])
+
+    def product(x, scales, weights, indices):
+        scaling, sparsity = jax.lax.BlockScaling(scales), jax.lax.StructuredSparsity(indices, 1, 2)
+        return jax.lax.dot_general_ext(
+            x, weights, (([1], [0]), ([], [])), lhs_block_scaling=scaling, rhs_sparsity=sparsity
+        )
+
+    x, weights = np.tile(VALUES, 2), np.float32([[1], [10], [100]])
+    assert jax.jit(product)(x, scales, weights, indices).tolist() == [[2 * 221], [554 / 2]]
+    assert (jnp.asarray(scales) * scales).tolist() == [[4], [0.25]]
+
+
 def check_an_aligned_array_is_borrowed_and_given_back():
     lent = copy_at(0)
     x, watcher = jax.device_put(lent), weakref.ref(lent)

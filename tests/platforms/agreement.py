@@ -14,7 +14,7 @@ from hlo_tools.runtime.feeds import Feeds
 SUMS = (ops.DotLike, ops.Convolution, ops.BatchNorm)
 
 # No platform runs these alone on one device, so the random tests can only check that they are refused.
-NEVER_RUN = {"dot-general", "recv", "recv-done"}
+NEVER_RUN = {"recv", "recv-done"}
 
 
 def results(module, arguments, platform, options=None):

@@ -21,6 +21,7 @@ from hlo_tools.formats.proto.shardings import read_sharding, sharding_fields
 from hlo_tools.formats.text import shardings
 from hlo_tools.formats.text.attributes import read_pairs
 from hlo_tools.ir import attributes as values
+from hlo_tools.ir import compression
 from hlo_tools.ir.op import Field, Keyword, fields_of
 
 
@@ -115,34 +116,21 @@ def _accuracy_fields(text: str) -> Fields:
     return {"tolerance": {key: int(value) if key == "ulps" else float(value) for key, value in given.items()}}
 
 
-def _read_sparsity(config: Message) -> str | None:
-    sides = [
-        f"{field.name}={{sparsity={side.num_non_zero}x{side.block_size} dimension={side.dimension} stride={side.stride}"
-        + (f" idx={side.idx}}}" if side.idx else "}")
-        for field, side in config.ListFields()
-    ]
-    return "{" + " ".join(sides) + "}" if sides else None
+def _read_compression(config: Message) -> compression.Config:
+    def plain(name: str, value: Any) -> Any:
+        if name == "scale_subdimensions":
+            return [list(group.dimensions) for group in value]
+        return value if isinstance(value, int) else list(value)
 
-
-def _sparsity_fields(text: str) -> Fields:
-    text = re.sub(r"sparsity=(\d+)x", r"num_non_zero=\1 block_size=", text)
-    return {side: {key: int(value) for key, value, _ in read_pairs(inner)} for side, inner, _ in read_pairs(text)}
-
-
-def _read_block_scaling(config: Message) -> str | None:
-    def side_text(side: Message) -> str:
-        given = {"scale_idx": side.scale_idx} | {field.name: value for field, value in side.ListFields()}
-        return " ".join(f"{key}={x if isinstance(x, int) else 'x'.join(map(str, x))}" for key, x in given.items())
-
-    sides = [f"{field.name}={{{side_text(side)}}}" for field, side in config.ListFields()]
-    return "{" + " ".join(sides) + "}" if sides else None
+    sides = config.ListFields()
+    return {side.name: {field.name: plain(field.name, x) for field, x in each.ListFields()} for side, each in sides}
 
 
 def _block_scaling_fields(text: str) -> Fields:
-    def value(key: str, written: str) -> Any:
-        return int(written) if key.endswith("_idx") else list(map(int, written.split("x")))
-
-    return {side: {key: value(key, x) for key, x, _ in read_pairs(inner)} for side, inner, _ in read_pairs(text)}
+    config = compression.read_config(text, compression.SCALING_FIELDS)
+    for side in config.values():
+        side["scale_subdimensions"] = [{"dimensions": group} for group in side.get("scale_subdimensions", ())]
+    return config
 
 
 def _type_fields(ordering: values.Ordering) -> Fields:
@@ -221,7 +209,11 @@ _BY_NAME: dict[str, Codec] = {
     "api_version": _word("custom_call_api_version", "CustomCallApiVersion", default=1),
     "async_execution_thread": _at("async_execution_thread", lambda name: name or "main"),
     "batch_group_count": _at("batch_group_count", lambda count: count or 1),
-    "block_scaling_config": _at("block_scaling_config", _read_block_scaling, _block_scaling_fields),
+    "block_scaling_config": _at(
+        "block_scaling_config",
+        lambda config: compression.scaling_text(_read_compression(config)),
+        _block_scaling_fields,
+    ),
     "channel_id": Codec(
         lambda m: m.channel_id or m.all_reduce_id or None,
         lambda id: {"channel_id": id},
@@ -270,7 +262,11 @@ _BY_NAME: dict[str, Codec] = {
         _read_slice_sizes, lambda lists: {"dynamic_slice_sizes": sum(lists, ())}, ("dynamic_slice_sizes",)
     ),
     "source_target_pairs": _records("source_target_pairs", lambda *pair: pair, "source target"),
-    "sparsity_config": _at("sparsity_config", _read_sparsity, _sparsity_fields),
+    "sparsity_config": _at(
+        "sparsity_config",
+        lambda config: compression.sparsity_text(_read_compression(config)),
+        partial(compression.read_config, known=compression.SPARSITY_FIELDS),
+    ),
     "type": Codec(
         lambda m: values.Ordering(m.comparison_type) if m.comparison_type else None, _type_fields, ("comparison_type",)
     ),

@@ -128,7 +128,9 @@ _MESSAGES = {
     "SparsityConfig": "lhs=1:TensorSparsity rhs=2:TensorSparsity",
     "TensorSparsity": "num_non_zero=1 block_size=2 dimension=3 stride=4 idx=5:int32",
     "BlockScalingConfig": "lhs=1:TensorBlockScaling rhs=2:TensorBlockScaling",
-    "TensorBlockScaling": "scale_idx=1:int32 zero_idx=2:int32? strides=3:int64* steps=4:int64* block_sizes=5:int64*",
+    "TensorBlockScaling": """scale_idx=1:int32 zero_idx=2:int32? strides=3:int64* steps=4:int64* block_sizes=5:int64*
+        scale_subdimensions=6:ScaleSubdimensions*""",
+    "ScaleSubdimensions": "dimensions=1:int64*",
     "ShuffleMode": "rotate=1:Rotation",
     "Rotation": "shifts=1:int64*",
     # What any instruction may have.

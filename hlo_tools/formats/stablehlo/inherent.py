@@ -52,7 +52,7 @@ _READ = {
         rng_algorithm
     """,
     "dot": "precision_config",
-    "dot_general": "algorithm dot_dimension_numbers precision_config",
+    "dot_general": "algorithm block_scaling_config dot_dimension_numbers precision_config sparsity_config",
     "dynamic_conv": f"{_CONVOLUTION} padding",
     "dynamic_gather": "dimension_numbers indices_are_sorted",
     "dynamic_iota iota": "iota_dimension",

@@ -132,7 +132,7 @@ def generic_form(name: Token, clauses: list[Any], type: FunctionType) -> Operati
                 operation.attributes["sym_visibility"] = "private"
             elif clause == "inits":
                 operation.attributes["operandSegmentSizes"] = [len(operation.operands)]
-        elif isinstance(clause, list) and short == "extract":
+        elif isinstance(clause, list) and short in ("extract", "dot_general"):  # indices, or scales
             operation.operands += [index for index in _only(Token, clause) if index.type == "VALUE"]
         elif not isinstance(clause, tuple) and (key := next(positional, None)):
             operation.attributes[key] = clause

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
-from hlo_tools.errors import ShapeError
+from hlo_tools.errors import ShapeError, UnsupportedError
 from hlo_tools.ir.attributes import DimLabels, Precision, Verbatim, WindowDim
+from hlo_tools.ir.compression import Compression, compressions
 from hlo_tools.ir.op import Op, always_printed, attributes, opcode
 from hlo_tools.ir.ops.checks import (
     check_dimensions,
@@ -85,11 +86,30 @@ class DotGeneral(DotLike):
     sparsity_config: Verbatim | None = None
     block_scaling_config: Verbatim | None = None
 
+    def compressions(self, operands: Sequence[ArrayShape]) -> list[Compression]:
+        """The forms of the first two operands. Raises UnsupportedError if one has no known meaning."""
+        return compressions(self.block_scaling_config, self.sparsity_config, operands)
+
+    def infer(self, lhs: ArrayShape, rhs: ArrayShape, *extra: ArrayShape) -> ArrayShape:
+        if (sizes := self._dense_result_sizes(lhs, rhs, *extra)) is None:
+            raise ShapeError("the sizes of its sparse operand are not known, so the result shape must be written")
+        return shape_from(_wider_type(lhs, rhs), sizes)
+
     def check(self, result: ArrayShape, *operands: ArrayShape) -> None:
         if len(operands) < 2:
             raise ShapeError(f"it takes 2 or more operands, but has {len(operands)}")
-        if self.sparsity_config is None:  # a sparse operand's sizes are not those of the matrix that it stands for
-            _check_product(result, shape_from(result.type, self._result_sizes(operands[0], operands[1])))
+        if (sizes := self._dense_result_sizes(*operands)) is not None:
+            _check_product(result, shape_from(result.type, sizes))
+
+    def _dense_result_sizes(
+        self, lhs: ArrayShape, rhs: ArrayShape, *extra: ArrayShape
+    ) -> list[tuple[int, bool]] | None:
+        _check_precision(self.operand_precision, 2 + len(extra))
+        try:
+            left, right = self.compressions([lhs, rhs, *extra])
+        except UnsupportedError:  # it may be valid, so only a run refuses it
+            return self._result_sizes(lhs, rhs) if self.sparsity_config is None else None
+        return self._result_sizes(left.dense(lhs), right.dense(rhs))
 
 
 class CompressedDot(DotGeneral):

@@ -1,4 +1,4 @@
-"""Ragged and scaled dots in terms of the plain one."""
+"""Ragged, scaled and sparse dots in terms of the plain one."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlo_tools.analysis.dimensions import others
+from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
-from hlo_tools.ir.arithmetic import select
+from hlo_tools.ir.arithmetic import equal, select
 from hlo_tools.ir.builder import Builder
+from hlo_tools.ir.compression import Blocks, Compression, Sparsity, equal_blocks
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.types import C128, F8E8M0FNU, F32, F64, S64, ElementType
+from hlo_tools.ir.types import C128, F8E8M0FNU, F32, F64, S32, S64, ElementType
 from hlo_tools.passes.rewriting import rule_pass
 from hlo_tools.passes.shorthands import clamped_index, counted_loop, put, take, within
 
@@ -22,7 +24,10 @@ RAGGED_RULES = rule_pass(
     required=True,
 )
 SCALED_RULES = rule_pass(
-    "scaled-dot-rewriter", "Rewrite each `scaled-dot` as multiplications and a dot.", forced=True, required=True
+    "scaled-dot-rewriter",
+    "Rewrite each `scaled-dot`, and each dot of block-scaled or sparse operands, as elementwise ops and a plain dot.",
+    forced=True,
+    required=True,
 )
 
 
@@ -86,25 +91,90 @@ class _Group(NamedTuple):
 def expand_scaled_dot(instr: Instruction[ops.ScaledDot], b: Builder) -> Instruction | None:
     """scaled-dot(x, y, s, t) -> dot(x * s, y * t), in f32 or wider"""
     lhs, rhs, lhs_scale, rhs_scale = instr.operands
-    types = [x.array.type for x in (instr, *instr.operands)]
-    type = C128 if any(t.is_complex for t in types) else F32 if all(t.is_float and t is not F64 for t in types) else F64
+    type = _scaling_type([x.array.type for x in instr.operands], instr.array.type)
     operands = _scaled(b, lhs, lhs_scale, type), _scaled(b, rhs, rhs_scale, type)
     return b.convert(b.emit(_plain_dot(instr.op), *operands), instr.array.type)
 
 
+def _scaling_type(operands: Sequence[ElementType], result: ElementType) -> ElementType:
+    """A float type that holds the operands' values."""
+    if any(type.is_complex for type in (*operands, result)):
+        return C128
+    fits = all(type.bits <= (32 if type.is_float else 16) for type in operands)
+    return F32 if fits and result.is_float and result is not F64 else F64
+
+
 def _scaled(b: Builder, x: Instruction, scale: Instruction, type: ElementType) -> Instruction:
-    dims, scale = x.array.dims, b.convert(scale, type)
-    if scale.array.rank:
-        blocks = [n for size, count in zip(dims, scale.array.dims, strict=True) for n in (count, size // max(count, 1))]
-        scale = b.reshape(b.broadcast(scale, blocks, range(0, len(blocks), 2)), dims)
+    blocks = equal_blocks(x.array.dims, scale.array.dims)
+    scale = _for_each_element(b, b.convert(scale, type), x.array.dims, blocks)
     return b.convert(x, type) * scale
 
 
-def _plain_dot(op: ops.RaggedDot | ops.ScaledDot) -> ops.Dot:
+def _for_each_element(b: Builder, values: Instruction, dims: Sequence[int], blocks: Sequence[Blocks]) -> Instruction:
+    """From one value for each block. Broadcasts and reshapes do it, which fuse into index arithmetic."""
+    for d, each in enumerate(blocks):
+        before, after, count = values.array.dims[:d], values.array.dims[d + 1 :], -(-dims[d] // each.superblock)
+        values = b.slice(values, d, 0, count * each.interleaved)
+        if each.superblock > each.interleaved:
+            spread = (*before, count, each.runs, each.interleaved, each.step, *after)
+            values = b.reshape(values, (*before, count, each.interleaved, *after))
+            values = b.broadcast(values, spread, others(len(spread), d + 1, d + 3))
+            values = b.slice(b.reshape(values, (*before, count * each.superblock, *after)), d, 0, dims[d])
+    return values
+
+
+@SCALED_RULES.rule(ops.DotGeneral, ops.CompressedDot, static_only=True)
+def expand_compressed_dot(instr: Instruction[ops.DotGeneral], b: Builder) -> Instruction | None:
+    """dot-general(x, y, ...) -> dot(the arrays that x and y stand for)"""
+    try:
+        forms = instr.op.compressions([x.array for x in instr.operands])
+    except UnsupportedError:
+        return None  # the platform that is to run it says why it cannot
+    type = _decompressed_type(instr, forms)
+    lhs, rhs = (
+        _decompressed(b, b.convert(x, type or x.array.type), form, instr.operands)
+        for x, form in zip(instr.operands, forms, strict=False)
+    )
+    product = b.emit(_plain_dot(instr.op), lhs, rhs, shape=instr.array.with_type(type or instr.array.type))
+    return b.convert(product, instr.array.type)
+
+
+def _decompressed_type(instr: Instruction, forms: Sequence[Compression]) -> ElementType | None:
+    """None if the operands can keep their types. Integer products wrap, so the result's type is wide enough."""
+    indices = {form.sparsity.indices for form in forms if form.sparsity}
+    types, result = [x.array.type for n, x in enumerate(instr.operands) if n not in indices], instr.array.type
+    if not any(form.scaling for form in forms) and F8E8M0FNU not in types:  # which has no 0
+        return None
+    return result if result.is_integer and not any(x.is_inexact for x in types) else _scaling_type(types, result)
+
+
+def _decompressed(b: Builder, x: Instruction, form: Compression, operands: Sequence[Instruction]) -> Instruction:
+    if scaling := form.scaling:
+        for number, op in (scaling.zero_points, ops.Subtract()), (scaling.scales, ops.Multiply()):
+            if number is not None:
+                values = b.convert(operands[number], x.array.type)
+                x = b.emit(op, x, _for_each_element(b, values, x.array.dims, scaling.blocks))
+    return _densified(b, x, operands[form.sparsity.indices], form.sparsity) if form.sparsity else x
+
+
+def _densified(b: Builder, x: Instruction, indices: Instruction, sparsity: Sparsity) -> Instruction:
+    """Each element is copied to every place of its group, and kept in the one that its index names."""
+    _, d, size, stride = sparsity
+    before, count, after = x.array.dims[:d], x.array.dims[d] // stride, x.array.dims[d + 1 :]
+    spread = (*before, count, size, stride, *after)
+    x, indices = (
+        b.broadcast(b.reshape(y, (*before, count, stride, *after)), spread, others(len(spread), d + 1))
+        for y in (x, b.convert(indices, S32 if indices.array.type.bits <= 32 else S64))
+    )
+    kept = b.adopt(select(equal(indices, b.iota(indices.array, d + 1)), x, b.zeros(x.array)))
+    return b.reshape(kept, (*before, count * size * stride, *after))
+
+
+def _plain_dot(op: ops.DotGeneral | ops.RaggedDot | ops.ScaledDot) -> ops.Dot:
     return ops.Dot(
         lhs_batch_dims=op.lhs_batch_dims,
         lhs_contracting_dims=op.lhs_contracting_dims,
         rhs_batch_dims=op.rhs_batch_dims,
         rhs_contracting_dims=op.rhs_contracting_dims,
-        operand_precision=op.operand_precision,
+        operand_precision=op.operand_precision[:2],
     )

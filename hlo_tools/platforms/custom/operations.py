@@ -34,7 +34,7 @@ _PREPARING = {
     "batchnorm_expander": ("batch-norm-grad", "batch-norm-inference", "batch-norm-training"),
     "shuffle-expander": ("shuffle",),
     "ragged_dot_rewriter": ("ragged-dot",),
-    "scaled-dot-rewriter": ("scaled-dot",),
+    "scaled-dot-rewriter": ("scaled-dot", "dot-general"),
     "scan_expander": ("scan",),
     "rng-expander": ("rng", "rng-get-and-update-state"),
     "rng-bit-generator-expander": ("rng-bit-generator",),

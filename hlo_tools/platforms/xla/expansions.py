@@ -25,7 +25,7 @@ _EXPANDERS = {
     "rooted-collective-expander": ("collective-broadcast", "collective-reduce"),
     "domain-remover": ("domain",),
     "ragged_dot_rewriter": ("ragged-dot",),
-    "scaled-dot-rewriter": ("scaled-dot",),
+    "scaled-dot-rewriter": ("scaled-dot", "dot-general"),
     "shuffle-expander": ("shuffle",),
     "weak-order-expander": ("compare",),
     "math-function-expander": math_functions.OPCODES,
@@ -53,7 +53,7 @@ def expand_what_is_lacking(module: Module, backend: str) -> list[str]:
         return []
     if not all(map(has_static_shapes, lacking)):
         pad_inside(module)
-    opcodes = {instr.op.opcode for instr in lacking}
+    opcodes = set(map(_opcode, lacking))
     expanders = [name for name, its in _EXPANDERS.items() if opcodes.intersection(its)]
     run_pipeline(module, expanders, Options(), [RewriteFilter(allow_and_note)])
     drop_unused_computations(module)
@@ -76,7 +76,12 @@ def _is_suspect(instr: Instruction) -> bool:
         case ops.BitcastConvert():
             source, target = instr.operands[0].array.type, instr.array.type
             return source.bits != target.bits or PRED in (source, target) or target.is_complex
-    return instr.op.opcode in _SUSPECT_OPCODES
+    return _opcode(instr) in _SUSPECT_OPCODES
+
+
+def _opcode(instr: Instruction) -> str:
+    """A `dot` of compressed operands counts as a `dot-general`."""
+    return ops.DotGeneral.opcode if isinstance(instr.op, ops.DotGeneral) else str(instr.op.opcode)
 
 
 def _form(instr: Instruction) -> str:
@@ -89,4 +94,4 @@ def _form(instr: Instruction) -> str:
             return f"{instr.op.opcode} from {instr.operands[0].array.type} to {instr.array.type}"
         case ops.MathFunction() | ops.Fma() | ops.Mulhi():
             return f"{instr.op.opcode} of {instr.array.type}"
-    return str(instr.op.opcode)
+    return _opcode(instr)

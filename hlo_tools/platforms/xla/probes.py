@@ -51,6 +51,8 @@ def crashes(backend: str, instr: Instruction) -> bool:
     match instr.op:
         case ops.Asinh() | ops.Acosh() | ops.Atanh() | ops.BitcastConvert():
             return instr.array.type.is_complex
+        case ops.DotGeneral():  # a jaxlib that does not know its attributes would skip them
+            return True
         case ops.RaggedAllToAll():
             return backend == "cpu"
     return False

@@ -42,7 +42,6 @@ REFUSALS: dict[type[Op], str] = {
     ops.AllReduceDone: _UNFINISHED,
     ops.AllGatherDone: _UNFINISHED,
     ops.CollectivePermuteDone: _UNFINISHED,
-    ops.DotGeneral: "a sparse or block-scaled operand is stored in a form that belongs to its device",
     ops.Bitcast: "it reads the padding of a tile, or elements that are packed across bytes",
     ops.Rng: "the module also draws random numbers inside a function on elements, such as a reducer",
     ops.RngGetAndUpdateState: "the module also draws random numbers inside a function on elements, such as a reducer",
@@ -111,6 +110,8 @@ def _function(instr: Instruction) -> _Routine:
     from hlo_tools.runtime.host.libraries import host_function
 
     shape = instr.shape
+    if isinstance(instr.op, ops.DotGeneral):  # it is left only if its form has no known meaning, and this says why
+        instr.op.compressions([x.array for x in instr.operands])
     if not isinstance(instr.op, HOST_OPS):
         raise UnsupportedError(_refusal(instr.op))
     if isinstance(instr.op, ops.CustomCall) and (target := instr.op.custom_call_target) in _EXPANDED_TARGETS:

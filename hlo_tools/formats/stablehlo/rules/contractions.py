@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from hlo_tools.errors import HloError, UnsupportedError
-from hlo_tools.formats.stablehlo.attributes import Attributes, keyword
+from hlo_tools.formats.stablehlo.attributes import MAY_BE_NEWER, Attributes, keyword
 from hlo_tools.formats.stablehlo.lexer import Token
 from hlo_tools.formats.stablehlo.rules.plain import zipped
 from hlo_tools.formats.stablehlo.site import Site, reads
-from hlo_tools.ir import ops
+from hlo_tools.ir import compression, ops
 from hlo_tools.ir.attributes import DimLabels, Precision, Verbatim, WindowDim
 from hlo_tools.ir.builder import scalar_computation
 from hlo_tools.ir.graph import Instruction
@@ -42,10 +42,29 @@ def _algorithm(attributes: Attributes) -> Verbatim | None:
     return Verbatim(name + "_fast_accum" * algorithm.flag("allow_imprecise_accumulation"))
 
 
+def _compression(config: Attributes, known: Sequence[str]) -> compression.Config:
+    sides = {side: config.struct(side) for side in compression.SIDES if side in config}
+    unknown = config.values.keys() - sides.keys()
+    if unknown := unknown.union(*(fields.values.keys() - set(known) for fields in sides.values())):
+        raise UnsupportedError(f"{min(unknown)} of a sparse or block-scaled operand is unknown", hint=MAY_BE_NEWER)
+
+    def value(fields: Attributes, name: str) -> int | list[int]:
+        return list(fields.integers(name)) if name in ("strides", "steps", "block_sizes") else fields.integer(name)
+
+    return {side: {name: value(fields, name) for name in fields.values} for side, fields in sides.items()}
+
+
 @reads("dot_general")
 def dot_general(site: Site) -> Instruction:
-    fields = _dot_fields(site.attributes, site.attributes.struct("dot_dimension_numbers"))
-    return site.become(ops.Dot(**fields, algorithm=_algorithm(site.attributes)))
+    attributes = site.attributes
+    fields = _dot_fields(attributes, attributes.struct("dot_dimension_numbers"))
+    fields["algorithm"] = _algorithm(attributes)
+    scaled = _compression(attributes.struct("block_scaling_config"), compression.MLIR_SCALING_FIELDS)
+    sparse = _compression(attributes.struct("sparsity_config"), compression.SPARSITY_FIELDS)
+    if not scaled and not sparse:
+        return site.become(ops.Dot(**fields))
+    scaling, sparsity = compression.scaling_text(scaled), compression.sparsity_text(sparse)
+    return site.become(ops.DotGeneral(**fields, block_scaling_config=scaling, sparsity_config=sparsity))
 
 
 @reads("dot")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.formats.stablehlo_writer.site import Site, Value, names, writes
 from hlo_tools.formats.stablehlo_writer.syntax import boolean, bracketed, dictionary, fields, i64
-from hlo_tools.ir import ops
+from hlo_tools.ir import compression, ops
 from hlo_tools.ir.attributes import Precision
 
 _TYPE = r"(any_f8|bf16|tf32|f16|f32|f64)"
@@ -42,16 +43,33 @@ def _algorithm(name: str) -> str:
 
 @writes(ops.Dot, ops.DotGeneral, ops.CompressedDot)
 def dot(op: ops.Dot | ops.DotGeneral, site: Site) -> list[Value]:
-    if isinstance(op, ops.DotGeneral) and (op.sparsity_config or op.block_scaling_config or len(site.inputs) > 2):
-        raise UnsupportedError("StableHLO has no sparse or block-scaled operands")
     clauses = [f"contracting_dims = {bracketed(op.lhs_contracting_dims)} x {bracketed(op.rhs_contracting_dims)}"]
     if op.lhs_batch_dims:
         clauses.insert(0, f"batching_dims = {bracketed(op.lhs_batch_dims)} x {bracketed(op.rhs_batch_dims)}")
-    if precisions := _stated(op.operand_precision):
+    if precisions := _stated(op.operand_precision[:2]):
         clauses.append(f"precision = {bracketed(precisions)}")
     if op.algorithm and op.algorithm != "unset":
         clauses.append(f"algorithm = {_algorithm(op.algorithm)}")
-    return site.pretty("dot_general", *clauses)
+    if isinstance(op, ops.Dot):
+        return site.pretty("dot_general", *clauses)
+    scaled = compression.read_config(op.block_scaling_config, compression.SCALING_FIELDS)
+    sparse = compression.read_config(op.sparsity_config, compression.SPARSITY_FIELDS)
+    if any("scale_subdimensions" in side for side in scaled.values()):
+        raise UnsupportedError("StableHLO's block scales have no scale_subdimensions")
+    if any(side.get("num_non_zero") != 1 or "idx" not in side for side in sparse.values()):
+        raise UnsupportedError("StableHLO has sparse operands only with sparsity=1xN and an idx")
+    configs = {"block_scaling_config": scaled, "sparsity_config": sparse}
+    attributes = {name: f"#stablehlo.{name}<{_sides(config)}>" for name, config in configs.items() if config}
+    extra = [f"[{names(site.operands[2:])}]"] if site.operands[2:] else []
+    head = f"stablehlo.dot_general {', '.join([names(site.operands[:2]), *extra, *clauses])}"
+    return site.custom(head, site.operands, attributes)
+
+
+def _sides(config: compression.Config) -> str:
+    def side_text(side: dict[str, Any]) -> str:
+        return fields(**{name: x if isinstance(x, int) else tuple(x) for name, x in side.items()})
+
+    return fields(**{name: f"<{side_text(side)}>" for name, side in config.items()})
 
 
 @writes(ops.RaggedDot)
@@ -77,7 +95,7 @@ def ragged_dot(op: ops.RaggedDot, site: Site) -> list[Value]:
 @writes(ops.Convolution)
 def convolution(op: ops.Convolution, site: Site) -> list[Value]:
     if op.is_compressed:
-        raise UnsupportedError("StableHLO has no sparse or block-scaled operands")
+        raise UnsupportedError("StableHLO's convolution has no sparse or block-scaled operands")
     if op.convolution_kind is not None or (op.algorithm or "unset") != "unset":
         site.lose("the kind and algorithm of convolutions")
     labels = op.dim_labels
