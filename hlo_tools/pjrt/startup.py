@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 from hlo_tools.backend.gc_tuning import tuned_for_compiling
+from hlo_tools.backend.threads import CompilerThreads
 
 _SMALLEST_PROGRAM = """module {
   func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
@@ -17,7 +17,7 @@ _SMALLEST_PROGRAM = """module {
 
 def start() -> int:
     """The address of the PJRT_Api."""
-    with tuned_for_compiling(), ThreadPoolExecutor(1, "llvm") as helper:
+    with tuned_for_compiling(), CompilerThreads(1) as helper:
         from hlo_tools.backend.llvm.assembler import runtime_object
         from hlo_tools.pjrt.table import api_address
 

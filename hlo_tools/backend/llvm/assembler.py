@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache
 
@@ -13,6 +13,7 @@ from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.llvm.render import module_text
 from hlo_tools.backend.loop_ir.nodes import Function, walk
 from hlo_tools.backend.target import Target
+from hlo_tools.backend.threads import CompilerThreads
 from hlo_tools.runtime.cpu import native
 from hlo_tools.runtime.cpu.linker import NativeCode
 
@@ -24,14 +25,14 @@ _routine_objects: dict[tuple[Target, str], bytes] = {}  # each routine is compil
 
 @contextmanager
 def native_assembler(target: Target) -> Iterator[NativeAssembler]:
-    with ThreadPoolExecutor(native.core_count(), "llvm") as threads:
+    with CompilerThreads(native.core_count()) as threads:
         yield NativeAssembler(target, threads)
 
 
 class NativeAssembler:
     """Takes functions as they are emitted, and hands them to other threads in batches."""
 
-    def __init__(self, target: Target, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, target: Target, threads: CompilerThreads) -> None:
         self._target, self._threads = target, threads
         self._names: list[str] = []
         self._objects: list[Future[bytes]] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache, partial
 
@@ -22,6 +22,7 @@ from hlo_tools.backend.llvm.render import module_text
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import FLOAT, I16, I32, Function
 from hlo_tools.backend.target import Target
+from hlo_tools.backend.threads import CompilerThreads
 from hlo_tools.ir.types import BF16, F16, ElementType
 from hlo_tools.runtime.cpu.native import core_count
 from hlo_tools.runtime.cuda.code import SimulatedKernel, SimulatorCode
@@ -54,12 +55,12 @@ _PLACEHOLDER = "the.kernel"
 
 @contextmanager
 def simulator_assembler(device: GpuModel, *, counted: bool = False) -> Iterator[SimulatorAssembler]:
-    with ThreadPoolExecutor(core_count(), "llvm") as threads:
+    with CompilerThreads(core_count()) as threads:
         yield SimulatorAssembler(device, threads, counted)
 
 
 class SimulatorAssembler:
-    def __init__(self, device: GpuModel, threads: ThreadPoolExecutor, counted: bool) -> None:
+    def __init__(self, device: GpuModel, threads: CompilerThreads, counted: bool) -> None:
         self._device, self._threads, self._counted = device, threads, counted
         self._kernels: dict[str, SimulatedKernel] = {}
         self._objects: dict[str, Future[bytes]] = {}  # by symbol
