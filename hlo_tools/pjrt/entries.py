@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -76,12 +77,20 @@ def dispatch(number: int, address: int, was_interrupted: int) -> int:
     try:
         (called.after_interrupt if was_interrupted else called.body)(called.record.from_address(address))
     except BaseException as error:
-        if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and _is_interrupt(error):
             raise
         code, text = _status(error)
         message = text.encode(errors="replace")
         return int(native.error_create(code, message, len(message)))
     return 0
+
+
+def _is_interrupt(error: BaseException) -> bool:
+    """A signal handler may raise an ordinary exception too, such as a TimeoutError that its program means to catch."""
+    if not isinstance(error, Exception):
+        return True
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _status(error: BaseException) -> tuple[int, str]:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 
 from hlo_tools.pjrt.native import native
 
 _ARRIVAL_SECONDS = 0.05  # in which a thread that is dispatching gets to its next run
+_LONGEST_WAIT_SECONDS = 10
 
 
 class _Compilations:
@@ -33,6 +37,10 @@ class _Compilations:
         finally:
             self._threads.pop(ticket, None)
 
+    @property
+    def are_under_way(self) -> bool:
+        return bool(self._threads)
+
     def _wait(self) -> None:
         self._starting.acquire()  # none starts from now on
         while set(self._threads.values()) - {threading.get_ident()}:
@@ -49,10 +57,30 @@ class _Compilations:
 compilations = _Compilations()
 
 
+def _places(threads: Sequence[threading.Thread]) -> list[tuple[FrameType, int]]:
+    """The current instruction of each of these threads that is inside JAX."""
+    frames = sys._current_frames()
+    innermost = (frames[thread.ident] for thread in threads if thread.ident in frames)
+    return [(frame, frame.f_lasti) for frame in innermost if _is_in_jax(frame)]
+
+
+def _is_in_jax(innermost: FrameType) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith("jax.") for frame, _ in traceback.walk_stack(innermost))
+
+
 @atexit.register
 def _stop_other_threads() -> None:
-    """See `outwait_exit` in python.ll."""
+    """See `outwait_exit` in python.ll. A thread that is tracing or compiling gets the time to reach its run."""
     others = [x for x in threading.enumerate() if x.daemon and not isinstance(x, threading._DummyThread)]
-    if others and hasattr(native, "globals"):
-        native.globals.exiting_thread = threading.get_ident()
-        time.sleep(_ARRIVAL_SECONDS)
+    if not others or not hasattr(native, "globals"):
+        return
+    native.globals.awaits_threads, native.globals.exiting_thread = True, threading.get_ident()
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    try:
+        while time.monotonic() < deadline:
+            before, was_compiling = _places(others), compilations.are_under_way
+            time.sleep(_ARRIVAL_SECONDS)
+            if _places(others) == before and not (was_compiling or compilations.are_under_way):
+                break
+    finally:
+        native.globals.awaits_threads = False

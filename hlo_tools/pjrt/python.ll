@@ -123,7 +123,8 @@ define internal i32 @release_pending(ptr %object) nounwind {
 }
 
 ; Once Python has shut down, a thread that asks for the GIL is ended, and inside jaxlib that aborts the process. So while
-; one thread exits, the others stay here. If Python still runs after a second, it is waiting for them, and they go on.
+; one thread exits, the others stay here. If Python still runs a second after all have arrived, it is waiting for them,
+; and they go on.
 define internal void @outwait_exit() nounwind {
 entry:
   %exiting = load atomic i64, ptr @globals->Globals.exiting_thread monotonic, align 8
@@ -134,10 +135,13 @@ look:
   %is.exiting = icmp eq i64 %self, %exiting
   br i1 %is.exiting, label %done, label %wait
 wait:
+  %awaited = load atomic i64, ptr @globals->Globals.awaits_threads monotonic, align 8
+  %early = icmp ne i64 %awaited, 0
   call i32 @sleep(i32 1)
   %alive = call i32 @Py_IsInitialized()
   %dead = icmp eq i32 %alive, 0
-  br i1 %dead, label %wait, label %resume
+  %stay = or i1 %early, %dead
+  br i1 %stay, label %wait, label %resume
 resume:
   store atomic i64 0, ptr @globals->Globals.exiting_thread monotonic, align 8
   br label %done

@@ -117,6 +117,7 @@ Globals = record(
     ready=Event,  # stands for all that has already happened
     spare_limit=Word,
     exiting_thread=Word,  # 0 until Python begins to exit
+    awaits_threads=Word,  # whether the exiting thread still waits for others to get to a run
     forms=Address * FORM_SLOTS,  # row-major ones that were transferred lately, by a hash of type and sizes
 )
 

@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Iterable, Sequence
 
 from hlo_tools.errors import HloError
+from hlo_tools.ir.module import Module
 from hlo_tools.pjrt import records
 from hlo_tools.pjrt.entries import cancel, entry
 from hlo_tools.pjrt.executables import LoadedExecutable, Program, executable_at
@@ -42,14 +43,18 @@ def _optimized_program(args: Record) -> None:
     program.code.count, program.format = len(data), _FORMAT
 
 
-@entry("Executable_GetCostAnalysis", after_interrupt=cancel, executable=Address, count=Word, values=Address)
-def _cost_analysis(args: Record) -> None:
+def cost_counts(module: Module) -> dict[str, float]:
     from hlo_tools.analysis.cost import Costs
 
-    loaded = executable_at(args.executable)
-    cost = Costs().total(loaded.optimized.entry)
+    cost = Costs().total(module.entry)
     counts = {"flops": cost.flops, "transcendentals": cost.transcendentals, "bytes accessed": cost.bytes}
-    values = named_values(loaded.keeper, {name: float(count) for name, count in counts.items()})
+    return {name: float(count) for name, count in counts.items()}
+
+
+@entry("Executable_GetCostAnalysis", after_interrupt=cancel, executable=Address, count=Word, values=Address)
+def _cost_analysis(args: Record) -> None:
+    loaded = executable_at(args.executable)
+    values = named_values(loaded.keeper, cost_counts(loaded.optimized))
     args.count, args.values = values.count, values.address
 
 

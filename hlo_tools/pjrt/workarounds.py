@@ -7,11 +7,13 @@ import os
 from typing import Any
 
 from jax._src import compiler, xla_bridge
+from jax._src.interpreters import pxla
 from jaxlib import _jax, _xla
 
 from hlo_tools.pjrt import transformations
 from hlo_tools.pjrt.lifecycle import compilations
 from hlo_tools.pjrt.native import new_reference
+from hlo_tools.pjrt.reports import cost_counts
 from hlo_tools.pjrt.table import api_address
 from hlo_tools.pjrt.transfers import view_copies
 from hlo_tools.plugins.jaxlib_targets import pointer_in
@@ -19,6 +21,7 @@ from hlo_tools.plugins.jaxlib_targets import pointer_in
 
 def install() -> None:
     _copy_dlpack_tensors()
+    _count_lowered_costs()
     transformations.watch_cpu(_xla)
     transformations.watch_plugin(_xla, _is_our_table)
     os.register_at_fork(after_in_child=_refuse_compiling)
@@ -44,6 +47,20 @@ def _copy_dlpack_tensors() -> None:
             view_copies.reset(before)
 
     _jax.dlpack_managed_tensor_to_buffer = to_buffer  # type: ignore[assignment, unused-ignore]
+
+
+def _count_lowered_costs() -> None:
+    """The C API has no entry for the cost of a program that is not compiled, so JAX would give None."""
+    original = pxla.MeshComputation.cost_analysis
+
+    def cost_analysis(lowered: Any) -> dict[str, float]:
+        from hlo_tools.formats.stablehlo import parse_modules
+
+        if "hlo_tools" not in lowered.compile_args["backend"].platform_version:
+            return original(lowered)
+        return cost_counts(next(parse_modules(str(lowered.stablehlo()), "<lowered>")))
+
+    pxla.MeshComputation.cost_analysis = cost_analysis  # type: ignore[method-assign, assignment, unused-ignore]
 
 
 def _refuse_compiling() -> None:

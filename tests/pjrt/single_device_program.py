@@ -137,6 +137,7 @@ def check_reports():
     compiled = add_in_place.lower(VALUES, VALUES).compile()
     assert " fusion(" in compiled.as_text() and "single_device_program.py" in compiled.as_text()
     assert compiled.cost_analysis() == {"flops": 6, "transcendentals": 0, "bytes accessed": 72}
+    assert jax.jit(lambda x: x @ x).lower(np.ones((8, 8), np.float32)).cost_analysis()["flops"] == 2 * 8**3
     memory = compiled.memory_analysis()
     assert (memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.alias_size_in_bytes) == (48, 24, 24)
 
@@ -188,9 +189,11 @@ def check_threads():
 
 def check_an_interrupt_ends_an_endless_loop():
     assert count_to(4) == 4
-    for signal_number, raised in (signal.SIGINT, KeyboardInterrupt), (signal.SIGUSR1, SystemExit):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+    signal.signal(signal.SIGUSR2, lambda *_: 1 // 0)
+    raises = {signal.SIGINT: KeyboardInterrupt, signal.SIGUSR1: SystemExit, signal.SIGUSR2: ZeroDivisionError}
+    for signal_number, raised in raises.items():
         with pytest.raises(raised):
             threading.Timer(0.05, os.kill, [os.getpid(), signal_number]).start()
             count_to(1)
