@@ -27,7 +27,7 @@ def _digest() -> str:
 
     total = hashlib.sha256()
     for path in _paths():
-        with contextlib.suppress(OSError), open(path, "rb") as source:
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as source:
             total.update(os.path.basename(path).encode() + source.read())
     return total.hexdigest()
 
@@ -45,9 +45,9 @@ def _is_unchanged(modules: int) -> bool:
 
 @cache
 def _paths() -> list[str]:
-    return sorted(
-        os.path.join(folder, name)
-        for folder, _, names in os.walk(_ROOT)
-        for name in names
-        if name.endswith((".py", ".ll")) and not name.startswith(".")  # an editor's lock is a link to nowhere
-    )
+    paths: list[str] = []
+    for folder, subfolders, names in os.walk(_ROOT):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        # An editor's lock starts with a dot, and is a link to nowhere.
+        paths += [folder + os.sep + x for x in names if x.endswith((".py", ".ll")) and not x.startswith(".")]
+    return sorted(paths)

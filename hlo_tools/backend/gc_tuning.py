@@ -29,3 +29,10 @@ def tuned_for_compiling() -> Iterator[None]:
         gc.set_threshold(*thresholds)
         sys.setswitchinterval(interval + 5e-7)  # Python rounds it down to microseconds
         _owner.release()
+
+
+def promote_young_objects() -> None:
+    """Move all objects to the oldest generation unexamined. Imports make many that live as long as the process."""
+    if not gc.get_freeze_count():  # or else this would thaw what the program has frozen
+        gc.freeze()
+        gc.unfreeze()

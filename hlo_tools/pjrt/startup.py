@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from hlo_tools.backend.gc_tuning import tuned_for_compiling
+from hlo_tools.backend.gc_tuning import promote_young_objects, tuned_for_compiling
 from hlo_tools.backend.threads import CompilerThreads
 
 _SMALLEST_PROGRAM = """module {
@@ -18,7 +18,7 @@ _SMALLEST_PROGRAM = """module {
 def start() -> int:
     """The address of the PJRT_Api."""
     with tuned_for_compiling(), CompilerThreads(1) as helper:
-        from hlo_tools.backend.llvm.assembler import runtime_object
+        from hlo_tools.backend.llvm.runtime import runtime_object
         from hlo_tools.pjrt.table import api_address
 
         if os.environ.get("HLO_TOOLS_PLATFORM", "") not in ("", "cpu"):
@@ -26,6 +26,7 @@ def start() -> int:
         helper.submit(runtime_object)
         address = helper.submit(api_address)
         _load_compiler()
+        promote_young_objects()
         return address.result()
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cache
 
 from hlo_tools.backend.interface import Unit
 from hlo_tools.backend.llvm.cache import object_code, toolchain
-from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.llvm.render import module_text
+from hlo_tools.backend.llvm.runtime import runtime_object
 from hlo_tools.backend.loop_ir.nodes import Function, walk
 from hlo_tools.backend.target import Target
 from hlo_tools.backend.threads import CompilerThreads
@@ -71,9 +70,3 @@ class NativeAssembler:
         self, functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None
     ) -> Future[bytes]:
         return self._threads.submit(object_code, module_text(functions, inlined), self._target)
-
-
-@cache
-def runtime_object() -> bytes:
-    target = host_target()
-    return object_code(native.source(target.triple), target)

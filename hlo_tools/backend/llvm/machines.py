@@ -10,7 +10,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from hlo_tools.backend.llvm.render import ALWAYS_INLINE
+from hlo_tools.backend.llvm import ALWAYS_INLINE
 from hlo_tools.backend.target import Target
 from hlo_tools.errors import InternalError
 

@@ -9,6 +9,7 @@ from functools import cache
 
 import numpy as np
 
+from hlo_tools.backend.llvm import ALWAYS_INLINE
 from hlo_tools.backend.loop_ir import nodes
 from hlo_tools.backend.loop_ir.legalize import legalized
 from hlo_tools.backend.loop_ir.nodes import (
@@ -29,7 +30,6 @@ from hlo_tools.errors import InternalError
 _FLOAT_NAMES = {("f", 16): "half", ("bf", 16): "bfloat", ("f", 32): "float", ("f", 64): "double"}
 _INSTRUCTIONS = {"add", "sub", "mul", "div", "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr"}
 _INTRINSIC_NAMES = {"popcount": "ctpop", "clz": "ctlz", "rotl": "fshl"}
-ALWAYS_INLINE = ") nounwind alwaysinline {"
 
 
 def module_text(functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None) -> str:

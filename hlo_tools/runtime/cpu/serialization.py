@@ -30,8 +30,6 @@ def program_bytes(program: Program[NativeCode]) -> bytes:
 
 
 def read_program(data: bytes) -> Program[NativeCode]:
-    from hlo_tools.formats.text import parse_module
-
     stream = io.BytesIO(data)
     header: dict[str, Any] = json.loads(stream.readline())
     target, names, object_lengths, routine_lengths, runtime_length = header["code"]
@@ -40,7 +38,7 @@ def read_program(data: bytes) -> Program[NativeCode]:
     header["code"] = NativeCode(target, names, objects, routines, stream.read(runtime_length))
     header["constants"] = list(map(stream.read, header["constants"]))
     header["steps"], header["table"] = list(map(Step._make, header["steps"])), list(map(Slot._make, header["table"]))
-    header["host_calls"] = [HostCall(parse_module(x, "<cache>").entry.root, at) for x, at in header["host_calls"]]
+    header["host_calls"] = [HostCall(_instruction(text), slot) for text, slot in header["host_calls"]]
     header["results"] = [ArrayShape(ELEMENT_TYPES[name], dims) for name, dims in header["results"]]
     return Program(**header)
 
@@ -51,3 +49,9 @@ def _alone(instr: Instruction) -> Module:
     parameters = [body.add(Instruction(ops.Parameter(n), (), x.shape)) for n, x in enumerate(instr.operands)]
     body.root = body.add(instr.copy(parameters))
     return Module("host", body)
+
+
+def _instruction(text: str) -> Instruction:
+    from hlo_tools.formats.text import parse_module  # few programs have a host call
+
+    return parse_module(text, "<cache>").entry.root
