@@ -19,11 +19,13 @@ def start() -> int:
     """The address of the PJRT_Api."""
     with tuned_for_compiling(), CompilerThreads(1) as helper:
         from hlo_tools.backend.llvm.runtime import runtime_object
+
+        if is_cpu := os.environ.get("HLO_TOOLS_PLATFORM", "") in ("", "cpu"):
+            helper.submit(runtime_object)
         from hlo_tools.pjrt.table import api_address
 
-        if os.environ.get("HLO_TOOLS_PLATFORM", "") not in ("", "cpu"):
+        if not is_cpu:
             return api_address()
-        helper.submit(runtime_object)
         address = helper.submit(api_address)
         _load_compiler()
         promote_young_objects()
