@@ -33,6 +33,9 @@ from hlo_tools.runtime.program import Program
 
 _MAX_ENTRIES = 1000
 _MAX_BYTES = 1 << 29
+_ROOM_SHARE = 16  # trimming leaves this fraction of each bound free
+
+_room: dict[Path, tuple[int, int]] = {}  # the entries and bytes that this process may add before it trims again
 
 
 def cached_program(module: Module, options: Options, build: Callable[[], Program[NativeCode]]) -> Program[NativeCode]:
@@ -50,8 +53,8 @@ def cached_program(module: Module, options: Options, build: Callable[[], Program
     if sum(map(len, program.constants)) <= _MAX_BYTES // 4 and _sources.digest():  # building imports more code
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        disk.write(path, key, program_bytes(program))
-        _trim(path.parent)
+        disk.write(path, key, entry := program_bytes(program))
+        _keep_bounded(path.parent, len(entry))
     return program
 
 
@@ -109,10 +112,20 @@ def _hidden(value: object) -> Iterator[bytes]:
             yield from _hidden(part)
 
 
-def _trim(folder: Path) -> None:
+def _keep_bounded(folder: Path, added_bytes: int) -> None:
+    """Looking at every entry takes as long as compiling a small module, so it is done only now and then."""
+    entries, size = _room.get(folder, (0, 0))
+    if entries and added_bytes <= size:
+        _room[folder] = entries - 1, size - added_bytes
+        return
+    entries, size = _room[folder] = _MAX_ENTRIES // _ROOM_SHARE, _MAX_BYTES // _ROOM_SHARE
+    _trim(folder, _MAX_ENTRIES - entries, _MAX_BYTES - size)
+
+
+def _trim(folder: Path, max_entries: int, max_bytes: int) -> None:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         total = 0
         for count, entry in enumerate(sorted(entries, key=lambda entry: -entry.stat().st_mtime_ns)):
             total += entry.stat().st_size
-            if count >= _MAX_ENTRIES or total > _MAX_BYTES:
+            if count >= max_entries or total > max_bytes:
                 os.unlink(entry)

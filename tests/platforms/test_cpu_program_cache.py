@@ -13,6 +13,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools import _sources
+from hlo_tools.backend.gc_tuning import promote_young_objects
 from hlo_tools.backend.llvm import assembler
 from hlo_tools.options import Options
 from hlo_tools.passes import driver, registry
@@ -148,6 +149,30 @@ def test_the_number_of_programs_is_bounded(builds, tmp_path, monkeypatch):
     for number in range(4):
         compiled(f"ENTRY main {{\nROOT x = s32[] constant({number})\n}}")
     assert len(list((tmp_path / "programs").iterdir())) == 2
+
+
+def test_the_bound_holds_although_the_folder_is_seldom_listed(builds, tmp_path, monkeypatch):
+    trims, trim = [], program_cache._trim
+    monkeypatch.setattr(program_cache, "_MAX_ENTRIES", 4)
+    monkeypatch.setattr(program_cache, "_ROOM_SHARE", 2)
+    monkeypatch.setattr(program_cache, "_trim", lambda *args: trims.append(trim(*args)))
+    counts = []
+    for number in range(7):
+        compiled(f"ENTRY main {{\nROOT x = s32[] constant({number})\n}}")
+        counts.append(len(list((tmp_path / "programs").iterdir())))
+    assert counts == [1, 2, 3, 2, 3, 4, 2] and len(trims) == 3
+
+
+def test_promoting_young_objects_thaws_nothing():
+    gc.freeze()
+    try:
+        promote_young_objects()
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
+    young = []
+    promote_young_objects()
+    assert not gc.get_freeze_count() and not any(x is young for x in gc.get_objects(0))
 
 
 def test_compiling_leaves_the_settings_of_python_as_they_were():
