@@ -38,6 +38,23 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(probe, Probe,
                                   .Ret<ffi::Token>().Ret<ffi::Buffer<ffi::S64>>().Ctx<ffi::DeviceOrdinal>()
                                   .Ctx<ffi::RunId>());
 
+#if XLA_FFI_API_MINOR >= 6
+ffi::Error Locate(S64Out facts, ffi::Context context) {
+  auto device = context.get<ffi::LogicalDeviceInfo>();
+  if (!device.has_value()) return device.error();
+  int64_t found[] = {device->replica_id, device->partition_id, device->replica_count, device->partition_count};
+  std::memcpy(facts->typed_data(), found, sizeof found);
+  return ffi::Error::Success();
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(locate, Locate, ffi::Ffi::Bind().Ret<ffi::Buffer<ffi::S64>>().Ctx());
+
+ffi::Error LocateEarly(ffi::Context context) {
+  auto device = context.get<ffi::LogicalDeviceInfo>();
+  return device.has_value() ? ffi::Error::Success() : device.error();
+}
+XLA_FFI_DEFINE_HANDLER_SYMBOL(locate_early, LocateEarly, ffi::Ffi::BindInstantiate().Ctx());
+#endif
+
 // It doubles each element in a task of its own, through scratch memory, and completes later.
 ffi::Future Twice(F32 x, F32Out y, ffi::ThreadPool pool, ffi::ScratchAllocator scratch) {
   float* copy = (float*)*scratch.Allocate(x.size_bytes());

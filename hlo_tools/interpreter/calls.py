@@ -33,7 +33,7 @@ def prepare_call(instr: Instruction) -> PreparedRule:
         return partial(_callback, instr, CallbackSite(instr))
     if site := handler_site(instr):
         return lambda run, *operands: unflatten(
-            instr.shape, iter(site.run(flatten(operands), run.feeds.context, run.device.id))
+            instr.shape, iter(site.run(flatten(operands), run.feeds.context, run.device))
         )
     if isinstance(op, ops.CustomCall) and op.custom_call_target in BUILT_IN_TARGETS:
         found = BUILT_IN_TARGETS[op.custom_call_target](TupleShape(shapes).arrays(), instr.shape.arrays())

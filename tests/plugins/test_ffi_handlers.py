@@ -106,6 +106,21 @@ def test_devices_know_their_ordinal_and_runs_have_their_own_id(platform):
     assert len({alone.run([X])[1][4] for _ in range(3)}) == 3
 
 
+@everywhere
+def test_devices_know_their_replica_and_partition(platform, ffi_library):
+    if not hasattr(ctypes.CDLL(ffi_library), "locate"):
+        pytest.skip("needs the headers of version 0.6")
+    plugins.register_ffi_handler("locate", ffi_library)
+    plugins.register_ffi_handler("early", ffi_library, symbol={"instantiate": "locate_early", "execute": "locate"})
+    entry = f'ENTRY e {{ ROOT c = s64[4] custom-call(), custom_call_target="locate", {TYPED} }}'
+    assert compiled(entry, platform).run([])[0].tolist() == [0, 0, 1, 1]
+    module = hlo_tools.parse(f"HloModule m, replica_count=2, num_partitions=3 {entry}")
+    found = hlo_tools.compile(module, platform, partitioned=True).run_devices([[]] * 6)
+    assert [x.tolist() for (x,) in found] == [[r, p, 2, 3] for r in range(2) for p in range(3)]
+    with pytest.raises(HloError, match="no device assignment"):
+        compiled(entry.replace("locate", "early"), platform).run([])
+
+
 @pytest.mark.parametrize("platform", ["interpreter", "cpu"])
 def test_tasks_scratch_memory_and_a_future(platform):
     text = (

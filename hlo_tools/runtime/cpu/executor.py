@@ -14,7 +14,7 @@ from hlo_tools.runtime.cpu.interrupts import run_interruptibly
 from hlo_tools.runtime.cpu.linker import NativeCode, link
 from hlo_tools.runtime.cpu.native import PAUSED, address_of, runtime_from
 from hlo_tools.runtime.cpu.stopwatch import Stopwatch
-from hlo_tools.runtime.distributed.devices import Device
+from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.host.functions import HostFunction
 from hlo_tools.runtime.memory import bytes_at, memory_bytes
@@ -60,7 +60,7 @@ class CpuExecutor:
             raise self._memory_error() from None
         arrays = (*args, *results)
         if feeds and self._handlers:
-            self._handlers.begin_run(frame.table, feeds.context, 0)
+            self._handlers.begin_run(frame.table, feeds.context, 0, Grid())
         if feeds and feeds.context.callbacks:  # they expect the caller's thread, with its settings and its terminal
             self._serve(self._runtime.start_on_arrays(frame.call, arrays), frame, feeds, math.inf, Device())
         elif not self._is_brief:
@@ -107,7 +107,7 @@ class CpuExecutor:
     def _run_in(self, frame: RunFrame, addresses: Sequence[int], feeds: Feeds, device: Device) -> None:
         frame.buffers[:] = addresses
         if self._handlers:
-            self._handlers.begin_run(frame.table, feeds.context, device.id)
+            self._handlers.begin_run(frame.table, feeds.context, device.id, device.grid)
         self._serve(self._runtime.start(frame.address, address_of(frame.buffers)), frame, feeds, math.inf, device)
         self._idle_frames.append(frame)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from hlo_tools.errors import HloError
 from hlo_tools.ir.shapes import TOKEN
 from hlo_tools.ir.types import Array
+from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.runtime.feeds import RunContext
 from hlo_tools.runtime.ffi.api import api
 from hlo_tools.runtime.ffi.sites import RUN_WORDS, run_words
@@ -41,9 +42,9 @@ class HandlerSteps:
         end = Step(Action.CALL, self._run_slot, api().addresses["end_run"])
         self.program = replace(program, steps=[*steps, end, last], table=table)
 
-    def begin_run(self, table: Array, context: RunContext, device: int) -> None:
-        """Without this, a run has an id of its own and no user data, and is on device 0."""
-        table[self._run_slot : self._run_slot + RUN_WORDS] = run_words(context, device)
+    def begin_run(self, table: Array, context: RunContext, device: int, grid: Grid) -> None:
+        """Without this, a run has an id of its own and no user data, and is on the only device."""
+        table[self._run_slot : self._run_slot + RUN_WORDS] = run_words(context, device, grid)
 
     def failure(self, number: int, table: Array) -> HloError:
         return self.sites[number].failure(int(table[self._first_slots[number] + 1]))

@@ -24,7 +24,7 @@
   ptr,         ; 6: an i32 of 1 for each of both, which is the kind of a buffer
   %Attributes  ; 7
 }
-%Run = type { i64, i64, ptr }                ; its id or 0, the device's ordinal, and a list of user data
+%Run = type { i64, i64, [2 x i64], ptr }     ; its id or 0, the device's ordinal, the Grid, and a list of user data
 %Context = type { ptr, ptr, [3 x %State] }   ; the %Site, the %Run, and the state of each later stage of this call
 
 @deleters = global ptr null  ; a list, for the types that have one
@@ -35,6 +35,7 @@
 @no_data = internal constant [38 x i8] c"the run has no user data of that type\00"
 @no_state = internal constant [49 x i8] c"no state of that type has been set in that stage\00"
 @has_state = internal constant [37 x i8] c"the state of that stage is set twice\00"
+@no_grid = internal constant [47 x i8] c"the instantiate stage has no device assignment\00"
 @no_memory = internal constant [14 x i8] c"out of memory\00"
 
 ; ---- Calling a handler ----
@@ -318,7 +319,7 @@ define internal ptr @state_of(ptr %args) nounwind {
 
 define ptr @user_data(ptr %args) nounwind {
   %run = call ptr @run_of(ptr %args)
-  %list.at = getelementptr %Run, ptr %run, i64 0, i32 2
+  %list.at = getelementptr %Run, ptr %run, i64 0, i32 3
   %list = load ptr, ptr %list.at
   %id.at.at = getelementptr %Query, ptr %args, i64 0, i32 2
   %id.at = load ptr, ptr %id.at.at
@@ -349,6 +350,37 @@ define ptr @device_ordinal(ptr %args) nounwind {
   %out = getelementptr %Query, ptr %args, i64 0, i32 2
   store i32 %ordinal, ptr %out
   ret ptr null
+}
+
+; The Grid's counts are 0 in a blank %Run, which is on one device, and negative in the instantiate stage.
+%Coordinates = type { %Head, ptr, [4 x i32] }  ; the context; room for the replica, the partition, and the count of each
+define ptr @logical_device(ptr %args) nounwind {
+entry:
+  %run.at = call ptr @run_of(ptr %args)
+  %run = load %Run, ptr %run.at
+  %ordinal.wide = extractvalue %Run %run, 1
+  %replicas.given = extractvalue %Run %run, 2, 0
+  %partitions.given = extractvalue %Run %run, 2, 1
+  %unassigned = icmp slt i64 %replicas.given, 0
+  br i1 %unassigned, label %refuse, label %answer
+answer:
+  %replicas.wide = call i64 @llvm.umax.i64(i64 %replicas.given, i64 1)
+  %partitions.wide = call i64 @llvm.umax.i64(i64 %partitions.given, i64 1)
+  %ordinal = trunc i64 %ordinal.wide to i32
+  %replicas = trunc i64 %replicas.wide to i32
+  %partitions = trunc i64 %partitions.wide to i32
+  %replica = udiv i32 %ordinal, %partitions
+  %partition = urem i32 %ordinal, %partitions
+  %found.1 = insertvalue [4 x i32] poison, i32 %replica, 0
+  %found.2 = insertvalue [4 x i32] %found.1, i32 %partition, 1
+  %found.3 = insertvalue [4 x i32] %found.2, i32 %replicas, 2
+  %found.4 = insertvalue [4 x i32] %found.3, i32 %partitions, 3
+  %out = getelementptr %Coordinates, ptr %args, i64 0, i32 2
+  store [4 x i32] %found.4, ptr %out
+  ret ptr null
+refuse:
+  %error = call ptr @new_error(i32 9, ptr @no_grid)  ; FAILED_PRECONDITION
+  ret ptr %error
 }
 
 define ptr @stream(ptr %args) nounwind {

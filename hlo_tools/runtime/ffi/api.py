@@ -22,12 +22,12 @@ STATUS_CODES = (
     *("INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED"),
 )
 HOST_PLATFORMS = ("host", "cpu")  # in any case
-_VERSION = 0, 5
+_VERSION = 0, 6
 # In the order of the table. `register_handler` and `register_type` are in Python, and the others in api.ll.
 _FUNCTIONS = (
     *("error_create", "error_details", "error_destroy", "register_handler", "stream", "register_type", "user_data"),
     *("state_set", "state_get", "allocate", "release", "schedule", "thread_count", "future_create", "future_succeed"),
-    *("future_fail", "run_id", "device_ordinal", "find_extension", "custom_options"),
+    *("future_fail", "run_id", "device_ordinal", "find_extension", "custom_options", "logical_device"),
 )
 _OWN = ("call_step", "end_run", "call_stages", "delete_state", "new_error", "delete_error", "deleters")
 _FIRST_TYPE_ID = 1 << 40  # jaxlib counts from 1, and a handler may be known to both

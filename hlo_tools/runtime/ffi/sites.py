@@ -12,12 +12,14 @@ from hlo_tools.errors import HloError
 from hlo_tools.formats.stablehlo.ffi_attributes import read_ffi_attributes
 from hlo_tools.ir.shapes import TOKEN, Shape, TupleShape
 from hlo_tools.ir.types import Array
+from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.feeds import RunContext
 from hlo_tools.runtime.ffi.api import api
 from hlo_tools.runtime.ffi.records import STAGES, Records
 from hlo_tools.runtime.host.c_buffers import CustomCallSite, Staging
 
-RUN_WORDS = 3  # of api.ll's %Run
+RUN_WORDS = 5  # of api.ll's %Run
+_NO_RUN = [0, 0, -1, -1, 0]  # what the instantiate stage sees
 
 
 class Site:
@@ -40,16 +42,16 @@ class Site:
         """Once. The constructor does not, since a compilation makes a site just to see that it can."""
         with self._instantiating:
             if not self._is_instantiated:
-                self._call([0] * RUN_WORDS, [0] * len(self.leaves), 0, 0)
+                self._call(_NO_RUN, [0] * len(self.leaves), 0, 0)
                 self._is_instantiated = True
 
-    def run(self, values: Sequence[Array], context: RunContext, device: int) -> list[Array]:
+    def run(self, values: Sequence[Array], context: RunContext, device: Device) -> list[Array]:
         """Call the handler from Python, on copies that are laid out as it expects."""
         self.instantiate()
         inputs, outputs = self._staging.buffers(values)
         arrays = iter(inputs + outputs)
         addresses = [0 if leaf is TOKEN else next(arrays).ctypes.data for leaf in self.leaves]
-        self._call(run_words(context, device), addresses, 1, len(STAGES) - 1)
+        self._call(run_words(context, device.id, device.grid), addresses, 1, len(STAGES) - 1)
         return self._staging.values(outputs)
 
     def failure(self, error: int) -> HloError:
@@ -63,8 +65,8 @@ class Site:
             raise self.failure(error)
 
 
-def run_words(context: RunContext, device: int) -> list[int]:
-    return [context.id, device, context.user_data]
+def run_words(context: RunContext, device: int, grid: Grid) -> list[int]:
+    return [context.id, device, *grid, context.user_data]
 
 
 def _leaves(shape: Shape) -> list[Shape]:

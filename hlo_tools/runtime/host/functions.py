@@ -87,7 +87,7 @@ class HostFunction:
 
     def values(self, operands: Sequence[Array], feeds: Feeds, device: Device) -> Sequence[Array]:
         if self.handler:
-            return self.handler.run(operands, feeds.context, device.id)
+            return self.handler.run(operands, feeds.context, device)
         if self._move is None:
             return self._function(operands, feeds)
         try:
