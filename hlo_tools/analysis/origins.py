@@ -6,7 +6,7 @@ from hlo_tools.analysis.cost import Cost, Costs
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.sources import SourceLine, metadata_of, source_line
+from hlo_tools.ir.sources import SourceLine, call_stack, metadata_of, source_line
 
 
 class Origins:
@@ -16,10 +16,18 @@ class Origins:
         self._parts: dict[Instruction, list[Instruction]] = {}
 
     def of(self, instr: Instruction) -> SourceLine | None:
-        """A fusion stands for many lines. The one to show is that of its part with the most arithmetic."""
+        """The user's own line, as every report shows it."""
+        return self._own(self.witness(instr))
+
+    def stack(self, instr: Instruction) -> list[SourceLine]:
+        """The call stack which that line is a frame of, innermost first."""
+        return call_stack(self._module, self.witness(instr))
+
+    def witness(self, instr: Instruction) -> Instruction:
+        """The instruction whose metadata speaks for this one: for a fusion, its part with the most arithmetic."""
         if not isinstance(instr.op, ops.Fusion):
-            return self._own(instr)
-        return next(filter(None, map(self._own, (*self._heaviest_first(instr), instr))), None)
+            return instr
+        return next(filter(self._own, self._heaviest_first(instr)), instr)
 
     def text(self, instr: Instruction) -> str | None:
         line = self.of(instr)

@@ -43,9 +43,10 @@ def _whole_file(module: Module, format: str) -> str | bytes:
 
 def _text(module: Module, format: str, options: Options) -> str:
     if format == "dot":
+        from hlo_tools.analysis.origins import Origins
         from hlo_tools.formats.dot import Drawing
 
-        return Drawing(module, open_fusions=True).text
+        return Drawing(module, Origins(module).of, open_fusions=True).text
     if format.endswith("pbtxt"):  # XLA writes an HloProto under both names
         from hlo_tools.formats import proto
 

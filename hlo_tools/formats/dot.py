@@ -15,7 +15,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.printer import instruction_text
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.sources import source_line
+from hlo_tools.ir.sources import SourceLine
 
 _LINE_WIDTH = 44
 _TOOLTIP_WIDTH = 400
@@ -47,9 +47,16 @@ class Drawing:
     """
 
     def __init__(
-        self, module: Module, *, around: Instruction | None = None, radius: int = 3, open_fusions: bool = False
+        self,
+        module: Module,
+        source_of: Callable[[Instruction], SourceLine | None],
+        *,
+        around: Instruction | None = None,
+        radius: int = 3,
+        open_fusions: bool = False,
     ) -> None:
         self._module, self._focus, self._open_fusions = module, around, open_fusions
+        self._source_of = source_of
         self._lines: list[str] = []
         self._edges: list[str] = []  # they come last: an edge inside a box would draw both its ends into the box
         self._numbers = itertools.count()
@@ -118,7 +125,7 @@ class Drawing:
         details = [*itertools.islice(_attributes(instr), _MOST_ATTRIBUTES)]
         inlined = (f"operand {i}: {_scalar(x)}" for i, x in enumerate(instr.operands) if self._is_inlined(x))
         details += itertools.islice(inlined, _MOST_ATTRIBUTES)
-        if source := source_line(self._module, _telling(instr)) or source_line(self._module, instr):
+        if source := self._source_of(instr):
             details.append(f"{source.file.rpartition('/')[2][-_LINE_WIDTH + 8 :]}:{source.line}")
         rows = [_bold(instr.name), _escaped(_operation(instr)), *map(_small, details)]
         fill, border = next(colours for is_kind, *colours in _COLOURS if is_kind(_telling(instr)))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from hlo_tools.ir.authorship import author_of
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.strings import unquote
 
@@ -45,12 +47,18 @@ def with_source(metadata: str, fallback: str) -> str:
 
 
 def origin_of(module: Module, instr: Instruction) -> Origin:
-    file, line, _ = source_line(module, instr) or (None, None, None)
+    file, line, _ = next(iter(call_stack(module, instr)), None) or (None, None, None)
     return Origin(metadata_of(instr).get("op_name"), file, line or None)
 
 
 def source_line(module: Module, instr: Instruction) -> SourceLine | None:
-    return next(iter(call_stack(module, instr)), None)
+    """The user's frame in the instruction's own metadata. `analysis.origins` also answers for fusions and copies."""
+    return user_frame(call_stack(module, instr))
+
+
+def user_frame(stack: Iterable[SourceLine]) -> SourceLine | None:
+    """The innermost frame of the user's own code. JAX keeps only ten frames, so it may be a library's after all."""
+    return min(stack, key=lambda frame: author_of(frame.file), default=None)
 
 
 def call_stack(module: Module, instr: Instruction) -> list[SourceLine]:

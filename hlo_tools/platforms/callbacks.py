@@ -9,12 +9,11 @@ from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import TOKEN, Shape, TupleShape
-from hlo_tools.ir.sources import SourceLine, call_stack
+from hlo_tools.ir.sources import source_line
 from hlo_tools.ir.strings import quote
 from hlo_tools.runtime.host.callbacks import is_callback
 
 _LISTED = 3
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 
 
 def settle_callbacks(module: Module) -> None:
@@ -27,7 +26,7 @@ def settle_callbacks(module: Module) -> None:
     needed = with_needed_arrays(module.entry, lambda instr: not is_callback(instr))
     skipped = []
     for instr in filter(is_callback, instructions_under([module.entry])):
-        line = users_line(module, instr)
+        line = source_line(module, instr)
         if instr not in needed:
             skipped.append(str(line or f"%{instr.name}"))
             _skip(instr)
@@ -36,13 +35,6 @@ def settle_callbacks(module: Module) -> None:
     if skipped:
         module.remarks += (_remark(list(dict.fromkeys(skipped))),)
         module.name_uniquely()
-
-
-def users_line(module: Module, instr: Instruction) -> SourceLine | None:
-    """The innermost one outside installed libraries, or failing that, the innermost."""
-    stack = call_stack(module, instr)
-    own = [line for line in stack if not any(folder in line.file for folder in _LIBRARY_FOLDERS)]
-    return next(iter(own or stack), None)
 
 
 def _skip(instr: Instruction) -> None:

@@ -22,9 +22,9 @@ from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.printer import header_text
 from hlo_tools.ir.shapes import Shape
+from hlo_tools.ir.sources import source_line
 from hlo_tools.options import Options
 from hlo_tools.passes.foreign_partitioners import FOREIGN_PARTITIONERS
-from hlo_tools.platforms.callbacks import users_line
 from hlo_tools.runtime.cpu.linker import NativeCode
 from hlo_tools.runtime.cpu.serialization import program_bytes, read_program
 from hlo_tools.runtime.host.callbacks import is_callback
@@ -94,7 +94,7 @@ def _content(module: Module) -> Iterator[bytes]:
             edges = [list(map(number, others)) for others in (x.operands, x.control_predecessors, x.op.callees)]
             rows += x.name, x.op, spelled(x.shape), edges, x.sharding, x.frontend_attributes, x.backend_config, x.extras
             if is_callback(x):  # its source line is part of a remark or an error
-                rows.append(users_line(module, x))
+                rows.append(source_line(module, x))
             for value in vars(x.op).values():
                 yield from _hidden(value)
         yield ascii(rows).encode()

@@ -9,6 +9,7 @@ from typing import Any
 from hlo_tools.debug.bisection.findings import Blame, CompilationStep, Divergence, Finding
 from hlo_tools.debug.reduction.reproducer import Reproducer
 from hlo_tools.ir.shapes import braces
+from hlo_tools.ir.sources import user_frame
 from hlo_tools.report.literals import number_text
 from hlo_tools.report.terminal import printable
 
@@ -40,7 +41,7 @@ def finding_json(finding: Finding, reproducer: Reproducer | None) -> dict[str, A
         "suspects": [suspect.label for suspect in finding.suspects],
         "instruction": divergence and divergence.instr.name,
         "iterations": list(divergence.iterations) if divergence else [],
-        "source": str(stack[0]) if stack else None,
+        "source": str(user_frame(stack)) if stack else None,
         "stack": [frame._asdict() for frame in stack],
         "reproducer": reproducer and str(reproducer.module),
         "arguments": reproducer and str(reproducer.arguments),
@@ -103,8 +104,10 @@ def _divergence_rows(divergence: Divergence) -> Iterator[tuple[str, str]]:
     yield "instruction", text if len(text) <= _LONGEST_INSTRUCTION else f"%{instr.name} = {instr.op.opcode}(...)"
     if divergence.iterations:
         yield "iteration", ", ".join(map(str, divergence.iterations))
+    own = divergence.stack.index(line) if (line := user_frame(divergence.stack)) else 0
     for depth, frame in enumerate(divergence.stack):
-        yield "called from" if depth else "source", f"{frame} in {frame.function}" if frame.function else str(frame)
+        role = "in library" if depth < own else "called from" if depth > own else "source"
+        yield role, f"{frame} in {frame.function}" if frame.function else str(frame)
 
 
 def _skipped_rows(finding: Finding) -> Iterator[tuple[str, str]]:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from hlo_tools.analysis.origins import Origins
 from hlo_tools.debug.nans.findings import NanFinding, NanOrigin, ValueRange
 from hlo_tools.ir import ops
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import braces
-from hlo_tools.ir.sources import SourceLine, source_line
+from hlo_tools.ir.sources import SourceLine
 from hlo_tools.report.literals import number_json, number_text
 
 _SHOWN = 5
@@ -76,7 +77,7 @@ def _operand_names(origin: NanOrigin) -> list[str]:
 def _source(module: Module, origin: NanOrigin) -> SourceLine | None:
     """The instruction's own line, or else that of the nearest caller which has one."""
     around = (origin.instr, *(frame.caller for frame in reversed(origin.frames)))
-    return next(filter(None, (source_line(module, instr) for instr in around)), None)
+    return next(filter(None, map(Origins(module).of, around)), None)
 
 
 def _range_text(span: ValueRange) -> str:

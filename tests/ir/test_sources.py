@@ -1,5 +1,7 @@
+import pytest
+
 import hlo_tools
-from hlo_tools.ir.sources import SourceLine, call_stack, metadata_of, source_line
+from hlo_tools.ir.sources import SourceLine, call_stack, metadata_of, source_line, user_frame
 
 MODULE = """HloModule m
 FileNames 1 "model.py"
@@ -27,3 +29,33 @@ def test_the_public_origin():
     new, old, lost = map(module.origin, module.entry)
     assert (new.op_name, new.file, new.line) == ('a "b" source_line=1', "model.py", 3)
     assert (old, lost) == ((None, "old.py", 7), (None, None, None))
+
+
+@pytest.mark.parametrize(
+    "library",
+    [
+        "/usr/local/lib/python3.12/dist-packages/flax/linen/linear.py",
+        "/home/a/project/.venv/lib/python3.11/site-packages/anything/layers.py",
+        "C:\\Users\\a\\venv\\Lib\\site-packages\\optax\\_src\\update.py",
+        "C:\\Python312\\Lib\\functools.py",
+        "<site-packages>/absl/app.py",
+        "flax/linen/linear.py",
+        "numpy/_core/fromnumeric.py",
+        "/home/a/checkouts/flax/flax/nnx/nn/linear.py",
+        "/opt/optax/optax/losses/_classification.py",
+        "/usr/lib/python3.11/contextlib.py",
+        "<frozen runpy>",
+        "<string>",
+    ],
+)
+def test_the_users_frame_is_the_innermost_outside_libraries(library):
+    owns = ["train.py", "/home/a/flax/examples/mnist/train.py", "/a/jax/train.py", "/a/model/_src/x.py", "<stdin>"]
+    for own in [*owns, "/tmp/ipykernel_7/123.py", "/home/a/python3.11/train.py", "/a/python/lib/model.py"]:
+        stack = [SourceLine(file, line) for line, file in enumerate([library, own, library, "main.py"])]
+        assert user_frame(stack) == stack[1]
+
+
+def test_a_stack_without_the_users_code_gives_its_most_telling_frame():
+    files = ["/lib/python3.11/functools.py", "keras/src/backend/jax/numpy.py", "keras/src/layers/dense.py", "<string>"]
+    stack = [SourceLine(file, 1) for file in files]
+    assert [user_frame(stack[:n]) for n in range(5)] == [None, *stack]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable
 
+from hlo_tools.analysis.origins import Origins
 from hlo_tools.debug.bisection.findings import Divergence
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction, post_order
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.sources import call_stack
 
 _COMPUTE_NOTHING = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement)
 
@@ -21,7 +21,7 @@ def first_wrong_instruction(case: Case, fails: Callable[[Case], bool]) -> Diverg
     module, live = case.module, _live(case.module)
     order = [x for x in live if not isinstance(x.op, _COMPUTE_NOTHING)] or [module.entry.root]
     position = bisect.bisect_left(order[:-1], True, key=lambda last: fails(_prefix(case, live.index(last))))
-    return Divergence(order[position], call_stack(module, order[position]))
+    return Divergence(order[position], Origins(module).stack(order[position]))
 
 
 def _live(module: Module) -> list[Instruction]:

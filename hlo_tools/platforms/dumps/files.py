@@ -56,10 +56,11 @@ class Dump:
         if self.takes_text:
             self.write_text(f"{label}.txt", styled_text(module, self.options))
         if self.takes_binary and self.options.xla_dump_hlo_as_dot:
+            from hlo_tools.analysis.origins import Origins
             from hlo_tools.formats.dot import Drawing
 
             module.name_uniquely()
-            self.write_text(f"{label}.dot", Drawing(module, open_fusions=True).text)
+            self.write_text(f"{label}.dot", Drawing(module, Origins(module).of, open_fusions=True).text)
         if self.takes_binary and self.options.xla_dump_hlo_as_proto:
             from hlo_tools.formats.proto import module_bytes
 

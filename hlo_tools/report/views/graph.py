@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+from hlo_tools.analysis.origins import Origins
 from hlo_tools.errors import HloError
 from hlo_tools.formats.dot import Drawing
 
@@ -21,6 +22,7 @@ _PNG = {"dpi": "110", "size": "100,100"}  # the size is a limit, in inches
 def graph_view(request: Request) -> str | bytes:
     drawing = Drawing(
         request.module,
+        Origins(request.module).of,
         around=request.find(request.instruction) if request.instruction else None,
         radius=request.flags["radius"],
         open_fusions=request.flags["fusions"] == "open",
