@@ -175,7 +175,7 @@ def debug_options(function: _Function) -> _Function:
         click.option(
             "--arch",
             metavar="X.Y",
-            help="For cuda and cuda-sim: the GPU's compute capability, such as 9.0 or sm_90.",
+            help="For cuda, cuda-sim and xla:gpu: the GPU's compute capability, such as 9.0 or sm_90.",
             **as_option,
         ),
         click.option(

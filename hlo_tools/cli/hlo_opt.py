@@ -55,7 +55,7 @@ _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
     "platform_name",
     default="transforms",
     metavar="NAME",
-    help="Whose pipeline to run: cpu, cuda (or gpu), xla, or transforms (the default), which has none.",
+    help="Whose pipeline to run: cpu, cuda (or gpu), xla, xla:gpu, or transforms (the default), which has none.",
 )
 @click.option("--stage", default="hlo", metavar="NAME", help="How far to compile. Default: hlo.")
 @output_file
@@ -247,4 +247,8 @@ def _code_text(module: Module, platform: Platform, stage: str, options: Options)
 
     for warning in fill_elided_constants(module):  # code cannot be made of unknown values
         streams.warn(warning)
-    return platform.stage(stage)(module, options)
+    said = len(module.remarks)
+    text = platform.stage(stage)(module, options)
+    for remark in module.remarks[said:]:
+        streams.warn(remark)
+    return text

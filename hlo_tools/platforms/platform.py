@@ -177,6 +177,10 @@ class Platform:
         """The options, completed from the hardware. Raises HloError if this machine cannot run the platform."""
         return options
 
+    def only_compiles(self, options: Options) -> bool:
+        """Whether the options describe a device to a foreign compiler, so that its output can be read but not run."""
+        return False
+
     def with_signature(self, module: Module, executable: Executable) -> Executable:
         """A platform whose pipeline changes the parameters or results of `module` hides that here."""
         return executable

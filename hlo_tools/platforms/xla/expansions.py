@@ -16,6 +16,7 @@ from hlo_tools.passes.library.expander import expansion_of
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.stablehlo.padding import pad_inside
 from hlo_tools.platforms.xla import probes
+from hlo_tools.platforms.xla.gpu_targets import Backend
 
 # Each expander, with the opcodes of which some jaxlib lacks some form. It comes before those for what it builds.
 _EXPANDERS = {
@@ -37,7 +38,7 @@ _EXPANDERS = {
 _SUSPECT_OPCODES = frozenset().union(*_EXPANDERS.values())
 
 
-def expand_what_is_lacking(module: Module, backend: str) -> list[str]:
+def expand_what_is_lacking(module: Module, backend: Backend) -> list[str]:
     """Edit the module, and give a remark that names what was expanded."""
     expanded: set[str] = set()
 

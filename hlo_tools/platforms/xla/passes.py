@@ -16,6 +16,7 @@ from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.platforms.isolation.remote import isolated
 from hlo_tools.platforms.platform import Platform
+from hlo_tools.platforms.xla.platform import XlaPlatform
 
 _STEP = re.compile(r"\.(?P<number>\d{4,})\.(?P<pipeline>[^.]*)\.after_(?P<name>.*)\.before_.*\.txt$")
 
@@ -33,14 +34,23 @@ class PassStep(NamedTuple):
 
 def pass_steps(platform: Platform, module: Module, options: Options, timeout: float | None = None) -> list[PassStep]:
     """Each step that changed the module, in order. If XLA gives up or crashes, they are those that it got through."""
+    with recorded_steps(options) as (dumping, steps), contextlib.suppress(PlatformCrash, UnsupportedError):
+        if isinstance(platform, XlaPlatform) and platform.only_compiles(options):
+            platform.compilation(platform.optimize(module, dumping), dumping, timeout)
+        else:
+            isolated(platform, timeout).build(module, dumping)
+    return steps
+
+
+@contextlib.contextmanager
+def recorded_steps(options: Options) -> Iterator[tuple[Options, list[PassStep]]]:
+    """The options for one compilation within the block, and a list that has its steps afterwards."""
+    steps: list[PassStep] = []
     with tempfile.TemporaryDirectory(prefix="hlo_tools-") as folder:
-        with contextlib.suppress(PlatformCrash, UnsupportedError):
-            isolated(platform, timeout).build(module, _dumping_to(folder, options))
-        steps: list[PassStep] = []
+        yield _dumping_to(folder, options), steps
         for step in _dumped_steps(Path(folder)):
             if not steps or step.text != steps[-1].text:
                 steps.append(step)
-    return steps
 
 
 def _dumping_to(folder: str, options: Options) -> Options:

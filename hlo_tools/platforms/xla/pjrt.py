@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import re
 import time
@@ -19,21 +20,33 @@ from jaxlib import _hlo, _jax, xla_client  # type: ignore[attr-defined, unused-i
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.formats.text.shardings import read_sharding
 from hlo_tools.ir.types import Array
+from hlo_tools.platforms.xla.gpu_targets import GPU_BACKENDS, Backend, GpuTarget
+from hlo_tools.platforms.xla.gpu_toolkit import DATA_DIR_FLAG
+from hlo_tools.platforms.xla.loading import MemoryStats
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.sharding.sharding import Sharding
 
 _UNKNOWN_FLAG = re.compile(r"No such compile option: '(\w+)'")
 _WRONG_TYPE = re.compile(r"While setting option (\w+)")
 _LONGEST_MESSAGE = 1000  # XLA's may quote the whole module
+# Autotuning needs a device. A custom call with no handler in this process becomes a no-op after the last pass.
+_WITHOUT_DEVICE = {"xla_gpu_autotune_level": "0", "xla_gpu_mock_custom_calls": "true"}
+
+
+class NoDevice(HloError):
+    """JAX cannot start the backend."""
 
 
 class PjrtExecutable:
-    """An HloModuleProto compiled for the first devices of a backend. Tuples are flattened both ways."""
+    """An HloModuleProto compiled for the first devices of a backend. Tuples are flattened both ways.
+
+    For a GpuTarget it cannot run, and the process must not have started JAX.
+    """
 
     def __init__(
         self,
         proto: bytes,
-        backend: str,
+        backend: Backend,
         flags: Mapping[str, str],
         grid: Grid,
         shardy: bool,
@@ -42,6 +55,9 @@ class PjrtExecutable:
         self._callbacks = list(callbacks)
         self._devices, self._grid, self._shardy = _devices(backend, grid.size), grid, shardy
         self.ignored_flags: list[str] = []
+        self._only_compiles = isinstance(backend, GpuTarget)
+        if isinstance(backend, GpuTarget):
+            flags = {**flags, **_WITHOUT_DEVICE, DATA_DIR_FLAG: backend.toolkit}
         if b"lapack_" in proto:
             from jaxlib.cpu import _lapack
 
@@ -59,6 +75,8 @@ class PjrtExecutable:
             options = self._options()
             options.env_option_overrides = [(name, values[0]) for name, values in readings.items()]
             try:
+                if self._only_compiles:
+                    return client.compile(_parsed(code), devices, options)
                 if self._callbacks:  # jaxlib takes them only beside a parsed module
                     return client.compile_and_load(_parsed(code), devices, options, self._callbacks)
                 return client.compile_and_load(code, devices, options)
@@ -90,12 +108,12 @@ class PjrtExecutable:
         )
         return arguments, results
 
-    @property
-    def temp_bytes(self) -> int:
+    def memory(self) -> MemoryStats | None:
         try:
-            return int(self._loaded.get_compiled_memory_stats().temp_size_in_bytes)
+            stats = self._loaded.get_compiled_memory_stats()
         except jax.errors.JaxRuntimeError:  # a plugin need not count
-            return 0
+            return None
+        return MemoryStats(*(getattr(stats, f"{x}_size_in_bytes") for x in ("argument", "output", "alias", "temp")))
 
     def optimized_text(self) -> str:
         options = _hlo.HloPrintOptions()
@@ -144,18 +162,59 @@ class PjrtExecutable:
 
 
 @cache
-def _devices(backend: str, count: int) -> tuple[Any, ...]:
+def _devices(backend: Backend, count: int) -> tuple[Any, ...]:
+    if isinstance(backend, GpuTarget):
+        return _described_devices(backend, count)
     if backend == "cpu" and count > 1:  # JAX's own client has a number of devices that is fixed at its start
         client: Any = xla_client.make_cpu_client(num_devices=count)
         return tuple(client.local_devices())
     try:
-        devices = jax.local_devices(backend=backend)
+        with _plugin_failures() as failures:
+            devices = jax.local_devices(backend=backend)
     except RuntimeError as error:
-        hint = "xla:NAME runs on a backend of the installed JAX, such as cpu, gpu or tpu"
-        raise HloError(f"JAX has no {backend!r} device: {error}", hint=hint) from None
+        reason, hint = str(error), "xla:NAME runs on a backend of the installed JAX, such as cpu, gpu or tpu"
+        if backend in GPU_BACKENDS:
+            reason = "; ".join(failures) or reason
+            hint = "with no GPU, hlo-opt, hlo-dump and hlo-bisect can compile for one: give --arch, such as --arch=9.0"
+        raise NoDevice(f"JAX has no {backend!r} device: {reason}", hint=hint) from None
     if len(devices) < count:
         raise HloError(f"the module is for {count} devices, but JAX has {len(devices)} of {backend!r}")
     return tuple(devices[:count])
+
+
+def _described_devices(target: GpuTarget, count: int) -> tuple[Any, ...]:
+    from jax.experimental import topologies
+
+    config: Any = jax.config
+    config.update("jax_platforms", "cpu")  # or the plugin would look for a driver, and give up
+    describe: Any = topologies.get_topology_desc
+    try:
+        with _plugin_failures() as failures:
+            return tuple(describe("", "cuda", target_config=target.config, topology=f"1x1x{count}").devices)
+    except (RuntimeError, ValueError) as error:
+        if failures or "target_config" not in str(error):
+            hint = f"its packages must go with jax {jax.__version__}: pip install --upgrade 'hlo_tools[xla-gpu]'"
+            raise HloError(f"JAX's CUDA plugin does not work: {'; '.join(failures) or error}", hint=hint) from None
+        hint = "a field that this version of XLA lacks is an error"
+        raise HloError(f"{target.origin}: XLA cannot read it as a GpuTargetConfigProto", hint=hint) from None
+
+
+@contextlib.contextmanager
+def _plugin_failures() -> Iterator[list[str]]:
+    """JAX logs a traceback for each plugin that cannot start, as CUDA's with no GPU. This takes their messages."""
+    failures: list[str] = []
+
+    def passes(record: logging.LogRecord) -> bool:
+        if record.exc_info:
+            failures.append(str(record.exc_info[1]).partition("\n")[0])
+        return not record.exc_info and "falling back to cpu" not in record.getMessage().lower()
+
+    logger = logging.getLogger("jax._src.xla_bridge")
+    logger.addFilter(passes)
+    try:
+        yield failures
+    finally:
+        logger.removeFilter(passes)
 
 
 def _parsed(code: bytes) -> Any:

@@ -1,55 +1,58 @@
-"""The xla platform: its executable, and the flags that it passes on."""
+"""The xla platform, on each of JAX's backends, and its executable."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 
-from hlo_tools.analysis.devices import grid_of, is_partitioned
-from hlo_tools.errors import UnsupportedError
+from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.formats.jax_version import require_jax
+from hlo_tools.ir import ops
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.passes.expand.dynamic.boundary import pad_arguments, trim_results
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.platform import Platform
-from hlo_tools.platforms.xla.callbacks import Callbacks
-from hlo_tools.platforms.xla.devices import Shards, as_replicas, leave_to_shardy, splits_signature
-from hlo_tools.platforms.xla.preparation import prepare
+from hlo_tools.platforms.xla.compilation import Compilation, compile_module, dumped_listing
+from hlo_tools.platforms.xla.devices import Shards
+from hlo_tools.platforms.xla.gpu_targets import GPU_BACKENDS, Backend, describes_gpu, target_of
+from hlo_tools.platforms.xla.loading import load
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.runtime.distributed.transport import Transport
 from hlo_tools.runtime.feeds import Feeds
 
 # XLA has expanders of its own for the first three. Some jaxlibs have kernels for the others, which a probe finds out.
 _OWN_CALLS = ("Eigh", "Qr", "ProductOfElementaryHouseholderReflectors", "cpu_digamma_ffi", "cpu_lgamma_ffi")
-_SERVED_HERE = ("xla_dump_hlo_snapshots", "xla_dump_hlo_unoptimized_snapshots")  # alike for every platform
+_CUDA_CALLS = ("cu_", "cublas_", "cuhybrid_", "cusolver_", "cusparse_")  # how the names of JAX's handlers start
+# The stages that are files of XLA:GPU's dump, by how their names end.
+_GPU_LISTINGS = {
+    "buffer-assignment": "-buffer-assignment.txt",
+    "llvm-before-optimizations": ".ir-no-opt.ll",
+    "llvm": ".ir-with-opt.ll",
+    "llvm-after-optimizations": ".ir-with-opt.ll",
+    "ptx": ".ptx",
+}
 
 
 class XlaExecutable(Executable):
     def __init__(self, backend: str, module: Module, options: Options) -> None:
         super().__init__(module)
         require_jax("the xla platform")
-        from hlo_tools.platforms.xla import expansions, pjrt
+        from hlo_tools.platforms.xla.pjrt import NoDevice
 
         self._parameters, self._results = [leaf for _, leaf in self._leaves], module.entry.root.shape.arrays()
-        grid = grid_of(module)
-        if grid.partitions > 1 and is_partitioned(module, options):
-            grid = as_replicas(module, grid)
-        if min(grid) > 1 and splits_signature(module, grid.partitions):  # jaxlib would abort the process
-            raise UnsupportedError(
-                f"{module.name} has {grid.replicas} replicas with split arguments or results, which jaxlib cannot load",
-                hint="partition it first, with hlo-opt --passes=sharding-propagation,spmd-partitioning",
-            )
-        remarks = [*prepare(module), *expansions.expand_what_is_lacking(module, backend)]
-        shardy = grid.partitions > 1 and leave_to_shardy(module)
-        self._callbacks = Callbacks(module, backend)
-        # Not as text: XLA prints the constant -0.0 as `-0`, as we do, but reads that as +0.0.
-        proto = module.to_proto_bytes()
-        self.loaded = pjrt.PjrtExecutable(proto, backend, flags_of(options), grid, shardy, self._callbacks.functions)
+        try:  # a GPU that is there runs the module in any case, since `arch` may be meant for another platform
+            self.loaded, grid, self._callbacks, self.remarks = load(backend, module, options)
+        except NoDevice as error:
+            if not describes_gpu(backend, options):
+                raise HloError(error.message, hint=error.hint) from None
+            message = f"xla:{backend} can compile for a described GPU, but to run it needs a real one: {error.message}"
+            raise HloError(message, hint="hlo-bisect, with the same flags, interprets what XLA makes") from None
         self._shards = Shards(module, grid, *self.loaded.shardings())
-        self.remarks = (*remarks, *(f"XLA has no compile option {name}" for name in self.loaded.ignored_flags))
-        self.temp_bytes = self.loaded.temp_bytes
+        self.temp_bytes = memory.temp_bytes if (memory := self.loaded.memory()) else 0
 
     def _execute(self, args: list[Array], donate: bool, feeds: Feeds | None) -> list[Array]:
         return self._run([args])[0]
@@ -75,33 +78,47 @@ class XlaExecutable(Executable):
         return self.loaded.timer(self._for_devices(replicas))
 
 
-@cache
-def platform_for(backend: str) -> Platform:
+@dataclass(frozen=True)
+class XlaPlatform(Platform):
     """XLA on one of JAX's backends. Its passes are its own, so our pipeline is empty."""
+
+    backend: str = "cpu"
+
+    def only_compiles(self, options: Options) -> bool:
+        return describes_gpu(self.backend, options)
+
+    def compilation(self, module: Module, options: Options, timeout: float | None = None) -> Compilation:
+        """Of the output of `optimize`."""
+        return compile_module(_backend_for(self.backend, options), self.name, module, options, timeout)
+
+    def _for_library_calls(self, module: Module, options: Options) -> Platform:
+        """What JAX lowered for CUDA goes to a described GPU as it is. No handler is needed where nothing runs."""
+        platform = self
+        if self.only_compiles(options):
+            targets = {x.op.custom_call_target for x in module.instructions() if isinstance(x.op, ops.CustomCall)}
+            kept = sorted(target for target in targets if target.startswith(_CUDA_CALLS) and target.isidentifier())
+            platform = dataclasses.replace(self, own_calls=(*self.own_calls, *kept))
+        return Platform._for_library_calls(platform, module, options)
+
+
+@cache
+def platform_for(backend: str) -> XlaPlatform:
     name = "xla" if backend == "cpu" else f"xla:{backend}"
-    stages = {"hlo": partial(_optimized, backend)}
-    return Platform(name, partial(XlaExecutable, backend), stages=stages, foreign=True, own_calls=_OWN_CALLS)
+    listings = {"hlo": "", **(_GPU_LISTINGS if backend in GPU_BACKENDS else {})}
+    stages = {stage: partial(_stage_text, backend, suffix) for stage, suffix in listings.items()}
+    compile = partial(XlaExecutable, backend)
+    return XlaPlatform(name, compile, stages=stages, foreign=True, own_calls=_OWN_CALLS, backend=backend)
 
 
-def flags_of(options: Options) -> dict[str, str]:
-    """The flags for XLA, with their values as a command line spells them."""
-    ours = {name: value for name, value in options.changed().items() if name.startswith("xla_")}
-    if options.dumps:  # XLA's default is to elide them
-        ours["xla_dump_large_constants"] = options.xla_dump_large_constants
-    spelled = {name: ",".join(value) if isinstance(value, tuple) else str(value) for name, value in ours.items()}
-    return {name: value for name, value in (dict(options.others) | spelled).items() if name not in _SERVED_HERE}
+def _backend_for(backend: str, options: Options) -> Backend:
+    return target_of(options) if describes_gpu(backend, options) else backend
 
 
-def _optimized(backend: str, module: Module, options: Options) -> str:
-    from hlo_tools.platforms.isolation.child import shared_child
-
-    return shared_child(platform_for(backend).name).call(_optimized_here, backend, module.to_text(), options)
-
-
-def _optimized_here(backend: str, text: str, options: Options) -> str:
-    from hlo_tools.formats.text import parse_module
-
-    return XlaExecutable(backend, parse_module(text, "<module>"), options).loaded.optimized_text()
+def _stage_text(backend: str, suffix: str, module: Module, options: Options) -> str:
+    arguments = _backend_for(backend, options), platform_for(backend).name, module, options
+    made = dumped_listing(*arguments, suffix) if suffix else compile_module(*arguments)
+    module.remarks = (*module.remarks, *made.remarks)
+    return made.text
 
 
 PLATFORM = platform_for("cpu")

@@ -16,6 +16,7 @@ from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.passes.inlining import drop_unused_computations
 from hlo_tools.platforms.xla import pjrt
+from hlo_tools.platforms.xla.gpu_targets import Backend, GpuTarget
 from hlo_tools.runtime.distributed.devices import Grid
 
 _NO_DUMPS = {"xla_dump_hlo_module_re": "^$"}  # whatever XLA_FLAGS says
@@ -35,18 +36,18 @@ add { x = f32[] parameter(0)  y = f32[] parameter(1)  ROOT z = f32[] add(x, y) }
 """
 
 
-def lacks(backend: str, instr: Instruction) -> bool:
+def lacks(backend: Backend, instr: Instruction) -> bool:
     """Each answer is kept for the life of the process."""
     if crashes(backend, instr):
         return True
     if isinstance(instr.op, ops.Compare):
-        return not _keeps_weak_order(backend)
+        return not _keeps_weak_order("cpu" if isinstance(backend, GpuTarget) else backend)  # this probe has to run
     if type(instr.op) in _EXAMPLES:
         return not _compiles_example(backend, _EXAMPLES[type(instr.op)])
     return not _compiles_alone(backend, instr.op, _small_shapes(instr))
 
 
-def crashes(backend: str, instr: Instruction) -> bool:
+def crashes(backend: Backend, instr: Instruction) -> bool:
     """Whether it is a form that no jaxlib is known to have, and on which some end the process. It is never probed."""
     match instr.op:
         case ops.Asinh() | ops.Acosh() | ops.Atanh() | ops.BitcastConvert():
@@ -68,19 +69,19 @@ def _small_shapes(instr: Instruction) -> tuple[ArrayShape, ...]:
 
 
 @cache
-def _compiles_alone(backend: str, op: Op, shapes: tuple[ArrayShape, ...]) -> bool:
+def _compiles_alone(backend: Backend, op: Op, shapes: tuple[ArrayShape, ...]) -> bool:
     b = Builder(Computation("main"))
     root = b.emit(op, *map(b.parameter, shapes[1:]), shape=shapes[0])
     return _compiled(backend, Module("probe", b.finish(root))) is not None
 
 
 @cache
-def _compiles_example(backend: str, example: str) -> bool:
+def _compiles_example(backend: Backend, example: str) -> bool:
     return _compiled(backend, _module_of(example)) is not None
 
 
 @cache
-def _keeps_weak_order(backend: str) -> bool:
+def _keeps_weak_order(backend: Backend) -> bool:
     """A jaxlib that does not know the field skips it, and compares in the partial order, where no NaN is equal."""
     program = _compiled(backend, _module_of("ROOT y = pred[2] compare(x, x), direction=EQ, order=WEAK"))
     return program is not None and bool(program.run([[np.full(2, np.nan, np.float32)]])[0][0].all())
@@ -90,7 +91,7 @@ def _module_of(example: str) -> Module:
     return parse_module(f"HloModule probe {_CALLEES} ENTRY main {{ x = f32[2] parameter(0)  {example} }}", "<probe>")
 
 
-def _compiled(backend: str, module: Module) -> pjrt.PjrtExecutable | None:
+def _compiled(backend: Backend, module: Module) -> pjrt.PjrtExecutable | None:
     drop_unused_computations(module)
     module.name_uniquely()
     try:
