@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,13 +11,29 @@ import click
 import hlo_tools
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status, command
-from hlo_tools.cli.flags import input_format, json_report, output_file, selection, selection_flags, switch, top_rows
+from hlo_tools.cli.flags import (
+    AMOUNT,
+    array_files,
+    debug_options,
+    input_format,
+    json_report,
+    output_file,
+    selection,
+    selection_flags,
+    switch,
+    time_limit,
+    top_rows,
+)
 from hlo_tools.errors import HloError
+from hlo_tools.options import Options
 
 if TYPE_CHECKING:
-    from hlo_tools.ir.module import Module
+    from rich.console import RenderableType
+
+    from hlo_tools.formats.loaded import Loaded
 
 _ROWS = 50
+_FOR_RUNS = ("inputs", "abs_error_bound", "rel_error_bound", "accept_rounding")
 _FORMS = ("hlo_text", "hlo_proto", "hlo_module_proto", "hlo_snapshot")
 
 
@@ -26,11 +43,22 @@ def _module_flag(which: str) -> Callable[[Callable[..., Status]], Callable[..., 
     return click.option(*names, which, hidden=True)
 
 
-@command("hlo-diff", example="hlo-diff before.hlo after.hlo\nhlo-opt --passes=algsimp model.hlo | hlo-diff model.hlo -")
+@command(
+    "hlo-diff",
+    example="hlo-diff before.hlo after.hlo\nhlo-opt --passes=algsimp model.hlo | hlo-diff model.hlo -\n"
+    "hlo-diff --run before.hlo after.hlo --inputs=batch.npz",
+)
 @click.argument("files", nargs=-1, metavar="FIRST SECOND")
 @_module_flag("first")
 @_module_flag("second")
 @switch("--ignore_shape", help="Shapes and layouts do not count.")
+@switch("--run", help="Compare values: run both on the same arguments, and find where the second departs.")
+@array_files("--inputs", "For --run, real arguments: one .npz, or one .npy for each array.")
+@click.option("--abs_error_bound", type=AMOUNT, metavar="X", help="For --run. Default: as for run-hlo-module.")
+@click.option("--rel_error_bound", type=AMOUNT, metavar="X", help="Likewise.")
+@switch("--accept_rounding", help="For --run: a difference past the bounds passes if rounding explains it.")
+@time_limit("each run", 300)
+@click.option("--module", metavar="TEXT", help="In folders, only the modules with this in their number or name.")
 @top_rows(f"{_ROWS}")
 @json_report("Print the report as JSON, with every entry.")
 @output_file
@@ -39,41 +67,89 @@ def _module_flag(which: str) -> Callable[[Callable[..., Status]], Callable[..., 
 @switch("--precompute_instruction_dependencies", help="XLA's, and of no effect here.", hidden=True)
 @selection_flags
 @input_format
-def main(files: tuple[str, ...], top: int | None, output: str, **flags: Any) -> Status:
-    """Compare two modules by structure, ignoring names, order and metadata.
+@debug_options
+def main(files: tuple[str, ...], top: int | None, output: str, options: Options, **flags: Any) -> Status:
+    """Compare two modules by structure, ignoring names, order and metadata; or with --run, by their values.
 
-    XLA's --first_hlo_text, --second_hlo_proto and so on name the two as well, in any format.
+    Two dump folders are compared module by module. XLA's --first_hlo_text, --second_hlo_proto and so on name the two
+    as well, in any format.
 
     Exit status: 0 they are the same; 1 they differ; 2 bad usage or input; 3 the bug is ours.
     """
-    from hlo_tools.report.diff import diff_data, diff_page, diff_tables
+    from hlo_tools.cli.comparisons import Comparisons
+    from hlo_tools.debug.differential.compare import Bounds
+    from hlo_tools.report.diff import diff_page
 
     paths = [*filter(None, [flags["first"], *files, flags["second"]])]
-    if len(paths) != 2:
-        raise click.UsageError(f"give two modules, not {len(paths)}")
-    if paths == [streams.STANDARD] * 2:
-        raise click.UsageError("only one module can come from standard input")
-    outputs = [output, flags["text_output"], flags["html_output"]]
-    if flags["as_json"] and output == streams.STANDARD and outputs.count(output) > 1:
-        raise click.UsageError("only one of --json and an output file named - can have stdout")
-    streams.refuse_overwriting(outputs, paths)
-    data = diff_data(_load(paths[0]), _load(paths[1]), ignore_shape=flags["ignore_shape"])
+    are_folders = _check_usage(paths, output, flags)
+    bounds = Bounds(flags["abs_error_bound"], flags["rel_error_bound"])
+    comparisons = Comparisons(
+        options,
+        flags["run"],
+        flags["ignore_shape"],
+        flags["inputs"],
+        bounds,
+        flags["accept_rounding"],
+        flags["timeout"],
+    )
+    if are_folders:
+        data = comparisons.of_folders(paths[0], paths[1], flags["module"] or "")
+    else:
+        data = comparisons.of_modules(*(_load(path, flags["inputs"]) for path in paths))
     if flags["text_output"]:
-        streams.write_tables(diff_tables(data), flags["text_output"])
+        streams.write_tables(_tables(data, None), flags["text_output"])
     if flags["html_output"]:
         streams.write(diff_page(data), flags["html_output"])
     if flags["as_json"]:
         streams.write_json(data, output)
     else:
-        streams.write_tables(diff_tables(data, _ROWS if top is None else top or None), output)
+        streams.write_tables(_tables(data, _ROWS if top is None else top or None), output)
+    if are_folders and not data["same"] and not _folders_differ(data):
+        raise HloError("some modules could not be compared, so a difference is not ruled out")
     return Status.FINE if data["same"] else Status.DIFFERENT
 
 
-def _load(path: str) -> Module:
+def _check_usage(paths: list[str], output: str, flags: dict[str, Any]) -> bool:
+    """Whether the two are folders."""
+    if len(paths) != 2:
+        raise click.UsageError(f"give two modules or two dump folders, not {len(paths)}")
+    if paths == [streams.STANDARD] * 2:
+        raise click.UsageError("only one module can come from standard input")
+    outputs = [output, flags["text_output"], flags["html_output"]]
+    if flags["as_json"] and output == streams.STANDARD and outputs.count(output) > 1:
+        raise click.UsageError("only one of --json and an output file named - can have stdout")
+    are_folders, is_folder = (path != streams.STANDARD and os.path.isdir(path) for path in paths)
+    if are_folders != is_folder:
+        raise click.UsageError(f"{paths[is_folder]} is a folder, but {paths[are_folders]} is not")
+    refusals = dict.fromkeys(["ignore_shape", "html_output"], "does not go with --run") if flags["run"] else {}
+    refusals |= {} if flags["run"] else dict.fromkeys(_FOR_RUNS, "needs --run")
+    refusals |= {"html_output": "is not for folders"} if are_folders else {"module": "is for dump folders"}
+    for name, reason in refusals.items():
+        if flags[name]:
+            raise click.UsageError(f"--{name} {reason}")
+    streams.refuse_overwriting(outputs, [*paths, *flags["inputs"]])
+    return are_folders
+
+
+def _tables(data: dict[str, Any], top: int | None) -> Iterable[RenderableType]:
+    from hlo_tools.report.diff import diff_tables
+    from hlo_tools.report.folder_diff import folder_tables
+    from hlo_tools.report.run_diff import run_tables
+
+    if "pairs" in data:
+        return folder_tables(data, lambda pair: _tables(pair, top), top)
+    return run_tables(data) if "mismatches" in data else diff_tables(data, top)
+
+
+def _folders_differ(data: dict[str, Any]) -> bool:
+    return bool(data["only_in_first"] or data["only_in_second"]) or any(x["same"] is False for x in data["pairs"])
+
+
+def _load(path: str, inputs: tuple[str, ...]) -> Loaded:
     from hlo_tools import formats
 
-    held = formats.load_all(path, selection())
+    held = formats.load_all(path, selection(inputs))
     if len(held) != 1:
         raise HloError(f"{path} holds {len(held)} modules, and hlo-diff compares one with one")
     hlo_tools.verify(held[0].module)
-    return held[0].module
+    return held[0]

@@ -1,4 +1,6 @@
-"""Comparing two modules by structure.
+"""Comparing two modules.
 
-`hashes` computes structural hashes, `matching` pairs instructions by them, and `changes` lists what still differs.
+By structure: `hashes` computes structural hashes, `matching` pairs instructions by them, and `changes` lists what still
+differs. By value: `runs` compares results, `value_log` keeps `sketches` of all arrays, and `departure` finds the first
+new one. `folders` pairs the modules of two dumps.
 """

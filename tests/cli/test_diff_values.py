@@ -1,0 +1,179 @@
+"""`hlo-diff --run`, and `hlo-diff` on dump folders."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hlo_tools.debug.diff.sketches import SketchIndex, sketch_of
+
+CALLEES = """
+add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT s = add(a, b) }
+body {
+  state = (s32[], f32[200]) parameter(0)
+  i = get-tuple-element(state), index=0
+  x = get-tuple-element(state), index=1
+  one = s32[] constant(1)
+  next = add(i, one)
+  cap = s32[] constant(CAP)
+  held = minimum(i, cap)
+  step = f32[] convert(held)
+  steps = f32[200] broadcast(step), dimensions={}
+  moved = add(x, steps)
+  y = sine(moved)
+  ROOT out = tuple(next, y)
+}
+test {
+  state = (s32[], f32[200]) parameter(0)
+  i = get-tuple-element(state), index=0
+  n = s32[] constant(5)
+  ROOT more = compare(i, n), direction=LT
+}
+"""
+LINES = {
+    "c": "f32[] constant(0.5)",
+    "cs": "f32[200] broadcast(c), dimensions={}",
+    "twice": "add(x, x)",
+    "thrice": "add(twice, x)",
+    "scaled": "multiply(thrice, cs)",
+    "bent": "tanh(scaled)",
+    "start": "s32[] constant(0)",
+    "state": "tuple(start, bent)",
+    "loop": "while(state), condition=test, body=body",
+    "last": "get-tuple-element(loop), index=1",
+    "zero": "f32[] constant(0)",
+    "total": "reduce(last, zero), dimensions={0}, to_apply=add",
+    "out": "tuple(total, bent, scaled)",
+}
+REFACTORED = {"twice": "exponential(x)", "thrice": "log(twice)", "c": "f32[] constant(1.5)"}
+
+
+def module(path, cap=9, name="m", **changes):
+    """Line n of the entry comes from line n of a Python file of the same name."""
+    lines = [
+        f'{key} = {text}, metadata={{source_file="{Path(path).stem}.py" source_line={n}}}'
+        for n, (key, text) in enumerate((LINES | changes).items(), 1)
+    ]
+    Path(path).parent.mkdir(exist_ok=True)
+    entry = "\n".join(["ENTRY main {", "x = f32[200] parameter(0)", *lines, "}"])
+    Path(path).write_text(f"HloModule {name}\n{CALLEES.replace('CAP', str(cap))}{entry}")
+
+
+def difference(shell, flags="", status=1, **changes):
+    module("a.hlo")
+    module("b.hlo", **changes)
+    return json.loads(shell(f"hlo-diff --run a.hlo b.hlo --json {flags}", status=status).stdout)
+
+
+@pytest.mark.parametrize(
+    ("changes", "name", "line"),
+    [
+        ({"bent": "sine(scaled)"}, "bent", 6),
+        (REFACTORED | {"bent": "sine(scaled)"}, "bent", 6),
+        ({"c": "f32[] constant(0.6)"}, "scaled", 5),
+        ({"c": "f32[] constant(0.50003)"}, "scaled", 5),
+    ],
+    ids=["operation", "after a harmless rewrite", "constant", "within the default bounds"],
+)
+def test_the_first_new_value_that_matters_is_named_on_both_sides(shell, changes, name, line):
+    found = difference(shell, **changes)["first_difference"]
+    assert (found["instruction"], found["source"]) == (name, f"b.py:{line}")
+    assert found["counterpart"]["source"] == f"a.py:{line}"
+
+
+def test_a_value_in_a_loop_has_its_iteration_and_the_line_of_the_loop(shell):
+    found = difference(shell, cap=2)["first_difference"]
+    assert (found["instruction"], found["source"], found["callers"][0]["iteration"]) == ("moved", "b.py:9", 3)
+    assert found["operands"][0]["same_as"]["callers"][0]["iteration"] == 2
+    assert "in iteration 3 of %loop" in shell("hlo-diff --run a.hlo b.hlo", status=1).stdout
+
+
+def test_swapped_results_are_no_new_values(shell):
+    found = difference(shell, out="tuple(total, scaled, bent)")["first_difference"]
+    assert found["same_as"]["instruction"] == found["instruction"]
+
+
+def test_a_rewrite_that_only_rounds_differently_is_the_same(shell):
+    module("a.hlo", scaled="divide(thrice, cs)", c="f32[] constant(3)")
+    module("b.hlo", scaled="copy(x)")
+    data = json.loads(shell("hlo-diff --run a.hlo b.hlo --json").stdout)
+    assert (data["same"], data["rounding_explains"], data["first_difference"]) == (True, True, None)
+    strict = "hlo-diff --run a.hlo b.hlo --abs_error_bound=0 --rel_error_bound=0"
+    assert "Rounding explains it" in shell(strict, status=1).stdout
+    shell(f"{strict} --accept_rounding")
+
+
+def test_given_bounds_alone_decide(shell):
+    assert difference(shell, "--abs_error_bound=0.01", 0, c="f32[] constant(0.50003)")["same"]
+
+
+def test_real_arguments(shell):
+    np.save("x.npy", np.full(200, -1, np.float32))
+    assert difference(shell, "--inputs=x.npy", bent="abs(scaled)")["first_difference"]["values"][0] == 1.5
+
+
+def test_what_another_device_sends_is_blamed_there(shell):
+    for name, device in (("a", 7), ("b", 1)):
+        Path(f"{name}.hlo").write_text(f"""HloModule m, replica_count=2
+        add {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT s = add(a, b) }}
+        ENTRY main {{
+          x = f32[] parameter(0)  id = u32[] replica-id()  odd = u32[] constant({device})
+          is_odd = compare(id, odd), direction=EQ
+          extra = f32[] convert(is_odd)
+          y = add(x, extra)
+          ROOT all = all-reduce(y), replica_groups={{}}, to_apply=add
+        }}""")
+    data = json.loads(shell("hlo-diff --run a.hlo b.hlo --json", status=1).stdout)
+    assert data["first_difference"]["instruction"] == "is_odd"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--run a.hlo b.hlo", "result 0 is f32[] in the first, and f32[200] in the second"),
+        ("a.hlo a.hlo --inputs=x.npy", "--inputs needs --run"),
+        ("--run a.hlo a.hlo --html_output=x", "does not go with --run"),
+        ("a.hlo .", ". is a folder, but a.hlo is not"),
+        (". .", "holds no dumped module"),
+    ],
+)
+def test_refusals(shell, words, message):
+    module("a.hlo")
+    module("b.hlo", out="tuple(last, bent, scaled)")
+    assert message in shell(f"hlo-diff {words}", status=2).stderr
+
+
+def test_folders_pair_their_modules_whatever_the_numbers(shell):
+    def dump(folder, number, name, stage="before", **changes):
+        module(f"{folder}/module_{number:04}.{name}.{stage}_optimizations.txt", name=name, **changes)
+
+    dump("old", 0, "jit_f", bent="cosine(scaled)")
+    dump("old", 1, "jit_f")
+    dump("new", 2, "jit_f", bent="sine(scaled)")
+    dump("new", 4, "jit_f", bent="cosine(scaled)")
+    dump("new", 5, "jit_extra", cap=1)
+    for folder, changes in (("old", {}), ("new", {"thrice": "add(x, twice)"})):
+        dump(folder, 9, "jit_g", cap=3)
+        dump(folder, 9, "jit_g", "cpu_after", cap=3, **changes)
+    data = json.loads(shell("hlo-diff old new --json", status=1).stdout)
+    rows = [(x["first"][7:11], x["second"][7:11], x["same"], x["stage"][:5]) for x in data["pairs"]]
+    assert rows == [("0000", "0004", True, "befor"), ("0001", "0002", False, "befor"), ("0009", "0009", False, "after")]
+    assert (data["only_in_first"], data["only_in_second"]) == ([], ["module_0005.jit_extra"])
+    shell("hlo-diff --run old new --module=jit_g")
+    text = shell("hlo-diff --run old new", status=1).stdout
+    assert "2 pair(s) of modules agree, 1 differ" in text and "%bent = f32[200] sine" in text
+    Path("new/module_0009.jit_g.before_optimizations.txt").write_text("HloModule cut")
+    assert "could not be compared" in shell("hlo-diff old new --module=jit_g", status=2).stdout
+
+
+@pytest.mark.parametrize("size", [1, 50, 100_001])
+def test_a_sketch_forgives_rounding_and_sees_one_element(size):
+    rng = np.random.default_rng(size)
+    x = rng.normal(size=size).astype(np.float32) * np.float32(1e-20)
+    rounded, wrong, special = x * (1 + rng.uniform(-1e-6, 1e-6, size)).astype(np.float32), x.copy(), x.copy()
+    wrong[size // 2] += 1e-21
+    special[size // 2] = np.nan
+    index = SketchIndex(list(map(sketch_of, [wrong, rounded.reshape(1, -1), special, x[::-1] if size > 1 else -x])))
+    assert list(index.close_to(sketch_of(x), 1e-4)) == [1]
+    assert list(index.close_to(sketch_of(special), 1e-4)) == [2]
