@@ -154,7 +154,10 @@ def _shown(path: str, view: str, output: str, options: Options, flags: dict[str,
     for request in asked:
         for remark in getattr(request.origin, "remarks", ()):  # a dumped module is not read yet
             streams.warn(remark)
-    return [_VIEWS[view](request) for request in asked]
+    made = [_VIEWS[view](request) for request in asked]
+    for remark in (remark for request in asked for remark in request.remarks):
+        streams.warn(remark)
+    return made
 
 
 def _capture(folder: str, program: tuple[str, ...], snapshots: bool, each_pass: bool) -> Status:

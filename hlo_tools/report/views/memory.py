@@ -26,6 +26,7 @@ _CURVE_WIDTH, _CURVE_HEIGHT = 64, 4
 _LEVELS = " ▁▂▃▄▅▆▇█"
 _BASES = {
     "arena": "This is what the cpu platform allocates. Each thread has scratch memory as well.",
+    "xla": "The peak is what XLA allocates on each device. The curve and the lists are estimates from its schedule.",
     "schedule": "An estimate from the module's schedule. The device's allocator adds gaps between the arrays.",
     "order": "An estimate: the module has no schedule, so it is taken as listed, with no fusion or sharding.\n"
     "For a closer one, give the module after optimisation, or --platform=cpu.",
@@ -82,6 +83,8 @@ def _row(span: Span, origins: Origins) -> Row:
 
 def memory_view(request: Request) -> Report:
     data = memory_data(request.module, request.options, compiled_for=request.compiled_for)
+    if request.compiled_for and request.xla:
+        data |= request.xla.memory_figures(data["constant_bytes"])
     return request.report(data, _tables(data, request.top, request.compiled_for), "live", "sources", "padding")
 
 
@@ -91,6 +94,10 @@ def _tables(data: dict[str, Any], top: int, platform: str) -> Iterator[Renderabl
     padding = f"; {size_text(data['padding_bytes'])} of this is tile padding" if data["padding_bytes"] else ""
     place = " > ".join(f"%{name}" for name in data["peak_at"]) + f"  {source_text(data['peak_source'])}"
     yield heading(f"{data['name']}: peak {size_text(data['peak_bytes'])}", f"{sizes}{padding}\nat {place}")
+    if "device" in data:
+        from hlo_tools.report.views.xla import fit_verdict
+
+        yield from fit_verdict(data)
     if len(data["curve"]) > 1:
         yield _curve([point["bytes"] for point in data["curve"]])
     size = size_column("Size", "bytes")

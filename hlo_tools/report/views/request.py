@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hlo_tools.options import Options
     from hlo_tools.platforms.platform import Platform
     from hlo_tools.report.steps import PrintedStep, Recording
+    from hlo_tools.report.views.xla import CompiledByXla
 
 _ROWS = 10
 
@@ -37,6 +38,7 @@ class Request:
     output: str
     options: Options
     flags: Mapping[str, Any]  # the command's other flags, by name
+    remarks: list[str] = dataclasses.field(default_factory=list)  # warnings that came up while it was served
 
     @property
     def instruction(self) -> str | None:
@@ -54,10 +56,16 @@ class Request:
             return None
         from hlo_tools.platforms import registry
 
-        platform = registry.transforms([passes]) if passes else registry.find(str(name))
-        if platform.foreign:
-            raise HloError(f"the passes of {platform.name} are not ours to show", hint="use hlo-dump --capture")
-        return platform
+        return registry.transforms([passes]) if passes else registry.find(str(name))
+
+    @cached_property
+    def xla(self) -> CompiledByXla | None:
+        """If that pipeline is real XLA's."""
+        if not (self.platform and self.platform.foreign):
+            return None
+        from hlo_tools.report.views.xla import CompiledByXla
+
+        return CompiledByXla(self.platform, self._end(0), self.options, self.remarks.append)
 
     @cached_property
     def module(self) -> Module:
@@ -66,6 +74,8 @@ class Request:
 
         if step := self.flags.get("step"):
             module = formats.parse(find_step(self.steps(), step)[1].text)
+        elif self.xla:
+            module = self.xla.compilation.module()
         elif self.platform:
             return self.platform.optimize(self._end(0), self.options)
         else:
@@ -76,7 +86,7 @@ class Request:
     @property
     def module_with_collectives(self) -> Module:
         """A platform's pipeline turns collectives into calls of its runtime, so this stops after the partitioner."""
-        if self.platform and self.platform.compiles and not self.flags.get("step"):
+        if self.platform and self.platform.compiles and not self.xla and not self.flags.get("step"):
             return dataclasses.replace(self.platform, pipeline=()).optimize(self._end(0), self.options)
         return self.module
 
@@ -91,6 +101,8 @@ class Request:
         from hlo_tools.platforms import registry
         from hlo_tools.report.steps import record
 
+        if self.xla:
+            return self.xla.recording
         return record(self._end(0), self.platform or registry.find("cpu"), self.options)
 
     def steps(self) -> Iterator[PrintedStep]:
