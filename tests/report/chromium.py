@@ -13,6 +13,8 @@ _FLAGS = (
     "--disable-component-update --disable-sync --disable-dev-shm-usage --remote-debugging-pipe"
 )
 _PATIENCE = 120  # seconds
+_KEY_CODES = {"Tab": 9, "Enter": 13, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40, "/": 191}
+_SHIFT = 8
 
 
 def find_chromium():
@@ -28,10 +30,15 @@ class Tab:
         command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", program, *flags]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         self._unread, self._calls, self._session, self._events = b"", 0, {}, []
+        self._path = None
         target = self.call("Target.createTarget", url="about:blank")
         self._session = self.call("Target.attachToTarget", flatten=True, **target)
         for domain in ("Page", "Runtime", "Log", "Network"):
             self.call(f"{domain}.enable")
+        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
+        self.resize(width, height)
+
+    def resize(self, width, height):
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
 
     def call(self, method, **params):
@@ -61,7 +68,10 @@ class Tab:
         return self.events("Runtime.exceptionThrown") + logged
 
     def open(self, path, fragment=""):
-        for url in ("about:blank", path.as_uri() + fragment):  # or a change of fragment alone would load nothing
+        # A change of fragment alone would load nothing.
+        urls = ["about:blank"] * (path == self._path) + [path.as_uri() + fragment]
+        self._path = path
+        for url in urls:
             self._events.clear()
             self.call("Page.navigate", url=url)
             while not self.events("Page.loadEventFired"):
@@ -98,9 +108,49 @@ class Tab:
         self.call("Input.insertText", text=text)
         self.settle()
 
-    def press(self, key):
-        self.call("Input.dispatchKeyEvent", type="rawKeyDown", key=key)
+    def press(self, key, shift=False):
+        event = {"key": key, "windowsVirtualKeyCode": _KEY_CODES[key], "modifiers": _SHIFT * shift}
+        self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **event)
+        self.call("Input.dispatchKeyEvent", type="keyUp", **event)
         self.settle()
+
+    def wheel(self, selector, right=0, down=0):
+        """Turns the mouse's wheel over an element, and waits until it has scrolled."""
+        x, y = self.evaluate(
+            f"""{{
+            const element = document.querySelector({json.dumps(selector)});
+            window.scrolled = new Promise((done) => (element.onscrollend = done, setTimeout(done, 5000)));
+            const box = element.getBoundingClientRect();
+            [box.x + box.width / 2, box.y + box.height / 2];
+            }}"""
+        )
+        self.call("Input.dispatchMouseEvent", type="mouseWheel", x=x, y=y, deltaX=right, deltaY=down)
+        self.evaluate("scrolled.then(() => null)")
+        self.settle()
+
+    def back(self):
+        self.evaluate("new Promise((done) => (addEventListener('popstate', () => done()), history.back()))")
+        self.settle()
+
+    def sees(self, selector, text):
+        """Whether both ends of the text, in the first element that holds it, are on the screen and not covered."""
+        return self.evaluate(
+            f"""{{
+            const text = {json.dumps(text)};
+            const all = [...document.querySelectorAll({json.dumps(selector)})];
+            const element = all.find((x) => x.textContent.includes(text));
+            const sees = (offset) => {{
+              const nodes = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+              while (offset >= nodes.nextNode().length) offset -= nodes.currentNode.length;
+              const range = new Range();
+              range.setStart(nodes.currentNode, offset), range.setEnd(nodes.currentNode, offset + 1);
+              const {{ x, y, width, height }} = range.getBoundingClientRect();
+              return document.elementFromPoint(x + width / 2, y + height / 2) === nodes.currentNode.parentElement;
+            }};
+            const start = element?.textContent.indexOf(text);
+            !!element && sees(start) && sees(start + text.length - 1);
+            }}"""
+        )
 
     def screenshot(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])

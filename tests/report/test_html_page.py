@@ -1,6 +1,9 @@
 """The HTML report, used as a reader would use it."""
 
+import functools
 import json
+import random
+import urllib.parse
 
 import pytest
 
@@ -46,6 +49,49 @@ ENTRY main {
   ROOT total = f32[64] reduce(gated, zero), dimensions={1}, to_apply=sum
 }"""
 MARKUP = "</script><img src=x><!-- $data ' \" [bold] &amp;"
+LAPTOP, NARROW = (1366, 700), (600, 800)
+FOLDER = "/home/someone/" + "a_long_name_of_a_folder/" * 8
+FUSED = f"""HloModule fused
+
+FileNames
+1 "{FOLDER}model.py"
+2 "{FOLDER}site-packages/flax/linen/linear.py"
+
+FunctionNames
+1 "main"
+2 "apply"
+
+FileLocations
+1 {{file_name_id=1 function_name_id=1 line=7 end_line=7 column=0 end_column=1}}
+2 {{file_name_id=2 function_name_id=2 line=200 end_line=200 column=0 end_column=1}}
+3 {{file_name_id=1 function_name_id=1 line=8 end_line=8 column=0 end_column=1}}
+
+StackFrames
+1 {{file_location_id=1 parent_frame_id=1}}
+2 {{file_location_id=2 parent_frame_id=2}}
+3 {{file_location_id=3 parent_frame_id=1}}
+
+body {{
+  p = f32[8,8] parameter(0)
+  d = f32[8,8] dot(p, p), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}},
+    metadata={{op_name="jit(f)/Net/Dense_0/dot_general" stack_frame_id=2}}
+  ROOT n = f32[8,8] negate(d), metadata={{op_name="jit(f)/Net/neg" stack_frame_id=3}}
+}}
+
+ENTRY main {{
+  x = f32[8,8] parameter(0)
+  ROOT a_fusion_with_a_long_name = f32[8,8] fusion(x), kind=kOutput, calls=body, metadata={{stack_frame_id=3}}
+}}"""
+# Lines far wider than a window, and more of them than it holds.
+WIDE = "\n".join(
+    [
+        "ENTRY main { v0 = f32[8,8] parameter(0)",
+        *(f"v{i + 1} = f32[8,8] add(v{i}, v0)" for i in range(300)),
+        f"wide = f32[480,8] concatenate({', '.join(f'v{i}' for i in range(60))}), dimensions={{0}},",
+        f'metadata={{op_name="{"scope/" * 5000}needle"}}',
+        f"ROOT all = ({'f32[8,8], ' * 12}f32[480,8]) tuple({'v300, ' * 12}wide) }}",
+    ]
+)
 
 
 def data_of(page):
@@ -63,6 +109,24 @@ def layer_page():
 
 
 @pytest.fixture(scope="module")
+def wide_page():
+    """Its steps change the end of a long line, every line, a layout, the header, and the order of two lines."""
+    module = hlo_tools.parse(WIDE)
+    text = module.to_text()
+    header = text.partition("\n")[0]
+    steps = {
+        "input": text,
+        "far": (text := text.replace("%v58, %v59)", "%v58, %v77)")),
+        "every": (text := text.replace(" add(", " subtract(")),
+        "layout": (text := text.replace("{1,0}) tuple(", "{0,1}) tuple(")),
+        "header": (text := text.replace(header, f"{header}, num_partitions=2")),
+    }
+    *lines, wide, root, end = text.rstrip().split("\n")
+    steps["order"] = "\n".join([*lines, root, wide, end])
+    return html_page(module, [PrintedStep(name, None, text) for name, text in steps.items()])
+
+
+@pytest.fixture(scope="module")
 def tab(tmp_path_factory):
     if not (program := find_chromium()):
         pytest.skip("there is no Chromium: install it, or name it in CHROMIUM")
@@ -76,8 +140,9 @@ def show(tab, tmp_path):
     """Opens a page. Afterwards, it must have logged no error and asked for nothing but itself."""
     path = tmp_path / "report.html"
 
-    def open_page(page, fragment=""):
+    def open_page(page, fragment="", size=LAPTOP):
         path.write_text(page, encoding="utf-8")
+        tab.resize(*size)
         tab.open(path, fragment)
 
     yield open_page
@@ -90,6 +155,15 @@ def selected(tab):
     assert tab.texts("#lines .selected .defined") == [f"%{name}"]
     assert tab.texts("#graph .selected .name") == [name]
     return name
+
+
+def focused(tab):
+    """The id of the box that has the focus, and the text of the link or button in it that does."""
+    return tuple(
+        tab.evaluate(
+            "((x) => [x.closest('[id]')?.id, x.matches('a, button') ? x.textContent : ''])(document.activeElement)"
+        )
+    )
 
 
 def test_steps_share_the_lines_that_they_leave_alone():
@@ -119,7 +193,7 @@ def test_a_click_follows_an_operand_or_a_user_and_back_returns(tab, show, layer_
     tab.click("[data-term=Users] a", "squashed")
     assert selected(tab) == "squashed"
     assert tab.texts("[data-term=Operands] a") == ["product"]  # and not the %x in its metadata
-    tab.evaluate("new Promise((done) => (addEventListener('hashchange', () => done()), history.back()))")
+    tab.back()
     assert selected(tab) == "product"
 
 
@@ -147,8 +221,12 @@ def test_a_search_steps_through_matches_and_sees_into_metadata(tab, show, layer_
     tab.press("/")
     tab.type("Product")
     assert (selected(tab), tab.texts("#match-count")) == ("product", ["1 of 3"])
+    tab.press("Enter")  # which ends the name
+    assert selected(tab) == "product"
     tab.press("Enter")
     assert (selected(tab), tab.texts("#match-count")) == ("squashed", ["2 of 3"])
+    tab.press("Enter", shift=True)
+    assert selected(tab) == "product"
     tab.evaluate("document.getElementById('search').select()")
     tab.type("activation")
     assert tab.texts("#lines mark") == ["activation"]
@@ -217,7 +295,11 @@ def test_users_text_stays_text(tab, show):
     for name in ("memory", "cost", "passes"):
         tab.click(f"#{name}-link")
         assert MARKUP in tab.texts(f"#{name}")[0]
+    tab.click("#text-link")
+    assert tab.texts("[data-term=Source]") == [MARKUP + "\x1b[31m:0"]
     assert tab.texts("img") == []
+    show(page, "#text//" + urllib.parse.quote(MARKUP, safe=""))
+    assert MARKUP in tab.texts("#notice")[0] and tab.texts("img") == []
 
 
 def test_a_long_module_draws_only_the_lines_in_sight(tab, show):
@@ -231,3 +313,192 @@ def test_a_long_module_draws_only_the_lines_in_sight(tab, show):
     assert tab.texts("[data-term=Users]")[0].endswith("and 2,970 more")
     tab.click("[data-term=Users] button")
     assert len(tab.texts("[data-term=Users] a")) == 3000
+
+
+def test_tab_passes_through_the_listing_and_arrows_move_in_it(tab, show, wide_page):
+    show(wide_page, "#text//v150")
+    tab.evaluate("document.getElementById('lines').focus()")
+    stops = [tab.press("Tab") or focused(tab) for _ in range(3)]
+    assert stops == [("lines", "%v149"), ("lines", "%v0"), ("depth", "")]
+    tab.press("Tab", shift=True)
+    tab.wheel("#lines", down=40)
+    assert focused(tab) == ("lines", "%v0")
+    tab.press("Enter")
+    assert (selected(tab), focused(tab)) == ("v0", ("lines", ""))
+    tab.press("ArrowDown")
+    assert (selected(tab), tab.evaluate("location.hash")) == ("v1", "#text//v1")
+
+
+def test_tab_passes_through_the_diff_and_arrows_move_in_it(tab, show, wide_page):
+    show(wide_page, "#passes/2/v150")
+    tab.evaluate("document.getElementById('changes').focus()")
+    stops = [tab.press("Tab") or focused(tab) for _ in range(5)]
+    assert stops[:4] == [("changes", "%v149"), ("changes", "%v0")] * 2 and stops[4][0] != "changes"
+    tab.click("#changes .added .defined", "%v151")
+    tab.press("ArrowDown")
+    assert tab.texts("#changes .selected .defined") == ["%v152"] * 2
+
+
+def test_the_focus_stays_near_what_is_drawn_again(tab, show, layer_page):
+    show(layer_page)
+    tab.evaluate("document.querySelector('[data-term=Operands] a').focus()")
+    tab.press("Enter")
+    assert (selected(tab), focused(tab)) == ("gated", ("details", ""))
+    tab.click("#cost-link")
+    tab.click("#cost th button", "Flops")
+    tab.press("Tab")
+    tab.press("Enter")
+    assert tab.texts("#cost [aria-sort]") == ["Transcendentals"] and focused(tab) == ("cost", "Transcendentals")
+
+
+@pytest.mark.parametrize("size", [LAPTOP, NARROW])
+def test_the_diff_shows_and_marks_a_change_far_along_a_line(tab, show, wide_page, size):
+    show(wide_page, "#passes/1/", size)
+    assert tab.sees("#changes .removed", "%v59") and tab.sees("#changes .added", "%v77")
+    assert tab.texts("#changes mark") == ["%v59", "%v77"]
+    tab.click("#full-changes")
+    assert "%v30, %v31" in tab.texts("#changes .added")[0] and tab.sees("#changes .added", "%v77")
+
+
+def test_both_sides_of_the_diff_scroll_sideways(tab, show, wide_page):
+    show(wide_page, "#passes/3/")
+    context = "#changes .pair > :not(.added, .removed)"
+    assert not tab.sees(context, "%v12,")
+    tab.wheel("#changes", right=700)
+    assert tab.sees(f"{context}:first-child", "%v12,") and tab.sees(f"{context}:last-child", "%v12,")
+
+
+def test_the_diff_counts_changes_that_add_and_remove_nothing(tab, show, wide_page):
+    show(wide_page, "#passes/3/")
+    assert tab.texts("#after-title small") == ["1 changed"]
+    assert tab.texts("#changes mark") == ["{1,0}", "{0,1}"] and tab.sees("#changes .added", "{0,1}")
+    assert tab.texts("#after-graph .changed .name") == ["all"]
+    tab.click("#steps a", "header")
+    assert tab.texts("#after-title small") == ["header changed"] and tab.sees("#changes mark", "num_partitions=2")
+    tab.click("#steps a", "order")
+    assert tab.texts("#after-title small") == ["1 reordered"] and tab.texts("#changes mark") == []
+
+
+def test_a_button_goes_to_the_next_change(tab, show):
+    text = hlo_tools.parse(WIDE).to_text()
+    edited = text.replace("add(%v9,", "divide(%v9,").replace("add(%v199,", "divide(%v199,")
+    show(html_page(hlo_tools.parse(LAYER), [PrintedStep("a", None, x) for x in (text, edited)]), "#passes")
+    for button, name in [("next", "%v200"), ("next", "%v200"), ("previous", "%v10")]:
+        tab.click(f"#{button}-change")
+        assert tab.texts("#changes .selected .defined") == [name] * 2
+
+
+def test_the_unmarked_characters_are_the_most_that_two_lines_share(tab, show, layer_page):
+    show(layer_page)
+    chance = random.Random(0)
+    pairs = [["".join(chance.choices("(),=", k=chance.randrange(12))) for _ in "ab"] for _ in range(200)]
+    ranges = tab.evaluate(f"{json.dumps(pairs)}.map(([a, b]) => [changedRanges(a, b), changedRanges(b, a)])")
+
+    @functools.cache
+    def most(a, b):
+        return len(a and b) and (1 + most(a[1:], b[1:]) if a[0] == b[0] else max(most(a[1:], b), most(a, b[1:])))
+
+    for pair, marks in zip(pairs, ranges, strict=True):
+        first, second = (
+            [x for i, x in enumerate(text) if not any(start <= i < end for start, end in own)]
+            for text, own in zip(pair, marks, strict=True)
+        )
+        assert first == second and len(first) == most(*pair)
+    assert tab.evaluate("changedRanges(`a${'('.repeat(900)}b`, `a${')'.repeat(900)}b`)") == [[1, 901]]
+
+
+def test_a_fusion_has_one_source_line_in_the_tables_and_the_details(tab, show):
+    module = hlo_tools.parse(FUSED)
+    steps = [PrintedStep("a", None, FUSED.replace("a_fusion", "old")), PrintedStep("b", None, FUSED)]
+    show(html_page(module, steps), "#cost")
+    assert tab.texts("#cost td:last-child") == [f"{FOLDER}model.py:7"]
+    tab.click("#cost td a")
+    assert tab.texts("[data-term=Source] div") == [f"{FOLDER}model.py:7 in main"]
+    assert tab.texts("[data-term='In library']") == [f"{FOLDER}site-packages/flax/linen/linear.py:200 in apply"]
+    tab.evaluate("location.hash = '#text/1/'")
+    tab.settle()
+    assert tab.texts("[data-term=Source] div") == [f"{FOLDER}model.py:7 in main"]
+    tab.evaluate("location.hash = '#text/0/'")  # where there is a fusion that the module itself lacks
+    tab.settle()
+    assert tab.texts("[data-term='Call stack'] div") == [f"{FOLDER}model.py:8 in main"]
+
+
+@pytest.mark.parametrize("size", [LAPTOP, NARROW])
+def test_file_names_are_in_sight(tab, show, size):
+    show(html_page(hlo_tools.parse(FUSED)), "#cost", size)
+    assert tab.sees("#cost td", "model.py:7") and tab.sees("#cost td", "1.09 k")
+    tab.click("#memory-link")
+    assert tab.sees("#memory td", "model.py:7")
+    tab.click("#text-link")
+    assert tab.sees("[data-term=Source]", "model.py:7") and tab.sees("h1", "fused")
+    assert tab.evaluate("document.documentElement.scrollWidth") == size[0]
+
+
+def test_an_address_takes_a_name_as_people_write_it(tab, show, layer_page):
+    show(layer_page, "#text//%gated")
+    assert selected(tab) == "gated"
+    for fragment, name in [("#%product", "product"), ("#text/%25zero", "zero"), ("#text/input/w", "w")]:
+        tab.evaluate(f"location.hash = '{fragment}'")
+        tab.settle()
+        assert (selected(tab), tab.texts("#notice")) == (name, [""])
+    assert tab.evaluate("location.hash") == "#text/0/w"
+
+
+def test_an_address_that_leads_nowhere_says_so(tab, show, layer_page):
+    show(layer_page, "#text//missing")
+    assert tab.sees("#notice", "no “missing” in this module")
+    for fragment, words in [("#passes/1/%gone", "“%gone”"), ("#text/99/x", "step “99”"), ("#text/length/", "“length”")]:
+        tab.evaluate(f"location.hash = '{fragment}'")
+        tab.settle()
+        assert tab.sees("#notice", words) and tab.evaluate("location.hash") == fragment
+    tab.click("#lines .selected a", "%gated")
+    assert tab.texts("#notice") == [""]
+
+
+def test_back_undoes_the_first_click_and_a_whole_search(tab, show, layer_page):
+    show(layer_page)
+    tab.click("#lines .selected a", "%gated")
+    tab.back()
+    assert selected(tab) == "total"
+    tab.press("/")
+    for letters in ("pro", "duct"):
+        tab.type(letters)
+    tab.back()
+    assert selected(tab) == "total"
+    tab.click("#passes-link")
+    first = tab.texts("#after-title a, #changes .selected")
+    for selector, text in [("#changes .removed .defined", "%squashed"), ("#steps a:last-of-type", "")]:
+        tab.click(selector, text)
+        assert tab.texts("#after-title a, #changes .selected") != first
+        tab.back()
+        assert tab.texts("#after-title a, #changes .selected") == first
+
+
+def test_enter_stays_on_an_exact_name_that_other_names_contain(tab, show, wide_page):
+    show(wide_page)
+    tab.press("/")
+    tab.type("%v12 ")
+    tab.press("Enter")
+    assert selected(tab) == "v12"
+    tab.click("#lines .selected a", "%v0")
+    tab.press("/")
+    tab.press("Enter")
+    assert selected(tab) == "v12"
+
+
+@pytest.mark.parametrize("size", [LAPTOP, NARROW])
+def test_a_match_far_along_a_line_is_in_sight(tab, show, wide_page, size):
+    show(wide_page, "", size)
+    tab.press("/")
+    tab.type("needle")
+    assert tab.sees("#lines .selected", "needle") and tab.sees("#lines .selected", "%wide")
+    tab.click("#full")
+    assert tab.sees("#lines .selected", "needle")
+
+
+def test_the_heading_of_the_details_stays_in_sight(tab, show, wide_page):
+    show(wide_page, "#text//wide")
+    tab.wheel("#details", down=300)
+    assert tab.evaluate("document.getElementById('details').scrollTop") > 0 and tab.sees("#details h2", "wide")
+    tab.click("#lines .defined", "%all")
+    assert tab.sees("#details h2", "all") and tab.sees("#details dt", "Operands")

@@ -10,13 +10,17 @@ import hashlib
 import json
 import re
 import string
+from collections import defaultdict
 from collections.abc import Iterable
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 from hlo_tools import formats
+from hlo_tools.analysis.origins import Origins
 from hlo_tools.errors import HloError
+from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
+from hlo_tools.ir.sources import SourceLine
 from hlo_tools.options import Options
 from hlo_tools.report.steps import PrintedStep
 from hlo_tools.report.terminal import printable
@@ -26,7 +30,7 @@ from hlo_tools.report.views.memory import memory_data
 if TYPE_CHECKING:
     from hlo_tools.report.views.request import Request
 
-_SCRIPTS = ("widgets.js", "listing.js", "graph.js", "text.js", "measures.js", "passes.js", "main.js")
+_SCRIPTS = ("widgets", "address", "rows", "listing", "line", "compare", "graph", "text", "measures", "passes", "main")
 _INSTRUCTION = re.compile(r"^  (?:ROOT )?%\S+ = ", re.MULTILINE)
 _OPERAND_SHAPE = re.compile(r"[\]}] %\w")
 _LARGE_CONSTANT = re.compile(r'(?<= constant\()\{[^"%\n]{500,}\}(?=\))')
@@ -53,10 +57,11 @@ def html_page(
         "runs": pool.runs(module.to_text(large_constants=False)),
         "cost": cost_data(module),
         "memory": memory_data(module, options, compiled_for=compiled_for),
+        **_origins_data(module),
         **_steps_data(steps, pool),
         "lines": [printable(line) for line in pool.numbers],
     }
-    script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
+    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     return string.Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script=script,
@@ -81,6 +86,25 @@ class _LinePool:
             else:
                 runs.append([number, 1])
         return runs
+
+
+def _origins_data(module: Module) -> dict[str, Any]:
+    """Each call stack with the instructions that have it. It is cut at the line that the tables show for them."""
+    origins = Origins(module)
+    by_witness: defaultdict[str, list[Instruction]] = defaultdict(list)
+    for computation in module.computations():
+        for instr in computation:
+            by_witness[origins.witness(instr).metadata].append(instr)
+    names: defaultdict[tuple[SourceLine, tuple[SourceLine, ...]], list[str]] = defaultdict(list)
+    for group in by_witness.values():
+        if line := origins.of(group[0]):
+            names[line, tuple(origins.stack(group[0]))] += (instr.name for instr in group)
+    frames: dict[SourceLine, int] = {}
+    stacks = [
+        {"frames": [frames.setdefault(x, len(frames)) for x in stack], "own": stack.index(line), "names": group}
+        for (line, stack), group in names.items()
+    ]
+    return {"stacks": stacks, "frames": [f"{x} in {x.function}" if x.function else str(x) for x in frames]}
 
 
 def _steps_data(steps: Iterable[PrintedStep], pool: _LinePool) -> dict[str, Any]:

@@ -5,13 +5,9 @@ const NAME = String.raw`%[^\s,(){}"]+`;
 const HEADING = new RegExp(String.raw`^(?:ENTRY )?(${NAME}) \(`);
 const INSTRUCTION = new RegExp(String.raw`^(  (?:ROOT )?)(${NAME}) = (.*?) ([\w-]+)\(`);
 const REFERENCE = new RegExp(`${STRING}|(${NAME})`, "g");
-const TOKEN = new RegExp(`(${STRING})|(${NAME})`, "g");
-const CLUTTER = new RegExp(String.raw`${STRING}|(, (?:metadata|backend_config|frontend_attributes)=.*)`, "g");
 const METADATA = new RegExp(String.raw`, metadata=\{((?:${STRING}|[^"}])*)`);
 const FIELD = new RegExp(String.raw`(\w+)=(${STRING}|[^\s}]*)`, "g");
 const DEEPEST_STACK = 20;
-const LONGEST_SHAPE = 48;
-const LONGEST_LINE = 20000; // of a line as it is drawn; a search still reads all of it
 
 class Listing {
   /** `runs` are pairs of a start and a length in the report's pool of lines. */
@@ -72,8 +68,11 @@ class Listing {
     return isInstruction ? this.instructions.get(name.slice(1)) : this.computations.get(name);
   }
 
-  find(name) {
-    return this.instructions.get(name) ?? this.computations.get(name);
+  /** The line of a name, with or without its %, or of a number such as `:12`. */
+  find(name = "") {
+    if (name.startsWith(":")) return this.lines[name.slice(1) - 1];
+    const bare = name.replace(/^%/, "");
+    return this.computations.get(name) ?? this.instructions.get(bare) ?? this.computations.get(`%${bare}`);
   }
 
   /** The source lines that made an instruction, innermost first. A fusion with none has those of its body. */
@@ -98,7 +97,10 @@ class Listing {
   }
 }
 
-const metadata = (line, key) => field(METADATA.exec(line.text)?.[1], key);
+/** What `Listing.find` finds a line by. */
+const lineId = (line) => line.name ?? `:${line.row + 1}`;
+const metadataText = (line) => METADATA.exec(line.text)?.[1];
+const metadata = (line, key) => field(metadataText(line), key);
 
 /** The value of `key=value` in a list of such. */
 function field(text, key) {
@@ -110,66 +112,4 @@ function field(text, key) {
 function unquote(text) {
   const decode = (run) => new TextDecoder().decode(Uint8Array.from(run.slice(1).split("\\"), (x) => parseInt(x, 8)));
   return text.slice(1, -1).replace(/\\(["'\\])|(?:\\[23][0-7]{2})+/g, (run, character) => character ?? decode(run));
-}
-
-/** An instruction's text after its opcode, without what only tools read. */
-function uncluttered(rest) {
-  for (const match of rest.matchAll(CLUTTER)) if (match[1]) return rest.slice(0, match.index);
-  return rest;
-}
-
-/** A line in colours, with a link for each name. `linkTo` gives the address of a line. */
-function coloured(listing, line, { linkTo, full = false, longest = LONGEST_LINE }) {
-  const span = (kind, text) => html("span", { class: kind }, text);
-  if (!line.opcode) return span(line.body ? "heading" : "plain", clip(line.text, longest));
-  const whole = line.text.slice(line.head.length);
-  const rest = clip(full ? whole : uncluttered(whole), longest);
-  const parts = [
-    span("keyword", line.indent),
-    span("defined", `%${line.name}`),
-    " = ",
-    span("shape", clip(line.shape, full ? longest : LONGEST_SHAPE)),
-    " ",
-    span("opcode", line.opcode),
-    "(",
-  ];
-  let done = 0;
-  for (const match of rest.matchAll(TOKEN)) {
-    const target = match[2] && listing.resolve(whole, match);
-    parts.push(rest.slice(done, match.index));
-    parts.push(target ? html("a", { href: linkTo(target) }, match[0]) : span("string", match[0]));
-    done = match.index + match[0].length;
-  }
-  return [parts, rest.slice(done)];
-}
-
-/** The lines of two listings side by side, as pairs in which one side may be missing. Lines match by their names. */
-function align(before, after) {
-  const key = (line) => `${line.parent?.name} ${line.name ?? line.text}`;
-  const rows = new Map(before.lines.map((line) => [key(line), line.row]));
-  const matches = after.lines.map((line) => [rows.get(key(line)), line.row]).filter(([row]) => row !== undefined);
-  const pairs = [];
-  let [i, j] = [0, 0];
-  for (const [left, right] of [...longestRising(matches), [before.lines.length, after.lines.length]]) {
-    while (i < left || j < right) pairs.push([i < left && before.lines[i++], j < right && after.lines[j++]]);
-    if (left < before.lines.length) pairs.push([before.lines[i++], after.lines[j++]]);
-  }
-  return pairs;
-}
-
-/** The longest subsequence of pairs whose first members rise, by patience sorting. */
-function longestRising(pairs) {
-  const piles = [];
-  for (const pair of pairs) {
-    let [low, high] = [0, piles.length];
-    while (low < high) {
-      const middle = (low + high) >> 1;
-      if (piles[middle].pair[0] < pair[0]) low = middle + 1;
-      else high = middle;
-    }
-    piles[low] = { pair, previous: piles[low - 1] };
-  }
-  const found = [];
-  for (let link = piles.at(-1); link; link = link.previous) found.push(link.pair);
-  return found.reverse();
 }

@@ -6,6 +6,7 @@ const KEPT_LISTINGS = 4;
 const report = JSON.parse(byId("data").textContent);
 const listings = new Map();
 const openTabs = {};
+let shownTab;
 
 /** The text after a step, or with no step that of the module itself. */
 report.listing = (step) => {
@@ -18,14 +19,25 @@ report.listing = (step) => {
 };
 
 function navigate() {
-  const [wanted, step = "", name = ""] = location.hash.slice(1).split("/");
-  const tab = Object.hasOwn(TABS, wanted) ? wanted : "text";
+  const { tab, step, name, problem } = readAddress(location.hash, Object.keys(TABS), report.steps);
+  const focused = document.activeElement.closest("section");
   for (const id in TABS) {
     byId(id).hidden = id !== tab;
     byId(`${id}-link`).setAttribute("aria-current", id === tab);
   }
-  byId(`${tab}-link`).href = address(tab, step); // coming back to a tab finds it as it was left
-  (openTabs[tab] ??= new TABS[tab](report)).open(report.steps[step] ? step : "", decodeURIComponent(name));
+  if (focused?.hidden) byId(tab).focus();
+  notify(problem);
+  shownTab = tab;
+  (openTabs[tab] ??= new TABS[tab](report)).open(step, name);
+  if (byId("notice").hidden) recordPlace(); // an address at fault stays, to be corrected
+}
+
+/** Write the whole place into the address, so that Back comes to just this. The tab's link leads to it too. */
+function recordPlace({ isNew = false } = {}) {
+  const place = address(shownTab, ...(openTabs[shownTab].place ?? []));
+  if (place !== location.hash) history[isNew ? "pushState" : "replaceState"](null, "", place);
+  byId(`${shownTab}-link`).href = place;
+  notify();
 }
 
 function focusSearch(event) {

@@ -14,11 +14,11 @@ const MEMORY_BASES = {
   order: "An estimate: the module has no schedule, so it is taken as listed, with no fusion or sharding.",
 };
 
-const sourceColumn = { title: "Source", key: "source", show: (source) => html("span", { class: "source" }, source) };
+const sourceColumn = { title: "Source", key: "source", show: pathText, least: "min-content" };
 const instructionColumns = [
-  { title: "Instruction", key: "name", show: (name) => nameLink(name, "") },
-  { title: "Opcode", key: "opcode" },
-  { title: "Shape", key: "shape", show: (shape) => clip(shape, LONGEST_SHAPE) },
+  { title: "Instruction", key: "name", show: (name) => nameLink(name, ""), least: "16ch" },
+  { title: "Opcode", key: "opcode", least: "12ch", isMinor: true },
+  { title: "Shape", key: "shape", show: (shape) => clip(shape, LONGEST_SHAPE), least: "12ch", isMinor: true },
 ];
 
 /** Buttons that choose which of several tables is shown, and a box that keeps only the rows with some text. */
@@ -49,7 +49,7 @@ class CostTab {
       { title: "Bytes moved", key: "bytes", show: bytesText, whole: cost.bytes },
     ];
     const count = (title, key) => ({ title, key, show: grouped, whole: Infinity });
-    const runs = count("Runs", "executions");
+    const runs = { ...count("Runs", "executions"), isMinor: true };
     const choice = (title, records, ...columns) => ({ title, records, columns: columns.flat(), sortKey: "flops" });
     const totals = amounts.map(({ title, whole, show }) => [show(whole), title.toLowerCase()]);
     fill(
@@ -58,7 +58,7 @@ class CostTab {
       cost.is_lower_bound && note("A loop of unknown length counts once, so these are lower bounds."),
       tableChooser([
         choice("By instruction", cost.instructions, instructionColumns, runs, amounts, sourceColumn),
-        choice("By opcode", cost.opcodes, instructionColumns[1], count("Instructions", "count"), amounts),
+        choice("By opcode", cost.opcodes, { title: "Opcode", key: "opcode" }, count("Instructions", "count"), amounts),
         choice("By source line", cost.sources, sourceColumn, count("Instructions", "count"), amounts),
       ]),
     );

@@ -1,6 +1,7 @@
 // The passes tab: the text before and after each pass, side by side, and both graphs round a change.
 
 const CONTEXT_LINES = 2;
+const SIDES = ["removed", "added"];
 
 const stepTitle = (step, number) => (number ? `${number}. after ${step.name}` : "0. before any pass");
 
@@ -11,80 +12,106 @@ class PassesTab {
       fill(byId("passes"), note(report.remark || "No pass changed this module."));
       return;
     }
-    this.rows = new Rows(byId("changes"));
+    this.rows = new Rows(byId("changes"), { step: (by) => this.#step(by, Array.isArray), panes: 2 });
+    const startsChange = (pair, row) => isChange(pair) && !(row && isChange(this.pairs[row - 1]));
+    for (const [id, by] of [["previous-change", -1], ["next-change", 1]]) {
+      byId(id).addEventListener("click", () => (this.#step(by, startsChange), recordPlace({ isNew: true })));
+    }
+    byId("full-changes").addEventListener("change", () => this.#select(this.name));
     this.items = report.steps.map((step, number) => {
       const growth = number && step.instructions - report.steps[number - 1].instructions;
       const change = growth ? `${growth > 0 ? "+" : "−"}${grouped(Math.abs(growth))}` : "";
-      const attributes = { href: address(number ? "passes" : "text", number), title: step.pipeline };
+      const title = [step.name, step.pipeline].filter(Boolean).join(" in ");
+      const attributes = { href: address(number ? "passes" : "text", number), title };
       const size = html("small", {}, number ? change : `${grouped(step.instructions)} instructions`);
       return html("a", attributes, html("small", {}, number), html("span", {}, number ? step.name : "input"), size);
     });
     fill(byId("steps"), this.items, report.remark && note(report.remark));
   }
 
+  get place() {
+    return [this.number, this.name];
+  }
+
   open(step, name) {
     if (!this.rows) return;
-    const { steps } = this.report;
-    const number = (steps[+step] && +step) || this.number || Math.max(1, steps.findIndex((x) => x.name === "fusion"));
+    const number = +step || Math.max(1, this.report.steps.findIndex((x) => x.name === "fusion"));
     if (number !== this.number) this.#compare(number);
-    this.#select(name || this.name);
+    const line = this.listings.map((listing) => listing.find(name)).findLast(Boolean);
+    if (name && !line) notify(`There is no “${name}” before or after step ${number}, so a change is shown.`);
+    this.#select(line ? lineId(line) : this.#firstChange());
   }
 
   #compare(number) {
     this.number = number;
     this.items.forEach((item, i) => item.setAttribute("aria-current", i === number));
-    this.items[number].scrollIntoView({ block: "nearest" });
+    this.items[number].scrollIntoView({ block: "nearest", inline: "nearest" });
     this.listings = [number - 1, number].map((step) => this.report.listing(step));
     this.pairs = folded(align(...this.listings));
-    const [before, after] = this.listings;
-    const own = (a, b) => grouped([...a.instructions.values()].filter((line) => !twin(line, b)).length);
-    const title = (side, text) => html("a", { href: address("text", number - 1 + side) }, text);
     const { name } = this.report.steps[number];
-    fill(byId("before-title"), title(0, `Before ${name}`), html("small", {}, `${own(before, after)} removed or moved`));
-    fill(byId("after-title"), title(1, `After ${name}`), html("small", {}, `${own(after, before)} added or moved`));
-    this.name = this.#firstChange();
-    this.rows.box.scrollTo(0, 0);
-    this.rows.show(this.pairs.length, (row) => this.#row(this.pairs[row]));
+    const counts = changeCounts(this.pairs, this.listings);
+    ["Before", "After"].forEach((word, side) => {
+      const link = html("a", { href: address("text", number - 1 + side) }, `${word} ${name}`);
+      fill(byId(`${word.toLowerCase()}-title`), link, html("small", {}, counts[side]));
+    });
+    this.rows.show(this.pairs.length, (row) => this.#row(row));
   }
 
   /** What to show first: a new instruction in an old computation, such as a fusion rather than its body. */
   #firstChange() {
-    const changed = this.pairs.filter(isChange).flatMap(([a, b]) => [b, a]).filter((line) => line?.opcode);
+    const lines = this.pairs.filter(isChange).flatMap(([a, b]) => [b, a]).filter(Boolean);
+    const changed = lines.filter((line) => line.opcode);
     const [before, after] = this.listings;
-    const isNew = (line) => !before.find(line.name) && before.find(line.parent.name);
+    const isNew = (line) => !before.instructions.has(line.name) && before.find(line.parent.name);
     const weight = (line) => line.callees[0]?.body.length ?? 0;
     const heaviest = changed.filter(isNew).reduce((a, b) => (!a || weight(b) > weight(a) ? b : a), null);
-    return (heaviest ?? changed[0] ?? after.entry).name;
+    return lineId(heaviest ?? changed[0] ?? lines[0] ?? after.entry);
+  }
+
+  /** Select the nearest row in a direction that passes a test. */
+  #step(by, isWanted) {
+    let row = this.row + by;
+    while (this.pairs[row] && !isWanted(this.pairs[row], row)) row += by;
+    if (!this.pairs[row]) return;
+    this.row = row;
+    this.#select(lineId(this.pairs[row].findLast(Boolean)));
   }
 
   #select(name) {
     this.name = name;
-    const row = this.pairs.findIndex((pair) => pair[0]?.name === name || pair[1]?.name === name);
-    if (row < 0) this.rows.draw();
-    else this.rows.reveal(row);
-    const found = this.listings.map((listing) => listing.find(name)).map((line) => line?.root ?? line);
+    const holds = (pair) => Array.isArray(pair) && pair.some((line) => line && lineId(line) === name);
+    if (!holds(this.pairs[this.row])) this.row = this.pairs.findIndex(holds); // a line that has moved has two rows
+    if (this.row < 0) this.rows.draw();
+    else this.rows.reveal(this.row);
+    const found = this.listings.map((listing) => listing.find(name)).map((line) => (line?.opcode ? line : line?.root));
     ["before", "after"].forEach((id, side) => {
       const [box, other] = [byId(`${id}-graph`), this.listings[1 - side]];
       const newFusion = side && found[0] && found[1] && !twin(found[1], other) && fusionOf(found[1]);
       const centre = newFusion || found[side] || (found[1 - side] && counterpart(found[1 - side], this.listings[side]));
-      const mark = (line) => (twin(line, other) ? "" : ["removed", "added"][side]);
+      const mark = (line) => (!twin(line, other) ? SIDES[side] : twin(line, other).text !== line.text ? "changed" : "");
       if (centre) drawGraph(box, centre, { depth: 2, linkTo: this.linkTo, mark });
-      else fill(box, note(`There is no ${name} ${id} this pass.`));
+      else if (found[1 - side]) fill(box, note(`There is no ${name} ${id} this pass.`));
+      else fill(box, note("Select an instruction to see the graph round it."));
     });
   }
 
-  linkTo = (line) => address("passes", this.number, line.name);
+  linkTo = (line) => address("passes", this.number, lineId(line));
 
-  #row(pair) {
+  #row(row) {
+    const pair = this.pairs[row];
     if (typeof pair === "number") return html("div", { class: "row fold" }, `${grouped(pair)} unchanged lines`);
-    const isEdit = isChange(pair) && pair[0]?.opcode && pair[0].name === pair[1]?.name;
-    const brief = (line) => line.head + uncluttered(line.text.slice(line.head.length));
-    const full = isEdit && brief(pair[0]) === brief(pair[1]); // or else the change would not show
     const cells = pair.map((line, side) => {
       if (!line) return html("div", { class: "absent" });
-      const kind = `${isChange(pair) ? ["removed", "added"][side] : ""} ${line.name === this.name ? "selected" : ""}`;
-      const click = (event) => line.name && !event.target.closest("a") && (location.hash = this.linkTo(line));
-      const text = coloured(this.listings[side], line, { linkTo: this.linkTo, full, longest: 400 });
+      const kind = `pane ${isChange(pair) ? SIDES[side] : ""} ${lineId(line) === this.name ? "selected" : ""}`;
+      const click = (event) => {
+        if (!isPlainClick(event)) return;
+        this.row = row;
+        location.hash = this.linkTo(line);
+      };
+      const other = twin(line, this.listings[1 - side]);
+      const marks = other && other.text !== line.text ? changedRanges(line.text, other.text) : [];
+      const style = { linkTo: this.linkTo, full: byId("full-changes").checked, marks, columns: this.rows.columns };
+      const text = coloured(this.listings[side], line, style);
       return html("div", { class: kind, title: clip(line.text.trim(), 2000), click }, text);
     });
     return html("div", { class: "row pair" }, cells);
@@ -92,6 +119,24 @@ class PassesTab {
 }
 
 const isChange = (pair) => typeof pair !== "number" && pair[0]?.text !== pair[1]?.text;
+
+/** What a pass did, in words for each side. The numbers are of instructions, unless it touched none. */
+function changeCounts(pairs, [before, after]) {
+  const [old, fresh] = [0, 1].map((side) => pairs.filter(isChange).map((pair) => pair[side]).filter(Boolean));
+  const counted = (lines, word, test) => {
+    const count = lines.filter((line) => line.opcode && test(line)).length;
+    return count > 0 && `${grouped(count)} ${word}`;
+  };
+  const removed = counted(old, "removed or moved", (line) => !twin(line, after));
+  const others = [
+    counted(fresh, "added or moved", (line) => !twin(line, before)),
+    counted(fresh, "changed", (line) => twin(line, before) && twin(line, before).text !== line.text),
+    counted(fresh, "reordered", (line) => twin(line, before)?.text === line.text),
+    fresh[0]?.row === 0 && "header changed",
+  ];
+  const rest = old.length + fresh.length ? "no instruction changed" : "nothing changed";
+  return [removed, others.filter(Boolean).join(", ") || (!removed && rest)];
+}
 
 /** The pairs near a change, with the length of each run of the others in its place. */
 function folded(pairs) {
@@ -104,12 +149,6 @@ function folded(pairs) {
 }
 
 const fusionOf = (line) => line.parent.callers.find((caller) => caller.opcode === "fusion");
-
-/** The instruction of another listing that has the same name, in a computation of the same name. */
-function twin(line, listing) {
-  const found = listing.find(line.name);
-  return found?.parent.name === line.parent.name ? found : null;
-}
 
 /** What stands for `line` in another listing: a fusion's root, or the same operand of the nearest shared user. */
 function counterpart(line, listing) {

@@ -1,26 +1,33 @@
 // The text tab: the lines, the search, and the graph and details of the selection.
 
 const MOST_LINKS = 30;
+const MOST_FRAMES = 3;
 
 class TextTab {
   constructor(report) {
     this.report = report;
-    this.rows = new Rows(byId("lines"));
+    this.rows = new Rows(byId("lines"), { step: (by) => this.#select(this.listing.lines[this.selected.row + by]) });
     this.costs = new Map(report.cost.instructions.map((record) => [record.name, record]));
+    this.stacks = new Map(report.stacks.flatMap((stack) => stack.names.map((name) => [name, stack])));
     this.matches = [];
     this.query = "";
+    byId("search").addEventListener("focus", () => (this.isNewSearch = this.isUnconfirmed = true));
     byId("search").addEventListener("input", () => (this.#search(), this.#next(0)));
-    byId("search").addEventListener("keydown", (event) => event.key === "Enter" && this.#next(event.shiftKey ? -1 : 1));
+    byId("search").addEventListener("keydown", (event) => event.key === "Enter" && this.#enter(event.shiftKey));
     byId("previous-match").addEventListener("click", () => this.#next(-1));
     byId("next-match").addEventListener("click", () => this.#next(1));
-    byId("full").addEventListener("change", () => this.rows.draw());
+    byId("full").addEventListener("change", () => this.rows.reveal(this.selected.row));
     byId("depth").addEventListener("input", () => this.#select(this.selected));
     byId("version").addEventListener("change", (event) => go("text", event.target.value, this.selected.name));
     const options = report.steps.map((step, number) => html("option", { value: number }, stepTitle(step, number)));
     fill(byId("version"), html("option", { value: "" }, "This module"), options).hidden = options.length < 2;
   }
 
-  linkTo = (line) => address("text", this.step, line.name);
+  linkTo = (line) => address("text", this.step, lineId(line));
+
+  get place() {
+    return [this.step, lineId(this.selected)];
+  }
 
   open(step, name) {
     if (step !== this.step) {
@@ -29,72 +36,103 @@ class TextTab {
       this.#search();
       this.rows.show(this.listing.lines.length, (row) => this.#row(this.listing.lines[row]));
     }
-    const kept = this.listing.lines[this.selected?.row] === this.selected && this.selected;
-    this.#select(this.listing.find(name) || kept || this.listing.entry.root);
+    const line = this.listing.find(name);
+    const where = step === "" ? "in this module" : `at step ${step}`;
+    if (name && !line) notify(`There is no “${name}” ${where}, so the root is shown.`);
+    this.isNewSearch = true;
+    this.#select(line ?? this.listing.entry.root);
   }
 
   #select(line) {
+    if (!line) return;
     this.selected = line;
     this.rows.reveal(line.row);
     const at = this.matches.indexOf(line) + 1;
     const count = `${at ? `${grouped(at)} of ` : ""}${grouped(this.matches.length)}${at ? "" : " found"}`;
     fill(byId("match-count"), this.query && count);
     fill(byId("details"), line.opcode ? this.#instructionDetails(line) : line.body && this.#computationDetails(line));
+    byId("details").scrollTo(0, 0);
     const centre = line.opcode ? line : line.root;
     if (centre) drawGraph(byId("graph"), centre, { depth: +byId("depth").value, linkTo: this.linkTo });
     else fill(byId("graph"), note("Select an instruction to see the graph round it."));
   }
 
   #search() {
-    this.query = byId("search").value.toLowerCase();
-    this.matches = this.query ? this.listing.lines.filter((line) => line.text.toLowerCase().includes(this.query)) : [];
+    this.query = byId("search").value.trim();
+    this.pattern = new RegExp(this.query.replace(/[^\w]/g, "\\$&"), "gi");
+    this.matches = this.query ? this.listing.lines.filter((line) => line.text.search(this.pattern) >= 0) : [];
+  }
+
+  /** The line of just the name that was typed, in any case. */
+  #named() {
+    const bare = (name) => name?.replace(/^%/, "").toLowerCase();
+    const name = bare(this.query);
+    const instruction = this.listing.instructions.get(this.query.replace(/^%/, ""));
+    return instruction ?? this.matches.find((line) => bare(line.name) === name);
+  }
+
+  /** People end a name with Enter, so the first Enter stays on it. */
+  #enter(isBackwards) {
+    this.#next(isBackwards ? -1 : this.isUnconfirmed && this.#named() ? 0 : 1);
+    this.isUnconfirmed = false;
   }
 
   /** Select the next match in a direction. With 0, the line of just that name, or else the selection if it matches. */
   #next(direction) {
-    const { matches, selected, query } = this;
-    const named = !direction && matches.find((line) => line.name?.toLowerCase() === query.replace(/^%/, ""));
+    const { matches, selected } = this;
     const before = () => matches.findLast((line) => line.row < selected.row) ?? matches.at(-1);
     const after = () => matches.find((line) => line.row >= selected.row + direction) ?? matches[0];
-    this.#select(named || (direction < 0 ? before() : after()) || selected);
-    history.replaceState(null, "", this.linkTo(this.selected));
+    this.#select((!direction && this.#named()) || (direction < 0 ? before() : after()) || selected);
+    recordPlace({ isNew: this.isNewSearch }); // a whole search is one move
+    this.isNewSearch &&= this.selected === selected;
+    this.isUnconfirmed = !direction;
   }
 
   #row(line) {
-    const { selected, query, linkTo } = this;
-    const draw = (full) => html("span", {}, coloured(this.listing, line, { linkTo, full }));
-    let text = draw(byId("full").checked);
-    if (query && line.text.toLowerCase().includes(query) && !text.textContent.toLowerCase().includes(query)) {
-      text = draw(true); // the match is in a part that is usually hidden
-    }
-    if (query) highlight(text, query);
+    const { selected, linkTo, rows } = this;
+    const found = this.query ? line.text.matchAll(this.pattern) : [];
+    const marks = Array.from(found, ({ 0: match, index }) => [index, index + match.length]);
+    const style = { linkTo, full: byId("full").checked, marks, needed: marks.slice(0, 1), columns: rows.columns };
+    const text = coloured(this.listing, line, style);
     const click = (event) => {
-      if (line.name && !event.target.closest("a") && getSelection().isCollapsed) location.hash = linkTo(line);
+      if (isPlainClick(event)) location.hash = linkTo(line);
     };
     const roles = { selected: [selected], operand: selected?.operands, user: selected?.users };
     const role = Object.keys(roles).find((name) => roles[name]?.includes(line)) ?? "";
-    return html("div", { class: `row ${role}`, click }, html("span", { class: "gutter" }, line.row + 1), text);
+    return html("div", { class: `row pane ${role}`, click }, html("span", { class: "gutter" }, line.row + 1), text);
   }
 
   #links(lines) {
-    const link = (line) => [html("a", { href: this.linkTo(line) }, line.name), " "];
-    const rest = lines.slice(MOST_LINKS);
-    const click = (event) => event.target.replaceWith(html("span", {}, rest.map(link)));
-    const more = rest.length > 0 && html("button", { click }, `and ${grouped(rest.length)} more`);
-    return lines.length > 0 && [lines.slice(0, MOST_LINKS).map(link), more];
+    return abridged(lines, MOST_LINKS, (line) => [html("a", { href: this.linkTo(line) }, line.name), " "]);
+  }
+
+  /**
+   * The call stack from the line that the tables show outwards, and the libraries' frames inside it. Only the module
+   * itself was analysed, so an instruction that exists only at some step has all its frames as they are written.
+   */
+  #frames(line) {
+    const namesake = this.report.listing("").instructions.get(line.name);
+    const isSame = namesake?.opcode === line.opcode && metadataText(namesake) === metadataText(line);
+    const stack = isSame && this.stacks.get(line.name);
+    if (!stack) return { own: [], library: [], all: isSame ? [] : this.listing.callStack(line) };
+    const frames = stack.frames.map((number) => this.report.frames[number]);
+    return { own: frames.slice(stack.own), library: frames.slice(0, stack.own), all: [] };
   }
 
   #instructionDetails(line) {
     const cost = this.step === "" && this.costs.get(line.name);
-    const stack = this.listing.callStack(line).map((frame) => html("div", {}, frame));
+    const { own, library, all } = this.#frames(line);
+    const frames = (stack, most) => abridged(stack, most, (frame) => html("div", {}, pathText(frame)));
     const callers = this.#links(line.parent.callers);
     return definitions(line.name, {
+      Source: frames(own, MOST_FRAMES),
+      Cost: cost && costText(cost),
       Operands: this.#links(line.operands),
       Users: this.#links(line.users),
       Calls: this.#links(line.callees),
       In: [this.#links([line.parent]), callers && ["called by ", callers]],
-      Cost: cost && costText(cost),
-      Source: stack.length > 0 && stack,
+      "In library": frames(library, 1),
+      "Call stack": frames(all, Infinity),
       "Op name": metadata(line, "op_name"),
       Text: coloured(this.listing, line, { linkTo: this.linkTo, full: true }),
     });
@@ -106,22 +144,6 @@ class TextTab {
       Root: line.root && this.#links([line.root]),
       "Called by": this.#links(line.callers),
     });
-  }
-}
-
-/** Mark each match in an element's text, even one that runs across several colours. */
-function highlight(element, query) {
-  const text = element.textContent.toLowerCase();
-  const isMatched = new Uint8Array(text.length);
-  for (let at = -1; (at = text.indexOf(query, at + 1)) >= 0; ) isMatched.fill(1, at, at + query.length);
-  const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
-  const nodes = [];
-  while (walker.nextNode()) nodes.push(walker.currentNode);
-  let start = 0;
-  for (const node of nodes) {
-    const flags = isMatched.subarray(start, (start += node.length)).join("");
-    const piece = ({ 0: run, index }) => node.data.slice(index, index + run.length);
-    node.replaceWith(...[...flags.matchAll(/0+|1+/g)].map((x) => (+x[0][0] ? html("mark", {}, piece(x)) : piece(x))));
   }
 }
 

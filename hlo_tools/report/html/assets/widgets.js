@@ -1,6 +1,5 @@
 // The parts that every tab is made of. Text enters the page only as text nodes and attribute values, never as markup.
 
-const ROW_HEIGHT = 20; // as .row has it in page.css
 const TABLE_PAGE = 100;
 
 const byId = (id) => document.getElementById(id);
@@ -13,7 +12,13 @@ function furnish(element, attributes, children) {
   return fill(element, children);
 }
 
+/** Before an element's content goes: if the focus is in it, hand it to the box round it, for Tab to go on from. */
+function keepFocus(element) {
+  if (element.contains(document.activeElement)) element.closest("[tabindex]").focus({ preventScroll: true });
+}
+
 function fill(element, ...children) {
+  if (element.isConnected) keepFocus(element);
   element.replaceChildren();
   for (const child of children.flat(Infinity)) if (child || child === 0) element.append(child);
   return element;
@@ -36,85 +41,66 @@ function scaled(number, base, units) {
 const bytesText = (number) => scaled(number, 1024, [" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"]);
 const countText = (number) => scaled(number, 1000, ["", " k", " M", " G", " T", " P", " E"]);
 
-/** A list of any length, of which only the rows in sight exist. */
-class Rows {
-  constructor(box) {
-    this.box = box;
-    this.window = html("div", { class: "window" });
-    this.sheet = html("div", { class: "sheet" }, this.window);
-    this.count = 0;
-    fill(box, this.sheet);
-    box.addEventListener("scroll", () => this.draw());
-    new ResizeObserver(() => this.draw()).observe(box);
-  }
+/** A path whose start is cut if there is no room, since its end says the most. */
+function pathText(path) {
+  const cut = Math.max(path.lastIndexOf("/"), path.lastIndexOf("\\")) + 1;
+  const folder = html("span", { class: "folder" }, html("bdi", {}, path.slice(0, cut)));
+  return html("span", { class: "path", title: path }, folder, html("span", {}, path.slice(cut)));
+}
 
-  show(count, makeRow) {
-    Object.assign(this, { count, makeRow });
-    this.sheet.style.height = `${count * ROW_HEIGHT}px`;
-    this.draw();
-  }
-
-  draw() {
-    const first = Math.max(0, Math.floor(this.box.scrollTop / ROW_HEIGHT) - 10);
-    const end = Math.min(this.count, first + Math.ceil(this.box.clientHeight / ROW_HEIGHT) + 20);
-    this.window.style.top = `${first * ROW_HEIGHT}px`;
-    fill(this.window, Array.from({ length: Math.max(0, end - first) }, (_, i) => this.makeRow(first + i)));
-  }
-
-  /** Scroll to the row, unless it is in sight. */
-  reveal(row) {
-    const { scrollTop, clientHeight } = this.box;
-    const top = row * ROW_HEIGHT;
-    if (top < scrollTop || top + ROW_HEIGHT > scrollTop + clientHeight) this.box.scrollTo(0, top - clientHeight / 3);
-    this.draw();
-  }
+/** The first few of a list, and a button for the rest. */
+function abridged(items, most, draw) {
+  const rest = html("span");
+  const click = () => fill(rest, items.slice(most).map(draw));
+  if (items.length > most) fill(rest, html("button", { click }, `and ${grouped(items.length - most)} more`));
+  return items.length > 0 && [items.slice(0, most).map(draw), rest];
 }
 
 /**
  * A table that sorts by the column whose heading is clicked, and grows by a page on request.
- * A column has a `title` and a `key`; optionally `show`, to format a value, and for numbers `whole`, to draw shares of.
+ * A column has a `title` and a `key`, and optionally `show`, to format a value. One of numbers has `whole`, to draw
+ * shares of, and one of text may shrink to the width `least`. A narrow window leaves out a column that `isMinor`.
  */
 function table(columns, records, sortKey) {
-  const box = html("div");
+  const [body, foot] = [html("tbody"), html("div", { tabindex: -1 })];
   let limit = TABLE_PAGE;
 
-  function cell({ key, show, whole }, record) {
+  function cell({ key, show, whole, isMinor }, record) {
     const value = record[key];
     const content = show && value != null ? show(value, record) : value;
-    if (whole === undefined) return html("td", { title: value }, content);
+    if (whole === undefined) return html("td", { class: isMinor && "minor", "data-key": key, title: value }, content);
     const share = (100 * value) / (whole || 1);
     const title = `${grouped(value)} (${share.toFixed(1)}%)`;
-    return html("td", { class: value ? "number" : "number zero", style: `--share: ${share}%`, title }, content);
+    const kind = `number ${value ? "" : "zero"} ${isMinor ? "minor" : ""}`;
+    return html("td", { class: kind, style: `--share: ${share}%`, title }, content);
   }
 
-  function heading({ title, key, whole }) {
+  function heading({ title, key, whole, isMinor }) {
     const click = () => ((sortKey = key), draw());
-    const order = whole === undefined ? "ascending" : "descending";
-    const attributes = { class: whole !== undefined && "number", "aria-sort": key === sortKey && order };
-    return html("th", attributes, html("button", { click }, title));
+    const kind = `${whole === undefined ? "" : "number"} ${isMinor ? "minor" : ""}`;
+    return html("th", { class: kind, "data-key": key }, html("button", { click }, title));
   }
 
   function draw() {
+    columns.forEach(({ key, whole }, i) => {
+      headings[i].ariaSort = key !== sortKey ? null : whole === undefined ? "ascending" : "descending";
+    });
     const order = (a, b) => (typeof a === "number" ? b - a : !a - !b || (a < b ? -1 : +(a > b)));
     const sorted = [...records].sort((a, b) => order(a[sortKey], b[sortKey]));
-    const rows = sorted.slice(0, limit).map((record) => html("tr", {}, columns.map((x) => cell(x, record))));
+    fill(body, sorted.slice(0, limit).map((record) => html("tr", {}, columns.map((x) => cell(x, record)))));
     const click = () => ((limit *= 4), draw());
-    fill(
-      box,
-      html("table", {}, html("thead", {}, html("tr", {}, columns.map(heading))), html("tbody", {}, rows)),
-      records.length > limit && html("button", { class: "more", click }, `Show more of ${grouped(records.length)}`),
-    );
+    const more = html("button", { class: "more", click }, `Show more of ${grouped(records.length)}`);
+    fill(foot, records.length > limit && more);
   }
 
+  const headings = columns.map(heading);
+  const widths = (shown) => shown.map(({ least = "max-content" }) => `minmax(${least}, max-content)`).join(" ");
+  const style = `--all: ${widths(columns)}; --major: ${widths(columns.filter((x) => !x.isMinor))}`;
+  const head = html("thead", {}, html("tr", {}, headings));
   draw();
-  return box;
+  return [html("table", { style }, head, body), foot];
 }
 
 /** Figures with a label under each. */
 const figures = (...pairs) =>
   pairs.map(([value, label]) => html("div", { class: "figure" }, html("b", {}, value), html("span", {}, label)));
-
-/** The address of a place in the report. Every move goes through one, so that the browser's Back button undoes it. */
-const address = (tab, step = "", name = "") => `#${tab}/${step}/${encodeURIComponent(name)}`;
-const go = (...place) => (location.hash = address(...place));
-const nameLink = (name, step) => html("a", { href: address("text", step, name) }, name);
