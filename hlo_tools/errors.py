@@ -72,6 +72,14 @@ class UnsupportedError(HloError):
     """Valid HLO that a platform cannot run. The message names the operation."""
 
 
+class CompilerFailure(UnsupportedError):
+    """Another compiler gave up with an error that does not say it lacks something, so it may well have a bug."""
+
+    def __init__(self, message: str, is_internal: bool = False) -> None:
+        super().__init__(message)
+        self.is_internal = is_internal  # it says itself that the bug is its own
+
+
 class OutOfMemoryError(HloError):
     """A valid module needs more memory than there is."""
 

@@ -18,6 +18,7 @@ from hlo_tools.debug.bisection.compilers import CompilerUnderTest
 from hlo_tools.debug.bisection.findings import Blame, Finding
 from hlo_tools.debug.bisection.folders import FolderBisector
 from hlo_tools.debug.bisection.modules import ModuleBisector
+from hlo_tools.debug.bisection.sandbox import PassCrash
 from hlo_tools.debug.differential.compare import Bounds
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import first_arguments
@@ -26,6 +27,8 @@ from hlo_tools.debug.reduction.reproducer import Reproducer, write_reproducer
 from hlo_tools.debug.reduction.script import script_predicate
 from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.formats.dump_folder import list_dump
+from hlo_tools.formats.snippets import is_mlir
+from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.platforms.registry import find
 from hlo_tools.plugins.loading import plugin_flags
@@ -60,7 +63,10 @@ class Bisections:
 
     def run_file(self, path: str, selection: formats.Selection) -> None:
         case, remarks = self._load(path, selection)
-        finding = self._by_script(case, self.script) if self.script else self._bisector(self._bounds).bisect(case)
+        if self.script:
+            finding = self._by_script(case, self.script)
+        else:
+            finding = self._bisector(self._bounds).bisect(case, None if selection.entry else _stablehlo_of(case.module))
         finding.remarks[:0] = remarks
         reproducer = None
         if finding.blame.is_fault:
@@ -98,7 +104,9 @@ class Bisections:
             streams.write_texts(finding_text(*report) for report in self.reports)
         if self._compared_nothing:
             raise HloError("nothing could be compared, so a fault is not ruled out")
-        return Status.CRASH if worst[0].crash else Status.DIFFERENT if worst[0].blame.is_fault else Status.FINE
+        if worst[0].crash or worst[0].blame is Blame.TRANSLATION:
+            return Status.CRASH
+        return Status.DIFFERENT if worst[0].blame.is_fault else Status.FINE
 
     @property
     def _compared_nothing(self) -> bool:
@@ -134,7 +142,7 @@ class Bisections:
         options = self.options.without_dumps()  # there would be some for each of the many compilations
         reference = find("interpreter" if self.reference_platform.lower() == "default" else self.reference_platform)
         return ModuleBisector(
-            CompilerUnderTest(find(self._platform), options, self._seconds, passes),
+            CompilerUnderTest(find(self._platform), options, self._seconds, passes, forks=bool(self.timeout)),
             bounds,
             None if reference is find("interpreter") else CompilerUnderTest(reference, options, self._seconds),
             self._reduce if self.reduce_seconds else None,
@@ -162,14 +170,15 @@ class Bisections:
         )
 
     def _command(self, finding: Finding, bounds: Bounds) -> list[str]:
-        """What shows the fault again. Only this command runs a module after chosen passes."""
+        """What shows the fault again. Only this command runs a module after chosen passes, or outlives one of ours."""
         platform = self.reference_platform if finding.in_reference else self._platform
         flags = [f"--platform={platform}", *_bound_flags(bounds)]
         flags += [f"--timeout={self.timeout:g}"] if finding.crash and self.timeout else []
         flags += self.options.without_dumps().as_flags() + plugin_flags()
-        if self.passes is None or finding.in_reference:
-            return ["run-hlo-module", *flags]
-        return ["hlo-bisect", f"--passes={self.passes}", "--reduce_seconds=0", *flags]
+        chosen = [] if self.passes is None or finding.in_reference else [f"--passes={self.passes}"]
+        if chosen or isinstance(finding.failure, PassCrash):
+            return ["hlo-bisect", *chosen, "--reduce_seconds=0", *flags]
+        return ["run-hlo-module", *flags]
 
     def _write(self, case: Case, command: list[str], folder: Path | None = None) -> Reproducer:
         return write_reproducer(
@@ -195,6 +204,13 @@ class Bisections:
         reproducer = self._write(Case(wrong.module, wrong.arguments or []), command, folder)
         streams.write(saved.saved_results(wrong.results or []), str(expected))
         return reproducer
+
+
+def _stablehlo_of(module: Module) -> str | None:
+    """The text that it was read from, if that is MLIR."""
+    places = (instr.place for instr in module.entry if instr.place)
+    text = next((place.source.text for place in places), "")
+    return text if is_mlir(text) else None
 
 
 def _bound_flags(bounds: Bounds) -> list[str]:

@@ -19,7 +19,7 @@ import click
 
 from hlo_tools.cli import streams
 from hlo_tools.cli.flags import Switch, check_value
-from hlo_tools.errors import HloError, InternalError, PlatformCrash, PluginError, PluginWarning
+from hlo_tools.errors import CompilerFailure, HloError, InternalError, PlatformCrash, PluginError, PluginWarning
 from hlo_tools.options import flag_name, takes_value
 from hlo_tools.plugins import loading
 
@@ -40,6 +40,8 @@ class Status(enum.IntEnum):
 def diagnose(error: Exception) -> tuple[Status, str]:
     """Whose fault an error is, and what to tell the user. Only our own bugs get a traceback."""
     match error:
+        case CompilerFailure(is_internal=True):
+            return Status.CRASH, f"error: {error}"
         case HloError():
             return Status.BAD_INPUT, str(error) if error.place else f"error: {error}"
         case click.MissingParameter(param=click.Option() as flag):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,12 +17,14 @@ from hlo_tools.report.terminal import printable
 _LABEL_WIDTH = 13
 _SKIPPED_SHOWN = 4
 _LONGEST_INSTRUCTION = 200
+_BOILERPLATE = re.compile(r"Suspected Python Code Location:\s*<no source.*|\*\*\* Check failure stack trace.*")
 _VERDICTS = {
     Blame.CLEAN: "no fault found",
     Blame.INCONCLUSIVE: "inconclusive: too little could be compared",
     Blame.PASS: "a pass changes the results",
     Blame.BACKEND: "the backend is at fault: the module is still right after the last pass",
     Blame.UNPLACED: "the results are wrong, but the last steps cannot be interpreted: one of them, or the backend",
+    Blame.TRANSLATION: "the bug is ours, not XLA's: what we hand to XLA does not mean what the input means",
     Blame.SCRIPT: "the script fails",
 }
 
@@ -65,13 +68,16 @@ def _verdict(finding: Finding) -> str:
     if finding.blame is Blame.CLEAN and finding.steps_compared:
         return f"{_VERDICTS[finding.blame]} in {finding.steps_compared} step(s)"
     if finding.blame is Blame.PASS and finding.pass_name is None:
-        return "the results change at a step that is no single pass"
+        return f"{'it fails' if finding.crash else 'the results change'} at a step that is no single pass"
+    if finding.blame is Blame.BACKEND and finding.crash:
+        return "the backend fails, after the last pass"
     return "a pass fails" if finding.blame is Blame.PASS and finding.crash else _VERDICTS[finding.blame]
 
 
 def _fault_rows(finding: Finding) -> Iterator[tuple[str, str]]:
     if finding.crash:
-        yield "crash", finding.crash
+        lines = (line.strip() for line in _BOILERPLATE.sub("", finding.crash).splitlines())
+        yield from (("" if n else "crash", line) for n, line in enumerate(filter(None, lines)))
     for mismatch in finding.mismatches[:1]:
         detail = f"is {mismatch.shape}, not {mismatch.expected_shape}"
         for x in mismatch.worst[:1]:

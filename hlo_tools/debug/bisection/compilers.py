@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from hlo_tools.debug.bisection import rewrites
-from hlo_tools.debug.bisection.findings import CompilationStep
+from hlo_tools.debug.bisection.failures import CompileCrash, compiling
+from hlo_tools.debug.bisection.findings import Blame, Finding
 from hlo_tools.debug.bisection.oracle import outputs
-from hlo_tools.debug.bisection.search import Checkpoint
+from hlo_tools.debug.bisection.sandbox import PassCrash, try_passes
+from hlo_tools.debug.bisection.search import Checkpoint, first_wrong_step
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import pin_partitioning
-from hlo_tools.errors import InternalError
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
@@ -21,8 +23,8 @@ from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.registry import transforms
 from hlo_tools.runtime.feeds import Feeds
 
-# XLA's import goes through StableHLO, whose conversions have faults of their own.
-_OUTSIDE_ANY_PASS = ("import", "pipeline-start", "optimizations")
+if TYPE_CHECKING:
+    from hlo_tools.platforms.xla.platform import XlaPlatform
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,16 @@ class CompilerUnderTest:
     options: Options
     seconds: float  # for each compilation and each run
     passes: tuple[str, ...] | None = None  # in the place of the platform's optional passes
+    forks: bool = False  # whether our passes are tried in a fork first, so that their crash or hang can be reported
 
     def run(self, case: Case, feeds: Feeds, remarks: list[str]) -> list[Array]:
-        """Raises PlatformCrash on a crash or a hang, and InternalError if one of our passes fails."""
+        """Raises PlatformCrash on a crash or a hang. It is a CompileCrash if the compilation fails in any way."""
         options = pin_partitioning(case.module, self._own_options)
-        executable = guarded(self.platform, self.seconds).build(self._after_passes(case.module), options)
+        with compiling():
+            self._try_passes(transforms(self.passes or ()), case.module, self.options)
+            module = self._after_passes(case.module)
+            self._try_passes(self.platform, module, options)
+            executable = guarded(self.platform, self.seconds).build(module, options)
         remarks += executable.remarks
         return outputs(partial(case.devices.run, executable, [x.copy() for x in case.arguments]), feeds)
 
@@ -43,11 +50,41 @@ class CompilerUnderTest:
         if self.passes is None:
             return self._own_checkpoints(module)
         chosen = rewrites.checkpoints_of(transforms(self.passes), module, self.options)
-        try:
-            own = self._own_checkpoints(self._after_passes(module))
-        except InternalError:
-            return chosen
+        own = self._own_checkpoints(after_passes) if (after_passes := self._unless_passes_fail(module)) else []
         return chosen + [Checkpoint(step._replace(limit=None), load) for step, load in own]  # no flag stops at these
+
+    def place_failure(self, finding: Finding, module: Module) -> None:
+        """Fill in the step at which the compilation failed. Values play no part in that, so nothing is interpreted."""
+        if isinstance(failure := finding.failure, PassCrash):
+            finding.blame, finding.step, finding.last_right = Blame.PASS, failure.step, failure.last_right
+        elif self.platform.foreign and (after_passes := self._unless_passes_fail(module)):
+            from hlo_tools.debug.bisection import xla_steps
+            from hlo_tools.platforms.xla.passes import steps_until_failure
+
+            options = pin_partitioning(module, self._own_options)
+            xla_steps.place_failure(finding, *steps_until_failure(self.platform, after_passes, options, self.seconds))
+        else:
+            first_wrong_step(finding, module, self.checkpoints(module), lambda _: False)
+
+    def translated(self, module: Module) -> Module:
+        """What XLA is handed for the module."""
+        options = pin_partitioning(module, self._own_options)
+        return self._xla.translation(self._after_passes(module), options, self.seconds)
+
+    def for_text(self, stablehlo: str) -> CompilerUnderTest:
+        """The same XLA, which compiles this text in the place of the module that we read from it."""
+        return dataclasses.replace(self, platform=self._xla.for_text(stablehlo))
+
+    @property
+    def _xla(self) -> XlaPlatform:
+        return cast("XlaPlatform", self.platform)  # no other platform is foreign
+
+    def _unless_passes_fail(self, module: Module) -> Module | None:
+        try:
+            with compiling():
+                return self._after_passes(module)
+        except CompileCrash:
+            return None
 
     @property
     def _own_options(self) -> Options:
@@ -59,14 +96,14 @@ class CompilerUnderTest:
     def _after_passes(self, module: Module) -> Module:
         return module if self.passes is None else transforms(self.passes).optimize(module, self.options)
 
+    def _try_passes(self, platform: Platform, module: Module, options: Options) -> None:
+        if self.forks and platform.pipeline:
+            try_passes(platform, module, options, self.seconds)
+
     def _own_checkpoints(self, module: Module) -> list[Checkpoint]:
         if not self.platform.foreign:
             return rewrites.checkpoints_of(self.platform, module, self._own_options)
+        from hlo_tools.debug.bisection.xla_steps import checkpoints_in
         from hlo_tools.platforms.xla.passes import pass_steps
 
-        checkpoints = []
-        for number, step in enumerate(pass_steps(self.platform, module, self._own_options, self.seconds)):
-            name = None if step.name in _OUTSIDE_ANY_PASS else step.name
-            where = f"{step.pipeline}: " if step.pipeline else ""
-            checkpoints.append(Checkpoint(CompilationStep(f"step {number} ({where}{step.name})", name), step.load))
-        return checkpoints
+        return checkpoints_in(pass_steps(self.platform, module, self._own_options, self.seconds))

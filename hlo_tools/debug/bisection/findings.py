@@ -6,8 +6,10 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hlo_tools.debug.bisection.failures import symptom
 from hlo_tools.debug.differential.compare import Mismatch
 from hlo_tools.debug.execution.case import Case
+from hlo_tools.errors import InternalError, PlatformCrash
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sources import SourceLine
@@ -19,6 +21,7 @@ class Blame(enum.Enum):
     PASS = enum.auto()
     BACKEND = enum.auto()  # the module is still right after the last pass
     UNPLACED = enum.auto()  # the result is wrong, but the steps that could tell why cannot run
+    TRANSLATION = enum.auto()  # what we hand to a foreign compiler no longer means what the input meant
     SCRIPT = enum.auto()  # all we know is that the user's script fails
 
     @property
@@ -56,6 +59,7 @@ class Finding:
     case: Case | None = None  # the module and the arguments that show the fault
     mismatches: list[Mismatch] = field(default_factory=list)
     crash: str | None = None  # why there was no result to compare
+    failure: PlatformCrash | None = None  # the error behind that
     step: CompilationStep | None = None  # the first that is wrong
     last_right: CompilationStep | None = None
     suspects: list[CompilationStep] = field(default_factory=list)  # the skipped steps between those two
@@ -75,8 +79,13 @@ class Finding:
         """A finding from dumps knows no rule, so any rule of its pass will do."""
         if sought.step and sought.step.rule and not (self.step and self.step.rule == sought.step.rule):
             return False
-        return (self.blame, self.pass_name, self.crash is None) == (
-            sought.blame,
-            sought.pass_name,
-            sought.crash is None,
-        )
+        return (self.blame, self.pass_name) == (sought.blame, sought.pass_name) and self.fails_like(sought)
+
+    def fails_like(self, sought: Finding) -> bool:
+        """Whether both have wrong results, or the same crash."""
+        return self.blame.is_fault and symptom(self.crash) == symptom(sought.crash)
+
+    def record(self, error: PlatformCrash | InternalError) -> None:
+        """There is no result, for this reason."""
+        self.crash = str(error)
+        self.failure = error if isinstance(error, PlatformCrash) else PlatformCrash(self.crash)

@@ -21,6 +21,7 @@ from hlo_tools.debug.execution.devices import Devices
 from hlo_tools.debug.reduction.editor import CaseEditor
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.formats.dump_folder import DumpedModule, DumpedStep
+from hlo_tools.formats.dump_nesting import responsible_passes
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
 from hlo_tools.ir.verifier import verify
@@ -72,8 +73,8 @@ class _LinearSearch:
 
     def run(self, recorded: list[Array] | None) -> Finding:
         finding = self._finding
-        for dump in self._dumped.steps:
-            step = CompilationStep(dump.label, dump.after)
+        for dump, pass_name in zip(self._dumped.steps, responsible_passes(self._dumped.steps), strict=True):
+            step = CompilationStep(dump.label, pass_name)
             try:
                 module, mismatches = self._examine(dump)
             except HloError as error:

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from hlo_tools.debug.bisection.backend import first_wrong_instruction
 from hlo_tools.debug.bisection.compilers import CompilerUnderTest
 from hlo_tools.debug.bisection.divergence import diverging
+from hlo_tools.debug.bisection.failures import CompileCrash
 from hlo_tools.debug.bisection.findings import Blame, Finding
 from hlo_tools.debug.bisection.oracle import Oracle, draws_numbers
 from hlo_tools.debug.bisection.search import ModulePair, place_blame
+from hlo_tools.debug.bisection.translation import check_translation
 from hlo_tools.debug.differential.compare import Bounds, blind_spot, compare
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import Devices
+from hlo_tools.debug.reduction.shardings import with_all_shardings
 from hlo_tools.errors import HloError, InternalError, PlatformCrash
 from hlo_tools.ir.types import Array
 
 # From a case that fails, a test for the same fault, and the names of suspect instructions, to a smaller case.
 Reducer = Callable[[Case, Callable[[Case], bool], list[str]], Case]
+
+_HANG_SECONDS = 5.0  # what counts as a hang during a reduction, whose outcome is then confirmed with the full limit
+_ONLY_TRANSLATED = (
+    "XLA is right on this StableHLO as it stands, and fails only on our translation of it to HLO, which "
+    "run-hlo-module uses; hlo-opt writes that HLO, and it can be bisected too"
+)
 
 
 @dataclass
@@ -31,7 +42,8 @@ class ModuleBisector:
     reduce: Reducer | None = None
     progress: Callable[[str], None] = lambda _: None
 
-    def bisect(self, case: Case) -> Finding:
+    def bisect(self, case: Case, stablehlo: str | None = None) -> Finding:
+        """`stablehlo` is the text that the module was read from, if XLA can compile that as it stands."""
         oracle = self._first_oracle(case)
         finding = self._try(oracle, explain=True)
         if self.reference and not finding.crash:
@@ -41,13 +53,12 @@ class ModuleBisector:
                 return self._bisect_reference(case, self.reference)
         if not finding.blame.is_fault:
             return finding
+        if stablehlo and (acquittal := self._acquit(oracle, stablehlo, finding)):
+            return acquittal
         self.progress(f"{'no result' if finding.crash else 'the results differ'}; looking for the first wrong step")
         if change := self._place(finding, oracle):
             finding.divergence = diverging(change, oracle)
-        self._reduce(case, finding)
-        if not finding.divergence:
-            # On the reduced case this takes few runs, and calls no longer hide the instructions in them.
-            finding.divergence = first_wrong_instruction(finding.reduced or case, self._fails)
+        self._narrow(case, finding)
         if draws_numbers(case.module):
             finding.remarks.append("the module has rng instructions, which may rightly differ between platforms")
         return finding
@@ -64,10 +75,46 @@ class ModuleBisector:
         except HloError as error:
             finding.remarks.append(f"the fault cannot be reduced on {name}: {error.message}")
 
+    def _acquit(self, oracle: Oracle, stablehlo: str, finding: Finding) -> Finding | None:
+        """XLA is not at fault if it gets the user's own text right. Our HLO may take another way through it."""
+        if not self.compiler.platform.foreign or self.compiler.passes is not None:
+            return None
+        try:
+            direct = dataclasses.replace(self, compiler=self.compiler.for_text(stablehlo))._try(oracle)
+        except HloError as error:
+            finding.remarks.append(f"the fault is not confirmed on the StableHLO as it stands: {error.message}")
+            return None
+        if direct.blame is Blame.CLEAN:
+            direct.remarks.append(_ONLY_TRANSLATED)
+            return direct
+        if not direct.fails_like(finding):
+            how = direct.crash.partition("\n")[0] if direct.crash else "its results are wrong"
+            finding.remarks.append(f"on the StableHLO as it stands, XLA fails in another way: {how}")
+        return None
+
+    def _narrow(self, case: Case, finding: Finding) -> None:
+        """Reduce the case, and find the instruction if that is still unknown."""
+        is_slow = finding.failure is not None and finding.failure.timed_out and self.compiler.seconds > _HANG_SECONDS
+        quick = self._with_time_limit(_HANG_SECONDS) if is_slow else self
+        quick._reduce(case, finding)
+        if is_slow and finding.reduced not in (None, case) and not self._fails_like(finding, finding.reduced or case):
+            finding.reduced = None
+            finding.remarks.append("it is not reduced: smaller modules are slow, but end within --timeout")
+        if not finding.divergence:
+            # On the reduced case this takes few runs, and calls no longer hide the instructions in them.
+            finding.divergence = first_wrong_instruction(finding.reduced or case, partial(quick._fails_like, finding))
+
+    def _with_time_limit(self, seconds: float) -> ModuleBisector:
+        return dataclasses.replace(self, compiler=dataclasses.replace(self.compiler, seconds=seconds))
+
     def _reduce(self, case: Case, finding: Finding) -> None:
-        if self.reduce:
-            suspects = [finding.divergence.instr.name] if finding.divergence else []
-            finding.reduced = self.reduce(case, lambda smaller: self._has_fault(smaller, finding), suspects)
+        if not self.reduce:
+            return
+        suspects = [finding.divergence.instr.name] if finding.divergence else []
+        with contextlib.suppress(HloError):
+            if (annotated := with_all_shardings(case)) and self._has_fault(annotated, finding):
+                case = annotated
+        finding.reduced = self.reduce(case, lambda smaller: self._has_fault(smaller, finding), suspects)
 
     def _changes_devices(self, case: Case) -> bool:
         """True of a part of a global module that was taken from a manual region: each device would need arguments."""
@@ -93,7 +140,7 @@ class ModuleBisector:
         try:
             results = self.compiler.run(oracle.case, oracle.feeds(), finding.remarks)
         except (PlatformCrash, InternalError) as error:
-            finding.crash = str(error)
+            finding.record(error)
             return finding
         finding.mismatches = oracle.mismatches(results)
         if not finding.mismatches:
@@ -103,9 +150,18 @@ class ModuleBisector:
         return finding
 
     def _place(self, finding: Finding, oracle: Oracle) -> ModulePair | None:
-        change = place_blame(finding, self.compiler.checkpoints(oracle.case.module), oracle)
-        if finding.crash and finding.blame is Blame.BACKEND and self.compiler.platform.foreign:
-            finding.remarks.append(f"XLA may also have crashed in a pass; its last dump is {_label(finding)}")
+        module, change = oracle.case.module, None
+        if isinstance(finding.failure, CompileCrash):
+            self.compiler.place_failure(finding, module)
+        else:
+            change = place_blame(finding, self.compiler.checkpoints(module), oracle)
+        if not self.compiler.platform.foreign or finding.pass_name or finding.blame is Blame.BACKEND:
+            return change
+        if translated := check_translation(finding, self.compiler, oracle):
+            return ModulePair(module, translated)
+        refusal = finding.failure and finding.failure.__cause__
+        if isinstance(refusal, HloError) and finding.blame is Blame.PASS and finding.last_right is None:
+            raise refusal  # XLA did not accept the module in the first place
         return change
 
     def _differs_from_reference(self, oracle: Oracle, reference: CompilerUnderTest) -> bool:
@@ -119,9 +175,9 @@ class ModuleBisector:
         finding.remarks.append("{} and {} differ, but {} agrees with the interpreter".format(*names, names[0]))
         return finding
 
-    def _fails(self, case: Case) -> bool:
+    def _fails_like(self, sought: Finding, case: Case) -> bool:
         try:
-            return not self._changes_devices(case) and self._try(self._oracle(case)).blame.is_fault
+            return not self._changes_devices(case) and self._try(self._oracle(case)).fails_like(sought)
         except HloError:
             return False
 
@@ -131,7 +187,7 @@ class ModuleBisector:
             return False
         oracle = self._oracle(case)
         finding = self._try(oracle)
-        if not finding.blame.is_fault:
+        if not finding.fails_like(sought):
             return False
         self._place(finding, oracle)
         return finding.is_same_fault(sought)
@@ -143,7 +199,3 @@ def _caveat(oracle: Oracle, results: list[Array]) -> str | None:
     if compare(results, oracle.expected, Bounds()):
         return "the results do differ by run-hlo-module's bounds; to bisect that, add --abs_error=1e-3 --rel_error=1e-3"
     return blind_spot(results, oracle.bounds)
-
-
-def _label(finding: Finding) -> str:
-    return finding.last_right.label if finding.last_right else "none"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
+import time
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -25,6 +27,8 @@ from hlo_tools.options import Options
 from hlo_tools.platforms.interpreter import PLATFORM, Interpreted
 from hlo_tools.runtime.feeds import Feeds
 
+_PATIENCE, _LEAST_PATIENCE = 100, 5.0  # a factor, and seconds; a pass may turn one scatter into a long loop
+
 
 class Oracle:
     """Compares modules with the interpreter's results for one case. It raises HloError if it cannot compare."""
@@ -34,7 +38,15 @@ class Oracle:
         self.options = pin_partitioning(case.module, options or Options())
         self.devices = case.devices
         self._fake = FakeData(case.module)
+        start = time.monotonic()
         self.expected = self._interpret(case.module)
+        self._elapsed = time.monotonic() - start
+
+    def impatient(self) -> Oracle:
+        """One that gives a step only some multiple of the time that the case took, to tell a loop that never ends."""
+        other = copy.copy(self)
+        other.seconds = min(self.seconds, max(_LEAST_PATIENCE, _PATIENCE * self._elapsed))
+        return other
 
     def feeds(self) -> Feeds:
         return self._fake.feeds(1)

@@ -17,7 +17,7 @@ from hlo_tools.passes.registry import Pass
 from hlo_tools.platforms.platform import Platform
 
 
-class _Recorder(Limit):
+class Recorder(Limit):
     def __init__(self) -> None:
         super().__init__(math.inf)
         self.steps: list[CompilationStep] = []
@@ -41,7 +41,7 @@ class _Recorder(Limit):
 
 def checkpoints_of(platform: Platform, module: Module, options: Options) -> list[Checkpoint]:
     """No module is kept: each is made by running the pipeline again, as far as its step."""
-    recorder = _Recorder()
+    recorder = Recorder()
     with contextlib.suppress(Exception):  # if a pass fails, the search finds the step at which it does
         platform.optimize(module, options, [recorder])
     steps = recorder.steps + recorder.running

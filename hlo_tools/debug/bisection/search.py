@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -27,15 +28,35 @@ class ModulePair(NamedTuple):
 
 def place_blame(finding: Finding, checkpoints: Sequence[Checkpoint], oracle: Oracle) -> ModulePair | None:
     """Fill in which step is to blame for a wrong result of the whole compilation. With none, it is the backend."""
+    hangs = finding.failure is not None and finding.failure.timed_out
+    judge = oracle.impatient() if hangs else oracle
+
+    def is_wrong(module: Module) -> bool:
+        start = time.monotonic()
+        try:
+            return bool(judge.mismatches(judge.outputs_of(module)))
+        except HloError:
+            if hangs and time.monotonic() - start >= judge.seconds:
+                return True
+            raise
+
+    change = first_wrong_step(finding, oracle.case.module, checkpoints, is_wrong)
+    return None if hangs else change
+
+
+def first_wrong_step(
+    finding: Finding, given: Module, checkpoints: Sequence[Checkpoint], is_wrong: Callable[[Module], bool]
+) -> ModulePair | None:
+    """A step that fails is wrong. One for which `is_wrong` raises HloError is skipped."""
     low, high = -1, len(checkpoints)  # the input is right, and what the backend makes of the last step is wrong
-    right, wrong = oracle.case.module, None
+    right, wrong = given, None
     skipped: set[int] = set()
     while between := [i for i in range(low + 1, high) if i not in skipped]:
         # The last step comes first: if it is right, the backend is at fault.
         probe = between[-1 if high == len(checkpoints) else len(between) // 2]
         try:
             module = checkpoints[probe].module()
-            if oracle.mismatches(oracle.outputs_of(module)):
+            if is_wrong(module):
                 high, wrong = probe, module
             else:
                 low, right = probe, module

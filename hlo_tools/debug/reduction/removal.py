@@ -58,7 +58,9 @@ def _remove(editor: CaseEditor, names: Collection[str], as_constants: bool = Fal
         if as_constants:
             entry.replace_uses(instr, editor.constant(builder_at(instr), instr.shape, value))
         else:
-            entry.replace_uses(instr, editor.argument(instr.shape, value, instr.name))
+            entry.replace_uses(instr, argument := editor.argument(instr.shape, value, instr.name))
+            if instr.sharding and not instr.sharding.is_partly("manual") and not editor.case.devices.are_several:
+                argument.sharding = instr.sharding
     for instr in reversed(order):
         if instr not in staying and not instr.users and not isinstance(instr.op, ops.Parameter):
             entry.drop_control_edges(instr)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import importlib
 import io
 import os
 import pickle
@@ -15,6 +16,7 @@ import tempfile
 import threading
 import time
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
@@ -32,6 +34,10 @@ _CALLBACK = b"?"  # it starts a message that is a call to the parent, not a repl
 
 # What a child does before each call, to load what its parent has loaded. Each must pickle and be idempotent.
 PREPARATIONS: dict[str, Callable[[], None]] = {}
+
+
+class Importable(partial[Any]):
+    """A variant of a built-in platform's compiler. It pickles, so it shares that platform's process."""
 
 
 class Child:
@@ -54,7 +60,10 @@ class Child:
 
         Meanwhile it may call methods of `host`, which stays here, through `call_host`.
         """
-        request = pickle.dumps(PREPARATIONS) + pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL)
+        result: _Result = self.send(_request(PREPARATIONS, function, args), timeout, host)
+        return result
+
+    def send(self, request: bytes, timeout: float | None, host: object) -> Any:
         with self._lock:
             process = self._process = self._process or _Process(self._forked)
             deadline = time.monotonic() + timeout if timeout else None
@@ -73,8 +82,7 @@ class Child:
                 raise
             if text := process.take_stderr():
                 sys.stderr.write(text)
-        result: _Result = _unwrap(reply)
-        return result
+        return _unwrap(reply)
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -86,6 +94,40 @@ class Child:
         if self._process:
             self._process.detach()
         self._process, self._lock = None, threading.Lock()
+
+
+class ForkServer:
+    """Like a Child, for calls that crash often. A server imports `modules` once, and a fork of it serves the calls.
+
+    So starting again takes a fork, where a fresh interpreter would take seconds to import jax.
+    """
+
+    def __init__(self, name: str, modules: tuple[str, ...]) -> None:
+        self._name, self._modules, self._server = name, modules, Child(name)
+
+    def call(
+        self, function: Callable[..., _Result], *args: object, timeout: float | None = None, host: object = None
+    ) -> _Result:
+        # The server only passes the request on, so that it loads nothing that could start threads before a fork.
+        relayed = self._name, self._modules, _request(PREPARATIONS, function, args), timeout
+        result: _Result = self._server.send(_request({}, _relay, relayed), None, host)
+        return result
+
+
+class _HostOfParent:
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(call_host, method)
+
+
+def _relay(name: str, modules: tuple[str, ...], request: bytes, timeout: float | None) -> Any:
+    return _forks(name, modules).send(request, timeout, _HostOfParent())
+
+
+@cache
+def _forks(name: str, modules: tuple[str, ...]) -> Child:
+    for module in modules:
+        importlib.import_module(module)
+    return Child(name, forked=True)
 
 
 @cache
@@ -115,7 +157,9 @@ class _Process:
         return process.pid, process.wait
 
     def _fork(self, channel: int, lifeline: int) -> tuple[int, Callable[[], int]]:
-        if pid := os.fork():
+        with warnings.catch_warnings(action="ignore"):  # Python and JAX warn of any threads, even idle ones
+            pid = os.fork()
+        if pid:
             return pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         os.dup2(self._stderr.fileno(), 2)
         self._connection.close()
@@ -199,6 +243,10 @@ def _die_with_parent(lifeline: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _request(preparations: dict[str, Callable[[], None]], function: Callable[..., object], args: object) -> bytes:
+    return pickle.dumps(preparations) + pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL)
 
 
 def _perform(request: bytes) -> object:

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 from hlo_tools.errors import HloError, Place, PlatformCrash
@@ -19,7 +21,7 @@ from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.platforms.executable import Executable
-from hlo_tools.platforms.isolation.child import Child, call_host, shared_child
+from hlo_tools.platforms.isolation.child import Child, ForkServer, Importable, call_host, shared_child
 from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.registry import is_built_in
 from hlo_tools.runtime.distributed.devices import Grid
@@ -28,6 +30,7 @@ from hlo_tools.runtime.feeds import Feeds
 
 _Compile = Callable[[Module, Options], Executable]
 _Result = TypeVar("_Result")
+_SLOW_IMPORTS = ("hlo_tools.platforms.xla.platform", "hlo_tools.platforms.xla.expansions", "hlo_tools.formats.proto")
 
 
 def guarded(platform: Platform, timeout: float | None = None) -> Platform:
@@ -45,11 +48,23 @@ class _CompilerProcess:
 
     def __init__(self, platform: Platform) -> None:
         # Ours can be imported by a fresh process. Any other may be a closure, which only a fork inherits.
-        name, compile, is_ours = platform.name, platform.compile, is_built_in(platform)
-        self.child = shared_child(name) if is_ours else Child(name, forked=True)
+        name, compile = platform.name, platform.compile
+        is_ours = is_built_in(platform) or isinstance(compile, Importable)
+        self._platform = platform if is_ours else None
+        self.child: Child | ForkServer = shared_child(name) if is_ours else Child(name, forked=True)
         self.compile: _Compile | int = compile if is_ours else id(compile)
         self.dropped: deque[int] = deque()  # executables that the child may forget
         _inherited[id(compile)] = compile
+
+    def note_crash(self) -> None:
+        """One crash is often followed by many, as its cause is sought."""
+        if self._platform and self._platform.foreign and sys.platform == "linux":  # macOS's libraries forbid a fork
+            self.child = _fork_server(self._platform.name)
+
+
+@cache
+def _fork_server(name: str) -> ForkServer:
+    return ForkServer(name, _SLOW_IMPORTS)
 
 
 _processes: dict[int, _CompilerProcess] = {}
@@ -125,6 +140,7 @@ class _RemoteExecutable(Executable):
         try:
             return self._process.child.call(function, self._handle, *args, timeout=self._timeout, host=host)
         except PlatformCrash as crash:
+            self._process.note_crash()
             raise PlatformCrash(f"{doing} {self._name}: {crash}", crash.timed_out) from None
         except HloError as error:
             error.place = self._original(error.place)

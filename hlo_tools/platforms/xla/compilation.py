@@ -6,8 +6,10 @@ import dataclasses
 import re
 import tempfile
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hlo_tools.errors import HloError, PlatformCrash
 from hlo_tools.formats.jax_version import require_jax
@@ -17,7 +19,9 @@ from hlo_tools.options import Options
 from hlo_tools.platforms.isolation.child import shared_child
 from hlo_tools.platforms.xla.gpu_targets import Backend, GpuTarget
 from hlo_tools.platforms.xla.gpu_toolkit import DATA_DIR_FLAG, require_plugin, toolkit_folder
-from hlo_tools.platforms.xla.loading import MemoryStats, load
+from hlo_tools.platforms.xla.loading import MemoryStats, load, translate
+
+_Result = TypeVar("_Result")
 
 
 class Compilation(NamedTuple):
@@ -31,9 +35,30 @@ class Compilation(NamedTuple):
 
 
 def compile_module(
-    backend: Backend, process: str, module: Module, options: Options, timeout: float | None = None
+    backend: Backend,
+    process: str,
+    module: Module,
+    options: Options,
+    timeout: float | None = None,
+    stablehlo: str | None = None,
 ) -> Compilation:
     """`module` has been through `Platform.optimize`. A crash or a hang raises PlatformCrash."""
+    return _in_child(partial(_compile_here, stablehlo=stablehlo), backend, process, module, options, timeout)
+
+
+def translate_module(backend: Backend, process: str, module: Module, options: Options, timeout: float | None) -> Module:
+    """What XLA is handed for it, which depends on what that XLA lacks."""
+    return parse_module(_in_child(_translate_here, backend, process, module, options, timeout), "<handed to XLA>")
+
+
+def _in_child(
+    work: Callable[[Backend, str, Options], _Result],
+    backend: Backend,
+    process: str,
+    module: Module,
+    options: Options,
+    timeout: float | None,
+) -> _Result:
     if isinstance(backend, GpuTarget):
         require_plugin()
         backend = backend._replace(toolkit=toolkit_folder(dict(options.others).get(DATA_DIR_FLAG)))
@@ -41,15 +66,22 @@ def compile_module(
         process += " with no GPU"  # its JAX must never start the real backend
     require_jax("the xla platform")
     try:
-        return shared_child(process).call(_compile_here, backend, module.to_text(), options, timeout=timeout)
+        return shared_child(process).call(work, backend, module.to_text(), options, timeout=timeout)
     except PlatformCrash as crash:
         raise PlatformCrash(f"compiling {module.name}: {crash}", crash.timed_out) from None
 
 
-def _compile_here(backend: Backend, text: str, options: Options) -> Compilation:
+def _translate_here(backend: Backend, text: str, options: Options) -> str:
+    from hlo_tools.formats.proto import read_binary
+
+    translate(backend, module := parse_module(text, "<module>"), options)
+    return read_binary(module.to_proto_bytes(), "<handed to XLA>").module.to_text()
+
+
+def _compile_here(backend: Backend, text: str, options: Options, stablehlo: str | None) -> Compilation:
     if isinstance(backend, GpuTarget):  # that is about the plugin's handlers. Its compiler works with any jaxlib
         warnings.filterwarnings("ignore", "JAX plugin .* is not compatible with the installed jaxlib")
-    loaded = load(backend, parse_module(text, "<module>"), options)
+    loaded = load(backend, parse_module(text, "<module>"), options, stablehlo)
     return Compilation(backend, loaded.executable.optimized_text(), loaded.executable.memory(), loaded.remarks)
 
 

@@ -20,6 +20,7 @@ from hlo_tools.ir.sharding_annotations import ENTER, LEAVE
 from hlo_tools.ir.types import U32, Array
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import run_pipeline
+from hlo_tools.platforms.xla.unreduced import is_unreduced
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.runtime.distributed.groups import device_groups, global_ids, mode_of
 from hlo_tools.sharding.sharding import REPLICATED, Sharding
@@ -69,7 +70,7 @@ def _leave_named_shardings(module: Module) -> bool:
     """Newer JAX tells Shardy everything in named shardings. GSPMD and older jaxlibs crash on those, and get tiles."""
     if not any(map(_has_named_sharding, module.instructions())):
         return False
-    if has_jaxlib("0.12") and not any(target(instr) in (ENTER, LEAVE) for instr in module.instructions()):
+    if has_jaxlib("0.12") and not any(target(x) in (ENTER, LEAVE) or is_unreduced(x) for x in module.instructions()):
         if isinstance(module.entry.root.op, ops.Tuple):
             module.entry.root.sharding = None
         return True

@@ -12,7 +12,9 @@ from hlo_tools.platforms.xla.callbacks import Callbacks
 from hlo_tools.platforms.xla.devices import as_replicas, leave_to_shardy, splits_signature
 from hlo_tools.platforms.xla.gpu_targets import Backend
 from hlo_tools.platforms.xla.preparation import prepare
+from hlo_tools.platforms.xla.unreduced import sum_unreduced
 from hlo_tools.runtime.distributed.devices import Grid
+from hlo_tools.runtime.host.callbacks import is_callback
 
 if TYPE_CHECKING:
     from hlo_tools.platforms.xla.pjrt import PjrtExecutable
@@ -40,9 +42,39 @@ class Loaded(NamedTuple):
     remarks: tuple[str, ...]
 
 
-def load(backend: Backend, module: Module, options: Options) -> Loaded:
-    """It edits the module."""
-    from hlo_tools.platforms.xla import expansions, pjrt
+class Translation(NamedTuple):
+    grid: Grid
+    shardy: bool  # whether Shardy is to propagate the shardings
+    remarks: list[str]
+
+
+def load(backend: Backend, module: Module, options: Options, stablehlo: str | None = None) -> Loaded:
+    """It edits the module. Given the text that the module was read from, XLA compiles that instead."""
+    from hlo_tools.platforms.xla import pjrt
+
+    grid, shardy, remarks = (
+        _untranslated(module, options, stablehlo) if stablehlo else translate(backend, module, options)
+    )
+    callbacks = Callbacks(module, "cpu" if backend == "cpu" else "gpu")
+    # Not as text: XLA prints the constant -0.0 as `-0`, as we do, but reads that as +0.0.
+    program = stablehlo or module.to_proto_bytes()
+    executable = pjrt.PjrtExecutable(program, backend, flags_of(options), grid, shardy, callbacks.functions)
+    remarks += (f"XLA has no compile option {name}" for name in executable.ignored_flags)
+    return Loaded(executable, grid, callbacks, tuple(remarks))
+
+
+def _untranslated(module: Module, options: Options, stablehlo: str) -> Translation:
+    grid = grid_of(module)
+    if min(grid) > 1 or (grid.partitions > 1 and is_partitioned(module, options)):
+        raise UnsupportedError("jaxlib cannot load it for these devices")
+    if any(map(is_callback, module.instructions())):
+        raise UnsupportedError("it calls back into a Python program")
+    return Translation(grid, "sdy." in stablehlo, [])
+
+
+def translate(backend: Backend, module: Module, options: Options) -> Translation:
+    """Edit the module into one that this XLA takes, and that means the same."""
+    from hlo_tools.platforms.xla import expansions
 
     grid = grid_of(module)
     if grid.partitions > 1 and is_partitioned(module, options):
@@ -54,12 +86,9 @@ def load(backend: Backend, module: Module, options: Options) -> Loaded:
         )
     remarks = [*prepare(module), *expansions.expand_what_is_lacking(module, backend)]
     shardy = grid.partitions > 1 and leave_to_shardy(module)
-    callbacks = Callbacks(module, "cpu" if backend == "cpu" else "gpu")
-    # Not as text: XLA prints the constant -0.0 as `-0`, as we do, but reads that as +0.0.
-    proto = module.to_proto_bytes()
-    executable = pjrt.PjrtExecutable(proto, backend, flags_of(options), grid, shardy, callbacks.functions)
-    remarks += (f"XLA has no compile option {name}" for name in executable.ignored_flags)
-    return Loaded(executable, grid, callbacks, tuple(remarks))
+    if grid.partitions > 1 and not shardy:
+        remarks += sum_unreduced(module)
+    return Translation(grid, shardy, remarks)
 
 
 def flags_of(options: Options) -> dict[str, str]:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from hlo_tools.errors import PlatformCrash, UnsupportedError
+from hlo_tools.errors import HloError, PlatformCrash, UnsupportedError
+from hlo_tools.formats.dump_folder import DumpedStep, list_dump
+from hlo_tools.formats.dump_nesting import responsible_passes, unfinished_passes
 from hlo_tools.formats.text import parse_module
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.platforms.isolation.remote import isolated
 from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.xla.platform import XlaPlatform
-
-_STEP = re.compile(r"\.(?P<number>\d{4,})\.(?P<pipeline>[^.]*)\.after_(?P<name>.*)\.before_.*\.txt$")
 
 
 class PassStep(NamedTuple):
@@ -34,12 +32,29 @@ class PassStep(NamedTuple):
 
 def pass_steps(platform: Platform, module: Module, options: Options, timeout: float | None = None) -> list[PassStep]:
     """Each step that changed the module, in order. If XLA gives up or crashes, they are those that it got through."""
-    with recorded_steps(options) as (dumping, steps), contextlib.suppress(PlatformCrash, UnsupportedError):
-        if isinstance(platform, XlaPlatform) and platform.only_compiles(options):
-            platform.compilation(platform.optimize(module, dumping), dumping, timeout)
-        else:
-            isolated(platform, timeout).build(module, dumping)
+    with recorded_steps(options) as (dumping, steps):
+        _compile(platform, module, dumping, timeout)
     return steps
+
+
+def steps_until_failure(
+    platform: Platform, module: Module, options: Options, timeout: float | None = None
+) -> tuple[list[PassStep], tuple[str, str] | None]:
+    """The steps of a compilation that fails. If it stops within a pass, also the name of its pipeline and its own."""
+    with tempfile.TemporaryDirectory(prefix="hlo_tools-") as folder:
+        # Any pattern but `.*` has the passes that change nothing dumped too, so the last dump names the next pass.
+        _compile(platform, module, _dumping_to(folder, options, ".+"), timeout)
+        dumps = _dumps_in(folder)
+        running = [(step.pipeline or "", step.before or "") for step in unfinished_passes(dumps)]
+        return _changes(dumps), running[-1] if running else None
+
+
+def _compile(platform: Platform, module: Module, options: Options, timeout: float | None) -> None:
+    with contextlib.suppress(PlatformCrash, UnsupportedError):
+        if isinstance(platform, XlaPlatform) and platform.only_compiles(options):
+            platform.compilation(platform.optimize(module, options), options, timeout)
+        else:
+            isolated(platform, timeout).build(module, options)
 
 
 @contextlib.contextmanager
@@ -48,28 +63,28 @@ def recorded_steps(options: Options) -> Iterator[tuple[Options, list[PassStep]]]
     steps: list[PassStep] = []
     with tempfile.TemporaryDirectory(prefix="hlo_tools-") as folder:
         yield _dumping_to(folder, options), steps
-        for step in _dumped_steps(Path(folder)):
-            if not steps or step.text != steps[-1].text:
-                steps.append(step)
+        steps += _changes(_dumps_in(folder))
 
 
-def _dumping_to(folder: str, options: Options) -> Options:
+def _dumping_to(folder: str, options: Options, passes: str = ".*") -> Options:
     """The user's own choices about dumps could leave out steps or constants."""
-    return dataclasses.replace(options.without_dumps(), xla_dump_to=folder, xla_dump_hlo_pass_re=".*")
+    return dataclasses.replace(options.without_dumps(), xla_dump_to=folder, xla_dump_hlo_pass_re=passes)
 
 
-def _dumped_steps(folder: Path) -> Iterator[PassStep]:
-    for first in sorted(folder.glob("*.before_optimizations.txt"))[:1]:  # any later module is one that XLA made
-        prefix = first.name.removesuffix(".before_optimizations.txt")
-        ours = [path for path in folder.iterdir() if path.name.startswith(f"{prefix}.")]
-        yield PassStep("import", "", _read(first))
-        found = [(match, path) for path in ours if (match := _STEP.match(path.name, len(prefix)))]
-        for match, path in sorted(found, key=lambda pair: int(pair[0]["number"])):
-            yield PassStep(match["name"], match["pipeline"], _read(path))
-        yield from (
-            PassStep("optimizations", "", _read(x)) for x in ours if x.name.endswith("_after_optimizations.txt")
-        )
+def _dumps_in(folder: str) -> list[DumpedStep]:
+    """Those between the passes of the first module. Any later module is one that XLA made."""
+    try:
+        first = next((x for x in list_dump(folder) if x.steps and x.steps[0].label == "before_optimizations"), None)
+    except HloError:  # XLA did not get as far as its first dump
+        return []
+    return [step for step in first.steps if step.pipeline or step.number is None] if first else []
 
 
-def _read(path: Path) -> str:
-    return path.read_text(errors="surrogateescape")
+def _changes(dumps: list[DumpedStep]) -> list[PassStep]:
+    steps: list[PassStep] = []
+    for dump, name in zip(dumps, responsible_passes(dumps), strict=True):
+        text = dump.path.read_text(errors="surrogateescape")
+        if not steps or text != steps[-1].text:
+            unnamed = "pipeline-start" if dump.pipeline else "optimizations" if steps else "import"
+            steps.append(PassStep(name or unnamed, dump.pipeline or "", text))
+    return steps

@@ -17,7 +17,8 @@ import jax
 import numpy as np
 from jaxlib import _hlo, _jax, xla_client  # type: ignore[attr-defined, unused-ignore]
 
-from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.errors import CompilerFailure, HloError, UnsupportedError
+from hlo_tools.formats.dump_nesting import REJECTED_AFTER
 from hlo_tools.formats.text.shardings import read_sharding
 from hlo_tools.ir.types import Array
 from hlo_tools.platforms.xla.gpu_targets import GPU_BACKENDS, Backend, GpuTarget
@@ -28,6 +29,7 @@ from hlo_tools.sharding.sharding import Sharding
 
 _UNKNOWN_FLAG = re.compile(r"No such compile option: '(\w+)'")
 _WRONG_TYPE = re.compile(r"While setting option (\w+)")
+_LACKS_SOMETHING = ("UNIMPLEMENTED", "NOT_FOUND", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
 _LONGEST_MESSAGE = 1000  # XLA's may quote the whole module
 # Autotuning needs a device. A custom call with no handler in this process becomes a no-op after the last pass.
 _WITHOUT_DEVICE = {"xla_gpu_autotune_level": "0", "xla_gpu_mock_custom_calls": "true"}
@@ -38,14 +40,14 @@ class NoDevice(HloError):
 
 
 class PjrtExecutable:
-    """An HloModuleProto compiled for the first devices of a backend. Tuples are flattened both ways.
+    """An HloModuleProto or StableHLO text, compiled for the first devices of a backend. Tuples are flattened both ways.
 
     For a GpuTarget it cannot run, and the process must not have started JAX.
     """
 
     def __init__(
         self,
-        proto: bytes,
+        program: bytes | str,
         backend: Backend,
         flags: Mapping[str, str],
         grid: Grid,
@@ -58,12 +60,14 @@ class PjrtExecutable:
         self._only_compiles = isinstance(backend, GpuTarget)
         if isinstance(backend, GpuTarget):
             flags = {**flags, **_WITHOUT_DEVICE, DATA_DIR_FLAG: backend.toolkit}
-        if b"lapack_" in proto:
+        code = program.encode(errors="surrogateescape") if isinstance(program, str) else program
+        if b"lapack_" in code:
             from jaxlib.cpu import _lapack
 
             _lapack.initialize()  # JAX does this while lowering; without it a LAPACK call crashes
-        with _refusing("read"):
-            code = _jax.mlir.hlo_to_stablehlo(proto)
+        if isinstance(program, bytes):
+            with _refusing("read"):
+                code = _jax.mlir.hlo_to_stablehlo(program)
         with _refusing("compile"):
             self._loaded = self._compile(code, flags)
 
@@ -241,4 +245,11 @@ def _refusing(verb: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        raise UnsupportedError(f"XLA cannot {verb} the module: {str(error).strip()[:_LONGEST_MESSAGE]}") from None
+        text = str(error).strip()
+        rejection = REJECTED_AFTER.search(text)
+        ending = f"\n{rejection[0]}" if rejection and rejection.end() > _LONGEST_MESSAGE else ""
+        message = f"XLA cannot {verb} the module: {text[:_LONGEST_MESSAGE]}{ending}"
+        if verb != "compile" or text.startswith(_LACKS_SOMETHING):
+            raise UnsupportedError(message) from None
+        is_internal = rejection[1] != "pipeline-start" if rejection else "RET_CHECK" in text
+        raise CompilerFailure(message, is_internal) from None

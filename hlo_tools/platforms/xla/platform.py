@@ -15,8 +15,9 @@ from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
 from hlo_tools.passes.expand.dynamic.boundary import pad_arguments, trim_results
 from hlo_tools.platforms.executable import Executable
+from hlo_tools.platforms.isolation.child import Importable
 from hlo_tools.platforms.platform import Platform
-from hlo_tools.platforms.xla.compilation import Compilation, compile_module, dumped_listing
+from hlo_tools.platforms.xla.compilation import Compilation, compile_module, dumped_listing, translate_module
 from hlo_tools.platforms.xla.devices import Shards
 from hlo_tools.platforms.xla.gpu_targets import GPU_BACKENDS, Backend, describes_gpu, target_of
 from hlo_tools.platforms.xla.loading import load
@@ -38,14 +39,14 @@ _GPU_LISTINGS = {
 
 
 class XlaExecutable(Executable):
-    def __init__(self, backend: str, module: Module, options: Options) -> None:
+    def __init__(self, backend: str, module: Module, options: Options, stablehlo: str | None = None) -> None:
         super().__init__(module)
         require_jax("the xla platform")
         from hlo_tools.platforms.xla.pjrt import NoDevice
 
         self._parameters, self._results = [leaf for _, leaf in self._leaves], module.entry.root.shape.arrays()
         try:  # a GPU that is there runs the module in any case, since `arch` may be meant for another platform
-            self.loaded, grid, self._callbacks, self.remarks = load(backend, module, options)
+            self.loaded, grid, self._callbacks, self.remarks = load(backend, module, options, stablehlo)
         except NoDevice as error:
             if not describes_gpu(backend, options):
                 raise HloError(error.message, hint=error.hint) from None
@@ -83,13 +84,24 @@ class XlaPlatform(Platform):
     """XLA on one of JAX's backends. Its passes are its own, so our pipeline is empty."""
 
     backend: str = "cpu"
+    stablehlo: str | None = None  # what XLA compiles in the place of any module
 
     def only_compiles(self, options: Options) -> bool:
         return describes_gpu(self.backend, options)
 
     def compilation(self, module: Module, options: Options, timeout: float | None = None) -> Compilation:
         """Of the output of `optimize`."""
-        return compile_module(_backend_for(self.backend, options), self.name, module, options, timeout)
+        return compile_module(_backend_for(self.backend, options), self.name, module, options, timeout, self.stablehlo)
+
+    def translation(self, module: Module, options: Options, timeout: float | None = None) -> Module:
+        """What XLA is handed for a module as it was read."""
+        backend = _backend_for(self.backend, options)
+        return translate_module(backend, self.name, self.optimize(module, options), options, timeout)
+
+    def for_text(self, stablehlo: str) -> XlaPlatform:
+        """The platform, for just the module that was read from this text. XLA gets the text, as it would from JAX."""
+        compile = Importable(XlaExecutable, self.backend, stablehlo=stablehlo)
+        return dataclasses.replace(self, compile=compile, stablehlo=stablehlo)
 
     def _for_library_calls(self, module: Module, options: Options) -> Platform:
         """What JAX lowered for CUDA goes to a described GPU as it is. No handler is needed where nothing runs."""

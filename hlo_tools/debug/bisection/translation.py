@@ -1,0 +1,43 @@
+"""A guard against blaming XLA for our own translation: XLA never sees the user's file, but what we make of it."""
+
+from __future__ import annotations
+
+from hlo_tools.debug.bisection.compilers import CompilerUnderTest
+from hlo_tools.debug.bisection.findings import Blame, CompilationStep, Finding
+from hlo_tools.debug.bisection.oracle import Oracle
+from hlo_tools.errors import HloError, InternalError, PlatformCrash
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.verifier import verify
+
+_STEP = CompilationStep("our translation for XLA")
+
+
+def check_translation(finding: Finding, compiler: CompilerUnderTest, oracle: Oracle) -> Module | None:
+    """Take the blame if the module that XLA is handed cannot be made, is invalid or is wrong. Gives a wrong one."""
+    try:
+        translated = compiler.translated(oracle.case.module)
+    except InternalError:
+        translated = None
+    except (HloError, PlatformCrash):  # XLA's own, as it was asked what it lacks
+        return None
+    if translated and not _is_valid(translated):
+        translated = None
+    if translated and (finding.failure or not _differs(translated, oracle)):
+        return None
+    finding.blame, finding.step, finding.suspects = Blame.TRANSLATION, _STEP, []
+    return translated
+
+
+def _is_valid(module: Module) -> bool:
+    try:
+        verify(module)
+    except HloError:
+        return False
+    return True
+
+
+def _differs(module: Module, oracle: Oracle) -> bool:
+    try:
+        return bool(oracle.mismatches(oracle.outputs_of(module)))
+    except HloError:
+        return False
