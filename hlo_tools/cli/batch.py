@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from hlo_tools import formats
 from hlo_tools.cli import streams
+from hlo_tools.cli.folders import ModuleFile
 from hlo_tools.cli.runs import Runner, Task, record_error
 from hlo_tools.platforms.isolation.child import Child, call_host
 from hlo_tools.platforms.registry import find, is_built_in
@@ -51,12 +52,12 @@ class _Transcript:
 
 class _Item(NamedTuple):
     position: tuple[int, ...]  # in the closing report
-    work: Task | str  # or the path of a file that is not read yet
+    work: Task | ModuleFile  # or a file that is not read yet
 
 
-def run_batch(runner: Runner, paths: Sequence[str], jobs: int, timeout: float | None) -> list[Outcome]:
+def run_batch(runner: Runner, files: Sequence[ModuleFile], jobs: int, timeout: float | None) -> list[Outcome]:
     """The outcome of each module, in the order of the files. `timeout` is for all the work on one module."""
-    batch, outcomes = _Batch(runner, paths, jobs, timeout), {}
+    batch, outcomes = _Batch(runner, files, jobs, timeout), {}
     with contextlib.closing(batch), batch.bar:
         for item, transcript, result in batch.completions():
             transcript.flush()
@@ -73,11 +74,11 @@ _Completion = tuple[_Item, _Transcript, Outcome | list[Task]]
 
 
 class _Batch:
-    def __init__(self, runner: Runner, paths: Sequence[str], jobs: int, timeout: float | None) -> None:
-        self.waiting = deque(_Item((i,), path) for i, path in enumerate(paths))
-        self.bar = ProgressBar(len(paths), sys.stderr)
+    def __init__(self, runner: Runner, files: Sequence[ModuleFile], jobs: int, timeout: float | None) -> None:
+        self.waiting = deque(_Item((i,), file) for i, file in enumerate(files))
+        self.bar = ProgressBar(len(files), sys.stderr)
         self._runner, self._jobs, self._timeout = runner, jobs, timeout
-        self._is_alone = len(paths) == 1 and not timeout
+        self._is_alone = len(files) == 1 and not timeout
         self._workers: list[Child] = []
 
     def completions(self) -> Iterator[_Completion]:
@@ -113,12 +114,13 @@ class _Batch:
 
     def _attempt(self, item: _Item, worker: Child | None) -> _Completion:
         transcript = _Transcript(self.bar, held=self._jobs > 1 and worker is not None)
-        outcome = Outcome(item.work) if isinstance(item.work, str) else item.work.outcome
+        work = item.work
+        outcome = work.outcome if isinstance(work, Task) else Outcome(work.path, call=work.call)
         transcript.say(f"** Running {outcome.name} **")
         result: Outcome | list[Task] = outcome
         start = time.perf_counter()
         try:
-            task = Task(outcome, formats.read_bytes(item.work)) if isinstance(item.work, str) else item.work
+            task = work if isinstance(work, Task) else Task(outcome, formats.read_bytes(work.path))
             if worker is None:
                 result = self._runner.perform(task, transcript)
             else:

@@ -20,6 +20,7 @@ from hlo_tools.debug.bisection.folders import FolderBisector
 from hlo_tools.debug.bisection.modules import ModuleBisector
 from hlo_tools.debug.bisection.sandbox import PassCrash
 from hlo_tools.debug.differential.compare import Bounds
+from hlo_tools.debug.differential.liberties import Liberties
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import first_arguments
 from hlo_tools.debug.reduction.delta_debugging import reduce_case
@@ -34,7 +35,7 @@ from hlo_tools.platforms.registry import find
 from hlo_tools.plugins.loading import plugin_flags
 from hlo_tools.report.bisection import finding_json, finding_text
 
-_XLA_BOUNDS = Bounds(0.01, 0.1)
+_XLA_BOUNDS = 0.01, 0.1
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Bisections:
     inputs: tuple[str, ...]
     abs_error: float | None
     rel_error: float | None
+    accept_rounding: bool
     module: str | None
     script: str | None
     dump_path: str | None
@@ -80,7 +82,7 @@ class Bisections:
         if not chosen:
             hint = nearest_hint(self.module or "", [dumped.name for dumped in held])
             raise HloError(f"no module in {path} has {self.module!r} in its name", hint=hint)
-        bounds = Bounds(self.abs_error, self.rel_error)
+        bounds = Bounds(self.abs_error, self.rel_error, self._liberties("xla"))
         identities = self.options.identity_custom_calls
         bisector = FolderBisector(bounds, self._seconds, list(self.inputs), streams.say, identities)
         compiler = self._bisector(bounds) if self.platform else None
@@ -123,7 +125,11 @@ class Bisections:
     @property
     def _bounds(self) -> Bounds:
         given = (self.abs_error, self.rel_error)
-        return Bounds(*(default if bound is None else bound for bound, default in zip(given, _XLA_BOUNDS, strict=True)))
+        absolute, relative = (default if x is None else x for x, default in zip(given, _XLA_BOUNDS, strict=True))
+        return Bounds(absolute, relative, self._liberties(self.reference_platform.lower()))
+
+    def _liberties(self, other: str) -> Liberties | None:
+        return Liberties.of(self._platform.lower(), other) if self.accept_rounding else None
 
     @property
     def _folder(self) -> Path:
@@ -172,7 +178,7 @@ class Bisections:
     def _command(self, finding: Finding, bounds: Bounds) -> list[str]:
         """What shows the fault again. Only this command runs a module after chosen passes, or outlives one of ours."""
         platform = self.reference_platform if finding.in_reference else self._platform
-        flags = [f"--platform={platform}", *_bound_flags(bounds)]
+        flags = [f"--platform={platform}", *bounds.as_flags()]
         flags += [f"--timeout={self.timeout:g}"] if finding.crash and self.timeout else []
         flags += self.options.without_dumps().as_flags() + plugin_flags()
         chosen = [] if self.passes is None or finding.in_reference else [f"--passes={self.passes}"]
@@ -200,7 +206,7 @@ class Bisections:
         expected = folder / "expected.npz"
         flags = ["--platform=interpreter", "--reference_platform=", f"--expected_outputs={expected}"]
         flags += Options(identity_custom_calls=self.options.identity_custom_calls).as_flags()
-        command = ["run-hlo-module", *flags, *_bound_flags(bounds), *plugin_flags()]
+        command = ["run-hlo-module", *flags, *bounds.as_flags(), *plugin_flags()]
         reproducer = self._write(Case(wrong.module, wrong.arguments or []), command, folder)
         streams.write(saved.saved_results(wrong.results or []), str(expected))
         return reproducer
@@ -211,8 +217,3 @@ def _stablehlo_of(module: Module) -> str | None:
     places = (instr.place for instr in module.entry if instr.place)
     text = next((place.source.text for place in places), "")
     return text if is_mlir(text) else None
-
-
-def _bound_flags(bounds: Bounds) -> list[str]:
-    given = {"abs": bounds.absolute, "rel": bounds.relative}
-    return [f"--{kind}_error_bound={bound}" for kind, bound in given.items() if bound is not None]

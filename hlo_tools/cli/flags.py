@@ -75,6 +75,10 @@ def json_report(help: str = "Print the report as JSON.") -> _Decorator[Any]:
     return switch("--json", "as_json", help=help)
 
 
+def accept_rounding() -> _Decorator[Any]:
+    return switch("--accept_rounding", help="A mismatch that rounding explains is no failure.")
+
+
 def array_files(name: str, help: str) -> _Decorator[Any]:
     """The flag may be repeated, and a comma separates two names unless the whole is the name of a file."""
 

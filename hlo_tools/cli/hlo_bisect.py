@@ -10,6 +10,7 @@ import click
 from hlo_tools.cli.command import Status, command
 from hlo_tools.cli.flags import (
     AMOUNT,
+    accept_rounding,
     array_files,
     debug_options,
     input_format,
@@ -48,6 +49,7 @@ _NOT_FOR_FOLDERS = ("passes", "script", "all_computations")
 @array_files("--inputs", "Real arguments: one .npz, or one .npy for each array.")
 @click.option("--abs_error", "--abs_error_bound", type=AMOUNT, metavar="X", help="Default: 0.01; for a folder, 1e-3.")
 @click.option("--rel_error", "--rel_error_bound", type=AMOUNT, metavar="X", help="Default: 0.1; for a folder, 1e-3.")
+@accept_rounding()
 @click.option("--module", metavar="TEXT", help="In a folder, only the modules with this in their number or name.")
 @click.option("--script", metavar="FILE", help="Only reduce. 'SCRIPT MODULE' fails for as long as the fault is there.")
 @click.option("--dump_path", metavar="FOLDER", help="For the reproducer. Default: hlo_bisect in the temporary folder.")

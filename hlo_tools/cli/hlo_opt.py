@@ -15,6 +15,7 @@ import hlo_tools
 from hlo_tools.cli import module_output, streams
 from hlo_tools.cli.command import Status, command
 from hlo_tools.cli.flags import (
+    accept_rounding,
     debug_options,
     input_format,
     json_report,
@@ -64,6 +65,7 @@ _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 @switch("--time_passes", help="Show on stderr how long each pass took.")
 @switch("--print_changed", help="Show on stderr a diff for each pass that changed the module.")
 @switch("--verify_passes", help="Interpret the module after each pass, and name the one that changed a result.")
+@accept_rounding()
 @switch("--list-passes", help="Name every pass: on a terminal with what it does, otherwise on one line.")
 @switch("--describe-passes", help="Say what each pass does, and which options it takes.")
 @switch("--list-stages", help="Name the platform's stages.")
@@ -102,7 +104,9 @@ def main(file: str | None, platform_name: str, output: str, options: Options, **
     if options.schedules and stage in _HLO_STAGES:
         streams.warn(f"--schedules has no effect on the stage {stage}")
     modules = _load(file, flags["split_input_file"])
-    if flags["verify_passes"] and not all(_keeps_results(x, _pipeline(x, platform, stage), options) for x in modules):
+    if flags["verify_passes"] and not all(
+        _keeps_results(x, _pipeline(x, platform, stage), options, flags["accept_rounding"]) for x in modules
+    ):
         return Status.DIFFERENT
     reports = _PassReports(flags["time_passes"], flags["print_changed"], flags["as_json"])
     if reports.as_json and output == streams.STANDARD:
@@ -165,7 +169,7 @@ def _pipeline(module: Module, platform: Platform, stage: str) -> Platform:
     return transforms() if module.is_scheduled else platform.before_scheduling()
 
 
-def _keeps_results(module: Module, platform: Platform, options: Options) -> bool:
+def _keeps_results(module: Module, platform: Platform, options: Options, accepts_rounding: bool) -> bool:
     from hlo_tools.debug.bisection.verify_passes import first_change
 
     if not platform.pipeline:
@@ -173,7 +177,7 @@ def _keeps_results(module: Module, platform: Platform, options: Options) -> bool
             "--verify_passes has no pass to check: give --passes, or --platform=cpu --stage=hlo-backend"
         )
     hlo_tools.verify(module)
-    if change := first_change(module, platform, options, streams.warn):
+    if change := first_change(module, platform, options, streams.warn, accepts_rounding):
         streams.say(f"{module.name}: {change}", "red")
     else:
         streams.say(f"{module.name}: no pass changed a result", "green")

@@ -12,6 +12,7 @@ from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status, command
 from hlo_tools.cli.flags import (
     AMOUNT,
+    accept_rounding,
     array_files,
     debug_options,
     input_format,
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
 @switch("--use_large_float_range", help="Fake floats span all exponents, not [-0.1, 0.2).")
 @switch("--special_values", help="Fake arguments hold a few NaNs, infinities, -0s and indices out of range.")
 @switch("--explain_mismatches", default=True, help="Do not look at a mismatch in wider precision.")
+@accept_rounding()
 @switch("--trace_nan", help="Find what made each NaN or infinity in the outputs. It needs no --platform.")
 @switch("--run_test_hlo_passes", default=True, help="The platform runs only the passes that it cannot do without.")
 @switch("--run_reference_hlo_passes", default=True, help="The same for the reference.")
@@ -95,7 +97,9 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
     from hlo_tools.debug.differential.run import DifferentialSettings
 
     platform, reference = _platform_names(flags)
-    paths = module_files(files or (streams.input_path(None),))
+    replays = not (flags["inputs"] or flags["input_literals_file"] or flags["isolate_instructions"])
+    modules = module_files(files or (streams.input_path(None),), replays=replays)
+    paths = [x.path for x in modules]
     _refuse_conflicts(flags, options, len(paths))
     streams.refuse_overwriting(_output_files(flags), paths)
     if not options.dumps:  # which may yet make their folder
@@ -111,6 +115,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
         large_float_range=flags["use_large_float_range"],
         special_values=flags["special_values"],
         explain_mismatches=flags["explain_mismatches"],
+        accept_rounding=flags["accept_rounding"],
         trace_nan=flags["trace_nan"],
         different_random_seeds=flags["different_random_seeds"],
         input_literals_file=flags["input_literals_file"],
@@ -126,7 +131,7 @@ def main(files: tuple[str, ...], options: Options, **flags: Any) -> Status:
         _measurement_settings(flags, settings.test),
         selection(settings.inputs, settings.input_literals_file),
     )
-    return _report(run_batch(runner, paths, flags["jobs"], flags["timeout"]), platform, flags)
+    return _report(run_batch(runner, modules, flags["jobs"], flags["timeout"]), platform, flags)
 
 
 def _report(outcomes: list[Outcome], platform: str, flags: dict[str, Any]) -> Status:
@@ -145,6 +150,9 @@ def _report(outcomes: list[Outcome], platform: str, flags: dict[str, Any]) -> St
         from hlo_tools.report.junit import junit_text
 
         streams.write(junit_text(outcomes, f"run-hlo-module.{platform}"), flags["junit"])
+    first = next((x for x in outcomes if x.verdict.is_failure), None)
+    if first and first.call:
+        streams.say(f"The first to fail is {first.name}: {first.remark}")
     streams.say(f"{sum(outcome.verdict.is_failure for outcome in outcomes)}/{len(outcomes)} runs failed.")
     match max(outcome.verdict for outcome in outcomes):
         case Verdict.CRASH | Verdict.TIMEOUT:
@@ -208,6 +216,8 @@ def _refuse_conflicts(flags: dict[str, Any], options: Options, file_count: int) 
     for name in ("inputs", "outputs", "expected_outputs", "input_literals_file", "output_literals_file"):
         if flags[name] and flags["isolate_instructions"]:
             raise click.UsageError(f"--{name} is for a whole module, so it cannot go with --isolate_instructions")
+    if flags["accept_rounding"] and not flags["explain_mismatches"]:
+        raise click.UsageError("--accept_rounding needs the runs that --explain_mismatches=false leaves out")
     if flags["inputs"] and flags["input_literals_file"]:
         raise click.UsageError("give the arguments by --inputs or by --input_literals_file, not both")
     if flags["outputs"] and file_count > 1:

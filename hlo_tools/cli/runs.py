@@ -83,7 +83,10 @@ class Runner:
         if self.isolate_instructions and task.instruction is None:
             number, name = task.module or 0, task.outcome.module
             alone = _instructions(held[number], self.settings.test.options)
-            return [Task(Outcome(file, name, x.name), task.content, number, i) for i, x in enumerate(alone)]
+            return [
+                Task(Outcome(file, name, x.name, task.outcome.call), task.content, number, i)
+                for i, x in enumerate(alone)
+            ]
         return []
 
     def _run(self, loaded: Loaded, outcome: Outcome, out: Output) -> None:
@@ -121,7 +124,10 @@ class Runner:
         for comparison in run.comparisons:
             subject = f"{comparison.of.capitalize()} on {run.test.platform} and {comparison.against}"
             if comparison.mismatches:
-                out.say(f"** {subject} differ. **", "red")
+                is_accepted = run.accepts_rounding and comparison.is_explained
+                out.say(
+                    f"** {subject} differ{', which is accepted' * is_accepted}. **", "yellow" if is_accepted else "red"
+                )
                 out.say(differential.mismatch_text(module, run.test.platform, comparison))
             elif comparison.elements:
                 out.say(f"** {subject} are close enough. **", "green")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _ARRAYS_SHOWN = 10
 _REMARK_WIDTH = 100
 _EXPLAINED = "rounding explains the difference"
+_BLOWN_UP = "the fake arguments blow up"
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Outcome:
     file: str
     module: str | None = None  # its number and name, if the file holds several
     instruction: str | None = None
+    call: int | None = None  # of a snapshot among others of its module, from 1
     verdict: Verdict = Verdict.RAN
     error: str | None = None
     iterations: list[dict[str, Any]] = field(default_factory=list)
@@ -41,7 +43,8 @@ class Outcome:
 
     @property
     def name(self) -> str:
-        return " ".join(filter(None, (self.file, self.module, self.instruction and f"%{self.instruction}")))
+        call = f"(call {self.call})" if self.call else None
+        return " ".join(filter(None, (self.file, self.module, self.instruction and f"%{self.instruction}", call)))
 
     @property
     def remark(self) -> str:
@@ -52,7 +55,7 @@ class Outcome:
         return next((line.partition("error: ")[2] for line in lines if "error: " in line), lines[0])
 
     def add(self, module: Module, run: DifferentialRun) -> None:
-        if run.verdict > self.verdict or (run.verdict is self.verdict and self.finding in ("", _EXPLAINED)):
+        if run.verdict > self.verdict or (run.verdict is self.verdict and self.finding in ("", _EXPLAINED, _BLOWN_UP)):
             self.verdict, self.finding = run.verdict, _finding_text(run)
         self.iterations.append(_run_json(module, run))
 
@@ -78,12 +81,14 @@ def _clipped(text: str) -> str:
 
 def _finding_text(run: DifferentialRun) -> str:
     assessed = [comparison.rounding.get(x.result) for comparison in run.comparisons for x in comparison.mismatches]
-    if any(x and x.unexplained for x in assessed):
-        return "rounding does not explain the difference"
-    if assessed:
-        return _EXPLAINED if all(assessed) else "the results differ"
-    if run.nans:
+    if run.nans and run.verdict is Verdict.NOT_FINITE:
         return f"{run.nans[0].origin.value} from %{run.nans[0].origin.instr.name}"
+    if any(x and x.is_suspect for x in assessed):
+        return "rounding does not explain the difference"
+    if not all(assessed):
+        return "the results differ"
+    if assessed:
+        return _BLOWN_UP if any(x and x.blown_up_at for x in assessed) else _EXPLAINED
     return next((warning.partition(";")[0] for warning in run.warnings), "")
 
 
@@ -123,9 +128,12 @@ def _rounding_lines(x: Rounding, count: int, test: str, expected: str) -> list[s
     spread = spread if x.spread else "no other rounding moves these elements"
     if x.overflows:
         spread = "the module overflows in its own types, and not in f64" if not x.spread else f"{spread}, or overflow"
+    advice = "Suspect a bug."
+    if x.blown_up_at:
+        advice = f"But they depend on %{x.blown_up_at}, where {_BLOWN_UP}: try real ones, with --inputs."
     return [
         f"From {truth}, {test} is up to {x.test_error:.3g} away and {expected} up to {x.expected_error:.3g}: {nearer}.",
-        f"Rounding does not explain {x.unexplained} of the {count} mismatches: {spread}. Suspect a bug."
+        f"Rounding does not explain {x.unexplained} of the {count} mismatches: {spread}. {advice}"
         if x.unexplained
         else f"Rounding explains the difference: {spread}.",
     ]

@@ -196,6 +196,8 @@ class ModuleBisector:
 def _caveat(oracle: Oracle, results: list[Array]) -> str | None:
     if oracle.mismatches(results):
         return "rounding explains this difference, so it need not be a bug" if oracle.is_rounding(results) else None
+    if compare(results, oracle.expected, oracle.bounds):
+        return "the results differ, but rounding explains it"
     if compare(results, oracle.expected, Bounds()):
         return "the results do differ by run-hlo-module's bounds; to bisect that, add --abs_error=1e-3 --rel_error=1e-3"
     return blind_spot(results, oracle.bounds)

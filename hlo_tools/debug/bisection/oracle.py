@@ -6,17 +6,20 @@ import copy
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from typing import TypeVar
 
 from hlo_tools.analysis.devices import is_partitioned
 from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.debug.differential.compare import Bounds, Mismatch, compare
+from hlo_tools.debug.differential.liberties import EXACT
+from hlo_tools.debug.differential.noisy_module import CompiledSampler
 from hlo_tools.debug.differential.rounding import RoundingStudy
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import as_partitioned_from, global_signature, outfed, pin_partitioning
 from hlo_tools.debug.execution.interpreting import deadline
-from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.errors import HloError, InternalError, PlatformCrash, UnsupportedError
 from hlo_tools.interpreter.evaluator import Watcher
 from hlo_tools.ir import ops
 from hlo_tools.ir.module import Module
@@ -25,16 +28,24 @@ from hlo_tools.ir.types import Array
 from hlo_tools.ir.verifier import verify
 from hlo_tools.options import Options
 from hlo_tools.platforms.interpreter import PLATFORM, Interpreted
+from hlo_tools.platforms.isolation.remote import guarded
+from hlo_tools.platforms.platform import Platform
 from hlo_tools.runtime.feeds import Feeds
 
 _PATIENCE, _LEAST_PATIENCE = 100, 5.0  # a factor, and seconds; a pass may turn one scatter into a long loop
+_Result = TypeVar("_Result")
 
 
 class Oracle:
-    """Compares modules with the interpreter's results for one case. It raises HloError if it cannot compare."""
+    """Compares modules with the interpreter's results for one case. It raises HloError if it cannot compare.
 
-    def __init__(self, case: Case, bounds: Bounds, seconds: float, options: Options | None = None) -> None:
-        self.case, self.bounds, self.seconds = case, bounds, seconds
+    `judge` is a compiled platform that stands in for the interpreter, where that is too slow.
+    """
+
+    def __init__(
+        self, case: Case, bounds: Bounds, seconds: float, options: Options | None = None, judge: Platform | None = None
+    ) -> None:
+        self.case, self.bounds, self.seconds, self.judge = case, bounds, seconds, judge
         self.options = pin_partitioning(case.module, options or Options())
         self.devices = case.devices
         self._fake = FakeData(case.module)
@@ -55,7 +66,10 @@ class Oracle:
         return deadline(self.seconds, "--timeout gives it longer")
 
     def mismatches(self, outputs: list[Array]) -> list[Mismatch]:
-        return compare(outputs, self.expected, self.bounds)
+        found = compare(outputs, self.expected, self.bounds)
+        if found and self.bounds.rounding and (study := self.study):
+            return study.suspects(outputs, self.expected, self.bounds)
+        return found
 
     def outputs_of(self, module: Module) -> list[Array]:
         verify(module)
@@ -81,22 +95,44 @@ class Oracle:
         mismatches = self.mismatches(outputs)
         if any(math.isinf(x.abs_error) for mismatch in mismatches for x in mismatch.worst):
             return False  # wider precision would excuse an overflow that a rewrite has moved
-        if len(outputs) != len(self.expected) or self._rounding is None:
+        if len(outputs) != len(self.expected) or self.study is None:
             return False
         verdicts = (
-            self._rounding.assess("results", x.result, outputs[x.result], self.expected[x.result], self.bounds)
+            self.study.assess("results", x.result, outputs[x.result], self.expected[x.result], self.bounds)
             for x in mismatches
         )
         return all(verdict and not verdict.unexplained for verdict in verdicts)
 
     @cached_property
-    def _rounding(self) -> RoundingStudy | None:
+    def study(self) -> RoundingStudy | None:
+        """None if the module cannot be run in other roundings."""
+        liberties, sampler = self.bounds.rounding or EXACT, None
         try:
-            return RoundingStudy(self.devices, self.case.arguments, self.feeds, self.seconds)
+            if self.judge and CompiledSampler.can_run(self.case):
+                sampler = CompiledSampler(self.case, self.expected, liberties, self._on_judge)
+            return RoundingStudy(
+                self.devices, self.case.arguments, self.feeds, self.seconds, liberties, sampler=sampler
+            )
         except HloError:
             return None
 
+    def _on_judge(self, module: Module) -> Callable[[Sequence[Array]], list[Array]]:
+        """The judge's crash or hang says nothing of the platform under test."""
+        assert self.judge is not None
+        name = self.judge.name
+
+        def attempt(work: Callable[..., _Result], *arguments: object) -> _Result:
+            try:
+                return work(*arguments)
+            except (PlatformCrash, InternalError) as error:
+                raise HloError(f"{name} gave no result to compare with: {error}") from None
+
+        executable = attempt(guarded(self.judge, self.seconds).build, module, self.options)
+        return lambda arguments: attempt(outputs, partial(self.devices.run, executable, arguments), self.feeds())
+
     def _interpret(self, module: Module) -> list[Array]:
+        if self.judge:
+            return self._on_judge(module)(self.case.arguments)
         platform = dataclasses.replace(PLATFORM, compile=partial(Interpreted, watch=self.deadline()))
         executable = platform.build(module, self.options)
         return outputs(partial(self.devices.run, executable, self.case.arguments), self.feeds())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hlo_tools.debug.differential.liberties import Liberties
 from hlo_tools.ir.types import Array, ElementType, type_of
 
 _DEFAULT_BOUND = 1e-3
@@ -19,6 +20,7 @@ class Bounds(NamedTuple):
 
     absolute: float | None = None
     relative: float | None = None
+    rounding: Liberties | None = None  # if given, a bisection also accepts what rounding explains on such a platform
 
     def for_type(self, type: ElementType) -> tuple[float, float]:
         """Two right answers in a narrow float may be a rounding or two apart, which is more than 1e-3."""
@@ -29,6 +31,11 @@ class Bounds(NamedTuple):
         absolute = min(max(step, _DEFAULT_BOUND), 0.01) if self.absolute is None else self.absolute
         relative = min(max(2 * step, _DEFAULT_BOUND), 0.5) if self.relative is None else self.relative
         return absolute, relative
+
+    def as_flags(self) -> list[str]:
+        given = {"abs": self.absolute, "rel": self.relative}
+        flags = [f"--{kind}_error_bound={bound}" for kind, bound in given.items() if bound is not None]
+        return flags + ["--accept_rounding"] * (self.rounding is not None)
 
 
 @dataclass(frozen=True)

@@ -2,43 +2,40 @@
 
 The module is evaluated in f64, to see which side is nearer to the exact result. Then it is evaluated a few times in
 its own precision with random rounding (Monte Carlo arithmetic), which shows how far rounding can move each element.
+A rare event, such as the flip of an `argmax`, escapes so few samples. So while an element is unexplained, more are
+drawn, with larger errors.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
-from hlo_tools.debug.differential.compare import Bounds, mismatching
+from hlo_tools.debug.differential.compare import Bounds, Mismatch, compare, mismatching
+from hlo_tools.debug.differential.liberties import EXACT, Liberties
+from hlo_tools.debug.differential.random_rounding import RandomlyRounded, Sample, Tamed, Widened
 from hlo_tools.debug.differential.widen import wide_type, widened
 from hlo_tools.debug.execution.devices import Devices, outfed
 from hlo_tools.debug.execution.interpreting import deadline
+from hlo_tools.errors import HloError
 from hlo_tools.interpreter.evaluator import Evaluator
-from hlo_tools.interpreter.numbers import convert, element_type, make_complex, widest
-from hlo_tools.interpreter.rules import Prepare, PreparedRule, Run, Value, flatten, unflatten
-from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Computation, Instruction
-from hlo_tools.ir.op import Trait
-from hlo_tools.ir.types import F32, F64, Array, ElementType
+from hlo_tools.interpreter.numbers import convert, element_type, widest
+from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.types import Array
 from hlo_tools.runtime.feeds import Feeds
 
-_SAMPLES = 4
+Outputs = dict[str, list[Array]]  # "results" and "outfeeds"
+
+_SAMPLES, _AMPLIFIED_SAMPLES = 4, 24
 _MARGIN = 8  # so few samples may all fall short of the spread, and a math function may be off by some ulps
-_ARITHMETIC = (ops.Add, ops.Subtract, ops.Multiply, ops.Divide, ops.Power, ops.Sqrt)
-_SUMS = (
-    ops.Dot,
-    ops.RaggedDot,
-    ops.Convolution,
-    ops.Fft,
-    ops.Cholesky,
-    ops.TriangularSolve,
-    ops.BatchNormTraining,
-    ops.BatchNormGrad,
-)
-_REDUCTIONS = (ops.Reduce, ops.ReduceWindow, ops.Scatter)
+_AMPLIFICATION, _AMPLIFIED_MARGIN = 8, 2
+_STAND_INS = (-1e3, 1e3)
 
 
 @dataclass(frozen=True)
@@ -51,6 +48,7 @@ class Rounding:
     unexplained: int  # the elements at which a side is further off than rounding accounts for
     overflows: bool  # the module's own types give NaN or an infinity where f64 does not
     is_wider: bool  # False for a module that is in f64 already
+    blown_up_at: str | None = None  # where fake arguments blow up, if all that is unexplained depends on that
 
     @property
     def nearer(self) -> str | None:
@@ -58,59 +56,195 @@ class Rounding:
             return None
         return "test" if self.test_error < self.expected_error else "expected"
 
+    @property
+    def is_suspect(self) -> bool:
+        return bool(self.unexplained) and not self.blown_up_at
 
-class RoundingStudy:
-    """The wide and the randomly rounded outputs of a module for one set of arguments: its results, then its outfeeds.
 
-    It raises HloError if the interpreter cannot run the module, or if a run takes over `seconds`: in another
-    precision, a loop may never end.
-    """
+class Sampler(Protocol):
+    """Runs a module on one set of arguments. It raises HloError if it cannot, or if a run takes too long."""
 
+    is_wider: bool
+
+    def centre(self) -> Outputs:
+        """The best estimate of the exact outputs."""
+
+    def draw(self, sample: Sample) -> Outputs: ...
+
+
+class _InterpretedSampler:
     def __init__(
         self, devices: Devices, arguments: Sequence[Array], feeds: Callable[[], Feeds], seconds: float
     ) -> None:
-        devices = devices.expanded()  # so that the arithmetic inside library calls is widened and perturbed too
-        entry, originals = widened(devices.module)
-        wide = [convert(x, wide_type(element_type(x))) for x in arguments]
-        self._is_wider = any(new.shape.nbytes != old.shape.nbytes for new, old in originals.items())
-        self._wide = _outputs(devices.program(entry), devices, wide, feeds(), seconds)
-        self._samples = [
-            _outputs(_RandomlyRounded(entry, devices.steps(entry), originals, seed), devices, wide, feeds(), seconds)
-            for seed in range(_SAMPLES)
-        ]
+        self._devices = devices.expanded()  # so that the arithmetic inside library calls is widened and perturbed too
+        self._widened = widened(self._devices.module)
+        self._arguments = [convert(x, wide_type(element_type(x))) for x in arguments]
+        self._feeds, self._seconds = feeds, seconds
+        self.is_wider = any(new.shape.nbytes != old.shape.nbytes for new, old in self._widened[1].items())
+
+    def centre(self) -> Outputs:
+        return self._outputs(self._devices.program(self._widened[0]))
+
+    def draw(self, sample: Sample) -> Outputs:
+        form = self._with_excess if sample.keeps_excess else self._widened
+        return self._outputs(RandomlyRounded(form, self._devices.steps(form[0]), sample))
+
+    def tamed(self, sample: Sample, stand_in: float) -> tuple[list[Instruction], Outputs | None]:
+        """What blows up first, if anything, and the outputs without it. A loop may then never end."""
+        program = Tamed(self._widened, self._devices.steps(self._widened[0]), sample, stand_in)
+        try:
+            outputs = self._outputs(program)
+        except HloError:
+            outputs = None
+        return program.blown_up, outputs
+
+    @cached_property
+    def _with_excess(self) -> Widened:
+        return widened(self._devices.module, excess_precision=True)
+
+    def _outputs(self, program: Evaluator) -> Outputs:
+        watch, devices = deadline(self._seconds), self._devices
+        runs = devices.owners(
+            devices.interpret(
+                self._arguments, self._feeds(), lambda x, own, device: (program.run(x, own, watch, device), own)
+            )
+        )
+        outfeeds = [leaf for _, own in runs for leaf in outfed(own)]
+        return {"results": devices.stacked([results for results, _ in runs]), "outfeeds": outfeeds}
+
+
+class RoundingStudy:
+    """The wide and the randomly rounded outputs of a module for one set of arguments.
+
+    It raises HloError if the module cannot run, or if one of the first runs takes over `seconds`: in another precision,
+    a loop may never end. No further run starts once they have taken that long together. With `are_fake`, it also looks
+    for where the arguments blow up. `sampler` stands in for the interpreter.
+    """
+
+    def __init__(
+        self,
+        devices: Devices,
+        arguments: Sequence[Array],
+        feeds: Callable[[], Feeds],
+        seconds: float,
+        liberties: Liberties = EXACT,
+        *,
+        are_fake: bool = False,
+        sampler: Sampler | None = None,
+    ) -> None:
+        self._sampler = sampler or _InterpretedSampler(devices, arguments, feeds, seconds)
+        self._liberties, self._are_fake, self._seconds_left = liberties, are_fake, seconds
+        self._wide = self._sampler.centre()
+        self._samples = [self._sampler.draw(Sample(seed, liberties=liberties)) for seed in range(_SAMPLES)]
+        self._amplified: list[Outputs] = []
+        self._seeds = iter(range(_SAMPLES, _SAMPLES + _AMPLIFIED_SAMPLES))
+
+    def explains(self, actual: Sequence[Array], expected: Sequence[Array], bounds: Bounds) -> bool:
+        """Whether rounding accounts for every mismatch between two lists of results."""
+        return not self.suspects(actual, expected, bounds)
+
+    def suspects(self, actual: Sequence[Array], expected: Sequence[Array], bounds: Bounds) -> list[Mismatch]:
+        """The mismatches that it does not account for. The outfeeds may follow the results."""
+        count = len(self._wide["results"])
+
+        def is_suspect(position: int) -> bool:
+            of, within = ("results", position) if position < count else ("outfeeds", position - count)
+            rounding = self.assess(of, within, actual[position], expected[position], bounds)
+            return rounding is None or rounding.is_suspect
+
+        return [x for x in compare(actual, expected, bounds) if not x.count or is_suspect(x.result)]
 
     def assess(self, of: str, position: int, test: Array, expected: Array, bounds: Bounds) -> Rounding | None:
         """None if the arrays have no common shape. `of` is "results" or "outfeeds"."""
-        runs = [run[of][position : position + 1] for run in (self._wide, *self._samples)]
-        if any(not run or run[0].shape != test.shape for run in runs):
+        where = mismatching(test, expected, bounds)
+
+        def elements(run: Outputs | None) -> Array | None:
+            found = run[of][position : position + 1] if run else []
+            return found[0].reshape(-1)[where] if found and found[0].shape == test.shape else None
+
+        first = [x for x in map(elements, (self._wide, *self._samples)) if x is not None]
+        if len(first) <= _SAMPLES:
             return None
-        where, type = mismatching(test, expected, bounds), element_type(test)
+        wide, *samples = first
         with np.errstate(all="ignore"):
-            wide, *samples = (run[0].reshape(-1)[where] for run in runs)
-            samples = [convert(x, type) for x in samples]
-            deviations = np.nan_to_num([_distance(x, wide) for x in samples], posinf=0).max(axis=0)
-            # An element may deviate little in every sample by chance, so a float is also allowed the median deviation.
-            reach = _MARGIN * np.maximum(deviations, np.median(deviations)) if type.is_inexact else deviations
-            errors, explained = [], np.ones(len(where), bool)
-            for side in (test.reshape(-1)[where], expected.reshape(-1)[where]):
-                errors.append(_distance(side, wide))
-                explained &= (errors[-1] <= reach) | np.any([_distance(side, x) == 0 for x in samples], axis=0)
-            overflows = any((np.isfinite(widest(wide)) & ~np.isfinite(widest(x))).any() for x in samples)
-        test_error, expected_error = (float(x.max()) for x in errors)
-        return Rounding(
-            test_error, expected_error, float(deviations.max()), int((~explained).sum()), overflows, self._is_wider
-        )
+            reach = _Reach(wide, [test.reshape(-1)[where], expected.reshape(-1)[where]])
+            reach.extend(samples, _MARGIN)
+            more = (x for x in map(elements, self._amplified_samples()) if x is not None)
+            while reach.unexplained.any() and (sample := next(more, None)) is not None:
+                reach.extend([sample], _AMPLIFIED_MARGIN)
+            unexplained, blown_up_at = reach.unexplained, None
+            if self._are_fake and unexplained.any():
+                blown_up_at = self._blown_up_at(elements, unexplained)
+        test_error, expected_error = (float(x.max()) for x in reach.errors)
+        count, is_wider = int(unexplained.sum()), self._sampler.is_wider
+        return Rounding(test_error, expected_error, reach.spread, count, reach.overflows, is_wider, blown_up_at)
+
+    def _amplified_samples(self) -> Iterator[Outputs]:
+        yield from list(self._amplified)
+        while self._seconds_left > 0 and (seed := next(self._seeds, None)) is not None:
+            start, drawn = time.monotonic(), []
+            with contextlib.suppress(HloError):
+                drawn.append(self._sampler.draw(Sample(seed, _AMPLIFICATION, self._liberties)))
+            self._seconds_left -= time.monotonic() - start
+            self._amplified += drawn
+            yield from drawn
+
+    def _blown_up_at(self, elements: Callable[[Outputs | None], Array | None], unexplained: Array) -> str | None:
+        """An element depends on a blow-up if it changes when that is tamed, and all else rounds as before."""
+        wild, depends = elements(self._samples[0]), np.zeros_like(unexplained)
+        assert wild is not None
+        for first, outputs in self._tamed:
+            if not first:
+                return None
+            tame = elements(outputs)
+            depends |= True if tame is None else _distance(tame, wild) != 0
+            if depends[unexplained].all():
+                return first[0].name
+        return None
+
+    @cached_property
+    def _tamed(self) -> list[tuple[list[Instruction], Outputs | None]]:
+        assert isinstance(self._sampler, _InterpretedSampler)
+        return [self._sampler.tamed(Sample(0, liberties=self._liberties), x) for x in _STAND_INS]
 
 
-def _outputs(
-    program: Evaluator, devices: Devices, arguments: list[Array], feeds: Feeds, seconds: float
-) -> dict[str, list[Array]]:
-    watch = deadline(seconds)
-    runs = devices.owners(
-        devices.interpret(arguments, feeds, lambda x, own, device: (program.run(x, own, watch, device), own))
-    )
-    outfeeds = [leaf for _, own in runs for leaf in outfed(own)]
-    return {"results": devices.stacked([results for results, _ in runs]), "outfeeds": outfeeds}
+class _Reach:
+    """How far the samples have moved some elements from their wide values, and whether that reaches each side."""
+
+    def __init__(self, wide: Array, sides: list[Array]) -> None:
+        self._wide, self._sides, self._type = wide, sides, element_type(sides[0])
+        self.errors = [_distance(side, wide) for side in sides]
+        self._explained = [np.zeros(len(wide), bool) for _ in sides]
+        self._deviations = np.zeros(len(wide))
+        self.overflows = False
+
+    @property
+    def unexplained(self) -> Array:
+        return np.asarray(~np.all(self._explained, axis=0))
+
+    @property
+    def spread(self) -> float:
+        return float(self._deviations.max())
+
+    def extend(self, samples: list[Array], margin: float) -> None:
+        samples = [convert(x, self._type) for x in samples]
+        deviations = np.nan_to_num([_distance(x, self._wide) for x in samples], posinf=0).max(axis=0)
+        self._deviations = np.maximum(self._deviations, deviations)
+        finite, is_wide_finite = np.array([_is_finite(x) for x in samples]), _is_finite(self._wide)
+        self.overflows |= bool((is_wide_finite & ~finite).any())
+        if self._type.is_inexact:
+            # An element may deviate little in every sample by chance, so it is also allowed the median deviation.
+            reach = np.where(is_wide_finite, margin * np.maximum(deviations, np.median(deviations)), np.inf)
+        else:  # between indices or random bits, distance means nothing
+            reach = np.where(deviations, np.inf, 0)
+        for side, error, explained in zip(self._sides, self.errors, self._explained, strict=True):
+            # To avoid an overflow that every rounding has takes a rewrite.
+            explained |= (error <= reach) & _is_finite(side) & finite.any(axis=0)
+            explained |= np.any([_distance(side, x) == 0 for x in samples], axis=0)
+
+
+def _is_finite(x: Array) -> Array:
+    return np.asarray(np.isfinite(widest(x)))
 
 
 def _distance(x: Array, y: Array) -> Array:
@@ -120,80 +254,3 @@ def _distance(x: Array, y: Array) -> Array:
     x, y = widest(x), widest(y)
     same = (x == y) | (np.isnan(x) & np.isnan(y))
     return np.where(same, 0, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf))
-
-
-class _RandomlyRounded(Evaluator):
-    """Runs a widened computation as a platform might that rounds to the original types in a way of its own."""
-
-    def __init__(
-        self, entry: Computation, steps: Prepare, originals: dict[Instruction, Instruction], seed: int
-    ) -> None:
-        self._originals = originals
-        self._seed = seed
-        super().__init__(entry, steps)
-
-    def _step(self, instr: Instruction) -> PreparedRule:
-        step, original = super()._step(instr), self._originals.get(instr)
-        if original is None or not (_is_arithmetic(original) or _sums(original)):
-            return step
-        types = [leaf.type for leaf in original.shape.arrays()]
-        sum_error = _sum_error(original) if _sums(original) else 0.0
-
-        def rounded(run: Run, *operands: Value) -> Value:
-            if sum_error:  # a sum in any order is the exact sum of slightly different terms
-                operands = tuple(self._perturbed_operand(x, sum_error) for x in operands)
-            results = map(np.asarray, flatten(step(run, *operands)))
-            return unflatten(instr.shape, map(self._rounded, results, types))
-
-        return rounded
-
-    def _rounded(self, x: Array, type: ElementType) -> Array:
-        if not type.is_inexact:
-            return x
-        held = F32 if type.real is F64 else type.real  # with nothing wider, only a short value is known to be exact
-        return widest(
-            convert(self._perturbed(x, _epsilon(type), lambda part: widest(convert(part, held)) == part), type)
-        )
-
-    def _perturbed_operand(self, x: Value, error: float) -> Value:
-        """Small whole numbers stay, since counts and masks add up exactly."""
-        if not isinstance(x, np.ndarray) or not element_type(x).is_inexact:
-            return x
-        return self._perturbed(x, error, lambda part: (part == np.rint(part)) & (np.abs(part) <= 1024))
-
-    def _perturbed(self, x: Array, error: float, is_exact: Callable[[Array], Array]) -> Array:
-        """Each element is off by up to `error` of itself. The noise is a hash of the value, so that ties stay ties."""
-        if x.dtype.kind == "c":
-            return make_complex(self._perturbed(x.real, error, is_exact), self._perturbed(x.imag, error, is_exact))
-        mixed = np.asarray(np.abs(x)).view(np.uint64) + np.uint64(self._seed + 1) * np.uint64(0x9E3779B97F4A7C15)
-        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64
-            mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(factor)
-        return np.where(is_exact(x), x, x * (1 + error * (mixed * 2.0**-63 - 1)))
-
-
-def _epsilon(type: ElementType) -> float:
-    assert type.real.format is not None
-    return 2.0**-type.real.format.mantissa_bits
-
-
-def _is_arithmetic(instr: Instruction) -> bool:
-    may_round = isinstance(instr.op, _ARITHMETIC) or bool(instr.op.traits & Trait.TRANSCENDENTAL)
-    return may_round and instr.array.type.is_inexact
-
-
-def _sums(instr: Instruction) -> bool:
-    """Whether it adds up floats in an order that is left to the platform."""
-    op = instr.op
-    if not any(leaf.type.is_inexact for leaf in instr.shape.arrays()):
-        return False
-    if isinstance(op, _REDUCTIONS):
-        return any(map(_is_arithmetic, op.to_apply))
-    return isinstance(op, _SUMS) or (isinstance(op, ops.CustomCall) and op.custom_call_target.startswith("lapack_"))
-
-
-def _sum_error(instr: Instruction) -> float:
-    """The relative error of each term. It grows as the root of their number, and narrow floats add up in f32."""
-    results, operands = instr.shape.arrays(), [leaf for x in instr.operands for leaf in x.shape.arrays()]
-    terms = max(max((*x.dims, x.size // max(results[0].size, 1))) for x in operands)
-    epsilon = min(_epsilon(F32), *(_epsilon(x.type) for x in results if x.type.is_inexact))
-    return epsilon * max(1.0, math.sqrt(terms) / 4)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from hlo_tools.debug.arguments import saved
 from hlo_tools.debug.arguments.fake import FakeData, fill_elided_constants
 from hlo_tools.debug.differential.compare import Bounds, Mismatch, blind_spot, compare
+from hlo_tools.debug.differential.liberties import Liberties
 from hlo_tools.debug.execution.devices import Devices, outfed
 from hlo_tools.errors import HloError
 from hlo_tools.formats.loaded import Loaded
@@ -39,6 +40,7 @@ class Verdict(enum.IntEnum):
 
     RAN = enum.auto()  # but nothing was compared
     MATCHED = enum.auto()
+    ACCEPTED = enum.auto()  # the results differ, but no bug is suspected
     NOT_FINITE = enum.auto()  # and that was the fault sought
     MISMATCH = enum.auto()
     ERROR = enum.auto()  # the input is bad, or beyond a platform
@@ -47,7 +49,7 @@ class Verdict(enum.IntEnum):
 
     @property
     def is_failure(self) -> bool:
-        return self > Verdict.MATCHED
+        return self > Verdict.ACCEPTED
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class DifferentialSettings:
     large_float_range: bool = False
     special_values: bool = False
     explain_mismatches: bool = True
+    accept_rounding: bool = False
     trace_nan: bool = False
     different_random_seeds: bool = False
     inputs: tuple[str, ...] = ()  # NumPy's files of real arguments, for every iteration
@@ -96,6 +99,11 @@ class Comparison:
     of: str = "results"  # or "outfeeds"
     rounding: dict[int, Rounding] = field(default_factory=dict)  # for each array that mismatches, by its position
 
+    @property
+    def is_explained(self) -> bool:
+        """By rounding, or by fake arguments that blow up."""
+        return all(x.result in self.rounding and not self.rounding[x.result].is_suspect for x in self.mismatches)
+
 
 @dataclass(frozen=True)
 class DifferentialRun:
@@ -108,13 +116,17 @@ class DifferentialRun:
     comparisons: list[Comparison]
     warnings: list[str]
     nans: list[NanFinding] | None = None  # None unless they were traced
+    accepts_rounding: bool = False
 
     @property
     def verdict(self) -> Verdict:
-        if any(comparison.mismatches for comparison in self.comparisons):
+        differing = [comparison for comparison in self.comparisons if comparison.mismatches]
+        if not all(self.accepts_rounding and comparison.is_explained for comparison in differing):
             return Verdict.MISMATCH
         if self.nans:
             return Verdict.NOT_FINITE
+        if differing:
+            return Verdict.ACCEPTED
         return Verdict.MATCHED if any(comparison.elements for comparison in self.comparisons) else Verdict.RAN
 
 
@@ -175,32 +187,43 @@ def differential_runs(loaded: Loaded, settings: DifferentialSettings) -> Iterato
             Comparison(against, sum(x.size for x in right), compare(left, right, settings.bounds), of)
             for of, against, left, right in pairs
         ]
-        run = DifferentialRun(iteration, arguments, test, reference, comparisons, warnings)
+        run = DifferentialRun(
+            iteration, arguments, test, reference, comparisons, warnings, accepts_rounding=settings.accept_rounding
+        )
         on_devices = devices._replace(module=seeded)
         if run.verdict is Verdict.MATCHED:
             warnings += filter(None, [blind_spot(test.results + test.outfeed, settings.bounds)])
         elif run.verdict is Verdict.MISMATCH and settings.explain_mismatches:
-            _assess_rounding(on_devices, run, pairs, feeds, settings.bounds)
+            may_blow_up = iteration > len(real) and not settings.special_values  # special values are there to do so
+            _assess_rounding(on_devices, run, pairs, feeds, settings, may_blow_up)
         yield _traced(on_devices, run, feeds()) if settings.trace_nan else run
         warnings = []
 
 
 def _assess_rounding(
-    devices: Devices, run: DifferentialRun, pairs: list[_Pair], feeds: Callable[[], Feeds], bounds: Bounds
+    devices: Devices,
+    run: DifferentialRun,
+    pairs: list[_Pair],
+    feeds: Callable[[], Feeds],
+    settings: DifferentialSettings,
+    are_fake: bool,
 ) -> None:
     """Add to each comparison whether rounding explains its mismatches, or to the run why that is unknown."""
     from hlo_tools.debug.differential.rounding import RoundingStudy
 
     seconds = max(_LEAST_STUDY_SECONDS, 30 * (run.reference or run.test).run_seconds)
+    names = [side.platform for side in settings.sides]
+    is_saved = any(against not in names for _, against, _, _ in pairs)  # such results may well be XLA's
+    liberties = Liberties.of(*names, *["xla"] * is_saved)
     try:
-        study = RoundingStudy(devices, run.arguments, feeds, seconds)
+        study = RoundingStudy(devices, run.arguments, feeds, seconds, liberties, are_fake=are_fake)
     except (HloError, MemoryError) as error:
         reason = error.message if isinstance(error, HloError) else "there is not enough memory"
         run.warnings.append(f"rounding could not be told from a bug: {reason}")
         return
     for comparison, (of, _, left, right) in zip(run.comparisons, pairs, strict=True):
         for position in (x.result for x in comparison.mismatches if x.count):
-            if rounding := study.assess(of, position, left[position], right[position], bounds):
+            if rounding := study.assess(of, position, left[position], right[position], settings.bounds):
                 comparison.rounding[position] = rounding
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from hlo_tools.interpreter.calls import BUILT_IN_TARGETS
+from hlo_tools.interpreter.numbers import is_narrow
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
@@ -13,7 +14,7 @@ from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
-from hlo_tools.ir.types import C128, F64, ElementType
+from hlo_tools.ir.types import C128, F32, F64, ElementType
 
 # What these do depends on the very types that they were given.
 _KEEP_THEIR_TYPES = (ops.Bitcast, ops.BitcastConvert, ops.StochasticConvert, ops.Rng, ops.Infeed, ops.Outfeed)
@@ -24,10 +25,11 @@ def wide_type(type: ElementType) -> ElementType:
     return C128 if type.is_complex else F64 if type.is_float else type
 
 
-def widened(module: Module) -> tuple[Computation, dict[Instruction, Instruction]]:
+def widened(module: Module, *, excess_precision: bool = False) -> tuple[Computation, dict[Instruction, Instruction]]:
     """The wide entry computation, and for each wide instruction the one that it stands for.
 
-    A `convert` that loses digits is a part of what the module means, so it still rounds.
+    A `convert` that loses digits is a part of what the module means, so it still rounds. With `excess_precision`,
+    it rounds no further than to f32.
     """
     callees: dict[Computation, Computation] = {}
     originals: dict[Instruction, Instruction] = {}
@@ -37,7 +39,10 @@ def widened(module: Module) -> tuple[Computation, dict[Instruction, Instruction]
             operands = [copies[x] for x in old.operands]
             if _keeps_types(old):
                 narrow = [_converted(b, x, was.shape) for x, was in zip(operands, old.operands, strict=True)]
-                copies[old] = _converted(b, b.computation.add(old.copy(narrow)), _wide_shape(old.shape))
+                new = old.copy(narrow)
+                if excess_precision and isinstance(old.op, ops.Convert) and is_narrow(old.array.type):
+                    new.shape = old.array.with_type(F32)
+                copies[old] = _converted(b, b.computation.add(new), _wide_shape(old.shape))
             else:
                 new = old.copy(operands, _wide_op(old.op).map_callees(callees.__getitem__))
                 new.shape = _wide_shape(old.shape)
