@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.characters import decoded
-from hlo_tools.options import flag_name
+from hlo_tools.options import flag_name, takes_value
 
 _QUOTED = r"""'(?P<literal>[^']*)'?|"(?P<escaped>(?:[^"\\]|\\.?)*)"?"""  # an open quote runs to the end
 _FLAG = re.compile(rf"\s*(?P<name>-[^\s=]*)(?:=(?:{_QUOTED}|(?P<bare>\S*)))?", re.DOTALL | re.ASCII)
@@ -32,6 +34,22 @@ def _value(match: re.Match[str]) -> str:
     if match["escaped"] is not None:
         return re.sub(r"\\(.)", r"\1", match["escaped"], flags=re.DOTALL)
     return next((match[kind] for kind in ("literal", "bare") if match[kind] is not None), "true")
+
+
+def own_flags(text: str) -> Iterator[tuple[str, str]]:
+    """The names and values in HLO_TOOLS_FLAGS."""
+    try:
+        words = iter(shlex.split(text))
+    except ValueError as error:
+        raise HloError(f"HLO_TOOLS_FLAGS cannot be split into words: {error}") from None
+    for word in words:
+        if not word.startswith("-"):
+            raise HloError(f"HLO_TOOLS_FLAGS holds {word!r}, which is no flag", hint="write --NAME or --NAME=VALUE")
+        spelling, equals, value = word.partition("=")
+        name = flag_name(spelling)
+        if not equals:
+            value = next(words, "") if name == "plugin" or takes_value(name) else "true"
+        yield name, value
 
 
 def read_text(path: str) -> str:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from hlo_tools.errors import HloError, nearest_hint
-from hlo_tools.formats.flag_text import from_environment
-from hlo_tools.options import Options, flag_name, takes_value
+from hlo_tools.formats.flag_text import from_environment, own_flags
+from hlo_tools.options import Options, flag_name
 from hlo_tools.passes.pipelines import PARTITIONER
 from hlo_tools.pjrt.ffi import serves_jax
 from hlo_tools.platforms import registry
@@ -27,7 +26,7 @@ class Settings:
     def __init__(self) -> None:
         discover()
         self._flags: dict[str, object] = dict(from_environment(os.environ.get("XLA_FLAGS", "")))
-        for name, value in _own_flags(os.environ.get("HLO_TOOLS_FLAGS", "")):
+        for name, value in own_flags(os.environ.get("HLO_TOOLS_FLAGS", "")):
             if name == "plugin":
                 load_file(value)
             else:
@@ -48,18 +47,3 @@ class Settings:
                 raise HloError(f"No such compile option: {name!r}", hint=nearest_hint(name, vars(self._options)))
         given = {name: value for name, value in overrides.items() if name not in _XLA_EFFORTS}
         return replace(user_options(self._flags | given) if given else self._options, in_jax=serves_jax())
-
-
-def _own_flags(text: str) -> Iterator[tuple[str, str]]:
-    try:
-        words = iter(shlex.split(text))
-    except ValueError as error:
-        raise HloError(f"HLO_TOOLS_FLAGS cannot be split into words: {error}") from None
-    for word in words:
-        if not word.startswith("-"):
-            raise HloError(f"HLO_TOOLS_FLAGS holds {word!r}, which is no flag", hint="write --NAME or --NAME=VALUE")
-        spelling, equals, value = word.partition("=")
-        name = flag_name(spelling)
-        if not equals:
-            value = next(words, "") if name == "plugin" or takes_value(name) else "true"
-        yield name, value

@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+import hlo_tools
+from hlo_tools.formats import proto
 from hlo_tools.platforms import registry
 from hlo_tools.platforms.interpreter import Interpreted
 from hlo_tools.report.progress import ProgressBar
@@ -64,12 +66,31 @@ def test_an_endless_loop_ends_at_the_timeout_while_others_run(shell):
 
 def test_of_a_dump_folder_only_the_inputs_run(shell):
     write({f"dump/module_0001.f.{stage}_optimizations.txt": LOG for stage in ("before", "cpu_after")})
-    write({"dump/module_0001.f/module.mlir": LOG, "dump/module_0001.f.snapshot.-7.pb": LOG})
+    write({"dump/module_0001.f/module.mlir": LOG})
     result = shell("run-hlo-module --platform=interpreter --json dump")
-    ends = ("before_optimizations.txt", "snapshot.-7.pb")
-    assert verdicts(result) == [(f"dump/module_0001.f.{end}", "matched") for end in ends]
+    assert verdicts(result) == [("dump/module_0001.f.before_optimizations.txt", "matched")]
     Path("empty").mkdir()
     assert "holds no module" in shell("run-hlo-module --platform=interpreter empty", status=2).stderr
+
+
+@pytest.mark.parametrize("ids", [(8, 9, 10), (-11, -10, -9), (2**31 - 1, -(2**31), 1 - 2**31), (-1, 0, 1)])
+def test_snapshots_run_in_the_order_of_their_calls_and_before_any_fake_arguments(shell, ids):
+    module = hlo_tools.parse(LOG)
+    write({f"d/module_000{n}.before_optimizations.txt": LOG.replace("log", "abs") for n in ("0.g", "1.f", "2.h")})
+    calls = [(f"d/module_0001.f.snapshot.{id}.pb", number) for number, id in enumerate(ids, 1)]
+    calls.insert(1, ("d/module_0002.h.snapshot.5.pb", 1))
+    for second, ((path, _), x) in enumerate(zip(calls, np.float32([[1, 2], [1, 2], [1, -1], [-1, -1]]), strict=True)):
+        results = hlo_tools.compile(module, platform="interpreter").run([x])
+        Path(path).write_bytes(proto.snapshot_bytes(module, [x], results, platform="cpu"))
+        os.utime(path, (second, second))
+
+    def order(result):
+        return [(run["file"], run["call"]) for run in json.loads(result.stdout)["runs"]]
+
+    result = shell("run-hlo-module --trace_nan --json d", status=1)
+    assert order(result) == [*calls, ("d/module_0000.g.before_optimizations.txt", None)]
+    assert f"The first to fail is {calls[2][0]} (call 2): nan from %y" in result.stderr
+    assert order(shell(f"run-hlo-module --trace_nan --json {calls[3][0]} {calls[2][0]}", status=1)) == calls[2:]
 
 
 def test_junit_keeps_any_name_as_text(shell):

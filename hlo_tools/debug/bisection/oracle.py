@@ -68,7 +68,8 @@ class Oracle:
     def mismatches(self, outputs: list[Array]) -> list[Mismatch]:
         found = compare(outputs, self.expected, self.bounds)
         if found and self.bounds.rounding and (study := self.study):
-            return study.suspects(outputs, self.expected, self.bounds)
+            at = ((x, x.result) for x in found)
+            return [x for x, i in at if not (x.count and study.explains(i, outputs[i], self.expected[i], self.bounds))]
         return found
 
     def outputs_of(self, module: Module) -> list[Array]:

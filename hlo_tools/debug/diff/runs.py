@@ -83,14 +83,7 @@ def _beyond_rounding(
 ) -> list[int]:
     """Those of the outputs whose difference the rounding of this module does not explain."""
     study = RoundingStudy(case.devices, case.arguments, partial(_feeds, case.module), seconds)
-    results = len(case.module.entry.root.shape.arrays())
-
-    def is_explained(i: int) -> bool:
-        of, position = ("results", i) if i < results else ("outfeeds", i - results)
-        rounding = study.assess(of, position, actual[i], expected[i], _EXACT)
-        return rounding is not None and not rounding.unexplained
-
-    return [i for i in outputs if not is_explained(i)]
+    return [i for i in outputs if not study.explains(i, actual[i], expected[i], _EXACT)]
 
 
 def _feeds(module: Module) -> Feeds:

@@ -17,7 +17,7 @@ from typing import Protocol
 
 import numpy as np
 
-from hlo_tools.debug.differential.compare import Bounds, Mismatch, compare, mismatching
+from hlo_tools.debug.differential.compare import Bounds, mismatching
 from hlo_tools.debug.differential.liberties import EXACT, Liberties
 from hlo_tools.debug.differential.random_rounding import RandomlyRounded, Sample, Tamed, Widened
 from hlo_tools.debug.differential.widen import wide_type, widened
@@ -139,20 +139,12 @@ class RoundingStudy:
         self._amplified: list[Outputs] = []
         self._seeds = iter(range(_SAMPLES, _SAMPLES + _AMPLIFIED_SAMPLES))
 
-    def explains(self, actual: Sequence[Array], expected: Sequence[Array], bounds: Bounds) -> bool:
-        """Whether rounding accounts for every mismatch between two lists of results."""
-        return not self.suspects(actual, expected, bounds)
-
-    def suspects(self, actual: Sequence[Array], expected: Sequence[Array], bounds: Bounds) -> list[Mismatch]:
-        """The mismatches that it does not account for. The outfeeds may follow the results."""
+    def explains(self, position: int, test: Array, expected: Array, bounds: Bounds) -> bool:
+        """Whether rounding accounts for how two arrays differ. The positions of outfeeds follow those of results."""
         count = len(self._wide["results"])
-
-        def is_suspect(position: int) -> bool:
-            of, within = ("results", position) if position < count else ("outfeeds", position - count)
-            rounding = self.assess(of, within, actual[position], expected[position], bounds)
-            return rounding is None or rounding.is_suspect
-
-        return [x for x in compare(actual, expected, bounds) if not x.count or is_suspect(x.result)]
+        of, within = ("results", position) if position < count else ("outfeeds", position - count)
+        rounding = self.assess(of, within, test, expected, bounds)
+        return rounding is not None and not rounding.is_suspect
 
     def assess(self, of: str, position: int, test: Array, expected: Array, bounds: Bounds) -> Rounding | None:
         """None if the arrays have no common shape. `of` is "results" or "outfeeds"."""
@@ -216,7 +208,7 @@ class _Reach:
         self.errors = [_distance(side, wide) for side in sides]
         self._explained = [np.zeros(len(wide), bool) for _ in sides]
         self._deviations = np.zeros(len(wide))
-        self.overflows = False
+        self._was_finite, self._was_not = np.zeros(len(wide), bool), np.zeros(len(wide), bool)
 
     @property
     def unexplained(self) -> Array:
@@ -226,12 +218,17 @@ class _Reach:
     def spread(self) -> float:
         return float(self._deviations.max())
 
+    @property
+    def overflows(self) -> bool:
+        return bool((_is_finite(self._wide) & self._was_not).any())
+
     def extend(self, samples: list[Array], margin: float) -> None:
         samples = [convert(x, self._type) for x in samples]
         deviations = np.nan_to_num([_distance(x, self._wide) for x in samples], posinf=0).max(axis=0)
         self._deviations = np.maximum(self._deviations, deviations)
         finite, is_wide_finite = np.array([_is_finite(x) for x in samples]), _is_finite(self._wide)
-        self.overflows |= bool((is_wide_finite & ~finite).any())
+        self._was_finite |= finite.any(axis=0)
+        self._was_not |= ~finite.all(axis=0)
         if self._type.is_inexact:
             # An element may deviate little in every sample by chance, so it is also allowed the median deviation.
             reach = np.where(is_wide_finite, margin * np.maximum(deviations, np.median(deviations)), np.inf)
@@ -239,7 +236,8 @@ class _Reach:
             reach = np.where(deviations, np.inf, 0)
         for side, error, explained in zip(self._sides, self.errors, self._explained, strict=True):
             # To avoid an overflow that every rounding has takes a rewrite.
-            explained |= (error <= reach) & _is_finite(side) & finite.any(axis=0)
+            explained |= (error <= reach) & _is_finite(side) & self._was_finite
+            explained |= self._was_finite & self._was_not  # next to a singularity, no value is out of reach
             explained |= np.any([_distance(side, x) == 0 for x in samples], axis=0)
 
 

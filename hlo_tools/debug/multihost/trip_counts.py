@@ -12,17 +12,20 @@ from hlo_tools.ir.types import S64
 from hlo_tools.passes.inlining import drop_unused_computations
 
 
-def fix_trip_counts(module: Module, count: int) -> None:
-    """Give each loop a counter, and a condition that looks at nothing else. The module is edited in place."""
+def fix_trip_counts(module: Module, count: int, *, at_most: bool = False) -> None:
+    """Give each loop a counter, and a condition that looks at nothing else. The module is edited in place.
+
+    With `at_most`, a loop also ends where its own condition says so.
+    """
     for loop in [instr for instr in module.instructions() if isinstance(instr.op, ops.While)]:
         assert loop.parent is not None
-        loop.parent.replace(loop, _counted(Builder(loop.parent, loop), loop, count))
+        loop.parent.replace(loop, _counted(Builder(loop.parent, loop), loop, count, at_most))
     drop_unused_computations(module)
 
 
-def _counted(b: Builder, loop: Instruction[ops.While], count: int) -> Instruction:
+def _counted(b: Builder, loop: Instruction[ops.While], count: int, at_most: bool) -> Instruction:
     state = TupleShape([loop.shape, ArrayShape(S64)])
-    op = ops.While(_condition(loop.op.condition.name, state, count), _body(loop.op.body, state))
+    op = ops.While(_condition(loop.op.condition, state, count, at_most), _body(loop.op.body, state))
     counted = b.emit(op, b.tuple_of([loop.operands[0], b.constant(S64, 0)]), shape=state)
     for before in loop.control_predecessors:
         b.computation.add_control_edge(before, counted)
@@ -31,9 +34,11 @@ def _counted(b: Builder, loop: Instruction[ops.While], count: int) -> Instructio
     return result
 
 
-def _condition(name: str, state: Shape, count: int) -> Computation:
-    b = Builder(Computation(f"{name}_counted"))
-    return b.finish(b.compare(Direction.LT, b.element(b.parameter(state), 1), b.constant(S64, count)))
+def _condition(condition: Computation, state: Shape, count: int, at_most: bool) -> Computation:
+    b = Builder(Computation(f"{condition.name}_counted"))
+    both = b.parameter(state)
+    goes_on = b.compare(Direction.LT, b.element(both, 1), b.constant(S64, count))
+    return b.finish(goes_on & b.emit(ops.Call(condition), b.element(both, 0)) if at_most else goes_on)
 
 
 def _body(body: Computation, state: Shape) -> Computation:

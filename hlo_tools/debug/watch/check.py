@@ -1,0 +1,169 @@
+"""Checking the results of one real call. What rounding does not explain is bisected and reduced."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hlo_tools.debug.arguments.saved import saved_results
+from hlo_tools.debug.bisection.compilers import CompilerUnderTest
+from hlo_tools.debug.bisection.findings import Blame, Finding
+from hlo_tools.debug.bisection.modules import ModuleBisector
+from hlo_tools.debug.bisection.oracle import Oracle
+from hlo_tools.debug.differential.compare import Bounds, Mismatch, compare
+from hlo_tools.debug.differential.liberties import Liberties
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.debug.multihost.trip_counts import fix_trip_counts
+from hlo_tools.debug.reduction.delta_debugging import reduce_case
+from hlo_tools.debug.reduction.reproducer import Reproducer, write_reproducer
+from hlo_tools.debug.watch.findings import Call
+from hlo_tools.debug.watch.judges import SECONDS, exact_oracle, quickest_oracle, watched_platform
+from hlo_tools.debug.watch.unspecified import unspecified_results
+from hlo_tools.errors import HloError, InternalError, PlatformCrash
+from hlo_tools.interpreter.numbers import element_type, widen
+from hlo_tools.ir import ops
+from hlo_tools.ir.builder import Builder
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.types import Array
+from hlo_tools.options import Options
+from hlo_tools.plugins.loading import plugin_flags
+
+_REDUCE_SECONDS = 30.0
+_SMALL = 0.01  # results that are all below this get an absolute bound of this share of the largest
+_FIRST_TRIPS = 8
+_cut_short = weakref.WeakSet[Module]()  # the modules whose first iterations have been checked
+
+
+class WrongResult(NamedTuple):
+    finding: Finding
+    reproducer: Reproducer
+
+
+def wrong_result(call: Call, folder: Path, warn: Callable[[str], None]) -> WrongResult | None:
+    """None if the results are right. It raises HloError, with the reason, if that cannot be told."""
+    try:
+        return _Check(call, folder, warn).run()
+    except MemoryError:
+        raise HloError("there is not enough memory to run it again") from None
+
+
+class _Bisector(ModuleBisector):
+    def _oracle(self, case: Case) -> Oracle:
+        return exact_oracle(case, self.bounds, self.compiler.platform)
+
+
+class _Check:
+    def __init__(self, call: Call, folder: Path, warn: Callable[[str], None]) -> None:
+        self._call, self._folder, self._warn = call, folder, warn
+        self._platform, self._options = watched_platform(call.backend)
+        self._case = Case.of(call.module, call.arguments, Options())
+        self._results = list(call.results)
+
+    def run(self) -> WrongResult | None:
+        oracle = quickest_oracle(self._case, Bounds(), self._platform)
+        judge = oracle.judge.name if oracle.judge else "the interpreter"
+        bounds = Bounds(_absolute_bound(oracle.expected), None, Liberties.of(self._platform.name, judge))
+        if not (differing := compare(self._results, oracle.expected, bounds)):
+            return None
+        suspects = self._suspects(oracle, bounds, differing)
+        if suspects and oracle.judge and oracle.judge.foreign:
+            bounds = bounds._replace(rounding=Liberties.of(self._platform.name))
+            oracle = self._arbiter(bounds, judge)
+            suspects = self._suspects(oracle, bounds, compare(self._results, oracle.expected, bounds))
+        if not suspects:
+            return self._first_iterations(bounds, differing)
+        unspecified = unspecified_results(self._call.module, self._platform.name)
+        if not (suspects := [x for x in suspects if x.result not in unspecified]):
+            raise HloError(f"its results differ, but depend on {next(iter(unspecified.values()))}")
+        case = _without_results(self._case, list(unspecified))
+        return self._bisected(case, bounds) or self._not_repeated(oracle, suspects)
+
+    def _suspects(self, oracle: Oracle, bounds: Bounds, differing: list[Mismatch]) -> list[Mismatch]:
+        oracle.bounds = bounds
+        if differing and oracle.study is None:
+            raise HloError("its results differ, but it cannot be run with other roundings, to see if they explain that")
+        return oracle.mismatches(self._results)
+
+    def _arbiter(self, bounds: Bounds, other: str) -> Oracle:
+        try:
+            return exact_oracle(self._case, bounds, self._platform)
+        except HloError as error:
+            names = f"{self._platform.name} and {other}"
+            raise HloError(f"{names} differ beyond rounding, and either may be wrong: {error.message}") from None
+
+    def _first_iterations(self, bounds: Bounds, differing: list[Mismatch]) -> WrongResult | None:
+        """After a chaotic loop rounding explains anything, so the loops are run again for a few iterations only."""
+        module = self._call.module
+        is_far = any(x.rel_error > 0.1 for mismatch in differing for x in mismatch.worst)
+        if not is_far or module in _cut_short or not any(isinstance(x.op, ops.While) for x in module.instructions()):
+            return None
+        _cut_short.add(module)
+        short = module.clone()
+        fix_trip_counts(short, _FIRST_TRIPS, at_most=True)
+        short.name_uniquely()
+        case = _without_results(
+            self._case.with_module(short, self._call.arguments), list(unspecified_results(short, self._platform.name))
+        )
+        if found := self._bisected(case, bounds):
+            found.finding.remarks.append(f"rounding hides it in the whole call; it shows in {_FIRST_TRIPS} iterations")
+        return found
+
+    def _bisected(self, case: Case, bounds: Bounds) -> WrongResult | None:
+        """None if the platform does not give a wrong result for the case."""
+        compiler = CompilerUnderTest(self._platform, self._options, SECONDS)
+        try:
+            finding = _Bisector(compiler, bounds, reduce=_reduced).bisect(case)
+        except (HloError, PlatformCrash, InternalError) as error:
+            self._warn(f"it cannot be run again on {self._platform.name}: {str(error).splitlines()[0]}")
+            return None
+        if finding.crash or not finding.blame.is_fault:  # the call itself did not crash
+            return None
+        flags = [f"--platform={self._platform.name}", *bounds.as_flags(), *self._options.as_flags(), *plugin_flags()]
+        return WrongResult(finding, write_reproducer(finding.reduced or case, self._folder, ["run-hlo-module", *flags]))
+
+    def _not_repeated(self, oracle: Oracle, suspects: list[Mismatch]) -> WrongResult:
+        """The reproducer holds the results that the program got against those of the judge."""
+        finding = Finding(self._call.module.name, Blame.UNPLACED, self._case, suspects)
+        finding.remarks.append(f"{self._platform.name} does not repeat it outside the program, so no pass is named")
+        results = self._folder.absolute() / "results.npz"
+        flags = [f"--platform={oracle.judge.name if oracle.judge else 'interpreter'}", "--reference_platform="]
+        command = ["run-hlo-module", *flags, f"--expected_outputs={results}", *oracle.bounds.as_flags()]
+        reproducer = write_reproducer(self._case, self._folder, command)
+        try:
+            results.write_bytes(saved_results(self._results))
+        except OSError as error:
+            raise HloError(f"its results are wrong, but {results} cannot be written: {error.strerror}") from None
+        return WrongResult(finding, reproducer)
+
+
+def _reduced(case: Case, still_fails: Callable[[Case], bool], suspects: list[str]) -> Case:
+    return reduce_case(case, still_fails, seconds=_REDUCE_SECONDS, suspects=suspects)
+
+
+def _absolute_bound(expected: Sequence[Array]) -> float | None:
+    """None for the default, by which zeros would pass for results that are all small."""
+    sizes = (np.abs(widen(x)) for x in expected if element_type(x).is_inexact)
+    largest = max((float(x.max(initial=0, where=np.isfinite(x))) for x in sizes), default=0.0)
+    return float(f"{largest * _SMALL:.1g}") if 0 < largest < _SMALL else None
+
+
+def _without_results(case: Case, positions: list[int]) -> Case:
+    if not positions:
+        return case
+    module = case.module.clone()
+    b, root = Builder(module.entry), module.entry.root
+    count = len(root.shape.arrays())
+    kept = [i for i in range(count) if i not in positions]
+    module.entry.root = b.tuple_of(
+        [root.operands[i] if isinstance(root.op, ops.Tuple) else b.element(root, i) for i in kept]
+    )
+    module.entry.remove_dead(root)
+    extras = tuple((name, text) for name, text in module.extras if "sharding_propagation" not in name)
+    module = dataclasses.replace(module, entry_layout=None, aliases=(), memory_kinds=(), extras=extras)
+    module.name_uniquely()
+    return case.with_module(module, case.arguments)

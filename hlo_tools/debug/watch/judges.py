@@ -1,0 +1,64 @@
+"""Which platform a watched call ran on, and which other one can judge its results in a reasonable time."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from hlo_tools.analysis.cost import Costs, executions
+from hlo_tools.debug.bisection.oracle import Oracle
+from hlo_tools.debug.differential.compare import Bounds
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.errors import HloError
+from hlo_tools.formats.flag_text import from_environment, own_flags
+from hlo_tools.ir.module import Module
+from hlo_tools.options import Options
+from hlo_tools.platforms.platform import Platform
+from hlo_tools.platforms.registry import find
+
+SECONDS = 120.0  # for any one compilation or run
+
+_PLUGIN = "hlo"
+_QUICK_SECONDS = 1.0  # a study of rounding takes up to a hundred times as long
+_OVERRUN = 5  # of the estimate, after which the interpreter is given up
+_STEP_SECONDS, _BYTE_SECONDS, _FLOP_SECONDS, _FUNCTION_SECONDS = 8e-6, 5e-10, 5e-11, 1e-8
+_NOT_FOR_COMPILING = ("plugin", "xla_force_host_platform_device_count")
+
+
+def watched_platform(backend: str) -> tuple[Platform, Options]:
+    """What compiles as a backend of JAX does in this process."""
+    flags = from_environment(os.environ.get("XLA_FLAGS", ""))
+    name = f"xla:{backend}"
+    if backend == _PLUGIN:
+        flags |= own_flags(os.environ.get("HLO_TOOLS_FLAGS", ""))
+        name = os.environ.get("HLO_TOOLS_PLATFORM") or "cpu"
+    options = Options.of({flag: value for flag, value in flags.items() if flag not in _NOT_FOR_COMPILING})
+    return find(name), options.without_dumps()
+
+
+def interpreter_seconds(module: Module) -> float:
+    """An estimate. A loop of unknown length counts once."""
+    cost = Costs().total(module.entry)
+    steps = sum(len(computation) * count for computation, count in executions(module.entry).items())
+    work = cost.bytes * _BYTE_SECONDS + cost.flops * _FLOP_SECONDS + cost.transcendentals * _FUNCTION_SECONDS
+    return steps * _STEP_SECONDS + work
+
+
+def quickest_oracle(case: Case, bounds: Bounds, watched: Platform) -> Oracle:
+    """The interpreter if it is quick, or else a compiler. It is never the platform that is watched."""
+    if watched.name != "interpreter" and interpreter_seconds(case.module) <= _QUICK_SECONDS:
+        start, limit = time.monotonic(), _OVERRUN * _QUICK_SECONDS
+        try:
+            oracle = Oracle(case, bounds, limit)
+        except HloError:
+            if time.monotonic() - start < limit:
+                raise
+        else:
+            oracle.seconds = SECONDS
+            return oracle
+    return Oracle(case, bounds, SECONDS, judge=find("xla" if watched.name == "cpu" else "cpu"))
+
+
+def exact_oracle(case: Case, bounds: Bounds, watched: Platform) -> Oracle:
+    """One that can be trusted to blame a step. XLA cannot: where it differs from `cpu`, either may be wrong."""
+    return Oracle(case, bounds, SECONDS) if watched.name == "cpu" else quickest_oracle(case, bounds, watched)
