@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from hlo_tools.analysis.call_graph import reached
 from hlo_tools.analysis.cost import executions
 from hlo_tools.analysis.tiles import dense_bytes
+from hlo_tools.analysis.trip_counts import expected_trips
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction, post_order
 from hlo_tools.ir.module import Module
@@ -29,6 +31,18 @@ def exchanges(module: Module) -> Iterator[tuple[Instruction, int, Exchange]]:
         for instr in post_order(computation, lambda x: x.op.calls if isinstance(x.op, ops.Fusion) else ()):
             if isinstance(instr.op, Collective | ops.Send):
                 yield instr, times, exchange(module, instr)
+
+
+def open_ended_loops(module: Module, senders: Iterable[Instruction]) -> list[Instruction]:
+    """The loops of unknown length that hold any of these instructions, however deep."""
+    holders, loops = {x.parent for x in senders}, []
+    for computation in reached([module.entry]):
+        for instr in computation:
+            if not holders.isdisjoint(instr.op.callees):
+                holders.add(computation)
+                if isinstance(instr.op, ops.While) and expected_trips(instr) is None:
+                    loops.append(instr)
+    return loops
 
 
 def exchange(module: Module, instr: Instruction) -> Exchange:

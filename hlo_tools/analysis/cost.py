@@ -7,6 +7,7 @@ only names its parts. And a gather or a scatter in a fusion touches only the ele
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from hlo_tools.ir.op import Trait
 from hlo_tools.ir.sizes import ceil_div
 
 _SELECTING = (ops.Slice, ops.DynamicSlice, ops.Gather)  # they read only as much of operand 0 as they give
+_MOST_PATHS, _LONGEST_PATH = 1000, 64  # paths can double with each level of calls; the rest count as the first
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +118,19 @@ def executions(entry: Computation) -> dict[Computation, int]:
                 for callee, times in _calls_made(instr):
                     counts[callee] = counts.get(callee, 0) + counts[computation] * times
     return counts
+
+
+def call_paths(entry: Computation) -> dict[Computation, Counter[tuple[Instruction, ...]]]:
+    """`executions`, told apart by the `call` instructions that lead there, outermost first."""
+    paths = {entry: Counter[tuple[Instruction, ...]]({(): 1})}
+    for computation in reversed(reached([entry])):
+        for instr in computation if computation in paths else ():
+            for callee, times in _calls_made(instr) if instr.op.traits & Trait.CONTROL_FLOW else ():
+                found = paths.setdefault(callee, Counter())
+                for path, count in paths[computation].items():
+                    longer = (*path[-_LONGEST_PATH:], instr) if isinstance(instr.op, ops.Call) else path
+                    found[longer if len(found) < _MOST_PATHS else next(iter(found))] += count * times
+    return paths
 
 
 def _calls_made(instr: Instruction) -> list[tuple[Computation, int]]:

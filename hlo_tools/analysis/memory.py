@@ -48,6 +48,7 @@ class Span:
     nbytes: int
     first: int
     last: int
+    leaf: int = 0  # which array of the instruction's result it holds
 
 
 class Peak(NamedTuple):
@@ -146,7 +147,9 @@ class _Timeline(Dataflow):
     def _span(self, value: HloValue, kind: str = "temporary") -> Span:
         is_free = is_on_host(value.shape) or (not self._is_fused and _is_generated(value.instr))
         first, last = self._time[value.instr], self._time[next(reversed(value.readers), value.instr)]
-        return Span(value.instr, value.shape, kind, 0 if is_free else stored_bytes(value.shape), first, last)
+        return Span(
+            value.instr, value.shape, kind, 0 if is_free else stored_bytes(value.shape), first, last, value.leaf
+        )
 
     def _add_arguments(self, donated: set[int]) -> None:
         for value in self._kept & self._spans.keys():
@@ -161,7 +164,8 @@ class _Timeline(Dataflow):
         for leaf in self.changing_state():
             old, new = self.parameters[leaf], self.results[leaf]
             span = self._spans[old] = self._span(old, "loop state")
-            span.first, span.instr = 0, new.instr  # the parameter's name would be the same for all of the state
+            span.first = 0
+            span.instr, span.leaf = new.instr, new.leaf  # the parameter's name is the same for all of the state
             if new.is_computed:
                 self._spans[new].kind = "loop state"
 
@@ -192,7 +196,8 @@ class _Timeline(Dataflow):
                 base = self.curve[time]
                 if isinstance(instr.op, ops.While):  # what fills an array says more about it than the loop does
                     for value, span in zip(values, made, strict=True):
-                        span.instr = callees[instr.op.body].results[value.leaf].instr
+                        filler = callees[instr.op.body].results[value.leaf]
+                        span.instr, span.leaf = filler.instr, filler.leaf
                 for callee in instr.op.callees:
                     # A callee counts its own results, but those of a loop are not those of its condition.
                     replaced = [] if isinstance(instr.op, ops.While) and callee is instr.op.condition else made

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from hlo_tools.cli import module_output, streams, xla_flags
+from hlo_tools.cli.quantities import Quantity
 from hlo_tools.errors import HloError, nearest_hint
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def check_value(flag: click.Option, written: str, value: str) -> None:
 
 def _wanted(kind: click.ParamType[Any]) -> str:
     match kind:
+        case Quantity():
+            return kind.wanted
         case click.Choice():
             return f"one of {', '.join(filter(None, kind.choices))}"
         case click.types.BoolParamType():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +22,7 @@ from hlo_tools.cli.flags import (
     switch,
     top_rows,
 )
+from hlo_tools.cli.quantities import BYTES, FLOPS
 from hlo_tools.formats.selection import SizesNeeded
 from hlo_tools.options import Options
 
@@ -43,13 +45,16 @@ class View(NamedTuple):
 _VIEWS = {
     "summary": View("hlo_tools.report.views.summary", "summary_view", "signature, opcode counts and sizes"),
     "passes": View("hlo_tools.report.views.passes", "passes_view", "what each pass changed"),
-    "cost": View("hlo_tools.report.views.cost", "cost_view", "flops and bytes by instruction, opcode and source line"),
-    "memory": View("hlo_tools.report.views.memory", "memory_view", "the peak, what is live there, and tile padding"),
+    "cost": View("hlo_tools.report.views.cost", "cost_view", "flops and bytes by source line, layer and instruction"),
+    "memory": View(
+        "hlo_tools.report.views.memory", "memory_view", "the peak, and what is live there by line and layer"
+    ),
     "collectives": View("hlo_tools.report.views.collectives", "collectives_view", "groups and bytes moved"),
     "indexing": View("hlo_tools.report.views.indexing", "indexing_view", "which elements an instruction reads"),
     "graph": View("hlo_tools.report.views.graph", "graph_view", "DOT, or a picture with -o FILE.svg or FILE.png"),
     "html": View("hlo_tools.report.html.page", "html_view", "one page to browse, which works offline"),
 }
+_BUDGETS = ("max_peak_bytes", "max_flops", "max_collective_bytes")
 _VIEW_BY_SUFFIX = {".html": "html", ".dot": "graph", ".svg": "graph", ".png": "graph"}
 
 _VIEW_LIST = "\n".join(f"  {name:13}{view.help}" for name, view in _VIEWS.items())
@@ -59,7 +64,11 @@ _HELP = f"""Show a module or a dump folder, or capture a dump. With no view, a f
 Views:
 {_VIEW_LIST}
 
-Exit status: 0 fine; 2 bad usage or input; 3 the program under --capture failed, or the bug is ours.
+A budget holds for each module of a file or a folder. A figure that is not known, as with a loop of unknown length,
+fails it.
+
+Exit status: 0 fine; 1 a budget is not kept; 2 bad usage or input; 3 the program under --capture failed,
+or the bug is ours.
 """
 
 
@@ -68,7 +77,8 @@ Exit status: 0 fine; 2 bad usage or input; 3 the program under --capture failed,
     help=_HELP,
     example="hlo-dump --capture=dump -- python train.py\n"
     "hlo-dump dump --view=memory --module=jit_train_step\n"
-    "hlo-dump model.hlo --view=cost --json",
+    "hlo-dump model.hlo --view=cost --json\n"
+    "hlo-dump dump --max_peak_bytes=16GiB --max_flops=1e12",
 )
 @click.argument("words", nargs=-1, metavar="[FILE | FOLDER | -- PROGRAM...]")
 @click.option(
@@ -87,6 +97,9 @@ Exit status: 0 fine; 2 bad usage or input; 3 the program under --capture failed,
 @click.option("--graph_format", type=click.Choice(["dot", "svg", "png"]), help="Default: by the name after -o.")
 @click.option("--platform", metavar="NAME", help="Show the module as this platform compiles it.")
 @click.option("--passes", metavar="A,B{option=value}", help="Show the module after these passes.")
+@click.option("--max_peak_bytes", type=BYTES, metavar="SIZE", help="A budget for the peak of memory, such as 16GiB.")
+@click.option("--max_flops", type=FLOPS, metavar="N", help="A budget for the flops of one run, such as 1e12.")
+@click.option("--max_collective_bytes", type=BYTES, metavar="SIZE", help="A budget for what a device sends in one run.")
 @top_rows("10 in most tables, and all in JSON")
 @output_file
 @json_report()
@@ -115,7 +128,8 @@ def main(
         from hlo_tools.platforms.registry import find
 
         find(flags["platform"]).check_options(options)  # before the program under --capture runs
-    if options.schedules and view not in ("memory", "html"):
+    limits = {name: flags[name] for name in _BUDGETS if flags[name] is not None}
+    if options.schedules and view not in ("memory", "html") and "max_peak_bytes" not in limits:
         streams.warn(f"--schedules has no effect on the view {view or 'summary'}")
     if flags["top"] == 0:
         flags["top"] = sys.maxsize
@@ -130,6 +144,8 @@ def main(
         raise click.UsageError(f"{path} is a program; to see its modules, give --capture=dump -- python {path}")
     path = streams.input_path(path)
     streams.refuse_overwriting([output], [path])
+    if limits:
+        return max(status, _hold_to_budgets(path, view, output, as_json, options, flags, limits))
     if view is None and path != streams.STANDARD and Path(path).is_dir() and not (flags["module"] or flags["step"]):
         from hlo_tools.report.views.folder import folder_view
 
@@ -151,13 +167,45 @@ def _shown(path: str, view: str, output: str, options: Options, flags: dict[str,
 
         streams.say(f"{error.signature.name} has symbolic sizes; for more than its signature, {error.signature.advice}")
         return [signature_view(error.signature)]
-    for request in asked:
+    return [_VIEWS[view](request) for request in _with_remarks(asked)]
+
+
+def _with_remarks(asked: list[Request]) -> Iterator[Request]:
+    """It empties the list, so that a folder's modules are not all held at once."""
+    while asked:
+        request = asked.pop(0)
         for remark in getattr(request.origin, "remarks", ()):  # a dumped module is not read yet
             streams.warn(remark)
-    made = [_VIEWS[view](request) for request in asked]
-    for remark in (remark for request in asked for remark in request.remarks):
-        streams.warn(remark)
-    return made
+        yield request
+        for remark in request.remarks:
+            streams.warn(remark)
+
+
+def _hold_to_budgets(
+    path: str,
+    view: str | None,
+    output: str,
+    as_json: bool,
+    options: Options,
+    flags: dict[str, Any],
+    limits: dict[str, int],
+) -> Status:
+    """The verdicts are the output. Beside a view, they go into its JSON, and what fails goes to stderr."""
+    from hlo_tools.report.views.budgets import budgets_report, failures
+    from hlo_tools.report.views.request import Report, requests
+
+    asked = requests(
+        path, selection(), output, options, flags, streams.say if view else lambda _: None, whole_folder=True
+    )
+    made = [_VIEWS[view](request) for request in (asked[:1] if Path(path).is_dir() else asked)] if view else []
+    top = asked[0].top
+    verdicts = budgets_report(_with_remarks(asked), limits, top)
+    made = [x._replace(data=x.data | verdicts.data) if isinstance(x, Report) else x for x in made]
+    _write(made or [verdicts], output, as_json)
+    if view or as_json or output != streams.STANDARD:
+        for line in failures(verdicts.data["budgets"]):
+            streams.say(line)
+    return Status.FINE if verdicts.data["within_budget"] else Status.DIFFERENT
 
 
 def _capture(folder: str, program: tuple[str, ...], snapshots: bool, each_pass: bool) -> Status:

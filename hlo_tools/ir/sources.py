@@ -57,7 +57,7 @@ def source_line(module: Module, instr: Instruction) -> SourceLine | None:
 
 
 def user_frame(stack: Iterable[SourceLine]) -> SourceLine | None:
-    """The innermost frame of the user's own code. JAX keeps only ten frames, so it may be a library's after all."""
+    """The innermost frame of the user's own code. In a stack that has none, the most telling of the others."""
     return min(stack, key=lambda frame: author_of(frame.file), default=None)
 
 

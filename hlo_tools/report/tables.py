@@ -63,6 +63,8 @@ def source_text(source: str | None) -> str:
     """A path loses the working folder, and a long one its first folders. A line end in it starts no row."""
     with suppress(OSError):  # the working folder may be gone
         source = source and source.removeprefix(f"{Path.cwd()}/")
+    if source and "[" in source and not source.rpartition(":")[2].isdigit():  # an argument, such as params['a/b']
+        return source.replace("\n", "\\n")
     parts = (source or "").replace("\n", "\\n").split("/")
     kept = len(parts)
     while kept > 1 and len("/".join(parts[-kept:])) > _LONGEST_PATH:

@@ -40,7 +40,7 @@ class ArenaUse:
         constants = [x.values[0] for x in dict.fromkeys(buffers.buffers.values()) if x.kind is BufferKind.CONSTANT]
         results = [value for number, value in enumerate(entry.results) if number not in buffers.donations]
         self._fixed = [
-            Span(value.instr, value.shape, kind, value.nbytes, 0, end)
+            Span(value.instr, value.shape, kind, value.nbytes, 0, end, value.leaf)
             for kind, values in (("argument", entry.parameters), ("result", results), ("constant", constants))
             for value in values
         ]
@@ -59,7 +59,7 @@ class ArenaUse:
                 live.append(Span(owners[buffer], None, "workspace", buffer.nbytes, first, last))
             elif first <= time <= last:
                 value = self._content(buffer.values, time)
-                live.append(Span(value.instr, value.shape, "temporary", buffer.nbytes, first, last))
+                live.append(Span(value.instr, value.shape, "temporary", buffer.nbytes, first, last, value.leaf))
         return Peak(sorted(running, key=self._start), live)
 
     def _content(self, values: list[HloValue], time: int) -> HloValue:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from hlo_tools.analysis.communication import Exchange, exchanges
+from hlo_tools.analysis.communication import Exchange, exchanges, open_ended_loops
 from hlo_tools.analysis.origins import Origins
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
@@ -16,12 +16,14 @@ from hlo_tools.ir.shapes import braces
 from hlo_tools.report.rankings import ranking, size_column, totals_by
 from hlo_tools.report.tables import heading, note, size_text
 from hlo_tools.report.views.request import Report, Request
+from hlo_tools.runtime.distributed.collectives import COLLECT_TARGET
 
 _IDS_SHOWN = 4
 
 
 def collectives_data(module: Module) -> dict[str, Any]:
-    origins = Origins(module)
+    origins, found = Origins(module), list(exchanges(module))
+    loops = open_ended_loops(module, [instr for instr, times, exchange in found if times * exchange.sent_bytes])
     rows = [
         {
             "name": instr.name,
@@ -34,7 +36,7 @@ def collectives_data(module: Module) -> dict[str, Any]:
             "bytes": exchange.sent_bytes * times,
             "source": origins.text(instr),
         }
-        for instr, times, exchange in exchanges(module)
+        for instr, times, exchange in found
     ]
     rows.sort(key=lambda row: -row["bytes"])
     patterns = [row | {"pattern": f"{row['opcode']} over {row['groups']}"} for row in rows]
@@ -44,6 +46,8 @@ def collectives_data(module: Module) -> dict[str, Any]:
         "partitions": module.num_partitions,
         "bytes": sum(row["bytes"] for row in rows),
         "awaits_partitioning": _awaits_partitioning(module),
+        "unknown_loops": [{"name": loop.name, "source": origins.text(loop)} for loop in loops],
+        "runtime_calls": sum(getattr(x.op, "custom_call_target", "") == COLLECT_TARGET for x in module.instructions()),
         "collectives": rows,
         "patterns": totals_by("pattern", patterns, ["bytes", "executions"]),
         "sources": totals_by("source", rows, ["bytes"]),

@@ -138,8 +138,10 @@ def requests(
     options: Options,
     flags: Mapping[str, Any],
     say: Callable[[str], None],
+    *,
+    whole_folder: bool = False,
 ) -> list[Request]:
-    """One for each module of a file, or for one module of a folder."""
+    """One for each module of a file, or for the largest module of a folder, which is also the first of them all."""
     wanted = flags.get("module")
     if path == "-" or not Path(path).is_dir():
         modules = [loaded.module for loaded in formats.load_all(path, selection)]
@@ -151,7 +153,7 @@ def requests(
     chosen = _matching([(x.name, x.title, str(x.id), f"{x.id:04}", f"module_{x.id:04}") for x in dumped], wanted)
     if len(chosen) > 1:
         say(f"showing {dumped[chosen[0]].title}, the largest of {len(chosen)} modules; --module chooses another")
-    return [Request(dumped[chosen[0]], output, options, flags)]
+    return [Request(dumped[i], output, options, flags) for i in (chosen if whole_folder else chosen[:1])]
 
 
 def _matching(names: list[tuple[str, ...]], wanted: str | None) -> list[int]:
