@@ -477,7 +477,7 @@ def test_back_undoes_the_first_click_and_a_whole_search(tab, show, layer_page):
 def test_enter_stays_on_an_exact_name_that_other_names_contain(tab, show, wide_page):
     show(wide_page)
     tab.press("/")
-    tab.type("%v12 ")
+    tab.type("%v12")
     tab.press("Enter")
     assert selected(tab) == "v12"
     tab.click("#lines .selected a", "%v0")

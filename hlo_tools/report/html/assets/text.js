@@ -58,7 +58,7 @@ class TextTab {
   }
 
   #search() {
-    this.query = byId("search").value.trim();
+    this.query = byId("search").value;
     this.pattern = new RegExp(this.query.replace(/[^\w]/g, "\\$&"), "gi");
     this.matches = this.query ? this.listing.lines.filter((line) => line.text.search(this.pattern) >= 0) : [];
   }
@@ -66,9 +66,9 @@ class TextTab {
   /** The line of just the name that was typed, in any case. */
   #named() {
     const bare = (name) => name?.replace(/^%/, "").toLowerCase();
-    const name = bare(this.query);
-    const instruction = this.listing.instructions.get(this.query.replace(/^%/, ""));
-    return instruction ?? this.matches.find((line) => bare(line.name) === name);
+    const name = this.query.trim();
+    const instruction = this.listing.instructions.get(name.replace(/^%/, ""));
+    return instruction ?? this.matches.find((line) => bare(line.name) === bare(name));
   }
 
   /** People end a name with Enter, so the first Enter stays on it. */
