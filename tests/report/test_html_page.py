@@ -366,6 +366,8 @@ def test_both_sides_of_the_diff_scroll_sideways(tab, show, wide_page):
     assert not tab.sees(context, "%v12,")
     tab.wheel("#changes", right=700)
     assert tab.sees(f"{context}:first-child", "%v12,") and tab.sees(f"{context}:last-child", "%v12,")
+    tab.click(f"{context} a", "%v12")  # which is among the folded lines, so the diff stays as it is
+    assert tab.texts("#after-graph .selected .name") == ["v12"] and tab.sees(context, "%v12,")
 
 
 def test_the_diff_counts_changes_that_add_and_remove_nothing(tab, show, wide_page):

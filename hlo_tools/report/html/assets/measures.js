@@ -10,6 +10,7 @@ const PEAK_PARTS = {
 };
 const MEMORY_BASES = {
   arena: "This is what the platform allocates.",
+  xla: "The totals are what XLA allocates on each device. The curve and the lists are estimates from its schedule.",
   schedule: "An estimate from the module's schedule.",
   order: "An estimate: the module has no schedule, so it is taken as listed, with no fusion or sharding.",
 };
@@ -73,7 +74,7 @@ class MemoryTab {
     const size = { title: "Size", key: "bytes", show: bytesText, whole: memory.peak_bytes };
     const padding = { title: "Tile padding", key: "padding_bytes", show: bytesText, whole: memory.peak_bytes };
     const sizes = memory.live.some((buffer) => buffer.padding_bytes) ? [size, padding] : [size];
-    const columns = [...instructionColumns, { title: "Kind", key: "kind" }, ...sizes, sourceColumn];
+    const columns = [...instructionColumns, { title: "Kind", key: "kind", isMinor: true }, ...sizes, sourceColumn];
     const chart = html("div", { id: "curve" });
     fill(
       byId("memory"),
@@ -124,7 +125,7 @@ function drawCurve(curve, width) {
   const under = (event) => Math.max(0, Math.min(count - 1, Math.floor((event.offsetX - left) / (x(1) - x(0)))));
   const mouseleave = () => point(columns.indexOf(peak));
   const click = (event) => go("text", "", columns[under(event)].name);
-  const caption = `The entry computation's ${grouped(curve.length)} instructions, in the order in which they run`;
+  const caption = `The entry's ${grouped(curve.length)} instructions, as they run`;
   mouseleave();
   return svg(
     "svg",

@@ -40,7 +40,7 @@ class Rows {
   }
 
   show(count, makeRow) {
-    Object.assign(this, { count, makeRow, reach: 0 });
+    Object.assign(this, { count, makeRow });
     this.sheet.style.height = `${count * ROW_HEIGHT}px`;
     this.box.scrollTo(0, 0);
     fill(this.window);
@@ -48,7 +48,7 @@ class Rows {
 
   /** Make the rows anew, since what they show has changed. */
   draw() {
-    this.columns = this.#columns();
+    Object.assign(this, { columns: this.#columns(), reach: 0 });
     fill(this.window);
     this.#update();
   }
@@ -79,7 +79,7 @@ class Rows {
     return row;
   }
 
-  /** Let the longest line so far be scrolled to its end. To narrow again would jerk the text sideways. */
+  /** Let the longest line so far be scrolled to its end. To narrow while scrolling would jerk the text sideways. */
   #widen() {
     const ends = [...this.window.querySelectorAll(".line")].map((line) => this.#extent(line)[1]);
     this.reach = Math.max(this.reach, ...ends);
@@ -98,7 +98,8 @@ class Rows {
     const { scrollTop, clientHeight } = this.box;
     const top = row * ROW_HEIGHT;
     const nearest = Math.min(top, Math.max(scrollTop, top + ROW_HEIGHT - clientHeight));
-    this.box.scrollTo(0, Math.abs(nearest - scrollTop) > ROW_HEIGHT ? top - clientHeight / 3 : nearest);
+    if (Math.abs(nearest - scrollTop) > ROW_HEIGHT) this.box.scrollTo(0, top - clientHeight / 3);
+    else this.box.scrollTop = nearest;
     this.draw();
     const mark = this.window.children[row - this.first]?.querySelector("mark");
     if (mark) this.#revealSideways(mark);
@@ -109,7 +110,9 @@ class Rows {
     const width = this.box.clientWidth / this.panes;
     const { scrollLeft } = this.box;
     const gutter = this.window.querySelector(".gutter")?.offsetWidth ?? 0;
-    if (start < scrollLeft + gutter || end > scrollLeft + width) this.box.scrollLeft = start - width / 3;
+    if (start < scrollLeft + gutter || end > scrollLeft + width) {
+      this.box.scrollLeft = end <= width ? 0 : start - width / 3;
+    }
     this.#update();
   }
 }

@@ -1,7 +1,7 @@
 // The text tab: the lines, the search, and the graph and details of the selection.
 
 const MOST_LINKS = 30;
-const MOST_FRAMES = 3;
+const MOST_FRAMES = 2;
 
 class TextTab {
   constructor(report) {
