@@ -381,6 +381,14 @@ def test_the_diff_counts_changes_that_add_and_remove_nothing(tab, show, wide_pag
     assert tab.texts("#after-title small") == ["1 reordered"] and tab.texts("#changes mark") == []
 
 
+def test_the_diff_follows_a_computation_that_is_renamed(tab, show):
+    module = hlo_tools.parse(LAYER)
+    texts = [module.to_text(), module.to_text().replace("%main", "%main_spmd").replace(" tanh(", " negate(")]
+    show(html_page(module, [PrintedStep("a", None, text) for text in texts]), "#passes")
+    assert tab.texts("#passes .bar small") == ["", "1 changed"]
+    assert tab.texts("#changes mark") == ["%main", "%main_spmd", "tanh", "negate"]
+
+
 def test_a_button_goes_to_the_next_change(tab, show):
     text = hlo_tools.parse(WIDE).to_text()
     edited = text.replace("add(%v9,", "divide(%v9,").replace("add(%v199,", "divide(%v199,")

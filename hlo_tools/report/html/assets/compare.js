@@ -3,18 +3,32 @@
 const WORD = /\{[\d,]*\}|%?[\w.-]+|./gs; // a layout or a list of dimensions is one word
 const MOST_EDITS = 400; // words in one line; beyond it, all from the first change to the last counts as changed
 
-/** The line of another listing that has the same name, in a computation of the same name. */
-function twin(line, listing) {
-  if (line.row === 0) return listing.lines[0]; // the module's header
-  const found = (line.body ? listing.computations : listing.instructions).get(line.name);
-  return found?.parent?.name === line.parent?.name ? found : undefined;
+/** A map from each line of either listing to the same line of the other, however it has been edited. */
+function matchLines(before, after) {
+  const twins = new Map();
+  const join = (a, b) => a && b && !twins.has(a) && twins.set(a, b).set(b, a);
+  join(before.lines[0], after.lines[0]); // the module's header
+  for (const line of after.computations.values()) join(before.computations.get(line.name), line);
+  for (const line of after.computations.values()) if (!twins.has(line)) join(renamedFrom(line, before), line);
+  const key = (line, parent) => `${parent?.row} ${line.name ?? line.text}`;
+  const old = new Map(before.lines.map((line) => [key(line, line.parent), line]));
+  for (const line of after.lines) {
+    const parent = twins.get(line.parent);
+    if (!twins.has(line) && (parent || !line.parent)) join(old.get(key(line, parent)), line);
+  }
+  return twins;
 }
 
-/** The lines of two listings side by side, as pairs in which one side may be missing. Lines match by their names. */
-function align(before, after) {
-  const key = (line) => line.row && `${line.parent?.name} ${line.name ?? line.text}`;
-  const rows = new Map(before.lines.map((line) => [key(line), line.row]));
-  const matches = after.lines.map((line) => [rows.get(key(line)), line.row]).filter(([row]) => row !== undefined);
+/** The computation that had most of this one's instructions. A pass such as the partitioner renames computations. */
+function renamedFrom(computation, listing) {
+  const homes = computation.body.map((line) => listing.instructions.get(line.name)?.parent).filter(Boolean);
+  const median = homes.sort((a, b) => a.row - b.row)[homes.length >> 1];
+  return 2 * homes.filter((home) => home === median).length > homes.length ? median : undefined;
+}
+
+/** The lines of two listings side by side, as pairs in which one side may be missing. */
+function align(before, after, twins) {
+  const matches = after.lines.filter((line) => twins.has(line)).map((line) => [twins.get(line).row, line.row]);
   const pairs = [];
   let [i, j] = [0, 0];
   for (const [left, right] of [...longestRising(matches), [before.lines.length, after.lines.length]]) {

@@ -47,9 +47,10 @@ class PassesTab {
     this.items.forEach((item, i) => item.setAttribute("aria-current", i === number));
     this.items[number].scrollIntoView({ block: "nearest", inline: "nearest" });
     this.listings = [number - 1, number].map((step) => this.report.listing(step));
-    this.pairs = folded(align(...this.listings));
+    this.twins = matchLines(...this.listings);
+    this.pairs = folded(align(...this.listings, this.twins));
     const { name } = this.report.steps[number];
-    const counts = changeCounts(this.pairs, this.listings);
+    const counts = changeCounts(this.pairs, this.twins);
     ["Before", "After"].forEach((word, side) => {
       const link = html("a", { href: address("text", number - 1 + side) }, `${word} ${name}`);
       fill(byId(`${word.toLowerCase()}-title`), link, html("small", {}, counts[side]));
@@ -62,7 +63,7 @@ class PassesTab {
     const lines = this.pairs.filter(isChange).flatMap(([a, b]) => [b, a]).filter(Boolean);
     const changed = lines.filter((line) => line.opcode);
     const [before, after] = this.listings;
-    const isNew = (line) => !before.instructions.has(line.name) && before.find(line.parent.name);
+    const isNew = (line) => !before.instructions.has(line.name) && this.twins.has(line.parent);
     const weight = (line) => line.callees[0]?.body.length ?? 0;
     const heaviest = changed.filter(isNew).reduce((a, b) => (!a || weight(b) > weight(a) ? b : a), null);
     return lineId(heaviest ?? changed[0] ?? lines[0] ?? after.entry);
@@ -85,10 +86,10 @@ class PassesTab {
     else this.rows.reveal(this.row);
     const found = this.listings.map((listing) => listing.find(name)).map((line) => (line?.opcode ? line : line?.root));
     ["before", "after"].forEach((id, side) => {
-      const [box, other] = [byId(`${id}-graph`), this.listings[1 - side]];
-      const newFusion = side && found[0] && found[1] && !twin(found[1], other) && fusionOf(found[1]);
+      const box = byId(`${id}-graph`);
+      const newFusion = side && found[0] && found[1] && !this.twins.has(found[1]) && fusionOf(found[1]);
       const centre = newFusion || found[side] || (found[1 - side] && counterpart(found[1 - side], this.listings[side]));
-      const mark = (line) => (!twin(line, other) ? SIDES[side] : twin(line, other).text !== line.text ? "changed" : "");
+      const mark = (line) => (isEdited(line, this.twins) ? "changed" : this.twins.has(line) ? "" : SIDES[side]);
       if (centre) drawGraph(box, centre, { depth: 2, linkTo: this.linkTo, mark });
       else if (found[1 - side]) fill(box, note(`There is no ${name} ${id} this pass.`));
       else fill(box, note("Select an instruction to see the graph round it."));
@@ -108,8 +109,7 @@ class PassesTab {
         this.row = row;
         location.hash = this.linkTo(line);
       };
-      const other = twin(line, this.listings[1 - side]);
-      const marks = other && other.text !== line.text ? changedRanges(line.text, other.text) : [];
+      const marks = isEdited(line, this.twins) ? changedRanges(line.text, this.twins.get(line).text) : [];
       const style = { linkTo: this.linkTo, full: byId("full-changes").checked, marks, columns: this.rows.columns };
       const text = coloured(this.listings[side], line, style);
       return html("div", { class: kind, title: clip(line.text.trim(), 2000), click }, text);
@@ -119,19 +119,20 @@ class PassesTab {
 }
 
 const isChange = (pair) => typeof pair !== "number" && pair[0]?.text !== pair[1]?.text;
+const isEdited = (line, twins) => twins.has(line) && twins.get(line).text !== line.text;
 
-/** What a pass did, in words for each side. The numbers are of instructions, unless it touched none. */
-function changeCounts(pairs, [before, after]) {
+/** What a pass did, in words for each side. The numbers are of instructions. */
+function changeCounts(pairs, twins) {
   const [old, fresh] = [0, 1].map((side) => pairs.filter(isChange).map((pair) => pair[side]).filter(Boolean));
   const counted = (lines, word, test) => {
     const count = lines.filter((line) => line.opcode && test(line)).length;
     return count > 0 && `${grouped(count)} ${word}`;
   };
-  const removed = counted(old, "removed or moved", (line) => !twin(line, after));
+  const removed = counted(old, "removed or moved", (line) => !twins.has(line));
   const others = [
-    counted(fresh, "added or moved", (line) => !twin(line, before)),
-    counted(fresh, "changed", (line) => twin(line, before) && twin(line, before).text !== line.text),
-    counted(fresh, "reordered", (line) => twin(line, before)?.text === line.text),
+    counted(fresh, "added or moved", (line) => !twins.has(line)),
+    counted(fresh, "changed", (line) => isEdited(line, twins)),
+    counted(fresh, "reordered", (line) => twins.get(line)?.text === line.text),
     fresh[0]?.row === 0 && "header changed",
   ];
   const rest = old.length + fresh.length ? "no instruction changed" : "nothing changed";
