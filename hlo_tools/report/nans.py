@@ -20,15 +20,20 @@ _SHOWN = 5
 def findings_text(module: Module, findings: Sequence[NanFinding]) -> str:
     lines: list[str] = []
     for finding in findings[:_SHOWN]:
-        lines += _origin_lines(module, finding.origin)
-        if cause := finding.origin.cause:
-            first, *rest = _origin_lines(module, cause)
-            lines += [f"  before that, {first}", *(f"  {line}" for line in rest)]
+        lines.append(origin_text(module, finding.origin))
         reached = [f"{count} element(s) of {name}" for name, count in finding.outputs.items()]
         more = f", and {len(reached) - _SHOWN} more outputs" if len(reached) > _SHOWN else ""
         lines.append(f"  it reaches {', '.join(reached[:_SHOWN])}{more}")
     if len(findings) > _SHOWN:
         lines.append(f"{len(findings) - _SHOWN} more instruction(s) make some; --json lists them all.")
+    return "\n".join(lines)
+
+
+def origin_text(module: Module, origin: NanOrigin) -> str:
+    lines = list(_origin_lines(module, origin))
+    if origin.cause:
+        first, *rest = _origin_lines(module, origin.cause)
+        lines += [f"  before that, {first}", *(f"  {line}" for line in rest)]
     return "\n".join(lines)
 
 
@@ -45,14 +50,14 @@ def _origin_lines(module: Module, origin: NanOrigin) -> Iterator[str]:
     for caller, iteration in reversed(origin.frames):
         within = "" if iteration is None else f"iteration {iteration} of "
         yield f"  in {within}{caller.op.opcode} %{caller.name}"
-    if source := _source(module, origin):
+    if source := source_of(module, origin):
         yield f"  source: {source}{f', in {source.function}' * bool(source.function)}"
     if instr.place:
         yield f"  written at {instr.place}"
 
 
 def _origin_json(module: Module, origin: NanOrigin) -> dict[str, Any]:
-    source = _source(module, origin)
+    source = source_of(module, origin)
     held = [x._asdict() if isinstance(x, ValueRange) else {"value": x} for x in origin.operands]
     return {
         "instruction": origin.instr.name,
@@ -74,7 +79,7 @@ def _operand_names(origin: NanOrigin) -> list[str]:
     return [x.name for x in origin.instr.operands for _ in x.shape.arrays()]
 
 
-def _source(module: Module, origin: NanOrigin) -> SourceLine | None:
+def source_of(module: Module, origin: NanOrigin) -> SourceLine | None:
     """The instruction's own line, or else that of the nearest caller which has one."""
     around = (origin.instr, *(frame.caller for frame in reversed(origin.frames)))
     return next(filter(None, map(Origins(module).of, around)), None)

@@ -29,7 +29,7 @@ from hlo_tools.runtime.distributed.devices import Device
 from hlo_tools.runtime.feeds import Feeds
 
 _CALLS = (ops.Call, ops.Fusion, ops.While, ops.Conditional, ops.AsyncDone)
-_RECEIVERS = (ops.Collective, ops.AllReduceDone, ops.AllGatherDone, ops.CollectivePermuteDone, ops.RecvDone)
+RECEIVERS = (ops.Collective, ops.AllReduceDone, ops.AllGatherDone, ops.CollectivePermuteDone, ops.RecvDone)
 _UNTAGGED = np.iinfo(np.int64).max  # so that the least of several tags is the oldest real one
 
 
@@ -47,11 +47,19 @@ class _Event:
     causes: Array
 
 
-def trace_on_devices(devices: Devices, arguments: Sequence[Array], feeds: Feeds) -> list[NanFinding]:
+def trace_on_devices(
+    devices: Devices,
+    arguments: Sequence[Array],
+    feeds: Feeds,
+    *,
+    only_nans: bool = False,
+    watch: Callable[[], None] = lambda: None,
+) -> list[NanFinding]:
     """Each origin once, as the first device saw it. On a device that receives a NaN, the collective is its origin."""
     if devices.running != devices.grid:  # a tag cannot follow its element into a manual region and out again
         devices, arguments = devices.partitioned(arguments)
-    traces = devices.interpret(arguments, feeds, partial(trace_nan, devices.module, identities=devices.identities))
+    trace_one = partial(trace_nan, devices.module, identities=devices.identities, only_nans=only_nans, watch=watch)
+    traces = devices.interpret(arguments, feeds, trace_one)
     if not devices.are_several:
         return traces[0]
     if not any(name.startswith(("result", "outfeed")) for trace in traces for x in trace for name in x.outputs):
@@ -61,7 +69,7 @@ def trace_on_devices(devices: Devices, arguments: Sequence[Array], feeds: Feeds)
         for finding in trace:
             outputs = found.setdefault(finding.origin.instr, NanFinding(finding.origin, {})).outputs
             outputs.update({f"{name} on device {id}": count for name, count in finding.outputs.items()})
-    return sorted(found.values(), key=lambda x: isinstance(x.origin.instr.op, _RECEIVERS))
+    return sorted(found.values(), key=lambda x: isinstance(x.origin.instr.op, RECEIVERS))
 
 
 def trace_nan(
@@ -70,28 +78,42 @@ def trace_nan(
     feeds: Feeds | None = None,
     device: Device | None = None,
     identities: Collection[str] = (),
+    *,
+    only_nans: bool = False,
+    watch: Callable[[], None] = lambda: None,
 ) -> list[NanFinding]:
-    """The origins of all that is not finite in the results and outfeeds of a verified module, earliest first."""
-    tracer, arguments = _Tracer(module.entry, identities), [x.view() for x in arguments]  # each an object of its own
+    """The origins of all that is not finite in the results and outfeeds of a verified module, earliest first.
+
+    `watch` is called before each instruction, and may raise an error to end the run.
+    """
+    tracer = _Tracer(module.entry, identities, is_nan if only_nans else not_finite, watch)
+    arguments = [x.view() for x in arguments]  # each an object of its own
     owners = [parameter for parameter in module.entry.parameters for _ in parameter.shape.arrays()]
     for parameter, argument in zip(owners, arguments, strict=True):
         tracer.tag_all(parameter, argument)
     results = tracer.run(arguments, feeds, None, device)
-    return tracer.findings([*((f"result {i}", tracer.tags_of(x)) for i, x in enumerate(results)), *tracer.outfed])
+    return tracer.findings([*((f"result {i}", tracer.sought_in(x)) for i, x in enumerate(results)), *tracer.outfed])
 
 
 def not_finite(x: Array) -> Array:
     return np.asarray(~np.isfinite(widen(x))) if element_type(x).is_inexact else np.zeros(x.shape, bool)
 
 
-def _is_nan(x: Array) -> Array:
+def is_nan(x: Array) -> Array:
     return np.asarray(np.isnan(widen(x))) if element_type(x).is_inexact else np.zeros(x.shape, bool)
 
 
 class _Tracer(Evaluator):
     """Tags are kept by the identity of their array, so they pass through tuples, calls and loops unchanged."""
 
-    def __init__(self, entry: Computation, identities: Collection[str]) -> None:
+    def __init__(
+        self,
+        entry: Computation,
+        identities: Collection[str],
+        is_sought: Callable[[Array], Array],
+        watch: Callable[[], None],
+    ) -> None:
+        self._is_sought, self._watch = is_sought, watch
         self.outfed: list[tuple[str, Array]] = []
         self._tags: dict[int, Array] = {}
         self._events: list[_Event] = []
@@ -111,6 +133,10 @@ class _Tracer(Evaluator):
 
     def tags_of(self, x: Array) -> Array:
         return self._tags[id(x)] if id(x) in self._tags else np.broadcast_to(np.int64(_UNTAGGED), x.shape)
+
+    def sought_in(self, x: Array) -> Array:
+        """The tags of an output's elements that are to be reported."""
+        return self.tags_of(x)[self._is_sought(x)]
 
     def tag_all(self, instr: Instruction, x: Array) -> None:
         if not_finite(x).any():
@@ -132,6 +158,7 @@ class _Tracer(Evaluator):
         def traced(run: Run, *operands: Value) -> Value:
             if self._inside or isinstance(instr.op, ops.Tuple | ops.GetTupleElement):
                 return step(run, *operands)
+            self._watch()
             if isinstance(instr.op, _CALLS):
                 return self._call(instr, step, run, operands)
             self._inside = True
@@ -162,10 +189,10 @@ class _Tracer(Evaluator):
         arrays = flatten(operands)
         results = evaluate(arrays)
         if isinstance(instr.op, ops.Outfeed):
-            self.outfed += [(f"outfeed %{instr.name}", self.tags_of(x)) for x in arrays if id(x) in self._tags]
+            self.outfed += [(f"outfeed %{instr.name}", self.sought_in(x)) for x in arrays if id(x) in self._tags]
         if run.device.grid.size > 1 and isinstance(instr.op, ops.Collective | ops.Send):
             sent = f"what %{instr.name} sends"
-            self.outfed += [(sent, self.tags_of(x)) for x in arrays if id(x) in self._tags]
+            self.outfed += [(sent, self.sought_in(x)) for x in arrays if id(x) in self._tags]
         for number, result in enumerate(results):
             if id(result) not in self._tags and not_finite(result).any():
                 tags = self._inherited(instr, arrays, result, lambda probes, n=number: evaluate(probes)[n])  # type: ignore[misc]
@@ -177,7 +204,7 @@ class _Tracer(Evaluator):
     ) -> Array:
         """For each element that is not finite, the tag of an operand's element that it got that from."""
         tags = np.full(result.shape, _UNTAGGED)
-        if isinstance(instr.op, _RECEIVERS):  # one device cannot run it again
+        if isinstance(instr.op, RECEIVERS):  # one device cannot run it again
             return (
                 np.where(not_finite(result), self.tags_of(operands[0]), tags) if _is_plain_all_reduce(instr) else tags
             )
@@ -187,7 +214,7 @@ class _Tracer(Evaluator):
         if moves and not self.is_dynamic:
             stand_ins = [self.tags_of(x) if element_type(x).is_inexact else x for x in operands]
             return np.array(evaluate_op(instr.op, instr.array.with_type(S64), stand_ins))
-        for is_kind in (_is_nan, _is_infinite):
+        for is_kind in (is_nan, _is_infinite):
             if not (affected := is_kind(result)).any():
                 continue
             suspects = [np.where(is_kind(x), self.tags_of(x), _UNTAGGED) for x in operands]
@@ -273,7 +300,7 @@ def _is_plain_all_reduce(instr: Instruction) -> bool:
 
 
 def _is_infinite(x: Array) -> Array:
-    return np.asarray(not_finite(x) & ~_is_nan(x))
+    return np.asarray(not_finite(x) & ~is_nan(x))
 
 
 def _is_aligned(instr: Instruction, operands: list[Array], result: Array) -> bool:

@@ -1,0 +1,52 @@
+"""Whether a call made the NaNs that it returned, or only passed them on."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hlo_tools.debug.execution.case import Case
+from hlo_tools.debug.execution.interpreting import deadline
+from hlo_tools.debug.nans.findings import NanFinding
+from hlo_tools.debug.nans.trace import RECEIVERS, is_nan, not_finite, trace_on_devices
+from hlo_tools.debug.reduction.reproducer import Reproducer, write_reproducer
+from hlo_tools.debug.watch.findings import Call
+from hlo_tools.errors import HloError
+from hlo_tools.ir import ops
+from hlo_tools.options import Options
+from hlo_tools.runtime.feeds import Feeds
+
+
+class Verdict(NamedTuple):
+    origins: list[NanFinding]  # earliest first
+    doubt: str = ""  # why there are none
+
+
+def blame(call: Call, inf: bool, seconds: float) -> Verdict | None:
+    """None if every NaN came from an argument or a constant. HloError if that may be so, and cannot be told."""
+    is_special = not_finite if inf else is_nan
+    try:
+        devices = _case(call).devices
+        found = trace_on_devices(devices, call.arguments, Feeds(), only_nans=not inf, watch=deadline(seconds))
+    except (HloError, MemoryError) as error:
+        reason = error.message if isinstance(error, HloError) else "the interpreter ran out of memory"
+        if any(np.any(is_special(x)) for x in call.arguments):
+            raise HloError(reason) from None
+        return Verdict([], f"No argument has any, but the instruction is not known: {reason}.")
+    if not found:
+        hint = "an overflow or a subnormal that depends on the backend, or a fault of it, which --check looks for"
+        return Verdict([], f"The interpreter makes none from these arguments. Suspect {hint}.")
+    made = [x for x in found if not isinstance(x.origin.instr.op, (ops.Parameter, ops.Constant, *RECEIVERS))]
+    if not made and not any(isinstance(x.origin.instr.op, ops.Parameter | ops.Constant) for x in found):
+        made = found  # no device sent any, so a collective's own arithmetic made them
+    return Verdict(made) if made else None
+
+
+def save(call: Call, folder: Path) -> Reproducer:
+    return write_reproducer(_case(call), folder, ["run-hlo-module", "--trace_nan"])
+
+
+def _case(call: Call) -> Case:
+    return Case.of(call.module, call.arguments, Options())

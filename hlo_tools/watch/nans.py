@@ -1,0 +1,112 @@
+"""`--nan` for one executable: which of its calls to trace, and what to report of one that made a NaN."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from hlo_tools.debug.watch.findings import Call, Finding
+from hlo_tools.errors import HloError
+from hlo_tools.report.terminal import printable
+from hlo_tools.watch import arrays, internals
+
+if TYPE_CHECKING:
+    from hlo_tools.watch.dispatch import FinishedCall
+
+_TRACE_SECONDS = 300
+_QUIET_SECONDS = 5  # before the user is told what the wait is for
+_FREE_SECONDS = 1  # of tracing again, before it is rationed
+_SHARE, _SHARE_FOR_MORE = 0.05, 0.5  # of the function's own time
+
+
+class Sighting(NamedTuple):
+    counts: dict[int, int]  # of NaNs, by the position of the result
+    given: frozenset[int]  # the positions of the arguments that have some, among those that were not donated
+
+
+class NanWatch:
+    """A function may pass on NaNs in every call, such as missing data, and the interpreter cannot keep up with that.
+
+    So a call is always traced if it has NaNs in a new result, or was given them in other arguments. The rest are traced
+    while that takes a small share of the time, or a larger share if they have more NaNs than any before.
+    """
+
+    def __init__(self, executable: internals.Executable, inf: bool) -> None:
+        self._executable, self._inf = executable, inf
+        self._search = arrays.Search(executable, inf)
+        self._most: dict[frozenset[int], dict[int, int]] = {}  # the counts of traced calls, by what was given
+        self._run_seconds = self._trace_seconds = 0.0
+        self.has_traced = False  # whether the last trace came to an end
+
+    def sighting(self, call: FinishedCall) -> Sighting | None:
+        self._run_seconds += call.seconds
+        if not (counts := self._search.counts(call.results)):
+            return None
+        types = self._executable.argument_types
+        living = [
+            (i, x) for i, x in enumerate(call.arguments()) if types[i] is not None and not call.history.is_kept(x)
+        ]
+        return Sighting(counts, frozenset(i for i, x in living if arrays.count_special(x, self._inf)))
+
+    def deserves_trace(self, sighting: Sighting) -> bool:
+        most = self._most.get(sighting.given, {})
+        if not sighting.counts.keys() <= most.keys():
+            return True
+        has_more = any(count > most[i] for i, count in sighting.counts.items())
+        return self._trace_seconds < _FREE_SECONDS + (_SHARE_FOR_MORE if has_more else _SHARE) * self._run_seconds
+
+    def trace(
+        self, sighting: Sighting, number: int, call: Callable[[], Call], new_folder: Callable[[], Path]
+    ) -> Finding | None:
+        """None if the call only passed its NaNs on."""
+        most = self._most.setdefault(sighting.given, {})
+        is_first, start, self.has_traced = not most, time.perf_counter(), False
+        most.update({i: max(count, most.get(i, 0)) for i, count in sighting.counts.items()})
+        name = self._executable.function.name
+        notice = threading.Timer(_QUIET_SECONDS, _say, [f"hlo-watch: tracing the NaNs of {name}, call {number}"])
+        notice.daemon = True
+        notice.start()
+        try:
+            finding = self._finding(sighting, number, call, new_folder)
+        finally:
+            notice.cancel()
+            self._trace_seconds += 0 if is_first else time.perf_counter() - start
+        self.has_traced = True
+        return finding
+
+    def _finding(
+        self, sighting: Sighting, number: int, get_call: Callable[[], Call], new_folder: Callable[[], Path]
+    ) -> Finding | None:
+        from hlo_tools.debug.watch.nans import blame, save
+        from hlo_tools.report.nans import source_of
+        from hlo_tools.report.watch import nan_text
+
+        name, names = self._executable.function.name, self._executable.result_names()
+        try:
+            call = get_call()
+        except HloError as error:
+            if sighting.given:
+                raise
+            text = nan_text(None, [], sighting.counts, names, f"It cannot be run again: {error.message}.")
+            return Finding("nan", name, number, text)
+        if not (verdict := blame(call, self._inf, _TRACE_SECONDS)):
+            return None
+        text, path = nan_text(call.module, verdict.origins, sighting.counts, names, verdict.doubt), None
+        try:
+            reproducer = save(call, new_folder())
+            text, path = f"{text}\nTo run this call again: {reproducer.script}", str(reproducer.module)
+        except HloError as error:
+            text += f"\nThe call was not saved: {error.message}"
+        if not verdict.origins:
+            return Finding("nan", name, number, text, reproducer=path)
+        origin = verdict.origins[0].origin
+        source = source_of(call.module, origin)
+        return Finding("nan", name, number, text, origin.instr.name, str(source) if source else None, reproducer=path)
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,184 @@
+"""What happens in the program's process after each call: counting it, and looking at it as the flags ask."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import itertools
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from hlo_tools.debug.watch.findings import Call, Finding
+from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.formats.jax_version import OLDEST_JAX, require_jax
+from hlo_tools.watch.ledger import VARIABLE, Ledger, Settings, is_stopping
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from hlo_tools.debug.watch.summary import Function, Variant
+    from hlo_tools.watch.dispatch import FinishedCall
+    from hlo_tools.watch.nans import NanWatch
+    from hlo_tools.watch.program import Program
+
+_EXIT_SECONDS = 5  # for the program's own clean-up
+_LONGEST_NAME = 100
+
+
+def start(folder: str) -> str | None:
+    """Watch this process from now on, or say why that cannot be done."""
+    if is_stopping(Path(folder)):  # an earlier command of a script has found a NaN
+        raise SystemExit(1)
+    watcher = Watcher(Settings.read(Path(folder)), Ledger(Path(folder)))
+    try:
+        require_jax("hlo-watch")
+        from hlo_tools.watch.dispatch import install
+
+        install(watcher)
+    except HloError as error:
+        return f"in {sys.executable}, {error}"
+    except (ImportError, AttributeError) as error:
+        hint = f"jax may be newer than hlo_tools: upgrade hlo_tools, or pip install jax=={OLDEST_JAX}"
+        return f"hlo-watch does not work with the jax of {sys.executable}: {error}\nhint: {hint}"
+    watcher.ledger.note_import()
+    return None
+
+
+class Watcher:
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self.settings, self.ledger = settings, ledger
+        self.needs_arguments = settings.nan or settings.checked_calls > 0
+        self._nans: weakref.WeakKeyDictionary[Program, NanWatch] = weakref.WeakKeyDictionary()
+        self._wrong: set[Function] = set()
+        self._remarks: set[str] = set()
+        self._has_stopped = False
+        self._new_lock()
+        os.register_at_fork(after_in_child=self._new_lock)
+
+    def _new_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def compiled(self, program: Program, seconds: float, variant: Variant) -> None:
+        self.ledger.compiled(program.function, seconds, variant)
+
+    def before_call(self) -> None:
+        if self._has_stopped:  # the program has caught SystemExit, or this is another thread
+            raise SystemExit(1)
+
+    def called(self, finished: FinishedCall) -> None:
+        program = finished.program
+        program.calls += 1
+        number = self.ledger.add(program.function, calls=1, run_seconds=finished.seconds).calls
+        if not self.needs_arguments:
+            return
+        if self._was_examined(finished, number) or not finished.history.is_in_use:
+            finished.history.clear()
+        else:
+            finished.history.advance(program, finished.arguments(), finished.results, finished.seconds)
+
+    def _was_examined(self, finished: FinishedCall, number: int) -> bool:
+        program, settings = finished.program, self.settings
+        if any(fnmatch.fnmatchcase(program.function.name, x) for x in settings.ignored):
+            return False
+        call = cache(partial(_call, finished, number))
+        traces = settings.nan and self._look_for_nans(finished, number, call)
+        checks = program.calls <= settings.checked_calls and program.function not in self._wrong
+        if checks:
+            with self._examining(program.function, "was not checked"):
+                self._check(program.function, call())
+        return traces or checks
+
+    def _look_for_nans(self, finished: FinishedCall, number: int, call: Callable[[], Call]) -> bool:
+        from hlo_tools.watch.nans import NanWatch
+
+        program = finished.program
+        if not (watch := self._nans.get(program)):
+            watch = self._nans[program] = NanWatch(program.executable, self.settings.inf)
+        if not (sighting := watch.sighting(finished)):
+            return False
+        finding = None
+        if is_traced := watch.deserves_trace(sighting):
+            with self._examining(program.function, "returned NaNs that were not traced"):
+                finding = watch.trace(sighting, number, call, partial(self._new_folder, program.function, number))
+        if finding:
+            self._stop(finding)
+        self.ledger.add(program.function, given_nans=1, untraced=not (is_traced and watch.has_traced))
+        return is_traced
+
+    def _check(self, function: Function, call: Call) -> None:
+        from hlo_tools.debug.watch.check import check_call
+
+        finding = check_call(call, self._new_folder(function, call.number), self._remark)
+        self.ledger.add(function, compared=1)
+        if finding:
+            self._wrong.add(function)
+            self.ledger.found(finding)
+
+    @contextlib.contextmanager
+    def _examining(self, function: Function, otherwise: str) -> Iterator[None]:
+        """One call at a time. Processes that start meanwhile are ours, and no error of ours reaches the program."""
+        import numpy as np
+
+        with self._lock, np.errstate(all="ignore"):
+            folder = os.environ.pop(VARIABLE, None)
+            try:
+                yield
+            except HloError as error:
+                self._remark(f"{function.name} {otherwise}: {error.message}")
+            except Exception:
+                self._remark(f"{function.name} {otherwise}, for a bug in hlo_tools:\n{traceback.format_exc()}")
+            finally:
+                if folder is not None:
+                    os.environ[VARIABLE] = folder
+
+    def _remark(self, text: str) -> None:
+        if text not in self._remarks:
+            self._remarks.add(text)
+            self.ledger.remark(text)
+
+    def _new_folder(self, function: Function, number: int) -> Path:
+        """For a reproducer. Neither an earlier run nor another process has it."""
+        stem = re.sub(r"[^\w-]+", "_", function.name, flags=re.ASCII).strip("_-")[:_LONGEST_NAME] or "function"
+        names = (f"{stem}_call{number}{f'.{n}' * (n > 1)}" for n in itertools.count(1))
+        home = Path(self.settings.reproducers)
+        return home / next(x for x in names if not os.path.lexists(home / x) and self.ledger.claim(x))
+
+    def _stop(self, finding: Finding) -> NoReturn:
+        """SystemExit lets the program clean up, but it can be caught, and ends no other thread."""
+        self._has_stopped = True
+        self.ledger.found(finding)
+        self.ledger.ask_to_stop()
+        if threading.current_thread() is not threading.main_thread():
+            _exit()
+        threading.Thread(target=_exit, args=[_EXIT_SECONDS], daemon=True).start()
+        raise SystemExit(1)
+
+
+def _call(finished: FinishedCall, number: int) -> Call:
+    from hlo_tools.watch.arrays import host_copy
+
+    program = finished.program
+    module, types = program.module(), program.executable.result_types
+    arguments = finished.history.arguments(program, finished.arguments())
+    results = [host_copy(x) for x, aval in zip(finished.results, types, strict=True) if aval is not None]
+    if any(x is None for x in results):
+        raise UnsupportedError("parts of its results are in other processes")
+    whole = [x for x in results if x is not None]
+    return Call(program.function.name, number, module, arguments, whole, program.executable.backend)
+
+
+def _exit(after_seconds: float = 0) -> NoReturn:
+    time.sleep(after_seconds)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(1)
