@@ -42,7 +42,7 @@ def host_copy(x: Any, dtype: Any = None) -> Array | None:
 
 @cache
 def is_inexact(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
+    return bool(jax.numpy.issubdtype(dtype, np.inexact))
 
 
 def count_special(x: Any, inf: bool) -> int:

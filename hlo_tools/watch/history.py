@@ -86,15 +86,13 @@ class History:
             results = step.program.replay([results[x] if isinstance(x, int) else x for x in step.sources])
         values = []
         for x, aval in zip(arguments, program.executable.argument_types, strict=True):
-            source = self._kept.get(id(x), x)
             if aval is not None:
-                values.append(arrays.on_host(results[source] if self._is_result(x) else source, aval.dtype))
+                source = self._kept.get(id(x))
+                value = results[source] if isinstance(source, int) else source if self.is_kept(x) else x
+                values.append(arrays.host_copy(value, aval.dtype) if value is not source else source)
         if any(x is None for x in values):
             raise UnsupportedError("parts of its arguments are in other processes")
         return values  # type: ignore[return-value]
-
-    def _is_result(self, argument: Any) -> bool:
-        return isinstance(self._kept.get(id(argument)), int)
 
     def _position(self, x: Any) -> int | None:
         found = self._results.get(id(x))

@@ -18,7 +18,7 @@ from typing import Any
 import jax
 from jax._src import config, core, dtypes, pjit, source_info_util, traceback_util, tree_util
 from jax._src.interpreters import mlir, pxla
-from jax._src.lib import _jax, jax_jit
+from jaxlib import _jax
 
 from hlo_tools.debug.watch.summary import Function
 
@@ -28,7 +28,7 @@ _CALLBACK_EFFECTS = ("jax._src.debugging", "jax._src.callback")
 _native: Any = _jax
 _pxla: Any = pxla
 _registry: Any = tree_util.dispatch_registry  # it takes a key for its raw data
-_parse_arguments: Any = jax_jit.parse_arguments
+_parse_arguments: Any = _native.jax_jit.parse_arguments
 _execute = _pxla.ExecuteReplicated.__call__
 _new_pjit = _native.pjit
 _wait_for_all = _native.batched_block_until_ready
@@ -72,7 +72,7 @@ def intercept(
     build, from_hlo, evict = unloaded_class.build_unsafe_call, unloaded_class.from_hlo, pjit.jit_evict_fn
     add_callback: Any = context_class.add_host_callback
 
-    class Watched(_pxla.ExecuteReplicated):  # type: ignore[misc, name-defined]
+    class Watched(_pxla.ExecuteReplicated):  # type: ignore[misc]
         def __call__(self, *args: Any) -> list[Any]:
             return execute(self.record, args, lambda: _execute(self, *args))
 
