@@ -1,9 +1,9 @@
 """Count launches and temporary memory on `cuda`, beside XLA:GPU. Neither side needs a GPU.
 
-    python tools/measure_launches.py FOLDER TARGET_CONFIG
+    python tools/measure_launches.py FOLDER TARGET
 
-TARGET_CONFIG is XLA's description of a GPU, in protobuf text. XLA:GPU needs `ptxas`, and the packages jax-cuda13-pjrt
-and jax-cuda13-plugin of jax's version. Exits with 1 if a geometric mean of ours over XLA's is above 1.
+TARGET is a compute capability, such as 9.0, or a file with XLA's description of a GPU. It needs the xla-gpu extra.
+Exits with 1 if a geometric mean of ours over XLA's is above 1.
 
 Where the count is in doubt, it favours XLA:
 
@@ -22,25 +22,25 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 import statistics
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import hlo_tools
 from hlo_tools.analysis.liveness import roles
 from hlo_tools.analysis.trip_counts import expected_trips, trip_count
 from hlo_tools.backend.gpu.backend import GpuBackend
 from hlo_tools.backend.stages import lower
-from hlo_tools.errors import HloError
+from hlo_tools.errors import HloError, PlatformCrash
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Trait
 from hlo_tools.options import Options
 from hlo_tools.platforms.cuda import PLATFORM, device_of
+from hlo_tools.platforms.xla.platform import platform_for
 
 _PAGE = 4096
 _LIBRARIES = ("__cublas", "__cudnn", "__cub", "xla.gpu.ext.cub")  # the last result of such a call is its workspace
@@ -88,8 +88,7 @@ def _launches(instr: Instruction) -> int | None:
     return 0 if instr.op.traits & Trait.NO_WORK or isinstance(instr.op, ops.Bitcast) else 1
 
 
-def count_ours(module: Module, config: Path) -> Counts:
-    options = Options(xla_gpu_target_config_filename=str(config))
+def count_ours(module: Module, options: Options) -> Counts:
     optimized = PLATFORM.optimize(module, options)
     kernels, buffers, _, merged = lower(optimized, GpuBackend(device_of(options)), {})
     is_first = {member: member is launch.members[0] for launch in merged for member in launch.members}
@@ -109,33 +108,13 @@ def count_ours(module: Module, config: Path) -> Counts:
     return Counts(*count_launches(optimized, own, trip_count), buffers.arena_bytes)
 
 
-class XlaCompiler:
-    """XLA:GPU for a device that is only described."""
-
-    def __init__(self, config: Path) -> None:
-        os.environ["JAX_PLATFORMS"] = "cpu"
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        import jax
-        from jax.experimental import topologies
-
-        jax.devices("cpu")  # this registers the plugin
-        describe: Any = topologies.get_topology_desc
-        (self._device,) = describe("any", "cuda", target_config=config.read_text(), topology="1x1x1").devices
-
-    def count(self, module: Module) -> Counts:
-        from jax.extend.mlir import ir
-        from jax.interpreters.mlir import make_ir_context
-        from jaxlib import _jax
-
-        options = _jax.CompileOptions()
-        options.env_option_overrides = [("xla_gpu_autotune_level", 0)]
-        with make_ir_context():
-            code = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(module.to_proto_bytes()))
-        compiled = self._device.client.compile(code, _jax.DeviceList((self._device,)), options)
-        optimized = hlo_tools.parse(compiled.hlo_modules()[0].to_string())
-        workspace = max(_library_workspace(instr) for instr in optimized.instructions())
-        temp_bytes = compiled.get_compiled_memory_stats().temp_size_in_bytes
-        return Counts(*count_launches(optimized, _launches, expected_trips), max(temp_bytes - workspace, 0))
+def count_xla(module: Module, options: Options) -> Counts:
+    platform = platform_for("gpu")
+    made = platform.compilation(platform.optimize(module, options), options)
+    assert made.memory is not None
+    optimized = made.module()
+    workspace = max(_library_workspace(instr) for instr in optimized.instructions())
+    return Counts(*count_launches(optimized, _launches, expected_trips), max(made.memory.temp_bytes - workspace, 0))
 
 
 def _library_workspace(instr: Instruction) -> int:
@@ -162,28 +141,29 @@ def summarize(ratios: Mapping[str, tuple[float, float, float]]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("target_config", type=Path)
+    parser.add_argument("target")
     parser.add_argument("--every", type=int, default=1, help="take every Nth module only")
     options = parser.parse_args()
     paths = sorted(options.folder.rglob("*.hlo"))[:: max(options.every, 1)]
     if not paths:
         parser.error(f"there is no *.hlo in {options.folder}")
+    device = Options.of({"xla_gpu_target_config_filename" if Path(options.target).exists() else "arch": options.target})
     try:
-        xla = XlaCompiler(options.target_config)
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
-        parser.error(f"XLA:GPU cannot be set up with {options.target_config}: {error}")
+        count_xla(hlo_tools.parse("HloModule empty ENTRY main { ROOT x = f32[] parameter(0) }"), device)
+    except HloError as error:
+        parser.error(f"XLA:GPU cannot be set up with {options.target}: {error}")
     ratios, failures = {}, 0
     print(f"{'ours / XLA':48}{'listed':>12}{'executed':>20}{'temporary bytes':>26}")
     for path in paths:
         try:
-            ours = count_ours(module := hlo_tools.parse(path.read_text()), options.target_config)
+            ours = count_ours(module := hlo_tools.parse(path.read_text()), device)
         except HloError as error:
             print(f"{path.stem:48}FAILS: {error}", flush=True)
             failures += 1
             continue
         try:
-            theirs = xla.count(module)
-        except (RuntimeError, ValueError) as error:
+            theirs = count_xla(module, device)
+        except (HloError, PlatformCrash) as error:
             print(f"{path.stem:48}{ours.listed:8} / -, as XLA cannot compile it: {str(error).splitlines()[0][:60]}")
             continue
         ratios[path.stem] = ours.over(theirs)

@@ -27,6 +27,7 @@ _EXPANDERS = {
     "domain-remover": ("domain",),
     "ragged_dot_rewriter": ("ragged-dot",),
     "scaled-dot-rewriter": ("scaled-dot", "dot-general"),
+    "scan_expander": ("scan",),
     "shuffle-expander": ("shuffle",),
     "weak-order-expander": ("compare",),
     "math-function-expander": math_functions.OPCODES,

@@ -9,7 +9,9 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
+from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import TOKEN, ArrayShape, Shape, TupleShape
+from hlo_tools.ir.sharding_annotations import CONSTRAINT
 from hlo_tools.ir.types import S32
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import run_pipeline
@@ -40,6 +42,20 @@ def prepare(module: Module) -> list[str]:
         if computation.name == "main" and computation is not module.entry:  # jaxlib would take it for the entry
             computation.name = "main.callee"
     return remarks
+
+
+def spell_identities(module: Module) -> None:
+    """A PJRT plugin takes only portable StableHLO, which has no `copy` or `add-dependency`. Other ops stand in."""
+    for computation in module.computations():
+        for instr in computation:
+            if isinstance(instr.op, ops.Copy | ops.AddDependency):
+                computation.update(instr, op=_identity_for(instr), operands=instr.operands[:1])
+
+
+def _identity_for(instr: Instruction) -> Op:
+    if not isinstance(instr.shape, ArrayShape):
+        return ops.OptBarrier()
+    return ops.CustomCall(CONSTRAINT) if instr.sharding else ops.Convert()
 
 
 def pass_static_arrays(module: Module) -> None:

@@ -29,10 +29,12 @@ _EXAMPLES: dict[type[Op], str] = {
     ops.CollectiveReduce: "ROOT y = f32[2] collective-reduce(x), replica_groups={}, to_apply=add",
     ops.Domain: 'ROOT y = f32[2] domain(x), domain={kind="sharding", entry={replicated}, exit={replicated}}',
     ops.RaggedAllToAll: "n = s64[1] constant({0})  ROOT y = f32[2] ragged-all-to-all(x, x, n, n, n, n)",
+    ops.Scan: "z = f32[] constant(0)  ROOT y = (f32[2], f32[]) scan(x, z), dimensions={0}, num_carries=1, to_apply=sum",
 }
 _CALLEES = """
 negate { x = f32[2] parameter(0)  ROOT y = f32[2] negate(x) }
 add { x = f32[] parameter(0)  y = f32[] parameter(1)  ROOT z = f32[] add(x, y) }
+sum { x = f32[] parameter(0)  y = f32[] parameter(1)  z = f32[] add(x, y)  ROOT t = (f32[], f32[]) tuple(z, z) }
 """
 
 
