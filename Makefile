@@ -11,6 +11,9 @@ OLDEST_JAX = jax==0.10.2 jaxlib==0.10.2
 NEWEST_VENV ?= $(VENV)-newest-jax
 NEWEST_PYTHON ?= $$(.ci/find-python 3.13 $(abspath $(NEWEST_VENV))-python)
 
+# With no GPU, JAX's CUDA plugin logs an error in each process, so it is kept out of the others.
+XLA_GPU_VENV ?= $(VENV)-xla-gpu
+
 # For `conformance`: where the corpora are, and which share of each to take (every Nth module).
 SHARED ?= ../shared
 # Keep N odd: the forms of one program lie side by side, so an even step would always take the same form.
@@ -23,7 +26,7 @@ CORPUS = $(SHARED)/corpus
 
 DEMO = testdata/transformer_block.hlo
 
-.PHONY: demo test test-newest-jax newest-jax lint conformance bench
+.PHONY: demo test test-newest-jax newest-jax test-xla-gpu xla-gpu lint conformance bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/hlo-dump $(DEMO)
@@ -44,6 +47,11 @@ test-newest-jax: newest-jax
 
 newest-jax: $(NEWEST_VENV)/.installed
 	$(NEWEST_VENV)/bin/python $(INSTALL) --upgrade jax jaxlib
+
+test-xla-gpu: xla-gpu
+	$(XLA_GPU_VENV)/bin/python $(TEST) tests/platforms/test_xla_gpu.py tests/test_docs.py -k 'test_xla_gpu or xla-gpu.md'
+
+xla-gpu: $(XLA_GPU_VENV)/.installed
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -86,6 +94,11 @@ $(VENV)/.has-base: pyproject.toml | $(BIN)/python
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python $(INSTALL) --editable '.[$*]' $(OLDEST_JAX)
+	touch $@
+
+$(XLA_GPU_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(XLA_GPU_VENV)
+	$(XLA_GPU_VENV)/bin/python $(INSTALL) --editable '.[test,xla-gpu]' $(OLDEST_JAX) jax-cuda13-plugin==0.10.2
 	touch $@
 
 $(NEWEST_VENV)/bin/python:

@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hlo_tools.platforms.xla.gpu_toolkit import has_plugin
 from tests.commands import SCRIPTS, invoke
 from tests.support import HAS_XLA, ROOT, uses_xla_if_there
 
@@ -40,6 +41,7 @@ FILES = dict.fromkeys(["model.hlo", "a.hlo", "b.hlo", "before.hlo", "modules/a.h
 NEEDS_XLA = r"platform=xla|train\.py|hlo-dump dump"
 NEEDS = {
     NEEDS_XLA: HAS_XLA,
+    r"platform=xla:gpu --arch": has_plugin(),
     r"\.svg|\.png": importlib.util.find_spec("pygraphviz"),
     r"(?i)platform=example (?!--stage)": shutil.which(os.environ.get("CC", "cc")),
 }
