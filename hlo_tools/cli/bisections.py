@@ -14,6 +14,7 @@ from hlo_tools import formats
 from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status
 from hlo_tools.debug.arguments import saved
+from hlo_tools.debug.bisection.compile_only import CompileOnlyBisector
 from hlo_tools.debug.bisection.compilers import CompilerUnderTest
 from hlo_tools.debug.bisection.findings import Blame, Finding
 from hlo_tools.debug.bisection.folders import FolderBisector
@@ -119,6 +120,10 @@ class Bisections:
         return self.platform or "cpu"
 
     @property
+    def _only_compiles(self) -> bool:
+        return find(self._platform).only_compiles(self.options)
+
+    @property
     def _seconds(self) -> float:
         return self.timeout or math.inf
 
@@ -147,7 +152,7 @@ class Bisections:
         passes = None if self.passes is None else (self.passes,)
         options = self.options.without_dumps()  # there would be some for each of the many compilations
         reference = find("interpreter" if self.reference_platform.lower() == "default" else self.reference_platform)
-        return ModuleBisector(
+        return (CompileOnlyBisector if self._only_compiles else ModuleBisector)(
             CompilerUnderTest(find(self._platform), options, self._seconds, passes, forks=bool(self.timeout)),
             bounds,
             None if reference is find("interpreter") else CompilerUnderTest(reference, options, self._seconds),
@@ -182,7 +187,7 @@ class Bisections:
         flags += [f"--timeout={self.timeout:g}"] if finding.crash and self.timeout else []
         flags += self.options.without_dumps().as_flags() + plugin_flags()
         chosen = [] if self.passes is None or finding.in_reference else [f"--passes={self.passes}"]
-        if chosen or isinstance(finding.failure, PassCrash):
+        if chosen or self._only_compiles or isinstance(finding.failure, PassCrash):
             return ["hlo-bisect", *chosen, "--reduce_seconds=0", *flags]
         return ["run-hlo-module", *flags]
 

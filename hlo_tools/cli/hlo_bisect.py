@@ -38,7 +38,7 @@ _NOT_FOR_FOLDERS = ("passes", "script", "all_computations")
     "--platform",
     "--test_platform",
     metavar="NAME",
-    help="What to test: cpu (the default), cuda, cuda-sim or xla. For a folder, where to reduce the fault.",
+    help="What to test: cpu (the default), cuda, cuda-sim, xla or xla:gpu. For a folder, where to reduce the fault.",
 )
 @click.option(
     "--reference_platform", default="interpreter", metavar="NAME", help="What to compare with. Default: interpreter."

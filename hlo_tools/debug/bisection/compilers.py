@@ -53,6 +53,17 @@ class CompilerUnderTest:
         own = self._own_checkpoints(after_passes) if (after_passes := self._unless_passes_fail(module)) else []
         return chosen + [Checkpoint(step._replace(limit=None), load) for step, load in own]  # no flag stops at these
 
+    def compiled_steps(self, module: Module, remarks: list[str]) -> list[Checkpoint]:
+        """XLA's own steps, where it only compiles. A compilation that fails raises CompileCrash, as in `run`."""
+        from hlo_tools.debug.bisection.xla_steps import checkpoints_in
+        from hlo_tools.platforms.xla.passes import recorded_steps
+
+        with compiling(), recorded_steps(pin_partitioning(module, self._own_options)) as (options, steps):
+            self._try_passes(transforms(self.passes or ()), module, self.options)
+            module = self.platform.optimize(self._after_passes(module), options)
+            remarks += (*module.remarks, *self._xla.compilation(module, options, self.seconds).remarks)
+        return checkpoints_in(steps)
+
     def place_failure(self, finding: Finding, module: Module) -> None:
         """Fill in the step at which the compilation failed. Values play no part in that, so nothing is interpreted."""
         if isinstance(failure := finding.failure, PassCrash):

@@ -19,7 +19,8 @@ from hlo_tools.options import Options
 from hlo_tools.platforms.isolation.child import shared_child
 from hlo_tools.platforms.xla.gpu_targets import Backend, GpuTarget
 from hlo_tools.platforms.xla.gpu_toolkit import DATA_DIR_FLAG, require_plugin, toolkit_folder
-from hlo_tools.platforms.xla.loading import MemoryStats, load, translate
+from hlo_tools.platforms.xla.loading import load, translate
+from hlo_tools.platforms.xla.memory import MemoryStats
 
 _Result = TypeVar("_Result")
 

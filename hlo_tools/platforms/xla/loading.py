@@ -11,7 +11,7 @@ from hlo_tools.options import Options
 from hlo_tools.platforms.xla.callbacks import Callbacks
 from hlo_tools.platforms.xla.devices import as_replicas, leave_to_shardy, splits_signature
 from hlo_tools.platforms.xla.gpu_targets import Backend
-from hlo_tools.platforms.xla.preparation import prepare
+from hlo_tools.platforms.xla.preparation import prepare, spell_identities
 from hlo_tools.platforms.xla.unreduced import sum_unreduced
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.runtime.host.callbacks import is_callback
@@ -20,19 +20,6 @@ if TYPE_CHECKING:
     from hlo_tools.platforms.xla.pjrt import PjrtExecutable
 
 _SERVED_HERE = ("xla_dump_hlo_snapshots", "xla_dump_hlo_unoptimized_snapshots")  # alike for every platform
-
-
-class MemoryStats(NamedTuple):
-    """XLA's own figures for one device."""
-
-    argument_bytes: int
-    result_bytes: int
-    alias_bytes: int  # the results that overwrite arguments
-    temp_bytes: int
-
-    @property
-    def total_bytes(self) -> int:
-        return self.argument_bytes + self.result_bytes - self.alias_bytes + self.temp_bytes
 
 
 class Loaded(NamedTuple):
@@ -88,6 +75,8 @@ def translate(backend: Backend, module: Module, options: Options) -> Translation
     shardy = grid.partitions > 1 and leave_to_shardy(module)
     if grid.partitions > 1 and not shardy:
         remarks += sum_unreduced(module)
+    if backend != "cpu":
+        spell_identities(module)
     return Translation(grid, shardy, remarks)
 
 

@@ -23,7 +23,7 @@ from hlo_tools.formats.text.shardings import read_sharding
 from hlo_tools.ir.types import Array
 from hlo_tools.platforms.xla.gpu_targets import GPU_BACKENDS, Backend, GpuTarget
 from hlo_tools.platforms.xla.gpu_toolkit import DATA_DIR_FLAG
-from hlo_tools.platforms.xla.loading import MemoryStats
+from hlo_tools.platforms.xla.memory import MemoryStats
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.sharding.sharding import Sharding
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -27,7 +28,7 @@ from hlo_tools.runtime.feeds import Feeds
 
 # XLA has expanders of its own for the first three. Some jaxlibs have kernels for the others, which a probe finds out.
 _OWN_CALLS = ("Eigh", "Qr", "ProductOfElementaryHouseholderReflectors", "cpu_digamma_ffi", "cpu_lgamma_ffi")
-_CUDA_CALLS = ("cu_", "cublas_", "cuhybrid_", "cusolver_", "cusparse_")  # how the names of JAX's handlers start
+_CUDA_CALL = re.compile(r"(cu|cublas|cuhybrid|cusolver|cusparse)_\w+|(__cudnn\$fmha|__op\$)\w+")  # as JAX lowers them
 # The stages that are files of XLA:GPU's dump, by how their names end.
 _GPU_LISTINGS = {
     "buffer-assignment": "-buffer-assignment.txt",
@@ -108,7 +109,7 @@ class XlaPlatform(Platform):
         platform = self
         if self.only_compiles(options):
             targets = {x.op.custom_call_target for x in module.instructions() if isinstance(x.op, ops.CustomCall)}
-            kept = sorted(target for target in targets if target.startswith(_CUDA_CALLS) and target.isidentifier())
+            kept = sorted(filter(_CUDA_CALL.fullmatch, targets))
             platform = dataclasses.replace(self, own_calls=(*self.own_calls, *kept))
         return Platform._for_library_calls(platform, module, options)
 
