@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from hlo_tools.passes import driver
+from tests.support import needs_xla
 
 MODULE = """HloModule m
 ENTRY main {
@@ -46,7 +47,14 @@ def test_a_page_takes_one_run_of_the_pipeline(shell):
     assert run_pipeline.call_count == 1
 
 
-@pytest.mark.parametrize(("line", "platform"), [("hlo-opt --stage=html", "cpu"), ("hlo-dump --view=html", "cuda")])
+@pytest.mark.parametrize(
+    ("line", "platform"),
+    [
+        ("hlo-opt --stage=html", "cpu"),
+        ("hlo-dump --view=html", "cuda"),
+        pytest.param("hlo-dump --view=html", "xla:cpu", marks=needs_xla),
+    ],
+)
 def test_the_page_agrees_with_the_memory_view(shell, testdata, line, platform):
     page, view = (
         shell(f"{x} --platform={platform} greedy_decode.hlo").stdout for x in (line, "hlo-dump --view=memory --json")

@@ -444,6 +444,29 @@ def test_file_names_are_in_sight(tab, show, size):
     assert tab.evaluate("document.documentElement.scrollWidth") == size[0]
 
 
+def test_cost_and_memory_are_summed_by_layer(tab, show):
+    first = 'y = f32[8,8] abs(x), metadata={op_name="jit(f)/transpose(jvp(Net))/Norm_0/abs" stack_frame_id=1}'
+    text = FUSED.replace("  ROOT a_fusion", f"{first}\nROOT a_fusion").replace("fusion(x)", "fusion(y)")
+    show(html_page(hlo_tools.parse(text)), "#cost")
+    tab.click("#cost .choices button", "By layer")
+    assert tab.texts("#cost th")[:3] == ["Layer", "Flops", "Backward"]
+    cells = ["Net", "1.15 k", "64", "Net/Dense_0", "1.09 k", "0", "Net/Norm_0", "64", "64"]
+    assert tab.texts("#cost td:nth-child(-n + 3)") == cells
+    tab.click("#memory-link")
+    tab.click("#memory .choices button", "By layer")
+    assert tab.texts("#memory td:nth-child(-n + 2)")[:2] == ["Net", "512 B"]
+    tab.click("#text-link")
+    assert tab.texts("[data-term=Layer]") == ["Net/Dense_0"]
+
+
+def test_a_line_that_is_a_neighbours_says_so(tab, show):
+    show(html_page(hlo_tools.parse(LAYER)), "#gated")
+    assert tab.texts("[data-term=Source] div")[0] == "modèle.py:12 in dense"
+    assert "neighbour" in tab.texts("[data-term=Source] small")[0]
+    tab.click("[data-term=Operands] a", "product")
+    assert tab.texts("[data-term=Source] small") == []
+
+
 def test_an_address_takes_a_name_as_people_write_it(tab, show, layer_page):
     show(layer_page, "#text//%gated")
     assert selected(tab) == "gated"

@@ -10,7 +10,6 @@ import hashlib
 import json
 import re
 import string
-from collections import defaultdict
 from collections.abc import Iterable
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -18,14 +17,13 @@ from typing import TYPE_CHECKING, Any
 from hlo_tools import formats
 from hlo_tools.analysis.origins import Origins
 from hlo_tools.errors import HloError
-from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.sources import SourceLine
+from hlo_tools.ir.sources import SourceLine, call_stack
 from hlo_tools.options import Options
 from hlo_tools.report.steps import PrintedStep
 from hlo_tools.report.terminal import printable
 from hlo_tools.report.views.cost import cost_data
-from hlo_tools.report.views.memory import memory_data
+from hlo_tools.report.views.memory import memory_data, requested_memory
 
 if TYPE_CHECKING:
     from hlo_tools.report.views.request import Request
@@ -38,7 +36,8 @@ _LARGE_CONSTANT = re.compile(r'(?<= constant\()\{[^"%\n]{500,}\}(?=\))')
 
 def html_view(request: Request) -> str:
     module = request.recording.result if request.compiled_for else request.module
-    return html_page(module, request.steps(), request.options, request.compiled_for)
+    by_xla = requested_memory(request) if request.xla else None
+    return html_page(module, request.steps(), request.options, request.compiled_for, by_xla)
 
 
 def dumped_page(module: Module, steps: Iterable[tuple[str, str]]) -> str:
@@ -47,7 +46,11 @@ def dumped_page(module: Module, steps: Iterable[tuple[str, str]]) -> str:
 
 
 def html_page(
-    module: Module, steps: Iterable[PrintedStep] = (), options: Options | None = None, compiled_for: str = ""
+    module: Module,
+    steps: Iterable[PrintedStep] = (),
+    options: Options | None = None,
+    compiled_for: str = "",
+    memory: dict[str, Any] | None = None,
 ) -> str:
     """The report of a verified module. If the steps end in an error, the page has those before it and says why."""
     pool = _LinePool()
@@ -56,7 +59,7 @@ def html_page(
         "instructions": sum(map(len, module.computations())),
         "runs": pool.runs(module.to_text(large_constants=False)),
         "cost": cost_data(module),
-        "memory": memory_data(module, options, compiled_for=compiled_for),
+        "memory": memory or memory_data(module, options, compiled_for=compiled_for),
         **_origins_data(module),
         **_steps_data(steps, pool),
         "lines": [printable(line) for line in pool.numbers],
@@ -91,20 +94,18 @@ class _LinePool:
 def _origins_data(module: Module) -> dict[str, Any]:
     """Each call stack with the instructions that have it. It is cut at the line that the tables show for them."""
     origins = Origins(module)
-    by_witness: defaultdict[str, list[Instruction]] = defaultdict(list)
-    for computation in module.computations():
-        for instr in computation:
-            by_witness[origins.witness(instr).metadata].append(instr)
-    names: defaultdict[tuple[SourceLine, tuple[SourceLine, ...]], list[str]] = defaultdict(list)
-    for group in by_witness.values():
-        if line := origins.of(group[0]):
-            names[line, tuple(origins.stack(group[0]))] += (instr.name for instr in group)
+    stacks: dict[tuple[str, bool], dict[str, Any]] = {}
     frames: dict[SourceLine, int] = {}
-    stacks = [
-        {"frames": [frames.setdefault(x, len(frames)) for x in stack], "own": stack.index(line), "names": group}
-        for (line, stack), group in names.items()
-    ]
-    return {"stacks": stacks, "frames": [f"{x} in {x.function}" if x.function else str(x) for x in frames]}
+    for instr in module.instructions():
+        origin = origins.provenance(instr)
+        if origin.line is None:
+            continue
+        if (key := (origin.witness.metadata, origin.is_guess)) not in stacks:
+            stack = call_stack(module, origin.witness)
+            numbers = [frames.setdefault(frame, len(frames)) for frame in stack]
+            stacks[key] = {"frames": numbers, "own": stack.index(origin.line), "is_guess": origin.is_guess, "names": []}
+        stacks[key]["names"].append(instr.name)
+    return {"stacks": [*stacks.values()], "frames": [f"{x} in {x.function}" if x.function else str(x) for x in frames]}
 
 
 def _steps_data(steps: Iterable[PrintedStep], pool: _LinePool) -> dict[str, Any]:

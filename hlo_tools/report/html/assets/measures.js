@@ -8,6 +8,7 @@ const PEAK_PARTS = {
   constant: "constants",
   temp: "temporaries",
 };
+const PHASES = ["Forward", "Backward", "Recomputed"];
 const MEMORY_BASES = {
   arena: "This is what the platform allocates.",
   xla: "The totals are what XLA allocates on each device. The curve and the lists are estimates from its schedule.",
@@ -16,11 +17,32 @@ const MEMORY_BASES = {
 };
 
 const sourceColumn = { title: "Source", key: "source", show: pathText, least: "min-content" };
+const layerColumn = { title: "Layer", key: "layer", show: pathText, least: "min-content" };
 const instructionColumns = [
   { title: "Instruction", key: "name", show: (name) => nameLink(name, ""), least: "16ch" },
   { title: "Opcode", key: "opcode", least: "12ch", isMinor: true },
   { title: "Shape", key: "shape", show: (shape) => clip(shape, LONGEST_SHAPE), least: "12ch", isMinor: true },
 ];
+
+/** A record for each layer and each that it is inside, with the sums of all within. */
+function withOuterLayers(records) {
+  const totals = new Map();
+  for (const { layer, ...amounts } of records) {
+    const path = (layer ?? "(none)").split("/");
+    for (const name of path.map((_, depth) => path.slice(0, depth + 1).join("/"))) {
+      if (!totals.has(name)) totals.set(name, { layer: name });
+      const total = totals.get(name);
+      for (const [key, amount] of Object.entries(amounts)) total[key] = (total[key] ?? 0) + amount;
+    }
+  }
+  return [...totals.values()];
+}
+
+/** Columns for the parts of an amount that belong to each phase of a gradient, if any do. */
+function phaseColumns(records, amount) {
+  const column = (title) => ({ ...amount, title, key: `${title.toLowerCase()}_${amount.key}`, isMinor: true });
+  return PHASES.map(column).filter(({ key }) => records.some((record) => record[key]));
+}
 
 /** Buttons that choose which of several tables is shown, and a box that keeps only the rows with some text. */
 function tableChooser(choices) {
@@ -52,6 +74,7 @@ class CostTab {
     const count = (title, key) => ({ title, key, show: grouped, whole: Infinity });
     const runs = { ...count("Runs", "executions"), isMinor: true };
     const choice = (title, records, ...columns) => ({ title, records, columns: columns.flat(), sortKey: "flops" });
+    const phases = phaseColumns(cost.layers, amounts[0]);
     const totals = amounts.map(({ title, whole, show }) => [show(whole), title.toLowerCase()]);
     fill(
       byId("cost"),
@@ -61,6 +84,7 @@ class CostTab {
         choice("By instruction", cost.instructions, instructionColumns, runs, amounts, sourceColumn),
         choice("By opcode", cost.opcodes, { title: "Opcode", key: "opcode" }, count("Instructions", "count"), amounts),
         choice("By source line", cost.sources, sourceColumn, count("Instructions", "count"), amounts),
+        choice("By layer", withOuterLayers(cost.layers), layerColumn, amounts[0], phases, amounts.slice(1)),
       ]),
     );
   }
@@ -75,6 +99,7 @@ class MemoryTab {
     const padding = { title: "Tile padding", key: "padding_bytes", show: bytesText, whole: memory.peak_bytes };
     const sizes = memory.live.some((buffer) => buffer.padding_bytes) ? [size, padding] : [size];
     const columns = [...instructionColumns, { title: "Kind", key: "kind", isMinor: true }, ...sizes, sourceColumn];
+    const layerColumns = [layerColumn, size, ...phaseColumns(memory.layers, size)];
     const chart = html("div", { id: "curve" });
     fill(
       byId("memory"),
@@ -85,6 +110,7 @@ class MemoryTab {
       tableChooser([
         { title: "By buffer", records: memory.live, columns, sortKey: "bytes" },
         { title: "By source line", records: memory.sources, columns: [sourceColumn, size], sortKey: "bytes" },
+        { title: "By layer", records: withOuterLayers(memory.layers), columns: layerColumns, sortKey: "bytes" },
       ]),
     );
     this.open = () => chart.clientWidth && fill(chart, drawCurve(memory.curve, chart.clientWidth));

@@ -2,6 +2,7 @@
 
 const MOST_LINKS = 30;
 const MOST_FRAMES = 2;
+const GUESS = "This is a neighbour's line, since the compiler gave it none.";
 
 class TextTab {
   constructor(report) {
@@ -114,23 +115,24 @@ class TextTab {
     const namesake = this.report.listing("").instructions.get(line.name);
     const isSame = namesake?.opcode === line.opcode && metadataText(namesake) === metadataText(line);
     const stack = isSame && this.stacks.get(line.name);
-    if (!stack) return { own: [], library: [], all: isSame ? [] : this.listing.callStack(line) };
+    if (!stack) return { all: isSame ? [] : this.listing.callStack(line) };
     const frames = stack.frames.map((number) => this.report.frames[number]);
-    return { own: frames.slice(stack.own), library: frames.slice(0, stack.own), all: [] };
+    return { own: frames.slice(stack.own), library: frames.slice(0, stack.own), isGuess: stack.is_guess };
   }
 
   #instructionDetails(line) {
     const cost = this.step === "" && this.costs.get(line.name);
-    const { own, library, all } = this.#frames(line);
+    const { own = [], library = [], all = [], isGuess } = this.#frames(line);
     const frames = (stack, most) => abridged(stack, most, (frame) => html("div", {}, pathText(frame)));
     const callers = this.#links(line.parent.callers);
     return definitions(line.name, {
-      Source: frames(own, MOST_FRAMES),
+      Source: own.length > 0 && [frames(own, MOST_FRAMES), isGuess && html("small", {}, GUESS)],
       Cost: cost && costText(cost),
       Operands: this.#links(line.operands),
       Users: this.#links(line.users),
       Calls: this.#links(line.callees),
       In: [this.#links([line.parent]), callers && ["called by ", callers]],
+      Layer: cost?.layer,
       "In library": frames(library, 1),
       "Call stack": frames(all, Infinity),
       "Op name": metadata(line, "op_name"),
