@@ -151,10 +151,12 @@ class Origins:
 
     def _argument(self, instr: Instruction) -> str | None:
         """XLA gives the copies that it makes of a parameter the parameter's `op_name`."""
-        op_name = self._read(self._telling_part(instr)).op_name
-        if isinstance(instr.op, ops.Parameter) and instr.parent is self._module.entry:
+        if instr.parent is not self._module.entry:  # in an inner `jit`, an operation's name may be as bare: `max`
+            return None
+        op_name, line, _ = self._read(self._telling_part(instr))
+        if isinstance(instr.op, ops.Parameter):
             return op_name or instr.name
-        return op_name if op_name in self._argument_names and not self._read(instr).line else None
+        return op_name if op_name in self._argument_names and not line else None
 
     def _is_known(self, instr: Instruction) -> bool:
         """Whether it has a line of its own, or in a module with no lines at all, the name of an operation."""

@@ -16,6 +16,7 @@ from hlo_tools.report.terminal import printable
 
 _UNLIMITED_WIDTH = 10_000
 _LONGEST_PATH = 26
+_LONGEST_ARGUMENT = 60
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -64,7 +65,8 @@ def source_text(source: str | None) -> str:
     with suppress(OSError):  # the working folder may be gone
         source = source and source.removeprefix(f"{Path.cwd()}/")
     if source and "[" in source and not source.rpartition(":")[2].isdigit():  # an argument, such as params['a/b']
-        return source.replace("\n", "\\n")
+        name, half = source.replace("\n", "\\n"), _LONGEST_ARGUMENT // 2
+        return name if len(name) <= _LONGEST_ARGUMENT else f"{name[: half - 1]}…{name[-half:]}"
     parts = (source or "").replace("\n", "\\n").split("/")
     kept = len(parts)
     while kept > 1 and len("/".join(parts[-kept:])) > _LONGEST_PATH:

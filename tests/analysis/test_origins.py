@@ -71,6 +71,12 @@ def test_a_shared_function_is_charged_to_each_of_its_calls():
     assert sources == {"params['w']": 256, "net.py:1": 256, "net.py:2": 256, "net.py:3": 256}
 
 
+def test_an_operation_is_not_taken_for_an_argument_of_its_name():
+    text = SHARED.replace(at(99, "inner/mul", LIBRARY), 'metadata={op_name="mul"}').replace("params['w']", "mul")
+    sources = {row["source"]: row["bytes"] for row in memory_data(hlo_tools.parse(text))["sources"]}
+    assert sources == {"mul": 256, "net.py:1": 256, "net.py:2": 256, "net.py:3": 256}
+
+
 STATE = "(s32[], f32[64], f32[64])"
 OPTIMISED = f"""HloModule optimised, is_scheduled=true
 test {{

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -247,3 +248,22 @@ def test_a_line_end_in_a_path_starts_no_row(shell):
       ROOT y = f32[4] add(x, x), metadata={source_file="a\\nb.py" source_line=3}
     }"""
     assert "a\\nb.py:3" in shell("hlo-dump --view=cost", text).stdout
+
+
+def test_every_view_names_the_users_frame_of_a_fusions_heaviest_part(shell):
+    text = """HloModule m
+    FileNames 1 "net.py" 2 "/venv/site-packages/flax/linear.py"
+    FunctionNames 1 "f"
+    FileLocations 1 {file_name_id=1 function_name_id=1 line=7} 2 {file_name_id=2 function_name_id=1 line=300}
+      3 {file_name_id=1 function_name_id=1 line=8}
+    StackFrames 1 {file_location_id=1 parent_frame_id=1} 2 {file_location_id=2 parent_frame_id=2}
+      3 {file_location_id=3 parent_frame_id=1}
+    body {
+      p = f32[4] parameter(0)
+      heavy = f32[4] tanh(p), metadata={stack_frame_id=2}
+      ROOT light = f32[4] negate(heavy), metadata={stack_frame_id=3}
+    }
+    ENTRY e { x = f32[4] parameter(0)
+      ROOT y = f32[4] fusion(x), kind=kLoop, calls=body, metadata={stack_frame_id=3} }"""
+    for view in ("summary", "cost", "memory", "graph", "indexing --json"):
+        assert set(re.findall(r"\w+\.py:\d+", shell(f"hlo-dump --view={view}", text).stdout)) == {"net.py:7"}, view

@@ -21,6 +21,7 @@ from hlo_tools.errors import HloError
 from hlo_tools.interpreter.control import branch_taken
 from hlo_tools.interpreter.rules import Value, flatten, unflatten
 from hlo_tools.ir import ops
+from hlo_tools.ir.authorship import author_of
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.sources import call_stack
@@ -65,7 +66,8 @@ def diverging(change: ModulePair, oracle: Oracle) -> Divergence | None:
         path, original = path or [_Pair(change.right.entry.root, change.wrong.entry.root)], None
     witnesses = [(oracle.case.module, original)] if original else []
     witnesses += [x for pair in reversed(path) for x in ((change.right, pair.right), (change.wrong, pair.wrong))]
-    stack = next(filter(None, (call_stack(*witness) for witness in witnesses)), [])
+    stacks = filter(None, (call_stack(*witness) for witness in witnesses))
+    stack = min(stacks, key=lambda frames: min(author_of(x.file) for x in frames), default=[])  # the user's, if any
     return Divergence(witnesses[0][1], stack, iterations)
 
 
