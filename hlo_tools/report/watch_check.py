@@ -15,7 +15,10 @@ def check_call(call: Call, folder: Path, warn: Callable[[str], None]) -> Finding
     """None if the results are right. It raises HloError, with the reason, if that cannot be told."""
     if (wrong := wrong_result(call, folder, warn)) is None:
         return None
-    facts = finding_json(*wrong)
-    text = "\n".join([finding_text(*wrong), *(printable(f"  note: {x}") for x in wrong.finding.remarks)])
+    facts = finding_json(wrong.finding, wrong.reproducer)
+    verdict, *rows = finding_text(wrong.finding, wrong.reproducer).splitlines()
+    if not wrong.is_repeated:
+        verdict = "The results are wrong, but not when the call is compiled and run again, so no pass is named."
+    text = "\n".join([verdict, *rows, *(printable(f"  note: {x}") for x in wrong.finding.remarks)])
     places = (facts[key] for key in ("instruction", "source", "pass", "reproducer"))
     return Finding("mismatch", call.function, call.number, text, *places)

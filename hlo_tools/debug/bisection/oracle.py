@@ -48,6 +48,7 @@ class Oracle:
         self.case, self.bounds, self.seconds, self.judge = case, bounds, seconds, judge
         self.options = pin_partitioning(case.module, options or Options())
         self.devices = case.devices
+        self.study_seconds = seconds  # for the further samples of a study of rounding
         self._fake = FakeData(case.module)
         start = time.monotonic()
         self.expected = self._interpret(case.module)
@@ -111,11 +112,13 @@ class Oracle:
         try:
             if self.judge and CompiledSampler.can_run(self.case):
                 sampler = CompiledSampler(self.case, self.expected, liberties, self._on_judge)
-            return RoundingStudy(
+            study = RoundingStudy(
                 self.devices, self.case.arguments, self.feeds, self.seconds, liberties, sampler=sampler
             )
         except HloError:
             return None
+        study.seconds_left = self.study_seconds
+        return study
 
     def _on_judge(self, module: Module) -> Callable[[Sequence[Array]], list[Array]]:
         """The judge's crash or hang says nothing of the platform under test."""

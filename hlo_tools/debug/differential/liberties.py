@@ -41,6 +41,12 @@ class Liberties(NamedTuple):
             step = min(step, epsilon(F32))
         return step * max(1.0, math.sqrt(terms) / 4)
 
+    def approximates(self, instr: Instruction) -> bool:
+        """Whether it may miss even a result that its type can hold."""
+        return _is_solver(instr) or (
+            self.is_xla and isinstance(instr.op, ops.Divide | ops.Power | ops.Rsqrt | ops.Cbrt)
+        )
+
     def operand_error(self, instr: Instruction) -> float:
         """What is lost of each operand before a matrix unit multiplies it."""
         if not isinstance(instr.op, _PRODUCTS) or instr.operands[0].array.type.real is not F32:
@@ -64,12 +70,16 @@ def working_type(type: ElementType) -> ElementType:
     return F64 if type.real is F64 else F32
 
 
+def least_normal(type: ElementType) -> float:
+    return 2.0**-1022 if working_type(type) is F64 else 2.0**-126
+
+
 def is_arithmetic(instr: Instruction) -> bool:
     may_round = isinstance(instr.op, _ARITHMETIC) or bool(instr.op.traits & Trait.TRANSCENDENTAL)
     return may_round and instr.array.type.is_inexact
 
 
-def is_solver(instr: Instruction) -> bool:
+def _is_solver(instr: Instruction) -> bool:
     """Whether it is an algorithm of many steps, which is inexact even on whole numbers."""
     op = instr.op
     return isinstance(op, _SOLVERS) or (isinstance(op, ops.CustomCall) and op.custom_call_target.startswith("lapack_"))
@@ -82,7 +92,7 @@ def sums(instr: Instruction) -> bool:
         return False
     if isinstance(op, _REDUCTIONS):
         return any(map(is_arithmetic, op.to_apply))
-    return isinstance(op, (*_PRODUCTS, ops.BatchNormTraining, ops.BatchNormGrad)) or is_solver(instr)
+    return isinstance(op, (*_PRODUCTS, ops.BatchNormTraining, ops.BatchNormGrad)) or _is_solver(instr)
 
 
 def decomposition(instr: Instruction) -> str | None:

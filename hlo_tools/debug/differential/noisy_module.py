@@ -15,13 +15,14 @@ from hlo_tools.debug.differential.liberties import (
     decomposition,
     epsilon,
     is_arithmetic,
+    least_normal,
     sums,
     working_type,
 )
-from hlo_tools.debug.differential.random_rounding import Sample
+from hlo_tools.debug.differential.random_rounding import Sample, flushed
 from hlo_tools.debug.differential.rounding import Outputs
 from hlo_tools.debug.execution.case import Case
-from hlo_tools.interpreter.numbers import is_narrow
+from hlo_tools.interpreter.numbers import convert, element_type, is_narrow, widen
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction, post_order
@@ -56,7 +57,8 @@ class CompiledSampler:
 
     def draw(self, sample: Sample) -> Outputs:
         knobs = np.array([sample.seed, sample.amplification, sample.flushes], np.float32)
-        return {"results": self._run([*self._arguments, knobs]), "outfeeds": []}
+        arguments = [_flushed(x) if sample.flushes else x for x in self._arguments]
+        return {"results": self._run([*arguments, knobs]), "outfeeds": []}
 
 
 def with_noise(module: Module, liberties: Liberties) -> Module:
@@ -90,16 +92,16 @@ class _NoisyCopy:
         return self._b.finish(self._copies[self._original.root])
 
     def _copy(self, old: Instruction, operands: list[Instruction]) -> Instruction:
-        b = self._b
+        b, is_approximate = self._b, self._liberties.approximates(old)
         if isinstance(old.op, _CONTROL_FLOW):
             return self._passing_knobs(old, operands)
         if sums(old):
             least = max(self._liberties.term_error(old), self._liberties.operand_error(old))
-            operands = [b.adopt(self._perturbed(x, EXACT.term_error(old), least)) for x in operands]
+            operands = [b.adopt(self._perturbed(x, EXACT.term_error(old), least, is_approximate)) for x in operands]
         new = b.computation.add(old.copy(operands))
         if isinstance(old.shape, ArrayShape) and (sums(old) or is_arithmetic(old) or self._may_be_skipped(old)):
             type = old.shape.type
-            return b.adopt(self._perturbed(new, epsilon(working_type(type)), epsilon(type)))
+            return b.adopt(self._perturbed(new, epsilon(working_type(type)), epsilon(type), is_approximate))
         return new
 
     def _may_be_skipped(self, instr: Instruction) -> bool:
@@ -124,13 +126,15 @@ class _NoisyCopy:
         result = b.emit(ops.Call(self._noisy[callee]), b.element(pair, 0), knobs)
         return b.finish(b.tuple_of([result, knobs]) if returns_knobs else result)
 
-    def _perturbed(self, x: Instruction, error: float, least: float) -> Instruction:
+    def _perturbed(self, x: Instruction, error: float, least: float, is_approximate: bool) -> Instruction:
         """Each element is off by up to `error` of itself, amplified, or `least` if that is more."""
         b = self._b
         if not isinstance(x.shape, ArrayShape) or not x.shape.type.is_inexact:
             return x
         if x.shape.type.is_complex:
-            parts = (self._perturbed(b.emit(part, x), error, least) for part in (ops.Real(), ops.Imag()))
+            parts = (
+                self._perturbed(b.emit(part, x), error, least, is_approximate) for part in (ops.Real(), ops.Imag())
+            )
             return b.emit(ops.Complex(), *parts)
         type = working_type(x.shape.type)
 
@@ -139,11 +143,12 @@ class _NoisyCopy:
 
         y = b.convert(x, type)
         size, reach = b.emit(ops.Abs(), y), b.emit(ops.Maximum(), self._amplification * error, b.constant(F32, least))
-        is_count = (b.emit(ops.Floor(), size) >= size) & (size <= 1 / max(epsilon(x.shape.type), 2.0**-10))
-        moved = b.emit(ops.Select(), is_count, y, y * (self._noise(y) * spread(reach) + 1.0))
+        moved = y * (self._noise(y) * spread(reach) + 1.0)
+        if not is_approximate:  # counts and masks stay exact
+            is_count = (b.emit(ops.Floor(), size) >= size) & (size <= 1 / max(epsilon(x.shape.type), 2.0**-10))
+            moved = b.emit(ops.Select(), is_count, y, moved)
         if self._liberties.is_xla:
-            least_normal = spread(self._flushes) * np.finfo(type.dtype).tiny.item()
-            moved = b.emit(ops.Select(), size < least_normal, y * 0.0, moved)
+            moved = b.emit(ops.Select(), size < spread(self._flushes) * least_normal(type), y * 0.0, moved)
         return b.convert(moved, x.shape.type)
 
     def _noise(self, y: Instruction) -> Instruction:
@@ -153,6 +158,11 @@ class _NoisyCopy:
         mixed = (bits ^ b.broadcast(self._seed + len(b.computation), shape.dims)) * _MULTIPLIERS[0]
         mixed = (mixed ^ b.emit(ops.ShiftRightLogical(), mixed, b.full(mixed.array, 15))) * _MULTIPLIERS[1]
         return b.convert(mixed, shape.type) * 2.0**-31
+
+
+def _flushed(x: Array) -> Array:
+    type = element_type(x)
+    return convert(np.asarray(flushed(widen(x), least_normal(type))), type) if type.is_inexact else x
 
 
 def _paired(shape: Shape) -> Shape:

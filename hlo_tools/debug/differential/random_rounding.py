@@ -13,7 +13,7 @@ from hlo_tools.debug.differential.liberties import (
     decomposition,
     epsilon,
     is_arithmetic,
-    is_solver,
+    least_normal,
     sums,
     working_type,
 )
@@ -89,7 +89,7 @@ class RandomlyRounded(Evaluator):
             types = [F32 if x.is_float and is_narrow(x) else x for x in types]
         term_error = sample.term_error(original) if sums(original) else 0.0
         routine = decomposition(original) if sample.is_amplified else None
-        is_approximate = sample.is_amplified and _is_approximate(original, sample.liberties)
+        is_approximate = sample.is_amplified and sample.liberties.approximates(original)
 
         def rounded(run: Run, *operands: Value) -> Value:
             if routine:
@@ -196,23 +196,17 @@ def _is_small_and_whole(x: Array) -> Array:
     return np.asarray((x == np.rint(x)) & (np.abs(x) <= 1024))
 
 
-def _is_approximate(instr: Instruction, liberties: Liberties) -> bool:
-    """Whether it may miss even a result that its type can hold."""
-    by_formula = isinstance(instr.op, ops.Divide | ops.Power | ops.Rsqrt | ops.Cbrt)
-    return is_solver(instr) or (liberties.is_xla and by_formula)
-
-
 def _flushing(step: PreparedRule, original: Instruction) -> PreparedRule:
     """Subnormal operands and results count as zeros. Those of f16 do not, since it is computed in f32."""
     types = [x.type for y in (original, *original.operands) for x in y.shape.arrays() if x.type.is_inexact]
     if not types:
         return step
-    least = max(np.finfo(working_type(type).dtype).tiny.item() for type in types)
+    least = max(map(least_normal, types))
+    return lambda run, *operands: flushed(step(run, *(flushed(x, least) for x in operands)), least)
 
-    def flushed(x: Value) -> Value:
-        if isinstance(x, tuple):
-            return tuple(map(flushed, x))
-        x = np.asarray(x)
-        return np.where(np.abs(x) < least, x * 0, x) if element_type(x).is_inexact else x
 
-    return lambda run, *operands: flushed(step(run, *map(flushed, operands)))
+def flushed(x: Value, least: float) -> Value:
+    if isinstance(x, tuple):
+        return tuple(flushed(part, least) for part in x)
+    x = np.asarray(x)
+    return np.where(np.abs(x) < least, x * 0, x) if element_type(x).is_inexact else x

@@ -133,11 +133,17 @@ class RoundingStudy:
         sampler: Sampler | None = None,
     ) -> None:
         self._sampler = sampler or _InterpretedSampler(devices, arguments, feeds, seconds)
-        self._liberties, self._are_fake, self._seconds_left = liberties, are_fake, seconds
+        self._liberties, self._are_fake = liberties, are_fake
+        self.seconds_left = seconds  # for further samples
         self._wide = self._sampler.centre()
         self._samples = [self._sampler.draw(Sample(seed, liberties=liberties)) for seed in range(_SAMPLES)]
         self._amplified: list[Outputs] = []
         self._seeds = iter(range(_SAMPLES, _SAMPLES + _AMPLIFIED_SAMPLES))
+
+    @property
+    def is_thorough(self) -> bool:
+        """Whether there were enough further samples to rule out a rare flip."""
+        return len(self._amplified) >= _AMPLIFIED_SAMPLES // 3
 
     def explains(self, position: int, test: Array, expected: Array, bounds: Bounds) -> bool:
         """Whether rounding accounts for how two arrays differ. The positions of outfeeds follow those of results."""
@@ -173,11 +179,11 @@ class RoundingStudy:
 
     def _amplified_samples(self) -> Iterator[Outputs]:
         yield from list(self._amplified)
-        while self._seconds_left > 0 and (seed := next(self._seeds, None)) is not None:
+        while self.seconds_left > 0 and (seed := next(self._seeds, None)) is not None:
             start, drawn = time.monotonic(), []
             with contextlib.suppress(HloError):
                 drawn.append(self._sampler.draw(Sample(seed, _AMPLIFICATION, self._liberties)))
-            self._seconds_left -= time.monotonic() - start
+            self.seconds_left -= time.monotonic() - start
             self._amplified += drawn
             yield from drawn
 

@@ -34,6 +34,7 @@ from hlo_tools.options import Options
 from hlo_tools.plugins.loading import plugin_flags
 
 _REDUCE_SECONDS = 30.0
+_CANDIDATE_SECONDS = 2.0  # for the further roundings of each smaller case
 _SMALL = 0.01  # results that are all below this get an absolute bound of this share of the largest
 _FIRST_TRIPS = 8
 _cut_short = weakref.WeakSet[Module]()  # the modules whose first iterations have been checked
@@ -42,6 +43,7 @@ _cut_short = weakref.WeakSet[Module]()  # the modules whose first iterations hav
 class WrongResult(NamedTuple):
     finding: Finding
     reproducer: Reproducer
+    is_repeated: bool = True  # when the module is compiled and run again
 
 
 def wrong_result(call: Call, folder: Path, warn: Callable[[str], None]) -> WrongResult | None:
@@ -52,9 +54,16 @@ def wrong_result(call: Call, folder: Path, warn: Callable[[str], None]) -> Wrong
         raise HloError("there is not enough memory to run it again") from None
 
 
+@dataclasses.dataclass
 class _Bisector(ModuleBisector):
+    whole: Oracle | None = None  # for the case that is bisected
+
     def _oracle(self, case: Case) -> Oracle:
-        return exact_oracle(case, self.bounds, self.compiler.platform)
+        if self.whole and case is self.whole.case:
+            return self.whole
+        oracle = exact_oracle(case, self.bounds, self.compiler.platform)
+        oracle.study_seconds = _CANDIDATE_SECONDS
+        return oracle
 
 
 class _Check:
@@ -81,13 +90,14 @@ class _Check:
         if not (suspects := [x for x in suspects if x.result not in unspecified]):
             raise HloError(f"its results differ, but depend on {next(iter(unspecified.values()))}")
         case = _without_results(self._case, list(unspecified))
-        return self._bisected(case, bounds) or self._not_repeated(oracle, suspects)
+        return self._bisected(case, bounds, oracle) or self._not_repeated(oracle, suspects)
 
     def _suspects(self, oracle: Oracle, bounds: Bounds, differing: list[Mismatch]) -> list[Mismatch]:
         oracle.bounds = bounds
-        if differing and oracle.study is None:
-            raise HloError("its results differ, but it cannot be run with other roundings, to see if they explain that")
-        return oracle.mismatches(self._results)
+        suspects = oracle.mismatches(self._results) if differing else []
+        if suspects and not _is_certain(oracle):
+            raise HloError("its results differ, but too few runs with other roundings ended to tell that from a bug")
+        return suspects
 
     def _arbiter(self, bounds: Bounds, other: str) -> Oracle:
         try:
@@ -113,15 +123,18 @@ class _Check:
             found.finding.remarks.append(f"rounding hides it in the whole call; it shows in {_FIRST_TRIPS} iterations")
         return found
 
-    def _bisected(self, case: Case, bounds: Bounds) -> WrongResult | None:
+    def _bisected(self, case: Case, bounds: Bounds, known: Oracle | None = None) -> WrongResult | None:
         """None if the platform does not give a wrong result for the case."""
         compiler = CompilerUnderTest(self._platform, self._options, SECONDS)
         try:
-            finding = _Bisector(compiler, bounds, reduce=_reduced).bisect(case)
+            whole = known if known and known.case is case else exact_oracle(case, bounds, self._platform)
+            finding = _Bisector(compiler, bounds, reduce=_reduced, whole=whole).bisect(case)
         except (HloError, PlatformCrash, InternalError) as error:
             self._warn(f"it cannot be run again on {self._platform.name}: {str(error).splitlines()[0]}")
             return None
-        if finding.crash or not finding.blame.is_fault:  # the call itself did not crash
+        if finding.crash or finding.blame is Blame.TRANSLATION:  # neither is what happened in the program
+            return None
+        if not finding.blame.is_fault or not _is_certain(whole):
             return None
         flags = [f"--platform={self._platform.name}", *bounds.as_flags(), *self._options.as_flags(), *plugin_flags()]
         return WrongResult(finding, write_reproducer(finding.reduced or case, self._folder, ["run-hlo-module", *flags]))
@@ -129,7 +142,6 @@ class _Check:
     def _not_repeated(self, oracle: Oracle, suspects: list[Mismatch]) -> WrongResult:
         """The reproducer holds the results that the program got against those of the judge."""
         finding = Finding(self._call.module.name, Blame.UNPLACED, self._case, suspects)
-        finding.remarks.append(f"{self._platform.name} does not repeat it outside the program, so no pass is named")
         results = self._folder.absolute() / "results.npz"
         flags = [f"--platform={oracle.judge.name if oracle.judge else 'interpreter'}", "--reference_platform="]
         command = ["run-hlo-module", *flags, f"--expected_outputs={results}", *oracle.bounds.as_flags()]
@@ -138,7 +150,11 @@ class _Check:
             results.write_bytes(saved_results(self._results))
         except OSError as error:
             raise HloError(f"its results are wrong, but {results} cannot be written: {error.strerror}") from None
-        return WrongResult(finding, reproducer)
+        return WrongResult(finding, reproducer, is_repeated=False)
+
+
+def _is_certain(oracle: Oracle) -> bool:
+    return oracle.study is not None and oracle.study.is_thorough
 
 
 def _reduced(case: Case, still_fails: Callable[[Case], bool], suspects: list[str]) -> Case:
@@ -162,7 +178,11 @@ def _without_results(case: Case, positions: list[int]) -> Case:
     module.entry.root = b.tuple_of(
         [root.operands[i] if isinstance(root.op, ops.Tuple) else b.element(root, i) for i in kept]
     )
-    module.entry.remove_dead(root)
+    for drawn in [x for x in module.instructions() if isinstance(x.op, ops.Rng)]:  # which would stay, though unused
+        assert drawn.parent is not None
+        drawn.parent.replace_uses(drawn, Builder(drawn.parent, drawn).zeros(drawn.array))
+        drawn.parent.remove(drawn)
+    module.entry.remove_dead(*module.entry)
     extras = tuple((name, text) for name, text in module.extras if "sharding_propagation" not in name)
     module = dataclasses.replace(module, entry_layout=None, aliases=(), memory_kinds=(), extras=extras)
     module.name_uniquely()

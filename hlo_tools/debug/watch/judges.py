@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import weakref
 
 from hlo_tools.analysis.cost import Costs, executions
 from hlo_tools.debug.bisection.oracle import Oracle
@@ -23,6 +24,8 @@ _QUICK_SECONDS = 1.0  # a study of rounding takes up to a hundred times as long
 _OVERRUN = 5  # of the estimate, after which the interpreter is given up
 _STEP_SECONDS, _BYTE_SECONDS, _FLOP_SECONDS, _FUNCTION_SECONDS = 8e-6, 5e-10, 5e-11, 1e-8
 _NOT_FOR_COMPILING = ("plugin", "xla_force_host_platform_device_count")
+_MOST_FLOPS = 5e12
+_overran = weakref.WeakSet[Module]()
 
 
 def watched_platform(backend: str) -> tuple[Platform, Options]:
@@ -46,16 +49,23 @@ def interpreter_seconds(module: Module) -> float:
 
 def quickest_oracle(case: Case, bounds: Bounds, watched: Platform) -> Oracle:
     """The interpreter if it is quick, or else a compiler. It is never the platform that is watched."""
-    if watched.name != "interpreter" and interpreter_seconds(case.module) <= _QUICK_SECONDS:
+    if (
+        watched.name != "interpreter"
+        and case.module not in _overran
+        and interpreter_seconds(case.module) <= _QUICK_SECONDS
+    ):
         start, limit = time.monotonic(), _OVERRUN * _QUICK_SECONDS
         try:
             oracle = Oracle(case, bounds, limit)
         except HloError:
             if time.monotonic() - start < limit:
                 raise
+            _overran.add(case.module)
         else:
-            oracle.seconds = SECONDS
+            oracle.seconds = oracle.study_seconds = SECONDS
             return oracle
+    if (flops := Costs().total(case.module.entry).flops) > _MOST_FLOPS:
+        raise HloError(f"its {flops:.1e} operations are too many to run again on a CPU")
     return Oracle(case, bounds, SECONDS, judge=find("xla" if watched.name == "cpu" else "cpu"))
 
 
