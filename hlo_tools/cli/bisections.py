@@ -74,7 +74,7 @@ class Bisections:
         reproducer = None
         if finding.blame.is_fault:
             command = [os.path.abspath(self.script)] if self.script else self._command(finding, self._bounds)
-            reproducer = self._write(finding.reduced or case, command)
+            reproducer = self._write(finding.reduced or case, command, text=finding.stablehlo)
         self.reports.append((finding, reproducer))
 
     def run_folder(self, path: str) -> None:
@@ -181,22 +181,23 @@ class Bisections:
         )
 
     def _command(self, finding: Finding, bounds: Bounds) -> list[str]:
-        """What shows the fault again. Only this command runs a module after chosen passes, or outlives one of ours."""
+        """What shows the fault again. Only this command takes chosen passes, outlives ours, or hands XLA text."""
         platform = self.reference_platform if finding.in_reference else self._platform
         flags = [f"--platform={platform}", *bounds.as_flags()]
         flags += [f"--timeout={self.timeout:g}"] if finding.crash and self.timeout else []
         flags += self.options.without_dumps().as_flags() + plugin_flags()
         chosen = [] if self.passes is None or finding.in_reference else [f"--passes={self.passes}"]
-        if chosen or self._only_compiles or isinstance(finding.failure, PassCrash):
+        if chosen or finding.stablehlo or self._only_compiles or isinstance(finding.failure, PassCrash):
             return ["hlo-bisect", *chosen, "--reduce_seconds=0", *flags]
         return ["run-hlo-module", *flags]
 
-    def _write(self, case: Case, command: list[str], folder: Path | None = None) -> Reproducer:
+    def _write(self, case: Case, command: list[str], folder: Path | None = None, text: str | None = None) -> Reproducer:
         return write_reproducer(
             case,
             folder or self._folder,
             command,
             output_format=self.output_format,
+            stablehlo=text,
             inputs_flag=not self.script,
             warn=streams.warn,
         )

@@ -16,11 +16,12 @@ from hlo_tools.debug.bisection.xla_steps import place_failure
 from hlo_tools.formats.dump_folder import list_dump
 from hlo_tools.formats.dump_nesting import responsible_passes, unfinished_passes
 from hlo_tools.ir import ops
+from hlo_tools.ir.builder import Builder
 from hlo_tools.passes import registry as passes
 from hlo_tools.platforms import registry as platforms
 from hlo_tools.platforms.interpreter import Interpreted
 from hlo_tools.platforms.xla.passes import PassStep
-from tests.cli.test_hlo_bisect import LOOP, bisect, is_jaxlib_newer, run, scaled
+from tests.cli.test_hlo_bisect import LOOP, bisect, is_jaxlib_newer, run, scaled, write_dump
 from tests.support import ROOT, needs_xla
 
 pytestmark = pytest.mark.usefixtures("shell")
@@ -118,6 +119,13 @@ def test_a_change_at_the_start_of_a_pipeline_is_that_of_the_pass_around_it():
     assert running == [["first", "dce"], ["first"], ["inner", "algsimp"], []]
 
 
+def test_a_dump_that_ends_early_is_told():
+    write_dump(*[scaled()] * 3)
+    assert "ends early, at 0001.p.after_first" in bisect("dump", 0)["warnings"][0]
+    write_dump(*[scaled()] * 5)
+    assert not bisect("dump", 0)["warnings"]
+
+
 @pytest.mark.parametrize(
     ("is_broken", "crash", "running", "guilty"),
     [
@@ -150,7 +158,7 @@ def test_faults_of_xla(name, guilty, status):
     flags = f"--platform=xla {stem}.hlo --inputs={stem}.npz"
     if is_jaxlib_newer() and run(f"run-hlo-module {flags}", None).exit_code == 0:
         pytest.skip("this jaxlib has fixed the fault")
-    found = bisect(f"{flags} --reduce_seconds=0.2", status)
+    found = bisect(f"{flags} --reduce_seconds=0", status)
     assert (found["verdict"], found["pass"]) == ("pass", guilty)
     run(found["command"], status)
 
@@ -171,6 +179,23 @@ def test_our_translation_takes_the_blame(plant, monkeypatch):
     run("hlo-opt chain.hlo --output_format=stablehlo -o chain.mlir", 0)
     found = bisect("chain.mlir --platform=xla", 0)
     assert found["verdict"] == "clean" and "fails only on our translation" in found["warnings"][-1]
+
+
+@needs_xla
+def test_a_fault_that_our_translation_hides_is_found_in_stablehlo(monkeypatch):
+    stem = shlex.quote(str(ROOT / "testdata/faults/mask_times_nonfinite"))
+    run(f"hlo-opt {stem}.hlo --output_format=stablehlo -o mask.mlir", 0)
+
+    def hide(computation):
+        for instr in [x for x in computation if isinstance(x.op, ops.Multiply)]:
+            computation.update(instr, operands=[Builder(computation).emit(ops.OptBarrier(), x) for x in instr.operands])
+
+    monkeypatch.setitem(passes._TABLE, "hide", passes.Pass("hide", hide, True, True, False))
+    hiding = dataclasses.replace(platforms.find("xla"), pipeline=("hide",))
+    monkeypatch.setitem(platforms._PLATFORMS, "xla", lambda: hiding)
+    found = bisect(f"mask.mlir --platform=xla --inputs={stem}.npz")
+    assert (found["pass"], Path(found["reproducer"]).read_text()) == ("algsimp", Path("mask.mlir").read_text())
+    assert "not reduced" in found["warnings"][-1]
 
 
 REGION = """module @m attributes {{mhlo.num_partitions = 4 : i32}} {{

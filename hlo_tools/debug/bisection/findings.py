@@ -67,6 +67,7 @@ class Finding:
     steps_compared: int = 0
     divergence: Divergence | None = None
     reduced: Case | None = None
+    stablehlo: str | None = None  # the input as it stands, if it is that which was judged, and not the module
     in_reference: bool = False  # it is the reference platform that is wrong
     wrong_dump: Loaded | None = None  # in a folder: the wrong step, its arguments, and the results that it should give
     remarks: list[str] = field(default_factory=list)

@@ -48,6 +48,11 @@ class FolderBisector:
             if finding.blame.is_fault:
                 break
         finding.remarks += remarks
+        if not finding.blame.is_fault and dumped.steps and dumped.steps[-1].number is not None:
+            finding.remarks.append(
+                f"the dump ends early, at {dumped.steps[-1].label}; if XLA failed there, "
+                f"hlo-bisect --platform=xla {dumped.steps[0].path} finds the pass"
+            )
         return finding
 
     def _recorded(

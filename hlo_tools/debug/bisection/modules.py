@@ -22,12 +22,14 @@ from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import Devices
 from hlo_tools.debug.reduction.shardings import with_all_shardings
 from hlo_tools.errors import HloError, InternalError, PlatformCrash
+from hlo_tools.ir import ops
 from hlo_tools.ir.types import Array
 
 # From a case that fails, a test for the same fault, and the names of suspect instructions, to a smaller case.
 Reducer = Callable[[Case, Callable[[Case], bool], list[str]], Case]
 
 _HANG_SECONDS = 5.0  # what counts as a hang during a reduction, whose outcome is then confirmed with the full limit
+_QUOTED_WORDS = 40
 _ONLY_TRANSLATED = (
     "XLA is right on this StableHLO as it stands, and fails only on our translation of it to HLO, which "
     "run-hlo-module uses; hlo-opt writes that HLO, and it can be bisected too"
@@ -51,10 +53,13 @@ class ModuleBisector:
                 return Finding(case.module.name, Blame.CLEAN, remarks=finding.remarks)
             if not finding.blame.is_fault:
                 return self._bisect_reference(case, self.reference)
+        if stablehlo and self.compiler.platform.foreign and self.compiler.passes is None:
+            as_given = dataclasses.replace(self, compiler=self.compiler.for_text(stablehlo))
+            if other := as_given._overrule(finding, oracle):
+                other.stablehlo = stablehlo
+                return other
         if not finding.blame.is_fault:
             return finding
-        if stablehlo and (acquittal := self._acquit(oracle, stablehlo, finding)):
-            return acquittal
         self.progress(f"{'no result' if finding.crash else 'the results differ'}; looking for the first wrong step")
         if change := self._place(finding, oracle):
             finding.divergence = diverging(change, oracle)
@@ -75,21 +80,25 @@ class ModuleBisector:
         except HloError as error:
             finding.remarks.append(f"the fault cannot be reduced on {name}: {error.message}")
 
-    def _acquit(self, oracle: Oracle, stablehlo: str, finding: Finding) -> Finding | None:
-        """XLA is not at fault if it gets the user's own text right. Our HLO may take another way through it."""
-        if not self.compiler.platform.foreign or self.compiler.passes is not None:
-            return None
+    def _overrule(self, translated: Finding, oracle: Oracle) -> Finding | None:
+        """What XLA does with the user's own text, if that is not what it does with our HLO, which lacks Shardy."""
         try:
-            direct = dataclasses.replace(self, compiler=self.compiler.for_text(stablehlo))._try(oracle)
+            direct = self._try(oracle, explain=True)
         except HloError as error:
-            finding.remarks.append(f"the fault is not confirmed on the StableHLO as it stands: {error.message}")
+            if translated.blame.is_fault:
+                translated.remarks.append(f"the fault is not confirmed on the StableHLO as it stands: {error.message}")
             return None
-        if direct.blame is Blame.CLEAN:
+        if translated.blame.is_fault and direct.blame is Blame.CLEAN:
             direct.remarks.append(_ONLY_TRANSLATED)
             return direct
-        if not direct.fails_like(finding):
-            how = direct.crash.partition("\n")[0] if direct.crash else "its results are wrong"
-            finding.remarks.append(f"on the StableHLO as it stands, XLA fails in another way: {how}")
+        if not direct.blame.is_fault or translated.fails_like(direct):
+            return None
+        if direct.mismatches and not translated.blame.is_fault and (change := self._place(direct, oracle)):
+            direct.divergence = diverging(change, oracle)
+            direct.remarks.append("our translation to HLO does not show this fault, so it is not reduced")
+            return direct
+        how = " ".join(direct.crash.split()[:_QUOTED_WORDS]) if direct.crash else "its results are wrong"
+        translated.remarks.append(f"on the StableHLO as it stands, XLA fails in another way: {how}")
         return None
 
     def _narrow(self, case: Case, finding: Finding) -> None:
@@ -100,7 +109,8 @@ class ModuleBisector:
         if is_slow and finding.reduced not in (None, case) and not self._fails_like(finding, finding.reduced or case):
             finding.reduced = None
             finding.remarks.append("it is not reduced: smaller modules are slow, but end within --timeout")
-        if not finding.divergence:
+        # The walk ends at a tuple if a step has renamed and rearranged all before it, as XLA's import may.
+        if not finding.divergence or isinstance(finding.divergence.instr.op, ops.Tuple):
             # On the reduced case this takes few runs, and calls no longer hide the instructions in them.
             finding.divergence = first_wrong_instruction(finding.reduced or case, partial(quick._fails_like, finding))
 
@@ -111,7 +121,7 @@ class ModuleBisector:
         if not self.reduce:
             return
         suspects = [finding.divergence.instr.name] if finding.divergence else []
-        with contextlib.suppress(HloError):
+        with contextlib.suppress(HloError, InternalError):
             if (annotated := with_all_shardings(case)) and self._has_fault(annotated, finding):
                 case = annotated
         finding.reduced = self.reduce(case, lambda smaller: self._has_fault(smaller, finding), suspects)

@@ -29,13 +29,20 @@ def write_reproducer(
     command: Sequence[str],
     *,
     output_format: str = "hlo",
+    stablehlo: str | None = None,
     inputs_flag: bool = True,
     warn: Callable[[str], None] = lambda remark: None,
 ) -> Reproducer:
-    """Write the module as "hlo", "pb" or "stablehlo", its arguments, and a script that runs `command` on the two."""
+    """Write the module as "hlo", "pb" or "stablehlo", its arguments, and a script that runs `command` on the two.
+
+    `stablehlo` is text to write in the place of the module.
+    """
     stem = re.sub(r"[^\w.-]", "_", case.module.name, flags=re.ASCII)[:_LONGEST_STEM]
     home = Path(folder).absolute()
-    module_suffix, module_bytes = _module_file(case, output_format, warn)
+    if stablehlo:
+        module_suffix, module_bytes = "mlir", stablehlo.encode(errors="surrogateescape")
+    else:
+        module_suffix, module_bytes = _module_file(case, output_format, warn)
     module, arguments, script = (home / f"{stem}_trimmed.{suffix}" for suffix in (module_suffix, "npz", "sh"))
     line = shlex.join([*command, *[f"--inputs={arguments}"] * inputs_flag, str(module)])
     contents = {
