@@ -69,12 +69,16 @@ class Bisections:
         if self.script:
             finding = self._by_script(case, self.script)
         else:
-            finding = self._bisector(self._bounds).bisect(case, None if selection.entry else _stablehlo_of(case.module))
+            bisector = self._bisector(self._bounds)
+            bisect = (
+                bisector.search if isinstance(bisector, CompileOnlyBisector) and not self.inputs else bisector.bisect
+            )
+            finding = bisect(case, None if selection.entry else _stablehlo_of(case.module))
         finding.remarks[:0] = remarks
         reproducer = None
         if finding.blame.is_fault:
             command = [os.path.abspath(self.script)] if self.script else self._command(finding, self._bounds)
-            reproducer = self._write(finding.reduced or case, command, text=finding.stablehlo)
+            reproducer = self._write(finding.reduced or finding.case or case, command, text=finding.stablehlo)
         self.reports.append((finding, reproducer))
 
     def run_folder(self, path: str) -> None:

@@ -56,6 +56,16 @@ class FakeData:
         """For each argument, whether it must stay in its range."""
         return [self._constraint(leaf).is_strict for leaf, _ in self._argument_leaves()]
 
+    def indices(self) -> list[bool]:
+        """For each argument, whether it is only an index, and so has a meaning out of range too."""
+        return [self._constraint(leaf).may_be_out_of_range for leaf, _ in self._argument_leaves()]
+
+    def with_stray_indices(self) -> FakeData:
+        """The same stream, in which an index may be out of range on either side, by up to the range's length."""
+        own = copy.copy(self)
+        own._constraints = {leaf: _widened(constraint, leaf) for leaf, constraint in self._constraints.items()}
+        return own
+
     def feeds(self, iteration: int) -> Feeds:
         """Feeds whose infeed never runs out. Calls with the same iteration give the same entries."""
         own = copy.copy(self)
@@ -143,6 +153,13 @@ class FakeData:
         else:
             values = self._random.uniform(*_FLOAT_RANGE, count)
         return np.asarray(values if type.format.signed else np.abs(values))
+
+
+def _widened(constraint: Constraint, leaf: Leaf) -> Constraint:
+    shape, values = leaf[0].shape.at(leaf[1]), constraint.values
+    if not (values and constraint.may_be_out_of_range and isinstance(shape, ArrayShape) and shape.type.is_integer):
+        return constraint
+    return constraint._replace(values=range(max(-len(values), shape.type.limits[0]), 2 * len(values)))
 
 
 class _EndlessFeeds(Feeds):

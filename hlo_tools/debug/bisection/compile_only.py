@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
 
+from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.debug.bisection.findings import Blame, Finding, Skipped
 from hlo_tools.debug.bisection.modules import ModuleBisector
 from hlo_tools.debug.bisection.oracle import Oracle
@@ -16,6 +18,7 @@ from hlo_tools.errors import HloError, InternalError, PlatformCrash
 from hlo_tools.ir.types import Array
 
 _EXCESS_PRECISION = "xla_allow_excess_precision"
+_STRAY_DRAWS = 3
 _NOT_RUN = "XLA's passes were checked by interpreting their output; no kernel ran, so one may still be wrong"
 
 
@@ -30,19 +33,29 @@ class CompileOnlyBisector(ModuleBisector):
         first = self._try(oracle, explain=True)
         if not first.blame.is_fault:
             return first
-        if first.crash or _EXCESS_PRECISION in dict(self.compiler.options.others):
+        if first.crash:
             return super().bisect(case, stablehlo)
         finding = ModuleBisector.bisect(self._without_excess_precision(), case, stablehlo)
         if not finding.blame.is_fault:
-            finding.remarks.append(
-                f"the results change at {self._first_change(oracle)}, but not with --{_EXCESS_PRECISION}=false; "
-                "with =true, this counts as a fault"
-            )
+            step = self._first_change(oracle)
+            finding.remarks.append(f"the results change at {step}, but not with --{_EXCESS_PRECISION}=false")
+        return finding
+
+    def search(self, case: Case, stablehlo: str | None = None) -> Finding:
+        """With no run that went wrong, the arguments are a guess. If they show nothing, indices stray out of range."""
+        finding, fake = self.bisect(case, stablehlo), FakeData(case.module).with_stray_indices()
+        for _ in range(_STRAY_DRAWS if finding.blame is Blame.CLEAN and any(fake.indices()) else 0):
+            choices = zip(fake.indices(), case.devices.fake_arguments(fake), case.arguments, strict=True)
+            strayed = dataclasses.replace(case, arguments=[new if is_index else old for is_index, new, old in choices])
+            with contextlib.suppress(HloError, PlatformCrash):  # on these arguments a loop may never end
+                if (other := self.bisect(strayed, stablehlo)).blame.is_fault:
+                    other.remarks.append("the fault shows only once some fake indices are out of range")
+                    return other
         return finding
 
     def _without_excess_precision(self) -> CompileOnlyBisector:
-        options = self.compiler.options
-        options = dataclasses.replace(options, others=(*options.others, (_EXCESS_PRECISION, "false")))
+        others = dict(self.compiler.options.others) | {_EXCESS_PRECISION: "false"}
+        options = dataclasses.replace(self.compiler.options, others=tuple(others.items()))
         return dataclasses.replace(self, compiler=dataclasses.replace(self.compiler, options=options))
 
     def _oracle(self, case: Case) -> Oracle:
