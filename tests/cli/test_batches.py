@@ -19,6 +19,7 @@ ENTRY main {
   x = f32[2] parameter(0)
   ROOT y = f32[2] log(x), metadata={source_file="model.py" source_line=7}
 }"""
+NEGATIVE = "a = f32[] abs(x) n = f32[] negate(a) ROOT"
 ENDLESS = """same { ROOT x = f32[] parameter(0) }
 small { x = f32[] parameter(0) one = f32[] constant(1) ROOT go = pred[] compare(x, one), direction=LT }
 ENTRY main { x = f32[] parameter(0) ROOT w = f32[] while(x), condition=small, body=same }"""
@@ -91,6 +92,15 @@ def test_snapshots_run_in_the_order_of_their_calls_and_before_any_fake_arguments
     assert order(result) == [*calls, ("d/module_0000.g.before_optimizations.txt", None)]
     assert f"The first to fail is {calls[2][0]} (call 2): nan from %y" in result.stderr
     assert order(shell(f"run-hlo-module --trace_nan --json {calls[3][0]} {calls[2][0]}", status=1)) == calls[2:]
+
+
+def test_fake_arguments_that_blow_up_are_no_suspected_bug(shell):
+    write({"m.hlo": LOG.replace("f32[2]", "f32[]").replace("log(x)", "log(n)").replace("  ROOT", NEGATIVE)})
+    said = shell("run-hlo-module --platform=moody m.hlo", status=1).stderr
+    assert "depend on %y, where the fake arguments blow up" in said and "Suspect" not in said
+    assert verdicts(shell("run-hlo-module --platform=moody --accept_rounding --json m.hlo")) == [("m.hlo", "accepted")]
+    np.save("x.npy", np.float32(1))
+    assert "Suspect" in shell("run-hlo-module --platform=moody --accept_rounding --inputs=x.npy m.hlo", status=1).stderr
 
 
 def test_junit_keeps_any_name_as_text(shell):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ from hlo_tools.plugins.loading import plugin_flags
 
 _REDUCE_SECONDS = 30.0
 _CANDIDATE_SECONDS = 2.0  # for the further roundings of each smaller case
-_SMALL = 0.01  # results that are all below this get an absolute bound of this share of the largest
+_SHARE = 0.01  # of an array's largest element, which its absolute bound does not exceed
 _FIRST_TRIPS = 8
 _cut_short = weakref.WeakSet[Module]()  # the modules whose first iterations have been checked
 
@@ -75,38 +75,53 @@ class _Check:
 
     def run(self) -> WrongResult | None:
         oracle = quickest_oracle(self._case, Bounds(), self._platform)
-        judge = oracle.judge.name if oracle.judge else "the interpreter"
-        bounds = Bounds(_absolute_bound(oracle.expected), None, Liberties.of(self._platform.name, judge))
-        if not (differing := compare(self._results, oracle.expected, bounds)):
+        if not (differing := self._differing(oracle)):
             return None
-        suspects = self._suspects(oracle, bounds, differing)
+        suspects = self._suspects(oracle, differing)
         if suspects and oracle.judge and oracle.judge.foreign:
-            bounds = bounds._replace(rounding=Liberties.of(self._platform.name))
-            oracle = self._arbiter(bounds, judge)
-            suspects = self._suspects(oracle, bounds, compare(self._results, oracle.expected, bounds))
+            oracle = self._arbiter(oracle.judge.name)
+            suspects = self._suspects(oracle, self._differing(oracle))
         if not suspects:
-            return self._first_iterations(bounds, differing)
+            return self._first_iterations(differing)
         unspecified = unspecified_results(self._call.module, self._platform.name)
-        if not (suspects := [x for x in suspects if x.result not in unspecified]):
-            raise HloError(f"its results differ, but depend on {next(iter(unspecified.values()))}")
+        if all(x.result in unspecified for x in suspects):
+            raise HloError(f"its results differ, but depend on {unspecified[suspects[0].result]}")
+        suspects = [x for x in suspects if x.result not in unspecified]
+        tightened = (_bounds_for(oracle.expected[x.result]).absolute for x in suspects)
+        oracle.bounds = oracle.bounds._replace(absolute=min(filter(None, tightened), default=None))
         case = _without_results(self._case, list(unspecified))
-        return self._bisected(case, bounds, oracle) or self._not_repeated(oracle, suspects)
+        return self._bisected(case, oracle.bounds, oracle) or self._not_repeated(oracle, suspects)
 
-    def _suspects(self, oracle: Oracle, bounds: Bounds, differing: list[Mismatch]) -> list[Mismatch]:
-        oracle.bounds = bounds
-        suspects = oracle.mismatches(self._results) if differing else []
+    def _differing(self, oracle: Oracle) -> list[Mismatch]:
+        if [(x.dtype, x.shape) for x in self._results] != [(x.dtype, x.shape) for x in oracle.expected]:
+            raise HloError("its results do not have the shapes that its module declares")
+        return [
+            dataclasses.replace(mismatch, result=position)
+            for position, (actual, expected) in enumerate(zip(self._results, oracle.expected, strict=True))
+            for mismatch in compare([actual], [expected], _bounds_for(expected))
+        ]
+
+    def _suspects(self, oracle: Oracle, differing: list[Mismatch]) -> list[Mismatch]:
+        """Those that rounding does not explain."""
+        oracle.bounds = Bounds(rounding=Liberties.of(self._platform.name, oracle.judge.name if oracle.judge else ""))
+
+        def is_explained(i: int) -> bool:
+            study, expected = oracle.study, oracle.expected[i]
+            return study is not None and study.explains(i, self._results[i], expected, _bounds_for(expected))
+
+        suspects = [x for x in differing if not is_explained(x.result)]
         if suspects and not _is_certain(oracle):
             raise HloError("its results differ, but too few runs with other roundings ended to tell that from a bug")
         return suspects
 
-    def _arbiter(self, bounds: Bounds, other: str) -> Oracle:
+    def _arbiter(self, other: str) -> Oracle:
         try:
-            return exact_oracle(self._case, bounds, self._platform)
+            return exact_oracle(self._case, Bounds(), self._platform)
         except HloError as error:
             names = f"{self._platform.name} and {other}"
             raise HloError(f"{names} differ beyond rounding, and either may be wrong: {error.message}") from None
 
-    def _first_iterations(self, bounds: Bounds, differing: list[Mismatch]) -> WrongResult | None:
+    def _first_iterations(self, differing: list[Mismatch]) -> WrongResult | None:
         """After a chaotic loop rounding explains anything, so the loops are run again for a few iterations only."""
         module = self._call.module
         is_far = any(x.rel_error > 0.1 for mismatch in differing for x in mismatch.worst)
@@ -119,7 +134,7 @@ class _Check:
         case = _without_results(
             self._case.with_module(short, self._call.arguments), list(unspecified_results(short, self._platform.name))
         )
-        if found := self._bisected(case, bounds):
+        if found := self._bisected(case, Bounds(rounding=Liberties.of(self._platform.name))):
             found.finding.remarks.append(f"rounding hides it in the whole call; it shows in {_FIRST_TRIPS} iterations")
         return found
 
@@ -161,11 +176,14 @@ def _reduced(case: Case, still_fails: Callable[[Case], bool], suspects: list[str
     return reduce_case(case, still_fails, seconds=_REDUCE_SECONDS, suspects=suspects)
 
 
-def _absolute_bound(expected: Sequence[Array]) -> float | None:
-    """None for the default, by which zeros would pass for results that are all small."""
-    sizes = (np.abs(widen(x)) for x in expected if element_type(x).is_inexact)
-    largest = max((float(x.max(initial=0, where=np.isfinite(x))) for x in sizes), default=0.0)
-    return float(f"{largest * _SMALL:.1g}") if 0 < largest < _SMALL else None
+def _bounds_for(expected: Array) -> Bounds:
+    """By the default absolute bound, zeros would pass for an array of small gradients."""
+    type = element_type(expected)
+    if not type.is_inexact:
+        return Bounds()
+    sizes = np.abs(widen(expected))
+    absolute = float(f"{np.max(sizes, initial=0, where=np.isfinite(sizes)) * _SHARE:.1g}")
+    return Bounds(absolute) if 0 < absolute < Bounds().for_type(type)[0] else Bounds()
 
 
 def _without_results(case: Case, positions: list[int]) -> Case:

@@ -8,7 +8,11 @@ from hlo_tools.ir.attributes import RngAlgorithm
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 
-_TARGETS = {"AllocateBuffer": "uninitialised memory", "ApproxTopK": "an approximate top-k"}
+_TARGETS = {
+    "AllocateBuffer": "uninitialised memory",
+    "ApproxTopK": "an approximate top-k",
+    "Eigh": "the signs of eigenvectors",
+}
 
 
 def unspecified_results(module: Module, platform: str) -> dict[int, str]:

@@ -4,6 +4,7 @@ import pytest
 import hlo_tools
 from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.debug.differential.compare import Bounds
+from hlo_tools.debug.differential.liberties import Liberties
 from hlo_tools.debug.differential.rounding import RoundingStudy
 from hlo_tools.debug.execution.devices import Devices
 from hlo_tools.errors import HloError
@@ -60,7 +61,12 @@ def test_rounding_excuses_neither_a_nan_nor_an_error_in_exact_arithmetic():
 def test_an_overflow_that_f64_does_not_have_is_pointed_out():
     x = np.full(64, 3e38, np.float32)
     avoided = assess(CANCEL, [x, x], x)
-    assert (avoided.overflows, avoided.nearer, avoided.expected_error) == (True, "test", np.inf)
+    assert (avoided.overflows, avoided.nearer, avoided.expected_error, avoided.unexplained) == (
+        True,
+        "test",
+        np.inf,
+        64,
+    )
 
 
 def test_a_narrowing_convert_and_a_bitcast_keep_their_meaning():
@@ -104,3 +110,55 @@ def test_special_values_spare_loop_bounds_and_initial_values():
     assert {"nan", "inf", "-inf", "-0.0"} <= set(map(str, x.ravel())) and np.isfinite(x).mean() > 0.9
     assert {-1, 91, 2**31 - 1, -(2**31)} <= set(at.tolist())
     assert set(n.tolist()) <= set(range(1, 9)) and not start.any()
+
+
+def unexplained(body, x, test, platform="cpu", **study):
+    """How many elements are left for a module of one parameter, x."""
+    module = hlo_tools.parse(f"ENTRY e {{ x = f32[{','.join(map(str, x.shape))}] parameter(0) {body} }}")
+    (expected,) = hlo_tools.compile(module, platform="interpreter").run([x])
+    found = RoundingStudy(Devices.of(module, Options()), [x], Feeds, 60, Liberties.of(platform), **study)
+    rounding = found.assess("results", 0, test(expected.copy()), expected, Bounds())
+    return rounding.unexplained if rounding.is_suspect else 0
+
+
+def test_the_flip_of_a_near_tie_is_rounding_but_that_of_a_clear_lead_is_not():
+    body = "y = f32[256] sine(x) z = f32[256] exponential(y) c = f32[] constant(2) w = f32[256] broadcast(c), "
+    body += "dimensions={} ROOT r = pred[256] compare(z, w), direction=GT"
+    x = np.float32(np.arcsin(np.log(2))) + np.arange(-128, 128, dtype=np.float32) * np.float32(2**-24)
+    assert unexplained(body, x, lambda right: right ^ (np.abs(np.arange(256) - 128) < 8)) == 0
+    assert unexplained(body, x + 0.01, np.logical_not) == 256
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "test", "platform"),
+    [
+        ("y = f32[4] exponential(x) ROOT z = f32[4] sign(y)", [-100, -95, -90, 0], [0, 0, 0, 1], "xla"),
+        ("y = bf16[4] convert(x) z = f32[4] convert(y) ROOT r = f32[4] subtract(x, z)", [257] * 4, [0] * 4, "xla"),
+        (
+            "ROOT y = f32[] dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}",
+            [4100.5] * 4,
+            4 * 4103.0**2,
+            "xla:cuda",
+        ),
+    ],
+)
+def test_subnormals_excess_precision_and_tf32_are_excused_only_where_they_are_allowed(body, x, test, platform):
+    x = np.float32(x)
+    assert unexplained(body, x, lambda _: np.array(test, np.float32)) > 0
+    assert unexplained(body, x, lambda _: np.array(test, np.float32), platform) == 0
+
+
+def test_eigenvectors_may_have_other_signs_but_eigenvalues_may_not():
+    eigh = 'e = (f32[3,3], f32[3], s32[]) custom-call(x), custom_call_target="lapack_ssyevd_ffi", '
+    eigh += "backend_config={mode = 86 : ui8, uplo = 76 : ui8} "
+    x = np.float32([[4, 1, 2], [1, 3, 1], [2, 1, 7]])
+    assert unexplained(eigh + "ROOT v = f32[3,3] get-tuple-element(e), index=0", x, np.negative) == 0
+    assert unexplained(eigh + "ROOT w = f32[3] get-tuple-element(e), index=1", x, np.negative) == 3
+
+
+def test_what_depends_on_fake_arguments_that_blow_up_is_not_suspect_but_the_rest_is():
+    body = "y = f32[4] sqrt(x) ROOT z = f32[4] maximum(y, x)"
+    x = np.float32([-0.1, 0.2, -0.05, 0.1])
+    assert unexplained(body, x, np.nan_to_num) == 2
+    assert unexplained(body, x, np.nan_to_num, are_fake=True) == 0
+    assert unexplained(body, x, np.zeros_like, are_fake=True) == 4
