@@ -42,10 +42,14 @@ def nan_text(
     module: Module | None, origins: Sequence[NanFinding], counts: Mapping[int, int], names: Sequence[str], doubt: str
 ) -> str:
     """The earliest origin in full, and the results that the backend gave NaNs, by JAX's `names` if it has them."""
+    from hlo_tools.debug.watch.nans import failed_primitive
     from hlo_tools.report.nans import origin_text, source_of
 
     lines = [doubt] if doubt else []
     if module and origins:
+        if primitive := failed_primitive(origins[0].origin.instr):
+            why = "an index is out of range" if primitive == "gather" else "it has no answer for its operands"
+            lines.append(f"JAX's {primitive} gives NaN where {why}.")
         lines.append(origin_text(module, origins[0].origin))
         later = [f"%{x.origin.instr.name} ({source_of(module, x.origin) or 'no source'})" for x in origins[1:]]
         lines += [f"Later instructions that make some: {_some(later)}"] if later else []

@@ -37,7 +37,7 @@ def watch(program: Sequence[str], settings: ledger.Settings) -> Outcome:
         folder = Path(name)
         settings.write(folder)
         try:
-            process = subprocess.Popen(program, env=_environment(folder, settings), close_fds=False)
+            process = subprocess.Popen(program, env=_environment(folder), close_fds=False)
         except OSError as error:
             hint = f"name its interpreter too: -- python {program[0]}" if program[0].endswith(".py") else None
             raise HloError(f"cannot run {program[0]}: {error.strerror}", hint=hint) from None
@@ -49,12 +49,9 @@ def watch(program: Sequence[str], settings: ledger.Settings) -> Outcome:
         return Outcome(summary, code, ledger.is_stopping(folder), first, ledger.has_started_python(folder))
 
 
-def _environment(folder: Path, settings: ledger.Settings) -> dict[str, str]:
+def _environment(folder: Path) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, ledger.VARIABLE: str(folder)}
-    if settings.nan or settings.checked_calls:  # JAX's ten frames may all be a library's
-        environment.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "100")
-    return environment
+    return os.environ | {"PYTHONPATH": path, ledger.VARIABLE: str(folder)}
 
 
 @contextlib.contextmanager

@@ -115,7 +115,7 @@ class Watcher:
         return is_traced
 
     def _check(self, function: Function, call: Call) -> None:
-        from hlo_tools.report.watch_check import check_call  # type: ignore[import-untyped, unused-ignore]
+        from hlo_tools.report.watch_check import check_call
 
         finding = check_call(call, self._new_folder(function, call.number), self._remark)
         self.ledger.add(function, compared=1)
