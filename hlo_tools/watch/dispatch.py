@@ -169,6 +169,8 @@ def _missed(cache_miss: Callable[..., tuple[Any, Any, bool]], /, *args: Any, **k
 
 def _compiled(program: Program, hlo: Any, seconds: float) -> None:
     program.hlo = hlo
+    if frame := _this_thread.frame:
+        program.function = frame.site.parts.pmapped() or program.function
     is_new = _programs.setdefault(id(program.executable.native), program) is program  # or JAX had it in a cache
     if is_new and (observer := _observer()):
         observer.compiled(program, seconds, _variant(program))
@@ -179,7 +181,7 @@ def _variant(program: Program) -> Variant:
     is_transformed = frame is not None and frame.site.parts.is_transformed
     if frame and is_transformed:
         frame = frame.caller
-    if frame is None or frame.site.parts.name != program.function.name:
+    if frame is None or frame.site.parts.name != program.executable.function.name:
         return variants.of_executable(program.executable, is_transformed)
     return variants.of_call(frame.site.parts, frame.args, frame.kwargs, is_transformed)
 

@@ -16,7 +16,7 @@ from types import FunctionType
 from typing import Any
 
 import jax
-from jax._src import config, core, dtypes, pjit, source_info_util, traceback_util, tree_util
+from jax._src import api_util, config, core, dtypes, linear_util, pjit, source_info_util, traceback_util, tree_util
 from jax._src.interpreters import mlir, pxla
 from jaxlib import _jax
 
@@ -137,6 +137,16 @@ class JitParts:
         """Whether it runs a jaxpr that a transformation has made of a jitted function."""
         return getattr(self.function, "__module__", None) == pjit.__name__
 
+    def pmapped(self) -> Function | None:
+        """What `pmap` was given, if this is the function that it wraps around that, under a name of its own."""
+        wrapper = inspect.unwrap(self.function) if self.name == "_fun" else None
+        if getattr(wrapper, "__module__", None) != "jax._src.pmap":
+            return None
+        given = inspect.getclosurevars(wrapper).nonlocals.get("fun")  # type: ignore[arg-type]
+        given = given.f if isinstance(given, linear_util.WrappedFun) else given
+        name, _, source = api_util.fun_sourceinfo(given).partition(" at ")  # type: ignore[arg-type]
+        return Function(name, source or None, is_builtin=False)
+
     def leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """In the order of the executable's parameters, before the unused ones are dropped."""
         statics = self.static_numbers, self.static_names
@@ -163,7 +173,7 @@ class Executable:
         self.native = unloaded.xla_executable
         self.callbacks = list(unloaded.host_callbacks)
         self.is_local: bool = unloaded.device_list.is_fully_addressable
-        self.is_on_host: bool = unloaded.backend.platform in ("cpu", "hlo")
+        self.is_on_host: bool = unloaded.backend.platform == "cpu"
         self.has_refs = unloaded.mut is not None
         effects = (*unloaded.ordered_effects, *unloaded.unordered_effects)
         self.has_other_effects = any(type(x).__module__ not in _CALLBACK_EFFECTS for x in effects)
@@ -172,6 +182,8 @@ class Executable:
     @property
     def backend(self) -> str:
         client = self._unloaded.backend
+        if "hlo_tools" in client.platform_version:  # our plugin calls itself cpu
+            return "hlo"
         return next((x for x in ("cuda", "rocm") if x in client.platform_version.lower()), str(client.platform))
 
     @cached_property

@@ -35,8 +35,8 @@ class NanWatch:
     while that takes a small share of the time, or a larger share if they have more NaNs than any before.
     """
 
-    def __init__(self, executable: internals.Executable, inf: bool) -> None:
-        self._executable, self._inf = executable, inf
+    def __init__(self, name: str, executable: internals.Executable, inf: bool) -> None:
+        self._name, self._executable, self._inf = name, executable, inf
         self._search = arrays.Search(executable, inf)
         self._most: dict[frozenset[int], dict[int, int]] = {}  # the counts of traced calls, by what was given
         self._run_seconds = self._trace_seconds = 0.0
@@ -66,8 +66,7 @@ class NanWatch:
         most = self._most.setdefault(sighting.given, {})
         is_first, start, self.has_traced = not most, time.perf_counter(), False
         most.update({i: max(count, most.get(i, 0)) for i, count in sighting.counts.items()})
-        name = self._executable.function.name
-        notice = threading.Timer(_QUIET_SECONDS, _say, [f"hlo-watch: tracing the NaNs of {name}, call {number}"])
+        notice = threading.Timer(_QUIET_SECONDS, _say, [f"hlo-watch: tracing the NaNs of {self._name}, call {number}"])
         notice.daemon = True
         notice.start()
         try:
@@ -85,7 +84,7 @@ class NanWatch:
         from hlo_tools.report.nans import source_of
         from hlo_tools.report.watch import nan_text
 
-        name, names = self._executable.function.name, self._executable.result_names()
+        name, names = self._name, self._executable.result_names()
         try:
             call = get_call()
         except HloError as error:

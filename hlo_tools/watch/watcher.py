@@ -102,7 +102,7 @@ class Watcher:
 
         program = finished.program
         if not (watch := self._nans.get(program)):
-            watch = self._nans[program] = NanWatch(program.executable, self.settings.inf)
+            watch = self._nans[program] = NanWatch(program.function.name, program.executable, self.settings.inf)
         if not (sighting := watch.sighting(finished)):
             return False
         finding = None

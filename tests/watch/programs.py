@@ -44,6 +44,7 @@ from hlo_tools.watch import history  # noqa: E402
 
 history._RUN_TIME_PER_COPY_TIME = 1e9  # so that tiny states are replayed too
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_disable_most_optimizations", True)
 PROGRAMS = {}
 NAN = np.float32("nan")
 ONES = np.ones(4, "f4")
