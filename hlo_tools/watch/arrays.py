@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,11 +12,14 @@ import ml_dtypes
 import numpy as np
 
 from hlo_tools.watch import internals
+from hlo_tools.watch.witnesses import witnesses
 
 if TYPE_CHECKING:
     from hlo_tools.ir.types import Array
+    from hlo_tools.watch.program import Program
 
 _SMALL_BYTES = 1 << 16
+_LARGE_BYTES = 1 << 18  # for each array
 _FEW_CALLS = 100
 _HALF_INFINITIES = {np.dtype(np.float16): 0x7C00, np.dtype(ml_dtypes.bfloat16): 0x7F80}
 
@@ -49,46 +53,52 @@ def count_special(x: Any, inf: bool) -> int:
     """The NaNs in this process's part of an array or in a number, and with `inf` the infinities too."""
     parts = internals.local_shards(x) if internals.is_array(x) else [x]
     views = [y for y in map(np.asarray, parts) if is_inexact(y.dtype)]
-    return sum(int(np.count_nonzero(_is_special(np, inf, y))) for y in views if _may_be_special(y, inf))
+    return sum(int(np.count_nonzero(~np.isfinite(y) if inf else y != y)) for y in views if _may_be_special(y, inf))
 
 
 class Search:
-    """In the results of one executable. A device with memory of its own searches them there."""
+    """In the results of one executable. A compiled function does it where NumPy would be slow."""
 
-    def __init__(self, executable: internals.Executable, inf: bool) -> None:
-        types = executable.result_types
+    def __init__(self, program: Program, inf: bool) -> None:
+        types, executable = program.executable.result_types, program.executable
+        self._inf, self._calls, self._is_on_one_device = inf, 0, executable.is_on_one_device
         self._positions = [i for i, x in enumerate(types) if x is not None and x.size and is_inexact(x.dtype)]
-        self._inf, self._calls = inf, 0
-        self._is_small = sum(types[i].size * types[i].dtype.itemsize for i in self._positions) < _SMALL_BYTES
-        self._uses_device = not executable.is_on_host
+        self._witnesses = self._positions
+        if len(self._positions) > 1 and program.hlo is not None and not inf:  # a quotient loses an infinity
+            marks = witnesses(program.hlo)[-len(types) :]
+            self._witnesses = [i for i in self._positions if marks[i]]
+        size = sum(types[i].size * types[i].dtype.itemsize for i in self._witnesses)
+        self._first_compiled: float = 1 if size > _SMALL_BYTES else _FEW_CALLS  # until then, copying is quicker
+        if executable.is_on_host:  # all that it gains there is more cores
+            is_large = size > _LARGE_BYTES * max(len(self._witnesses), 8) and not program.function.is_builtin
+            self._first_compiled = 1 if is_large else math.inf
 
     def counts(self, results: Sequence[Any]) -> dict[int, int]:
         """By the position of each result that has some."""
-        if not self._positions or self._device_finds_none([results[i] for i in self._positions]):
+        if not self._witnesses or not self._may_have_some([results[i] for i in self._witnesses]):
             return {}
         return {i: count for i in self._positions if (count := count_special(results[i], self._inf))}
 
-    def _device_finds_none(self, results: list[Any]) -> bool:
+    def _may_have_some(self, results: list[Any]) -> bool:
         self._calls += 1
-        if not self._uses_device or (self._is_small and self._calls < _FEW_CALLS):  # compiling would take longer
-            return False
-        try:
-            return not _any_special(self._inf)(results)
-        except (ValueError, TypeError, RuntimeError):  # such as results in the host's memory
-            self._uses_device = False
-            return False
+        if self._calls >= self._first_compiled:
+            try:
+                return _may_be_special(np.asarray(internals.local_shards(_total()(results))[0]), self._inf)
+            except (ValueError, TypeError, RuntimeError):  # such as for a device's results in the host's memory
+                self._first_compiled = math.inf
+        parts = results if self._is_on_one_device else [y for x in results for y in internals.local_shards(x)]
+        return any(_may_be_special(x, self._inf) for x in map(np.asarray, parts))
 
 
 @cache
-def _any_special(inf: bool) -> Callable[[list[Any]], Any]:
-    def any_special(arrays: list[Any]) -> Any:
-        return jax.numpy.stack([x.any() for x in map(partial(_is_special, jax.numpy, inf), arrays)]).any()
+def _total() -> Callable[[list[Any]], Any]:
+    """A sum has every NaN and infinity of its terms, and is the quickest reduction on every backend."""
 
-    return jax.jit(any_special)
+    def hlo_watch_total(arrays: list[Any]) -> Any:
+        parts = [part for x in arrays for part in ([x.real, x.imag] if x.dtype.kind == "c" else [x])]
+        return sum(x.sum(dtype=np.float32) for x in parts)
 
-
-def _is_special(library: Any, inf: bool, x: Any) -> Any:
-    return ~library.isfinite(x) if inf else x != x
+    return jax.jit(hlo_watch_total)
 
 
 def _may_be_special(x: Array, inf: bool) -> bool:

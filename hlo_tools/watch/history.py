@@ -6,6 +6,8 @@ arguments of the steps since then are enough to compute them again.
 
 from __future__ import annotations
 
+import itertools
+import operator
 import time
 import weakref
 from collections.abc import Sequence
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
     _Source = Array | int | None  # a copy, a position among the results of the step before, or out of reach
 
-_RUN_TIME_PER_COPY_TIME = 30  # so that checkpoints cost about 3%
+_RUN_TIME_PER_COPY_TIME = 50  # so that checkpoints cost about 2%
 _MOST_STEPS = 1000
 
 
@@ -38,16 +40,19 @@ class History:
     def clear(self) -> None:
         self.steps: list[_Step] = []
         self._kept: dict[int, _Source] = {}  # for the present call, by the id of the argument
-        self._results: dict[int, tuple[int, weakref.ref[Any]]] = {}  # of the last step, by their id
+        self._results: list[weakref.ref[Any]] = []  # of the last step
+        self._positions: dict[int, _Source] = {}  # by id, of those among them that lived when the present call began
         self._spare_seconds = 0.0  # until the next checkpoint
         self._spare_bytes = 0
 
     def keep(self, donated: Sequence[Any]) -> None:
-        start, copied = time.perf_counter(), 0
-        for x in donated:
-            if (position := self._position(x)) is not None:
-                self._kept[id(x)] = position
-            elif id(x) not in self._kept and internals.is_array(x) and not x.is_deleted():
+        """This and `advance` run for hundreds of arrays in each step, so their usual work is left to builtins."""
+        if not self._kept:
+            self._positions = dict(zip(map(id, map(operator.call, self._results)), itertools.count()))
+        start, copied, ids = time.perf_counter(), 0, list(map(id, donated))
+        self._kept |= {x: self._positions[x] for x in self._positions.keys() & ids}
+        for x in () if self._kept.keys() >= set(ids) else donated:
+            if id(x) not in self._kept and internals.is_array(x) and not x.is_deleted():
                 self._kept[id(x)] = arrays.host_copy(x)
                 copied += x.nbytes
         if self.steps:
@@ -65,19 +70,20 @@ class History:
 
     def advance(self, program: Program, arguments: Sequence[Any], results: Sequence[Any], seconds: float) -> None:
         """Add the call that has ended as a step, or else make the next one a checkpoint."""
-        known = [self._kept[id(x)] if id(x) in self._kept else self._position(x) for x in arguments]
+        if not program.can_replay:
+            return self.clear()
+        known = list(map((self._positions | self._kept).get, map(id, arguments)))
         types = program.executable.argument_types
         missing = [i for i, source in enumerate(known) if source is None]
         self._spare_seconds -= seconds
-        self._spare_bytes -= sum(types[i].size * types[i].dtype.itemsize for i in missing if types[i] is not None)
-        is_worth_it = self._spare_seconds > 0 and self._spare_bytes >= 0 and len(self.steps) < _MOST_STEPS
-        if not (is_worth_it and program.can_replay and all(types[i] is not None for i in missing)):
+        self._spare_bytes -= sum(types[i].size * types[i].dtype.itemsize for i in missing)
+        if self._spare_seconds <= 0 or self._spare_bytes < 0 or len(self.steps) >= _MOST_STEPS:
             return self.clear()
         for i in missing:
             known[i] = arrays.host_copy(arguments[i], types[i].dtype)
         self.steps.append(_Step(program, known))
         self._kept = {}
-        self._results = {id(x): (i, weakref.ref(x)) for i, x in enumerate(results) if internals.is_array(x)}
+        self._results = list(map(weakref.ref, results))
 
     def arguments(self, program: Program, arguments: Sequence[Any]) -> list[Array]:
         """On the host and without tokens, as they were before the call that has just ended."""
@@ -93,7 +99,3 @@ class History:
         if any(x is None for x in values):
             raise UnsupportedError("parts of its arguments are in other processes")
         return values  # type: ignore[return-value]
-
-    def _position(self, x: Any) -> int | None:
-        found = self._results.get(id(x))
-        return found[0] if found and found[1]() is x else None

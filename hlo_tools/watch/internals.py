@@ -31,7 +31,6 @@ _registry: Any = tree_util.dispatch_registry  # it takes a key for its raw data
 _parse_arguments: Any = _native.jax_jit.parse_arguments
 _execute = _pxla.ExecuteReplicated.__call__
 _new_pjit = _native.pjit
-_wait_for_all = _native.batched_block_until_ready
 _trace_context = config.trace_context
 
 abstract_value: Callable[[Any], Any] = core.shaped_abstractify
@@ -173,6 +172,7 @@ class Executable:
         self.native = unloaded.xla_executable
         self.callbacks = list(unloaded.host_callbacks)
         self.is_local: bool = unloaded.device_list.is_fully_addressable
+        self.is_on_one_device = len(unloaded.device_list) == 1
         self.is_on_host: bool = unloaded.backend.platform == "cpu"
         self.has_refs = unloaded.mut is not None
         effects = (*unloaded.ordered_effects, *unloaded.unordered_effects)
@@ -252,8 +252,8 @@ def is_array(x: Any) -> bool:
 
 def wait_for(results: Sequence[Any], executable: Executable) -> None:
     """Until the call has ended, which one with no results shows only by its effects."""
-    if arrays := list(filter(is_array, results)):
-        _wait_for_all(arrays)
+    if (first := next(filter(is_array, results), None)) is not None:
+        first.block_until_ready()  # all become ready together
     elif executable.callbacks:
         jax.effects_barrier()  # type: ignore[no-untyped-call, unused-ignore]
 

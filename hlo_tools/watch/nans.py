@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from hlo_tools.debug.watch.findings import Call, Finding
 from hlo_tools.errors import HloError
 from hlo_tools.report.terminal import printable
-from hlo_tools.watch import arrays, internals
+from hlo_tools.watch import arrays
 
 if TYPE_CHECKING:
     from hlo_tools.watch.dispatch import FinishedCall
+    from hlo_tools.watch.program import Program
 
 _TRACE_SECONDS = 300
 _QUIET_SECONDS = 5  # before the user is told what the wait is for
@@ -35,9 +36,9 @@ class NanWatch:
     while that takes a small share of the time, or a larger share if they have more NaNs than any before.
     """
 
-    def __init__(self, name: str, executable: internals.Executable, inf: bool) -> None:
-        self._name, self._executable, self._inf = name, executable, inf
-        self._search = arrays.Search(executable, inf)
+    def __init__(self, program: Program, inf: bool) -> None:
+        self._name, self._executable, self._inf = program.function.name, program.executable, inf
+        self._search = arrays.Search(program, inf)
         self._most: dict[frozenset[int], dict[int, int]] = {}  # the counts of traced calls, by what was given
         self._run_seconds = self._trace_seconds = 0.0
         self.has_traced = False  # whether the last trace came to an end

@@ -70,10 +70,15 @@ class Program:
     @property
     def can_replay(self) -> bool:
         """Whether running the latest call again, with its callbacks muted, gives its results and has no effect."""
+        return self._is_plain and not any(x.returned or x.varies for x in self.callbacks)
+
+    @cached_property
+    def _is_plain(self) -> bool:
         executable = self.executable
         if executable.has_refs or executable.has_other_effects or len(self.callbacks) < len(executable.callbacks):
             return False
-        return executable.is_local and not any(x.returned or x.varies for x in self.callbacks)
+        has_tokens = any(x is None for x in (*executable.argument_types, *executable.result_types))
+        return executable.is_local and not has_tokens
 
     def replay(self, arguments: Sequence[Any]) -> list[Any]:
         for callback in self.callbacks:

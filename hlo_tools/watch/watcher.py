@@ -98,11 +98,11 @@ class Watcher:
         return traces or checks
 
     def _look_for_nans(self, finished: FinishedCall, number: int, call: Callable[[], Call]) -> bool:
-        from hlo_tools.watch.nans import NanWatch
-
         program = finished.program
         if not (watch := self._nans.get(program)):
-            watch = self._nans[program] = NanWatch(program.function.name, program.executable, self.settings.inf)
+            from hlo_tools.watch.nans import NanWatch
+
+            watch = self._nans[program] = NanWatch(program, self.settings.inf)
         if not (sighting := watch.sighting(finished)):
             return False
         finding = None

@@ -16,8 +16,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hlo_tools.debug.watch.recompilations import reasons
 from hlo_tools.report.watch import functions_text
 from hlo_tools.watch import ledger, watcher
+from hlo_tools.watch.witnesses import witnesses
 
 
 class Found(Exception):
@@ -199,6 +201,14 @@ def in_a_thread():
 
 
 @program
+def large():
+    def wide(x):
+        return falling(x)[0], jnp.log(x - 1)  # here
+
+    count_down(jax.jit(wide, donate_argnums=0), jax.device_put(np.full(1 << 19, 4.5, "f4")))
+
+
+@program
 def made_beside_a_given_one():
     @jax.jit
     def rooted(x):
@@ -294,6 +304,11 @@ def recompiled():
         jax.jit(remade)(ONES)
 
 
+def adam(p, m, v, g):
+    m, v = jax.jit(lambda: (m + g, v + g * g))()
+    return p - m / jnp.sqrt(v), m.astype(jnp.bfloat16), v, jnp.where(g > 0, g, 0), (g + 1).astype(int) + 1.0
+
+
 found = {}
 for name, function in PROGRAMS.items():
     if sys.argv[2:] and name not in sys.argv[2:]:
@@ -305,7 +320,6 @@ for name, function in PROGRAMS.items():
     except Exception:
         found[name] = {"error": traceback.format_exc()}
 summary = ledger.read_summary(folder)
-from hlo_tools.debug.watch.recompilations import reasons  # noqa: E402
-
 why = {x.name: reasons(x, variants) for x, variants in summary.variants.items()}
-print(json.dumps({"found": found, "reasons": why, "remarks": summary.remarks, "table": functions_text(summary)}))
+seen = {"found": found, "reasons": why, "remarks": summary.remarks, "table": functions_text(summary)}
+print(json.dumps(seen | {"witnesses": witnesses(jax.jit(adam).lower(*[ONES] * 4).compiler_ir())}))
