@@ -154,6 +154,21 @@ def test_an_inlined_instruction_with_no_line_has_its_callers_and_tables_drop_the
     assert " a.py:7" in shell("hlo-dump --passes=call-inliner", text).stdout
 
 
+def test_modules_of_one_name_are_told_apart(shell):
+    Path("dump").mkdir()
+    for id, (size, factor) in enumerate([(2, 0.1), (3, 0.1), (4, 0.1), (2, 0.5), (2, 0.5)]):
+        Path(f"dump/module_{id:04}.jit_step.before_optimizations.txt").write_text(f"""HloModule jit_step
+        ENTRY e {{
+          x = f32[{size}] parameter(0), metadata={{op_name="x"}}
+          c = f32[] constant({factor})
+          ROOT y = (f32[{size}], f32[]) tuple(x, c)
+        }}""")
+    marks = [x["differs_by"] for x in data(shell, "dump")["modules"]]
+    assert marks == ["f32[2], constant 0.1", "f32[3]", "f32[4]", *["f32[2], constant 0.5"] * 2]
+    reasons = "3 shapes of argument 0 (x); 2 values of a constant, as from a static argument; 1 with the shapes"
+    assert f"jit_step x5: {reasons}" in shell("hlo-dump dump").stdout
+
+
 def test_a_folder_is_listed_and_looked_into(shell):
     for text in (TWICE, LOOP):
         shell("hlo-opt --platform=cpu --xla_dump_to=dump --xla_dump_hlo_pass_re=.*", text)
