@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 from hlo_tools.debug.watch.findings import Finding
 from hlo_tools.debug.watch.recompilations import is_made_anew, reasons
 from hlo_tools.debug.watch.summary import Function, Summary, Totals
+from hlo_tools.report.tables import render, source_text, table
 
 if TYPE_CHECKING:
     from hlo_tools.debug.nans.findings import NanFinding
     from hlo_tools.ir.module import Module
 
 _ROWS = 12
-_REASONS = 3
+_REASONS = 4
 _NAMES = 4
 _LARGE_SHARE = 0.25  # of all the time
 _LONG_SECONDS = 1
@@ -59,8 +60,6 @@ def nan_text(
 
 def functions_text(summary: Summary) -> str:
     """JAX's own functions, which a program calls by the hundred, share a row unless one stands out."""
-    from hlo_tools.report.tables import render, source_text, table
-
     ranked = sorted(summary.functions, key=lambda x: -summary.functions[x].seconds)
     shown = [x for x in ranked if not x.is_builtin or _stands_out(summary, x)][:_ROWS]
     rows = [_row(x.name, summary.functions[x], source_text(x.source)) for x in shown]
@@ -97,7 +96,9 @@ def _stands_out(summary: Summary, function: Function) -> bool:
 def _reason_lines(summary: Summary, function: Function) -> Iterator[str]:
     variants = summary.variants.get(function, [])
     if found := reasons(function, variants):
-        yield f"{function.name} was compiled {len(variants)} times:"
+        is_ambiguous = function.source and sum(x.name == function.name for x in summary.functions) > 1
+        where = f" ({source_text(function.source)})" if is_ambiguous else ""
+        yield f"{function.name}{where} was compiled {len(variants)} times:"
         yield from (f"  {x}" for x in found[:_REASONS])
         if len(found) > _REASONS:
             yield f"  and {_counted(len(found) - _REASONS, 'more difference')}"

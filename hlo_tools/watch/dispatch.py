@@ -81,7 +81,8 @@ def suspended() -> Iterator[None]:
     """What this thread runs meanwhile is ours, and not the program's."""
     before, _this_thread.is_suspended = _this_thread.is_suspended, True
     try:
-        yield
+        with internals.allowing_transfers():
+            yield
     finally:
         _this_thread.is_suspended = before
 
@@ -122,7 +123,8 @@ class _Site:
             if observer.needs_arguments and (donated := self._donated(args, kwargs)):
                 with contextlib.suppress(IndexError):
                     frame.history = self._idle.pop()
-                frame.history.keep(donated)
+                with suspended():
+                    frame.history.keep(donated)
         _this_thread.frame, start = frame, time.perf_counter()
         try:
             returned = self.inner(*args, **kwargs)
@@ -173,7 +175,11 @@ def _compiled(program: Program, hlo: Any, seconds: float) -> None:
         program.function = frame.site.parts.pmapped() or program.function
     is_new = _programs.setdefault(id(program.executable.native), program) is program  # or JAX had it in a cache
     if is_new and (observer := _observer()):
-        observer.compiled(program, seconds, _variant(program))
+        try:
+            variant = _variant(program)
+        except Exception:  # the user's own pytrees take part
+            variant = variants.of_executable(program.executable, False)
+        observer.compiled(program, seconds, variant)
 
 
 def _variant(program: Program) -> Variant:
@@ -194,8 +200,9 @@ def _execute(program: Program, leaves: Sequence[Any], run: Callable[[], list[Any
     observer.before_call()
     executable, history = program.executable, frame.history if frame else History()
     arguments = executable.arguments(leaves) if observer.needs_arguments else []
-    if arguments:
-        history.keep([arguments[i] for i in program.donated])
+    if arguments and program.donated:
+        with suspended():
+            history.keep([arguments[i] for i in program.donated])
     start = time.perf_counter()
     returned = run()
     _finish(observer, program, lambda: arguments, executable.results(leaves, returned), start, history)

@@ -11,7 +11,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any
 
@@ -34,6 +34,7 @@ _new_pjit = _native.pjit
 _trace_context = config.trace_context
 
 abstract_value: Callable[[Any], Any] = core.shaped_abstractify
+allowing_transfers: Callable[[], Any] = partial(config.transfer_guard, "allow")
 register_pytree_node: Callable[..., None] = tree_util.register_pytree_node
 
 

@@ -80,10 +80,11 @@ class Watcher:
         number = self.ledger.add(program.function, calls=1, run_seconds=finished.seconds).calls
         if not self.needs_arguments:
             return
-        if self._was_examined(finished, number) or not finished.history.is_in_use:
-            finished.history.clear()
-        else:
-            finished.history.advance(program, finished.arguments(), finished.results, finished.seconds)
+        with self._remarking(program.function, "was not looked at"):
+            if not self._was_examined(finished, number) and finished.history.is_in_use:
+                finished.history.advance(program, finished.arguments(), finished.results, finished.seconds)
+                return
+        finished.history.clear()
 
     def _was_examined(self, finished: FinishedCall, number: int) -> bool:
         program, settings = finished.program, self.settings
@@ -125,20 +126,26 @@ class Watcher:
 
     @contextlib.contextmanager
     def _examining(self, function: Function, otherwise: str) -> Iterator[None]:
-        """One call at a time. Processes that start meanwhile are ours, and no error of ours reaches the program."""
+        """One call at a time. Processes that start meanwhile are ours, and are not watched."""
         import numpy as np
 
-        with self._lock, np.errstate(all="ignore"):
+        with self._lock, self._remarking(function, otherwise), np.errstate(all="ignore"):
             folder = os.environ.pop(VARIABLE, None)
             try:
                 yield
-            except HloError as error:
-                self._remark(f"{function.name} {otherwise}: {error.message}")
-            except Exception:
-                self._remark(f"{function.name} {otherwise}, for a bug in hlo_tools:\n{traceback.format_exc()}")
             finally:
                 if folder is not None:
                     os.environ[VARIABLE] = folder
+
+    @contextlib.contextmanager
+    def _remarking(self, function: Function, what: str) -> Iterator[None]:
+        """No error of ours reaches the program."""
+        try:
+            yield
+        except HloError as error:
+            self._remark(f"{function.name} {what}: {error.message}")
+        except Exception:
+            self._remark(f"{function.name} {what}, for a bug in hlo_tools:\n{traceback.format_exc()}")
 
     def _remark(self, text: str) -> None:
         if text not in self._remarks:

@@ -22,7 +22,7 @@ from hlo_tools.watch import ledger, watcher
 from hlo_tools.watch.witnesses import witnesses
 
 
-class Found(Exception):
+class Found(BaseException):
     pass
 
 

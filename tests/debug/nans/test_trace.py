@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -92,7 +93,7 @@ def test_each_maker_is_listed_with_an_argument_first():
     assert names(trace("ROOT y = S log(x)", [-1, np.nan])) == ["x", "y"]
 
 
-@pytest.mark.parametrize(("type", "dtype"), [("bf16", "bfloat16"), ("f16", "float16"), ("c64", "complex64")])
+@pytest.mark.parametrize(("type", "dtype"), [("bf16", ml_dtypes.bfloat16), ("f16", "float16"), ("c64", "complex64")])
 def test_other_types(type, dtype):
     assert names(trace("d = S divide(x, x)\nROOT y = S negate(d)", [0, 1], type, dtype)) == ["d"]
 
