@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from hlo_tools.analysis.devices import is_partitioned
 from hlo_tools.cli import streams
-from hlo_tools.debug.arguments.fake import fill_elided_constants
 from hlo_tools.debug.diff.changes import differences
+from hlo_tools.debug.diff.constants import copy_known_constants, share_constants
 from hlo_tools.debug.diff.folders import AFTER, BEFORE, Member, load_pair, pair_modules
-from hlo_tools.debug.diff.runs import require_same_signature, run_difference
+from hlo_tools.debug.diff.runs import run_difference, signature_difference, with_global_signatures
 from hlo_tools.debug.differential.compare import Bounds
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import first_arguments
@@ -37,21 +38,31 @@ class Comparisons:
     timeout: float | None
 
     def of_modules(self, first: Loaded, second: Loaded) -> dict[str, Any]:
-        a, b = first.module, second.module
         if not self.run:
-            return diff_data(a, b, ignore_shape=self.ignore_shape)
-        require_same_signature(a, b)
-        giver = second if first.arguments is None and second.arguments is not None else first
-        arguments = first_arguments(giver, self.inputs, self.options, streams.warn)
-        if not self.inputs and giver.arguments is None:
-            for warning in fill_elided_constants(b):
-                streams.warn(warning)
-        _require_constants(a, b)
-        cases = Case.of(a, arguments, self.options), Case.of(b, arguments, self.options)
-        found = run_difference(*cases, self.bounds, self.timeout or math.inf)
+            return diff_data(first.module, second.module, ignore_shape=self.ignore_shape)
+        a, b = with_global_signatures(first.module, second.module, self.options)
+        if reason := signature_difference(a, b):
+            raise HloError(reason)
+        if elided := [*elided_constants(a), *elided_constants(b)]:
+            share_constants(a, b)
+            streams.warn(
+                f"{b.name}: elided constants, such as %{elided[0].name}, are taken to be equal in both, by order of use"
+            )
+        found = run_difference(*self._cases(a, b, first, second), self.bounds, self.timeout or math.inf, self.options)
         for remark in found.remarks:
             streams.warn(f"{b.name}: {remark}")
         return run_data(a, b, found, self.accept_rounding)
+
+    def _cases(self, a: Module, b: Module, first: Loaded, second: Loaded) -> tuple[Case, Case]:
+        """The arguments are those of a module that is not partitioned, if one is not, and else of a snapshot."""
+        giver = min(first, second, key=lambda x: (is_partitioned(x.module, self.options), x.arguments is None))
+        arguments = first_arguments(giver, self.inputs, self.options, streams.warn)
+        given = Case.of(giver.module, arguments, self.options)
+
+        def case(module: Module) -> Case:
+            return replace(given, module=module) if module.partitioning else Case.of(module, arguments, self.options)
+
+        return case(a), case(b)
 
     def of_folders(self, first: str, second: str, wanted: str) -> dict[str, Any]:
         """`wanted` is part of a module's number or name, in either folder."""
@@ -83,22 +94,18 @@ class Comparisons:
         return row
 
     def _of_stage(self, first: Member, second: Member, a: Module, b: Module) -> dict[str, Any]:
-        arguments = None
-        if self.run:
-            if not differences(a, b):
-                return {"same": True}
-            try:
-                require_same_signature(a, b)
-            except HloError as error:
-                return {"same": False, "reason": error.message}
-            _require_constants(a, b)
-            if snapshot := first.snapshot or second.snapshot:
-                arguments = snapshot.arguments
-        data = self.of_modules(Loaded(a, arguments), Loaded(b))
+        """One folder may elide the constants that the other has. Values that rest on a guess show no difference."""
+        elided = [*elided_constants(a), *elided_constants(b)]
+        copy_known_constants(a, b)
+        if not self.run:
+            data = self.of_modules(Loaded(a), Loaded(b))
+        elif not differences(a, b):
+            return {"same": True}
+        elif reason := signature_difference(a, b):
+            return {"same": False, "reason": reason}
+        else:
+            snapshot = first.snapshot or second.snapshot
+            data = self.of_modules(Loaded(a, snapshot.arguments if snapshot else None), Loaded(b))
+            if elided and not data["same"]:
+                raise HloError(f"the results differ, but the value of %{elided[0].name} is elided")
         return {"same": data["same"], "comparison": data}
-
-
-def _require_constants(*modules: Module) -> None:
-    for constant in (x for module in modules for x in elided_constants(module)):
-        hint = "hlo-dump --capture keeps constants, and so does --xla_dump_hlo_as_proto"
-        raise HloError(f"the value of %{constant.name} is elided", place=constant.place, hint=hint)

@@ -13,6 +13,7 @@ from hlo_tools.cli import streams
 from hlo_tools.cli.command import Status, command
 from hlo_tools.cli.flags import (
     AMOUNT,
+    accept_rounding,
     array_files,
     debug_options,
     input_format,
@@ -56,7 +57,7 @@ def _module_flag(which: str) -> Callable[[Callable[..., Status]], Callable[..., 
 @array_files("--inputs", "For --run, real arguments: one .npz, or one .npy for each array.")
 @click.option("--abs_error_bound", type=AMOUNT, metavar="X", help="For --run. Default: as for run-hlo-module.")
 @click.option("--rel_error_bound", type=AMOUNT, metavar="X", help="Likewise.")
-@switch("--accept_rounding", help="For --run: a difference past the bounds passes if rounding explains it.")
+@accept_rounding()
 @time_limit("each run", 300)
 @click.option("--module", metavar="TEXT", help="In folders, only the modules with this in their number or name.")
 @top_rows(f"{_ROWS}")
@@ -118,14 +119,15 @@ def _check_usage(paths: list[str], output: str, flags: dict[str, Any]) -> bool:
     outputs = [output, flags["text_output"], flags["html_output"]]
     if flags["as_json"] and output == streams.STANDARD and outputs.count(output) > 1:
         raise click.UsageError("only one of --json and an output file named - can have stdout")
-    are_folders, is_folder = (path != streams.STANDARD and os.path.isdir(path) for path in paths)
-    if are_folders != is_folder:
-        raise click.UsageError(f"{paths[is_folder]} is a folder, but {paths[are_folders]} is not")
+    folders = [path for path in paths if path != streams.STANDARD and os.path.isdir(path)]
+    are_folders = bool(folders)
+    if are_folders and (other := next((path for path in paths if path not in folders), None)):
+        raise click.UsageError(f"{folders[0]} is a folder, but {other} is not")
     refusals = dict.fromkeys(["ignore_shape", "html_output"], "does not go with --run") if flags["run"] else {}
     refusals |= {} if flags["run"] else dict.fromkeys(_FOR_RUNS, "needs --run")
     refusals |= {"html_output": "is not for folders"} if are_folders else {"module": "is for dump folders"}
     for name, reason in refusals.items():
-        if flags[name]:
+        if flags[name] or isinstance(flags[name], float):  # a bound may be 0
             raise click.UsageError(f"--{name} {reason}")
     streams.refuse_overwriting(outputs, [*paths, *flags["inputs"]])
     return are_folders

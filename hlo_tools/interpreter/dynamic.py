@@ -87,7 +87,8 @@ def on_common_sizes(instr: Instruction, step: PreparedRule) -> PreparedRule:
         for tie in ties:
             least = min(values[number].shape[d] for number, d in tie)
             for number, d in tie:
-                values[number] = values[number][(*[slice(None)] * d, slice(least))]
+                if values[number].shape[d] > least:  # or it stays the same object, by which a log of values knows it
+                    values[number] = values[number][(*[slice(None)] * d, slice(least))]
         return step(run, *values)
 
     return cut_then_step if ties else step

@@ -27,7 +27,7 @@ def folder_tables(
         "module(s) only in the second": len(data["only_in_second"]),
     }
     yield plain(", ".join(f"{n:,} {what}" for i, (what, n) in enumerate(counts.items()) if n or not i) + ".", "bold")
-    rows = [(x["first"], x["second"], x["reason"] or f"differ {_stage_text(x)}") for x in differing + failed]
+    rows = [(x["first"], x["second"], _verdict_text(x)) for x in differing + failed]
     rows += [(title, "", "only in the first") for title in data["only_in_first"]]
     rows += [("", title, "only in the second") for title in data["only_in_second"]]
     if rows:
@@ -40,6 +40,12 @@ def folder_tables(
         yield from pair_tables(pair["comparison"])
     if top and len(detailed) > _DETAILED_PAIRS:
         yield note(f"{len(detailed) - _DETAILED_PAIRS:,} more pair(s) differ. --module picks one; --top=0 shows all.")
+
+
+def _verdict_text(pair: _Data) -> str:
+    if not pair["reason"]:
+        return f"differ {_stage_text(pair)}"
+    return f"{_stage_text(pair)}: {pair['reason']}" if pair["stage"] else pair["reason"]
 
 
 def _stage_text(pair: _Data) -> str:

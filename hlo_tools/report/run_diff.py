@@ -29,6 +29,7 @@ def run_data(first: Module, second: Module, found: RunDifference, accept_roundin
         difference = _departure_data(found.departures[1], theirs, ours) | {"counterpart": counterpart}
     return {
         "same": not found.mismatches or (accept_rounding and found.is_rounding),
+        "is_exact": found.is_exact,
         "rounding_explains": found.is_rounding,
         "outputs": found.outputs,
         "mismatches": list(map(_mismatch_data, found.mismatches)),
@@ -73,7 +74,8 @@ def _event_data(event: Event, origins: Origins) -> dict[str, Any]:
 def run_tables(data: dict[str, Any]) -> Iterator[RenderableType]:
     mismatches = data["mismatches"]
     if data["same"]:
-        yield plain(f"The results are {'equal but for rounding' if data['rounding_explains'] else 'close'}.", "bold")
+        verdict = "equal" if data["is_exact"] else "equal but for rounding" if data["rounding_explains"] else "close"
+        yield plain(f"The results are {verdict}.", "bold")
         return
     why = "Rounding explains it." * data["rounding_explains"]
     yield heading(f"The results differ, in {len(mismatches):,} of {data['outputs']:,} array(s).", why)
@@ -107,7 +109,7 @@ def _departure_text(x: dict[str, Any], own: str, other: str) -> tuple[str, str]:
         twin = operand["same_as"]
         relation = f"as the {other}'s {_place_text(twin)}" if twin else f"which the {other} lacks"
         lines.append(f"operand %{operand['instruction']}: {_values_text(operand)}, {relation}")
-    return title, "\n".join(f"  {line}" for line in lines)
+    return title, "\n".join("  " + line.replace("\n", "\\n") for line in lines)
 
 
 def _caller_text(x: dict[str, Any]) -> str:

@@ -128,11 +128,67 @@ def test_what_another_device_sends_is_blamed_there(shell):
     assert data["first_difference"]["instruction"] == "is_odd"
 
 
+def entry(path, *lines, header="", name="main"):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("\n".join([f"HloModule m{header}", f"ENTRY {name} {{", *lines, "}"]))
+
+
+def test_dynamic_sizes(shell):
+    for name, size, opcode in (("a", 3, "add"), ("b", 3, "subtract"), ("c", 5, "add")):
+        start = f"x = f32[8] parameter(0)  n = s32[] constant({size})"
+        cut = "d = f32[<=8] set-dimension-size(x, n), dimensions={0}"
+        entry(f"{name}.hlo", start, cut, "y = sine(d)", f"r = {opcode}(d, y)")
+    found = json.loads(shell("hlo-diff --run a.hlo b.hlo --json", status=1).stdout)["first_difference"]
+    assert [x["instruction"] for x in (found, *found["operands"])] == ["r", "d", "y"]
+    assert "%d = f32[<=8] set-dimension-size" in shell("hlo-diff --run a.hlo c.hlo", status=1).stdout
+
+
+def test_the_nearest_twin_is_named_and_metadata_starts_no_line(shell):
+    for name, opcode in (("a", "add"), ("b", "subtract")):
+        last = f'r = {opcode}(x, t), metadata={{op_name="one\\ntwo"}}'
+        entry(f"{name}.hlo", "x = bf16[300] parameter(0)", "t = tanh(x)", last)
+    text = shell("hlo-diff --run a.hlo b.hlo", status=1).stdout
+    assert "(one\\ntwo)" in text and "as the first's %x" in text and "as the first's %t" in text
+
+
+def test_a_partitioned_module_is_compared_with_its_input(shell):
+    header, split = ", num_partitions=2", "sharding={devices=[2]0,1}"
+    entry("whole.hlo", f"x = f32[8] parameter(0), {split}", f"y = sine(x), {split}", header=header)
+    for opcode in ("sine", "cosine"):
+        entry(f"{opcode}.hlo", f"x = f32[4] parameter(0), {split}", f"y = {opcode}(x)", header=header, name="main_spmd")
+    assert "The results are equal." in shell("hlo-diff --run whole.hlo sine.hlo").stdout
+    data = json.loads(shell("hlo-diff --run cosine.hlo whole.hlo --json", status=1).stdout)
+    assert (data["mismatches"][0]["shapes"], data["mismatches"][0]["count"]) == (["f32[8]"] * 2, 8)
+
+
+def test_an_elided_constant_alone_makes_no_difference(shell):
+    def write(path, values, opcode="add"):
+        entry(path, "x = f32[12] parameter(0)", f"c = f32[12] constant({values})", f"r = {opcode}(x, c)")
+
+    known, dumped = "{" + ",".join(map(str, range(12))) + "}", "module_0000.f.cpu_after_optimizations.txt"
+    write(f"elided/{dumped}", "{...}")
+    write(f"known/{dumped}", known)
+    write(f"other/{dumped}", "{...}", "subtract")
+    entry("none.hlo", "x = f32[12] parameter(0)", "r = add(x, x)")
+    assert "are taken to be equal" in shell(f"hlo-diff --run elided/{dumped} known/{dumped}").stderr
+    assert "%r = f32[12] subtract" in shell(f"hlo-diff --run elided/{dumped} other/{dumped}", status=1).stdout
+    assert "%c is elided" in shell(f"hlo-diff --run none.hlo elided/{dumped}", status=2).stderr
+    shell("hlo-diff elided known")
+    assert "after optimisation: the results differ, but" in shell("hlo-diff --run known other", status=2).stdout
+
+
+def test_bounds_that_anything_meets_earn_a_warning(shell):
+    module("a.hlo")
+    module("b.hlo", bent="sine(scaled)")
+    assert "zeros would match too" in shell("hlo-diff --run a.hlo b.hlo --abs_error_bound=1e9").stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ("--run a.hlo b.hlo", "result 0 is f32[] in the first, and f32[200] in the second"),
         ("a.hlo a.hlo --inputs=x.npy", "--inputs needs --run"),
+        ("a.hlo a.hlo --abs_error_bound=0", "--abs_error_bound needs --run"),
         ("--run a.hlo a.hlo --html_output=x", "does not go with --run"),
         ("a.hlo .", ". is a folder, but a.hlo is not"),
         (". .", "holds no dumped module"),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 
 from hlo_tools.debug.diff.sketches import SketchIndex
@@ -22,6 +23,7 @@ from hlo_tools.ir.sources import metadata_of
 _SILENT = (ops.Constant, ops.Iota, ops.Broadcast, ops.Reshape, ops.Copy, ops.Bitcast)
 _TOLERANCE = 1e-4  # relative; it is above the rounding of long sums in f32
 _FEW_VALUES = 8  # elements
+_CANDIDATES = 8  # for a twin; a loop may compute one value many times
 
 
 class Operand(NamedTuple):
@@ -83,7 +85,7 @@ class _Search:
         if _may_match_by_chance(event):
             role = _role(event)
             found = (x for x in found if _role(x) == role)
-        return next(found, None)
+        return min(islice(found, _CANDIDATES), key=lambda x: event.sketch.distance(x.sketch), default=None)
 
 
 def _may_match_by_chance(event: Event) -> bool:
