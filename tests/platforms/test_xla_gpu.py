@@ -205,6 +205,11 @@ class TestWithTheExtra:
         assert "all-reduce" in run(f"hlo-opt {H100} {sharded}").stdout
         assert "is_scheduled=true" in run(f"hlo-opt {H100} -", IDENTITIES).stdout
 
+    def test_a_dot_keeps_its_algorithm(self):
+        dot = "dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}, algorithm=dot_tf32_tf32_f32"
+        text = module(f"x = f32[64,64] parameter(0)  ROOT y = f32[64,64] {dot}")
+        assert "dot_tf32_tf32_f32" in run(f"hlo-opt {H100} -", text).stdout.lower()
+
     def test_calls_that_jax_lowered_for_cuda_stay(self):
         assert "__cudnn$fmha" in run(f"hlo-opt {H100} {TESTDATA / 'gpu' / 'attention_bias.mlir'}").stdout
 

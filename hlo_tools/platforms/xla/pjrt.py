@@ -80,7 +80,7 @@ class PjrtExecutable:
             options.env_option_overrides = [(name, values[0]) for name, values in readings.items()]
             try:
                 if self._only_compiles:
-                    return client.compile(_parsed(code), devices, options)
+                    return client.compile(_with_general_dots(_parsed(code)), devices, options)
                 if self._callbacks:  # jaxlib takes them only beside a parsed module
                     return client.compile_and_load(_parsed(code), devices, options, self._callbacks)
                 return client.compile_and_load(code, devices, options)
@@ -227,6 +227,30 @@ def _parsed(code: bytes) -> Any:
 
     with make_ir_context():
         return ir.Module.parse(code)
+
+
+def _with_general_dots(module: Any) -> Any:
+    """jaxlib imports a plain matrix product as `stablehlo.dot`, which a plugin refuses if it has an algorithm."""
+    from jax.extend.mlir import ir
+
+    dots = []
+
+    def collect(op: Any) -> Any:
+        if op.name == "stablehlo.dot" and "algorithm" in op.attributes:
+            dots.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(collect)
+    for dot in dots:
+        with module.context, dot.location, ir.InsertionPoint(dot):
+            last = ir.ShapedType(dot.operands[0].type).rank - 1
+            numbers = f"#stablehlo.dot<lhs_contracting_dimensions = [{last}], rhs_contracting_dimensions = [0]>"
+            attributes = {name: dot.attributes[name] for name in dot.attributes}
+            attributes["dot_dimension_numbers"] = ir.Attribute.parse(numbers)
+            general = ir.Operation.create("stablehlo.dot_general", [dot.result.type], list(dot.operands), attributes)
+        dot.result.replace_all_uses_with(general.result)
+        dot.erase()
+    return module
 
 
 def _readings(text: str) -> list[bool | int | float | str]:
