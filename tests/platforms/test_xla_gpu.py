@@ -16,7 +16,7 @@ from hlo_tools.options import Options
 from hlo_tools.platforms.xla import gpu_toolkit
 from hlo_tools.platforms.xla.gpu_targets import target_of
 from hlo_tools.platforms.xla.platform import XlaPlatform
-from hlo_tools.platforms.xla.preparation import spell_identities
+from hlo_tools.platforms.xla.preparation import make_portable
 from tests.commands import invoke
 from tests.support import TESTDATA, needs_xla
 
@@ -122,7 +122,7 @@ IDENTITIES = module("""x = f32[4] parameter(0)  t = token[] after-all()  a = f32
 
 def test_identities_are_spelled_with_portable_ops():
     edited = hlo_tools.parse(IDENTITIES)
-    spell_identities(edited)
+    make_portable(edited)
     hlo_tools.verify(edited)
     assert not {"copy", "add-dependency"} & {instr.op.opcode for instr in edited.instructions()}
     x = np.arange(4, dtype=np.float32)
@@ -200,10 +200,12 @@ class TestWithTheExtra:
             assert (data["peak_bytes"], data["device"]["fits"]) == (gib << 30, fits)
         assert "does not fit" in run("hlo-dump --platform=xla:gpu --arch=8.9 --view=memory -", large).stdout
 
-    def test_several_devices_and_identities_compile(self):
+    def test_several_devices_and_ops_that_are_not_portable_compile(self):
         sharded = TESTDATA / "sharded" / "tensor_parallel_step_shardy.hlo"
         assert "all-reduce" in run(f"hlo-opt {H100} {sharded}").stdout
         assert "is_scheduled=true" in run(f"hlo-opt {H100} -", IDENTITIES).stdout
+        exchange = "x = s32[3] parameter(0)  y = s32[3] parameter(1)  ROOT z = (s32[3], s32[3]) all-to-all(x, y)"
+        assert "no fault found" in run(f"hlo-bisect {H100} -", module(exchange, ", replica_count=2")).stdout
 
     def test_a_dot_keeps_its_algorithm(self):
         dot = "dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}, algorithm=dot_tf32_tf32_f32"

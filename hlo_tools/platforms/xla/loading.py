@@ -11,7 +11,7 @@ from hlo_tools.options import Options
 from hlo_tools.platforms.xla.callbacks import Callbacks
 from hlo_tools.platforms.xla.devices import as_replicas, leave_to_shardy, splits_signature
 from hlo_tools.platforms.xla.gpu_targets import Backend
-from hlo_tools.platforms.xla.preparation import prepare, spell_identities
+from hlo_tools.platforms.xla.preparation import make_portable, prepare
 from hlo_tools.platforms.xla.unreduced import sum_unreduced
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.runtime.host.callbacks import is_callback
@@ -76,7 +76,7 @@ def translate(backend: Backend, module: Module, options: Options) -> Translation
     if grid.partitions > 1 and not shardy:
         remarks += sum_unreduced(module)
     if backend != "cpu":
-        spell_identities(module)
+        make_portable(module)
     return Translation(grid, shardy, remarks)
 
 

@@ -16,6 +16,7 @@ from hlo_tools.ir.types import S32
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import run_pipeline
 from hlo_tools.passes.inlining import drop_unused_computations, inline
+from hlo_tools.passes.stablehlo.rewrites import exchange_stacked, exchanges_tuple, list_all_to_all_groups
 
 _DESPECIALIZED = (
     "XLA takes no fusions or bitcasts from Python, so the module went through despecializer (with defuser) "
@@ -44,12 +45,16 @@ def prepare(module: Module) -> list[str]:
     return remarks
 
 
-def spell_identities(module: Module) -> None:
-    """A PJRT plugin takes only portable StableHLO, which has no `copy` or `add-dependency`. Other ops stand in."""
+def make_portable(module: Module) -> None:
+    """A PJRT plugin takes only portable StableHLO: no `copy`, `add-dependency` or `all-to-all` of a tuple."""
     for computation in module.computations():
-        for instr in computation:
+        for instr in list(computation):
             if isinstance(instr.op, ops.Copy | ops.AddDependency):
                 computation.update(instr, op=_identity_for(instr), operands=instr.operands[:1])
+            elif exchanges_tuple(instr):
+                computation.replace(instr, exchange_stacked(instr, Builder(computation, instr)))
+    list_all_to_all_groups(module)
+    module.name_uniquely()
 
 
 def _identity_for(instr: Instruction) -> Op:
