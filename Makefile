@@ -98,7 +98,7 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 
 $(XLA_GPU_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(XLA_GPU_VENV)
-	$(XLA_GPU_VENV)/bin/python $(INSTALL) --editable '.[test,xla-gpu]' $(OLDEST_JAX) jax-cuda13-plugin==0.10.2
+	$(XLA_GPU_VENV)/bin/python $(INSTALL) --editable '.[test,xla-gpu]' $(OLDEST_JAX) jax-cuda13-pjrt==0.10.2
 	touch $@
 
 $(NEWEST_VENV)/bin/python:

@@ -152,8 +152,8 @@ def test_bisection_names_the_pass_and_its_reproducer_fails(compile_only):
     fault = TESTDATA / "faults" / "mask_times_nonfinite"
     line = f"hlo-bisect {compile_only} {fault}.hlo --inputs={fault}.npz --dump_path=bug --reduce_seconds=0 --json"
     found = json.loads(run(line, status=1).stdout)
-    assert (found["pass"], found["instruction"]) == ("algsimp", "out")
-    assert "algsimp" in run(f"{found['command']} --dump_path=again", status=1).stdout
+    assert found["pass"] in ("algsimp", "gpu-algebraic-simplifier") and found["instruction"] == "out"
+    assert found["pass"] in run(f"{found['command']} --dump_path=again", status=1).stdout
 
 
 @needs_xla
@@ -180,6 +180,8 @@ class TestWithTheExtra:
         assert re.search(rf"^\.target sm_{arch.replace('.', '')}a?$", ptx, re.MULTILINE)
 
     def test_nested_slices_are_blamed_on_algsimp_even_with_fake_arguments(self):
+        if gpu_toolkit._plugin_version() != "0.10.2":
+            pytest.skip("the fault is known in 0.10.2, and mended by 0.12.1")
         found = json.loads(run(f"hlo-bisect {H100} {NESTED} --dump_path=bug --json", status=1).stdout)
         assert found["pass"] == "algsimp" and found["reduced_instructions"] <= 5
 
@@ -212,8 +214,9 @@ class TestWithTheExtra:
         text = module(f"x = f32[64,64] parameter(0)  ROOT y = f32[64,64] {dot}")
         assert "dot_tf32_tf32_f32" in run(f"hlo-opt {H100} -", text).stdout.lower()
 
-    def test_calls_that_jax_lowered_for_cuda_stay(self):
-        assert "__cudnn$fmha" in run(f"hlo-opt {H100} {TESTDATA / 'gpu' / 'attention_bias.mlir'}").stdout
+    def test_calls_that_jax_lowered_for_cuda_stay_or_are_remarked_on(self):
+        result = run(f"hlo-opt {H100} {TESTDATA / 'gpu' / 'attention_bias.mlir'}")
+        assert ("__cudnn$fmha" in result.stdout) != ("cuDNN's attention" in result.stderr)
 
     def test_a_dump_has_a_target_file_and_an_unknown_field_is_an_error(self, tmp_path):
         run(f"hlo-opt {H100} --xla_dump_to={tmp_path}/dump -", TANH)

@@ -90,6 +90,7 @@ def dumped_listing(backend: Backend, process: str, module: Module, options: Opti
     """With the files of XLA's dump that end in `suffix` as its text. XLA may write one for each kernel."""
     with tempfile.TemporaryDirectory(prefix="hlo_tools-") as folder:
         dumping = dataclasses.replace(options.without_dumps(), xla_dump_to=folder, xla_dump_large_constants=False)
+        dumping = dataclasses.replace(dumping, others=(*dumping.others, ("xla_dump_emitter_re", "llvm|ptx")))
         made = compile_module(backend, process, module, dumping)
         paths = sorted(Path(folder).glob(f"*{suffix}"), key=_numbers_in_name)
         if not paths:

@@ -13,14 +13,26 @@ from hlo_tools.errors import HloError
 DATA_DIR_FLAG = "xla_gpu_cuda_data_dir"
 
 _INSTALL = "pip install 'hlo_tools[xla-gpu]'"
-_PLUGINS = ("jax_cuda13_plugin", "jax_cuda12_plugin")
+_PLUGINS = ("jax-cuda13-pjrt", "jax-cuda12-pjrt")
 _WHEEL_FOLDERS = ("cu13", "cuda_nvcc")  # under `nvidia`, for CUDA 13 and 12
 _VARIABLES = ("CUDA_ROOT", "CUDA_HOME")
 _USUAL_FOLDERS = ("/usr/local/cuda", "/opt/cuda")
 
 
+def _plugin_version() -> str | None:
+    """From its distribution, since finding its module would import jax."""
+    from importlib import metadata
+
+    return next((found.version for name in _PLUGINS for found in metadata.distributions(name=name)), None)
+
+
 def has_plugin() -> bool:
-    return any(map(importlib.util.find_spec, _PLUGINS))
+    return _plugin_version() is not None
+
+
+def compiles_cudnn_attention() -> bool:
+    """Later releases ask cuDNN itself, on a device."""
+    return (_plugin_version() or "").startswith("0.10.")
 
 
 def require_plugin() -> None:

@@ -191,13 +191,14 @@ def _described_devices(target: GpuTarget, count: int) -> tuple[Any, ...]:
 
     config: Any = jax.config
     config.update("jax_platforms", "cpu")  # or the plugin would look for a driver, and give up
+    logging.getLogger("jax_plugins").setLevel(logging.ERROR)  # it misses its handlers, which only a run needs
     describe: Any = topologies.get_topology_desc
     try:
         with _plugin_failures() as failures:
             return tuple(describe("", "cuda", target_config=target.config, topology=f"1x1x{count}").devices)
     except (RuntimeError, ValueError) as error:
         if failures or "target_config" not in str(error):
-            hint = f"its packages must go with jax {jax.__version__}: pip install --upgrade 'hlo_tools[xla-gpu]'"
+            hint = f"try the one that goes with this jax: pip install jax-cuda13-pjrt=={jax.__version__}"
             raise HloError(f"JAX's CUDA plugin does not work: {'; '.join(failures) or error}", hint=hint) from None
         hint = "a field that this version of XLA lacks is an error"
         raise HloError(f"{target.origin}: XLA cannot read it as a GpuTargetConfigProto", hint=hint) from None

@@ -21,6 +21,7 @@ from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.xla.compilation import Compilation, compile_module, dumped_listing, translate_module
 from hlo_tools.platforms.xla.devices import Shards
 from hlo_tools.platforms.xla.gpu_targets import GPU_BACKENDS, Backend, describes_gpu, target_of
+from hlo_tools.platforms.xla.gpu_toolkit import compiles_cudnn_attention
 from hlo_tools.platforms.xla.loading import load
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.runtime.distributed.transport import Transport
@@ -28,7 +29,9 @@ from hlo_tools.runtime.feeds import Feeds
 
 # XLA has expanders of its own for the first three. Some jaxlibs have kernels for the others, which a probe finds out.
 _OWN_CALLS = ("Eigh", "Qr", "ProductOfElementaryHouseholderReflectors", "cpu_digamma_ffi", "cpu_lgamma_ffi")
-_CUDA_CALL = re.compile(r"(cu|cublas|cuhybrid|cusolver|cusparse)_\w+|(__cudnn\$fmha|__op\$)\w+")  # as JAX lowers them
+_CUDA_CALL = re.compile(r"(cu|cublas|cuhybrid|cusolver|cusparse)_\w+|__op\$\w+")  # as JAX lowers them
+_ATTENTION = re.compile(r"__cudnn\$fmha\w+")
+_ATTENTION_EXPANDED = "this XLA needs a GPU to compile cuDNN's attention, so it gets plain HLO, which takes more memory"
 # The stages that are files of XLA:GPU's dump, by how their names end.
 _GPU_LISTINGS = {
     "buffer-assignment": "-buffer-assignment.txt",
@@ -109,7 +112,11 @@ class XlaPlatform(Platform):
         platform = self
         if self.only_compiles(options):
             targets = {x.op.custom_call_target for x in module.instructions() if isinstance(x.op, ops.CustomCall)}
-            kept = sorted(filter(_CUDA_CALL.fullmatch, targets))
+            kept, attention = (sorted(filter(names.fullmatch, targets)) for names in (_CUDA_CALL, _ATTENTION))
+            if attention and compiles_cudnn_attention():
+                kept += attention
+            elif attention:
+                module.remarks = (*module.remarks, _ATTENTION_EXPANDED)
             platform = dataclasses.replace(self, own_calls=(*self.own_calls, *kept))
         return Platform._for_library_calls(platform, module, options)
 
