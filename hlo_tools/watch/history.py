@@ -53,7 +53,7 @@ class History:
         self._kept |= {x: self._positions[x] for x in self._positions.keys() & ids}
         for x in () if self._kept.keys() >= set(ids) else donated:
             if id(x) not in self._kept and internals.is_array(x) and not x.is_deleted():
-                self._kept[id(x)] = arrays.host_copy(x)
+                self._kept[id(x)] = arrays.host_copy(x) if x.is_fully_addressable else None
                 copied += x.nbytes
         if self.steps:
             self._spare_bytes -= copied
@@ -63,6 +63,11 @@ class History:
 
     def is_kept(self, argument: Any) -> bool:
         return id(argument) in self._kept
+
+    def had_nans(self, inf: bool) -> bool:
+        """Whether the copies show that the donated arguments have had some since the checkpoint."""
+        sources = [*self._kept.values(), *(x for step in self.steps for x in step.sources)]
+        return any(arrays.count_special(x, inf) for x in sources if x is not None and not isinstance(x, int))
 
     @property
     def is_in_use(self) -> bool:

@@ -35,6 +35,7 @@ _trace_context = config.trace_context
 
 abstract_value: Callable[[Any], Any] = core.shaped_abstractify
 allowing_transfers: Callable[[], Any] = partial(config.transfer_guard, "allow")
+is_users_file: Callable[[str], bool] = source_info_util.is_user_filename  # or a library's, but not JAX's or ours
 register_pytree_node: Callable[..., None] = tree_util.register_pytree_node
 
 

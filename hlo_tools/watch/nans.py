@@ -16,6 +16,7 @@ from hlo_tools.watch import arrays
 
 if TYPE_CHECKING:
     from hlo_tools.watch.dispatch import FinishedCall
+    from hlo_tools.watch.history import History
     from hlo_tools.watch.program import Program
 
 _TRACE_SECONDS = 300
@@ -27,6 +28,7 @@ _SHARE, _SHARE_FOR_MORE = 0.05, 0.5  # of the function's own time
 class Sighting(NamedTuple):
     counts: dict[int, int]  # of NaNs, by the position of the result
     given: frozenset[int]  # the positions of the arguments that have some, among those that were not donated
+    history: History
 
 
 class NanWatch:
@@ -51,7 +53,7 @@ class NanWatch:
         living = [
             (i, x) for i, x in enumerate(call.arguments()) if types[i] is not None and not call.history.is_kept(x)
         ]
-        return Sighting(counts, frozenset(i for i, x in living if arrays.count_special(x, self._inf)))
+        return Sighting(counts, frozenset(i for i, x in living if arrays.count_special(x, self._inf)), call.history)
 
     def deserves_trace(self, sighting: Sighting) -> bool:
         most = self._most.get(sighting.given, {})
@@ -89,9 +91,10 @@ class NanWatch:
         try:
             call = get_call()
         except HloError as error:
-            if sighting.given:
+            if sighting.given or sighting.history.had_nans(self._inf):
                 raise
-            text = nan_text(None, [], sighting.counts, names, f"It cannot be run again: {error.message}.")
+            doubt = f"It cannot be run again, to rule out that it only passed them on: {error.message}."
+            text = nan_text(None, [], sighting.counts, names, doubt)
             return Finding("nan", name, number, text)
         if not (verdict := blame(call, self._inf, _TRACE_SECONDS)):
             return None

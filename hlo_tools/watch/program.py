@@ -101,7 +101,7 @@ class Program:
 
     def _module_with_callbacks(self) -> Module:
         from hlo_tools import verify
-        from hlo_tools.debug.watch.standalone import make_standalone
+        from hlo_tools.debug.watch.standalone import make_standalone, without_caller
         from hlo_tools.formats.stablehlo import parse_modules
 
         if self.hlo is None:
@@ -111,4 +111,4 @@ class Program:
         module = next(parse_modules(internals.module_text(self.hlo), "<StableHLO from JAX>"))
         module = make_standalone(module, [x.returned for x in self.callbacks])
         verify(module)
-        return module
+        return without_caller(module) if self.function.is_builtin else module

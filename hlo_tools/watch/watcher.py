@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fnmatch
 import itertools
 import os
@@ -111,7 +112,7 @@ class Watcher:
             with self._examining(program.function, "returned NaNs that were not traced"):
                 finding = watch.trace(sighting, number, call, partial(self._new_folder, program.function, number))
         if finding:
-            self._stop(finding)
+            self._stop(_with_caller(finding))
         self.ledger.add(program.function, given_nans=1, untraced=not (is_traced and watch.has_traced))
         return is_traced
 
@@ -122,7 +123,7 @@ class Watcher:
         self.ledger.add(function, compared=1)
         if finding:
             self._wrong.add(function)
-            self.ledger.found(finding)
+            self.ledger.found(finding if finding.source else _with_caller(finding))
 
     @contextlib.contextmanager
     def _examining(self, function: Function, otherwise: str) -> Iterator[None]:
@@ -181,6 +182,18 @@ def _call(finished: FinishedCall, number: int) -> Call:
         raise UnsupportedError("parts of its results are in other processes")
     whole = [x for x in results if x is not None]
     return Call(program.function.name, number, module, arguments, whole, program.executable.backend)
+
+
+def _with_caller(finding: Finding) -> Finding:
+    """The line that is running now. It is the source too where the module has none, as for an eager operation."""
+    from hlo_tools.ir.sources import SourceLine, user_frame
+    from hlo_tools.watch.internals import is_users_file
+
+    stack = [SourceLine(x.f_code.co_filename, line) for x, line in traceback.walk_stack(sys._getframe())]
+    if not (caller := user_frame([x for x in stack if is_users_file(x.file)])):
+        return finding
+    text = f"Called from {caller}\n{finding.text}"
+    return dataclasses.replace(finding, source=finding.source or str(caller), text=text)
 
 
 def _exit(after_seconds: float = 0) -> NoReturn:

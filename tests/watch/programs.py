@@ -220,6 +220,7 @@ def made_beside_a_given_one():
 
 @program
 def eager():
+    jnp.arccosh(ONES * 2)
     jnp.arccosh(ONES / 2)  # here
 
 
@@ -263,6 +264,20 @@ def harmless():
     jnp.full(3, jnp.nan), jnp.median(data), jnp.nanmean(data), jnp.sort(data)
     spec = PartitionSpec("i")
     jax.jit(jax.shard_map(lambda x: jax.lax.all_gather(x, "i"), mesh=mesh(), in_specs=spec, out_specs=spec))(data)
+
+
+@program
+def given_and_beyond_tracing():
+    numbers = iter(np.arange(4, dtype="f4"))
+
+    def draw(x, _):
+        return x + io_callback(numbers.__next__, jax.ShapeDtypeStruct((), "f4"), ordered=True), None
+
+    @partial(jax.jit, donate_argnums=0)
+    def drawing(x):
+        return jax.lax.scan(draw, x, length=2)[0]
+
+    drawing(jax.device_put(ONES * NAN))
 
 
 @program

@@ -30,7 +30,7 @@ FALLING = {
 }
 EXPECTED = {name: (function, 5, "log") for name, function in FALLING.items()} | {
     "made_beside_a_given_one": ("rooted", 5, "sqrt"),
-    "eager": ("arccosh", 1, "acosh"),
+    "eager": ("arccosh", 2, "acosh"),
     "gradient_outside_jit": ("norm", 2, "multiply"),
     "failed_factorisation": ("factor", 1, "constant"),
     "index_out_of_range": ("embed", 1, "constant"),
@@ -49,7 +49,8 @@ def test_programs(seen):
     check_findings(seen["found"])
     check_reproducers(seen["found"])
     check_reasons(seen["reasons"])
-    assert seen["remarks"] == []
+    (remark,) = seen["remarks"]
+    assert remark.startswith("drawing returned NaNs that were not traced: a host callback")
     assert "eager operations)" in seen["table"] and "more functions)" in seen["table"]
     assert seen["witnesses"] == [True, False, False, True, True]
 

@@ -10,8 +10,9 @@ from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.module import Module
+from hlo_tools.ir.module import Module, StackFrames
 from hlo_tools.ir.shapes import TOKEN, ArrayShape, Shape
+from hlo_tools.ir.sources import source_line
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.host.callbacks import is_callback
 from hlo_tools.sharding.sharding import Sharding
@@ -33,6 +34,13 @@ def make_standalone(module: Module, returned: Sequence[Sequence[Array] | None]) 
         if isinstance(instr.op, ops.CustomCall) and instr.op.has_side_effect and _is_foreign(instr):
             raise UnsupportedError(f"the custom call {instr.op.custom_call_target} has a side effect")
     return _without_tokens(module)
+
+
+def without_caller(module: Module) -> Module:
+    """For one of JAX's own functions. If it names only one line, that is where it was first called, and not now."""
+    examples = {x.metadata: x for x in module.instructions()}.values()
+    lines = {source_line(module, x) for x in examples} - {None}
+    return dataclasses.replace(module, stack_frames=StackFrames()) if len(lines) == 1 else module
 
 
 def _is_foreign(instr: Instruction[ops.CustomCall]) -> bool:
