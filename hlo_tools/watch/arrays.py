@@ -28,6 +28,8 @@ def on_host(x: Any, dtype: Any = None) -> Array | None:
     """Perhaps a view. None if parts of it are in other processes."""
     if x is None or (internals.is_array(x) and not (x.is_fully_addressable or x.is_fully_replicated)):
         return None
+    if jax.dtypes.float0 in (dtype, getattr(x, "dtype", None)):  # the gradient of an integer
+        return np.zeros(x.shape, bool)
     if not internals.is_array(x):
         return np.asarray(x).astype(dtype or np.asarray(x).dtype, copy=False)
     if x.is_fully_replicated:

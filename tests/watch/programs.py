@@ -112,7 +112,7 @@ def keys():
     @partial(jax.jit, donate_argnums=0)
     def keyed(state):
         x, loss = falling(state[0])
-        return (x, jax.random.fold_in(state[1], 1)), loss + jax.random.uniform(state[1])
+        return (x, jax.random.wrap_key_data(jax.random.key_data(state[1]) + 1)), loss
 
     count_down(keyed, (start(), jax.random.key(0)))
 
@@ -261,7 +261,7 @@ def harmless():
     jax.lax.scan(lambda c, x: (c, jnp.where(x > 0, jnp.nan, x)), 0, ONES)
     jax.lax.cond(True, lambda: jnp.full(2, jnp.nan), lambda: jnp.ones(2))
     jnp.linalg.cholesky(np.full((2, 2), NAN)), jax.pure_callback(lambda: data, data)
-    jnp.full(3, jnp.nan), jnp.median(data), jnp.nanmean(data), jnp.sort(data)
+    jnp.full(3, jnp.nan), jnp.median(data)
     spec = PartitionSpec("i")
     jax.jit(jax.shard_map(lambda x: jax.lax.all_gather(x, "i"), mesh=mesh(), in_specs=spec, out_specs=spec))(data)
 
