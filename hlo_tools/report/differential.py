@@ -125,12 +125,13 @@ def _rounding_lines(x: Rounding, count: int, test: str, expected: str) -> list[s
     nearer = {"test": f"{test} is nearer", "expected": f"{expected} is nearer", None: "neither is nearer"}[x.nearer]
     truth = "the result in f64" if x.is_wider else "the interpreter's result (no precision is wider)"
     spread = f"other roundings move these elements by up to {x.spread:.3g}"
-    spread = spread if x.spread else "no other rounding moves these elements"
+    if not x.spread:
+        spread = "no other rounding moves these elements" if x.unexplained else "they are finite in some roundings only"
     if x.overflows:
         spread = "the module overflows in its own types, and not in f64" if not x.spread else f"{spread}, or overflow"
     advice = "Suspect a bug."
     if x.blown_up_at:
-        advice = f"But they depend on %{x.blown_up_at}, where {_BLOWN_UP}: try real ones, with --inputs."
+        advice = f"But {_BLOWN_UP} on the way, first at %{x.blown_up_at}: try real ones, with --inputs."
     return [
         f"From {truth}, {test} is up to {x.test_error:.3g} away and {expected} up to {x.expected_error:.3g}: {nearer}.",
         f"Rounding does not explain {x.unexplained} of the {count} mismatches: {spread}. {advice}"

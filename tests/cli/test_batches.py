@@ -97,7 +97,7 @@ def test_snapshots_run_in_the_order_of_their_calls_and_before_any_fake_arguments
 def test_fake_arguments_that_blow_up_are_no_suspected_bug(shell):
     write({"m.hlo": LOG.replace("f32[2]", "f32[]").replace("log(x)", "log(n)").replace("  ROOT", NEGATIVE)})
     said = shell("run-hlo-module --platform=moody m.hlo", status=1).stderr
-    assert "depend on %y, where the fake arguments blow up" in said and "Suspect" not in said
+    assert "the fake arguments blow up on the way, first at %y" in said and "Suspect" not in said
     assert verdicts(shell("run-hlo-module --platform=moody --accept_rounding --json m.hlo")) == [("m.hlo", "accepted")]
     np.save("x.npy", np.float32(1))
     assert "Suspect" in shell("run-hlo-module --platform=moody --accept_rounding --inputs=x.npy m.hlo", status=1).stderr

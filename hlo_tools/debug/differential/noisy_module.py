@@ -72,6 +72,7 @@ def with_noise(module: Module, liberties: Liberties) -> Module:
         noisy[computation] = _NoisyCopy(computation, noisy, liberties).finish()
     extras = tuple((name, text) for name, text in module.extras if "sharding_propagation" not in name)
     copy = Module(module.name, noisy[module.entry], num_partitions=module.num_partitions, extras=extras)
+    copy.stack_frames = module.stack_frames
     copy.name_uniquely()
     return copy
 

@@ -18,7 +18,7 @@ from hlo_tools.debug.differential.liberties import (
     working_type,
 )
 from hlo_tools.interpreter.evaluator import Evaluator
-from hlo_tools.interpreter.numbers import convert, element_type, is_narrow, make_complex, widest
+from hlo_tools.interpreter.numbers import convert, element_type, is_narrow, make_complex, widen, widest
 from hlo_tools.interpreter.rules import Prepare, PreparedRule, Run, Value, flatten, unflatten
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
@@ -165,26 +165,33 @@ class Tamed(RandomlyRounded):
         self._stand_in = stand_in
         super().__init__(widened, steps, sample)
 
-    def _rounding(self, step: PreparedRule, instr: Instruction, original: Instruction) -> PreparedRule:
-        rounded = super()._rounding(step, instr, original)
-
-        def tame(x: Array, is_inherited: bool) -> Array:
-            wild = np.isnan(x) if is_inherited else _is_wild(x)  # a mask of -inf is there on purpose
-            if not wild.any():
-                return x
-            self.blown_up = self.blown_up or [original]
-            return np.where(wild, self._stand_in, x)
+    def _step(self, instr: Instruction) -> PreparedRule:
+        step = super()._step(instr)
+        if not (is_arithmetic(instr) or sums(instr) or isinstance(instr.op, ops.Convert | ops.Remainder)):
+            return step
 
         def tamed(run: Run, *operands: Value) -> Value:
-            is_inherited = any(_is_wild(x).any() for x in flatten(operands) if element_type(x).is_inexact)
-            results = map(np.asarray, flatten(rounded(run, *operands)))
-            return unflatten(instr.shape, (tame(x, is_inherited) if element_type(x).is_inexact else x for x in results))
+            inherited = max((_wildness(x).max(initial=0) for x in flatten(operands)), default=0)
+            results = map(np.asarray, flatten(step(run, *operands)))
+            return unflatten(instr.shape, (self._tame(instr, x, inherited) for x in results))
 
         return tamed
 
+    def _tame(self, instr: Instruction, x: Array, inherited: int) -> Array:
+        """What is no wilder than an operand stays: a mask of -inf is there on purpose."""
+        made = _wildness(x) > inherited
+        if not made.any():
+            return x
+        self.blown_up = self.blown_up or [instr]
+        return convert(np.where(made, self._stand_in, widen(x)), element_type(x))
 
-def _is_wild(x: Array) -> Array:
-    return np.asarray(~(np.abs(x) < _HUGE))
+
+def _wildness(x: Array) -> Array:
+    """1 for a huge value, 2 for an infinity and 3 for NaN."""
+    if not element_type(x).is_inexact:
+        return np.zeros((), np.int8)
+    size = np.abs(widen(x))
+    return np.asarray((~(size < _HUGE)).astype(np.int8) + ~np.isfinite(size) + np.isnan(size))
 
 
 def _never(x: Array) -> Array:

@@ -35,7 +35,7 @@ Outputs = dict[str, list[Array]]  # "results" and "outfeeds"
 _SAMPLES, _AMPLIFIED_SAMPLES = 4, 24
 _MARGIN = 8  # so few samples may all fall short of the spread, and a math function may be off by some ulps
 _AMPLIFICATION, _AMPLIFIED_MARGIN = 8, 2
-_STAND_INS = (-1e3, 1e3)
+_STAND_INS = (-200.0, 200.0)  # which f8 can hold
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class _Check:
             return None
         suspects = self._suspects(oracle, differing)
         if suspects and oracle.judge and oracle.judge.foreign:
-            oracle = self._arbiter(oracle.judge.name)
+            oracle = self._arbiter(oracle)
             suspects = self._suspects(oracle, self._differing(oracle))
         if not suspects:
             return self._first_iterations(differing)
@@ -114,12 +114,16 @@ class _Check:
             raise HloError("its results differ, but too few runs with other roundings ended to tell that from a bug")
         return suspects
 
-    def _arbiter(self, other: str) -> Oracle:
+    def _arbiter(self, xla: Oracle) -> Oracle:
+        """The interpreter, however slow. If it sides with XLA, the roundings that XLA has run serve for it too."""
         try:
-            return exact_oracle(self._case, Bounds(), self._platform)
+            arbiter = exact_oracle(self._case, Bounds(), self._platform)
         except HloError as error:
-            names = f"{self._platform.name} and {other}"
+            names = f"{self._platform.name} and xla"
             raise HloError(f"{names} differ beyond rounding, and either may be wrong: {error.message}") from None
+        if not xla.mismatches(arbiter.expected):
+            arbiter.study = xla.study
+        return arbiter
 
     def _first_iterations(self, differing: list[Mismatch]) -> WrongResult | None:
         """After a chaotic loop rounding explains anything, so the loops are run again for a few iterations only."""

@@ -151,6 +151,7 @@ class _Process:
         command = [sys.executable, "-P", "-c", _BOOT, str(channel), str(lifeline), *sys.path]
         # The options of a call carry these flags, and XLA aborts on one that it does not know.
         environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # this process may hold most of a GPU already
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stderr=self._stderr, pass_fds=(channel, lifeline), env=environment
         )

@@ -169,7 +169,8 @@ class PjrtExecutable:
 def _devices(backend: Backend, count: int) -> tuple[Any, ...]:
     if isinstance(backend, GpuTarget):
         return _described_devices(backend, count)
-    if backend == "cpu" and count > 1:  # JAX's own client has a number of devices that is fixed at its start
+    # JAX's own client has a number of devices that is fixed at its start. Under JAX_PLATFORMS=hlo it is not XLA's.
+    if backend == "cpu" and (count > 1 or "hlo" in str(jax.config.values["jax_platforms"]).split(",")):
         client: Any = xla_client.make_cpu_client(num_devices=count)
         return tuple(client.local_devices())
     try:

@@ -1,5 +1,9 @@
 """The comparison behind `hlo-watch --check`, on calls that a platform with a planted fault has made."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -18,6 +22,7 @@ from hlo_tools.platforms import registry as platforms
 from hlo_tools.platforms.interpreter import Interpreted
 from hlo_tools.report.watch_check import check_call
 from tests.commands import invoke
+from tests.support import needs_xla
 
 CHAOS = """HloModule chaos
 more {
@@ -160,3 +165,11 @@ def test_each_command_that_compares_can_accept_rounding(tmp_path):
         ):
             invoke([*line.split(), str(path)], status=1)
             invoke([*line.split(), "--accept_rounding", str(path)], status=status)
+
+
+@needs_xla
+def test_xla_is_not_the_plugin_where_jax_is_set_to_use_that():
+    code = "from hlo_tools.platforms.xla.pjrt import _devices; print(_devices('cpu', 1)[0].client.platform_version)"
+    environment = os.environ | {"JAX_PLATFORMS": "hlo"}
+    version = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+    assert version.stdout.strip() and "hlo_tools" not in version.stdout
