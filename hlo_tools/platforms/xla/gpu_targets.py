@@ -71,6 +71,8 @@ _NEEDED = (
     "threads_per_block_limit",
     "threads_per_core_limit",
     "block_dim_limit_x",
+    "shared_memory_per_block",
+    "shared_memory_per_block_optin",
     "core_count",
     "fpus_per_core",
     "clock_rate_ghz",
