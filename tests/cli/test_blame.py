@@ -198,6 +198,25 @@ def test_a_fault_that_our_translation_hides_is_found_in_stablehlo(monkeypatch):
     assert "not reduced" in found["warnings"][-1]
 
 
+@needs_xla
+def test_a_crash_that_our_translation_hides_is_found_in_stablehlo(plant, monkeypatch):
+    stem = shlex.quote(str(ROOT / "testdata/faults/unit_window_that_crops"))
+    if is_jaxlib_newer() and run(f"run-hlo-module --platform=xla {stem}.hlo", None).exit_code == 0:
+        pytest.skip("this jaxlib has fixed the fault")
+    run(f"hlo-opt {stem}.hlo --output_format=stablehlo -o crop.mlir", 0)
+
+    def hide(instr):
+        if isinstance(instr.op, ops.ReduceWindow):
+            b = Builder(instr.parent)
+            instr.parent.replace(instr, b.slice(b.slice(instr.operands[0], 0, 2, 6), 1, 0, 4))
+
+    plant(hide)
+    hiding = dataclasses.replace(platforms.find("xla"), pipeline=("planted",))
+    monkeypatch.setitem(platforms._PLATFORMS, "xla", lambda: hiding)
+    found = bisect("crop.mlir --platform=xla", 3)
+    assert (found["pass"], Path(found["reproducer"]).read_text()) == ("algsimp", Path("crop.mlir").read_text())
+
+
 REGION = """module @m attributes {{mhlo.num_partitions = 4 : i32}} {{
   sdy.mesh @mesh = <["p"=2, "q"=2]>
   func.func @main(%a: tensor<4x4xi32>) -> tensor<4x4xi32> {{

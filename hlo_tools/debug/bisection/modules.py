@@ -93,13 +93,21 @@ class ModuleBisector:
             return direct
         if not direct.blame.is_fault or translated.fails_like(direct):
             return None
-        if direct.mismatches and not translated.blame.is_fault and (change := self._place(direct, oracle)):
-            direct.divergence = diverging(change, oracle)
+        if not translated.blame.is_fault and self._place_in_compilation(direct, oracle):
             direct.remarks.append("our translation to HLO does not show this fault, so it is not reduced")
             return direct
         how = " ".join(direct.crash.split()[:_QUOTED_WORDS]) if direct.crash else "its results are wrong"
         translated.remarks.append(f"on the StableHLO as it stands, XLA fails in another way: {how}")
         return None
+
+    def _place_in_compilation(self, finding: Finding, oracle: Oracle) -> bool:
+        """Whether a step is wrong, or XLA fails on text that it accepted. Any other fault may be in how we run it."""
+        if isinstance(finding.failure, CompileCrash):
+            self.compiler.place_failure(finding, oracle.case.module)
+            return finding.last_right is not None
+        if change := self._place(finding, oracle) if finding.mismatches else None:
+            finding.divergence = diverging(change, oracle)
+        return change is not None
 
     def _narrow(self, case: Case, finding: Finding) -> None:
         """Reduce the case, and find the instruction if that is still unknown."""
