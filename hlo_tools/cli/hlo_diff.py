@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
     from hlo_tools.formats.loaded import Loaded
 
-_ROWS = 50
+_ROWS, _ROWS_OF_RUNS = 50, 10
 _FOR_RUNS = ("inputs", "abs_error_bound", "rel_error_bound", "accept_rounding")
 _FORMS = ("hlo_text", "hlo_proto", "hlo_module_proto", "hlo_snapshot")
 
@@ -60,7 +60,7 @@ def _module_flag(which: str) -> Callable[[Callable[..., Status]], Callable[..., 
 @accept_rounding()
 @time_limit("each run", 300)
 @click.option("--module", metavar="TEXT", help="In folders, only the modules with this in their number or name.")
-@top_rows(f"{_ROWS}")
+@top_rows(f"{_ROWS}, or {_ROWS_OF_RUNS} with --run")
 @json_report("Print the report as JSON, with every entry.")
 @output_file
 @click.option("--text_output", metavar="FILE", help="Also write the tables, with every entry, to this file.")
@@ -104,7 +104,8 @@ def main(files: tuple[str, ...], top: int | None, output: str, options: Options,
     if flags["as_json"]:
         streams.write_json(data, output)
     else:
-        streams.write_tables(_tables(data, _ROWS if top is None else top or None), output)
+        rows = _ROWS_OF_RUNS if flags["run"] else _ROWS
+        streams.write_tables(_tables(data, rows if top is None else top or None), output)
     if are_folders and not data["same"] and not _folders_differ(data):
         raise HloError("some modules could not be compared, so a difference is not ruled out")
     return Status.FINE if data["same"] else Status.DIFFERENT
@@ -140,7 +141,7 @@ def _tables(data: dict[str, Any], top: int | None) -> Iterable[RenderableType]:
 
     if "pairs" in data:
         return folder_tables(data, lambda pair: _tables(pair, top), top)
-    return run_tables(data) if "mismatches" in data else diff_tables(data, top)
+    return run_tables(data, top) if "mismatches" in data else diff_tables(data, top)
 
 
 def _folders_differ(data: dict[str, Any]) -> bool:

@@ -18,7 +18,7 @@ from hlo_tools.ir.sources import metadata_of
 from hlo_tools.report.literals import number_json, number_text
 from hlo_tools.report.tables import heading, note, plain, table
 
-_ROWS = 5
+_OPERANDS_SHOWN = 5
 
 
 def run_data(first: Module, second: Module, found: RunDifference, accept_rounding: bool) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def _event_data(event: Event, origins: Origins) -> dict[str, Any]:
     }
 
 
-def run_tables(data: dict[str, Any]) -> Iterator[RenderableType]:
+def run_tables(data: dict[str, Any], top: int | None) -> Iterator[RenderableType]:
     mismatches = data["mismatches"]
     if data["same"]:
         verdict = "equal" if data["is_exact"] else "equal but for rounding" if data["rounding_explains"] else "close"
@@ -80,9 +80,9 @@ def run_tables(data: dict[str, Any]) -> Iterator[RenderableType]:
     why = "Rounding explains it." * data["rounding_explains"]
     yield heading(f"The results differ, in {len(mismatches):,} of {data['outputs']:,} array(s).", why)
     headings = ("output", "shape", "elements that differ", "worst at", "first", "second")
-    yield table(headings, map(_mismatch_row, mismatches[:_ROWS]), numeric=(headings[0], headings[2]))
-    if len(mismatches) > _ROWS:
-        yield note(f"{len(mismatches) - _ROWS:,} more; --json lists them all.")
+    yield table(headings, map(_mismatch_row, mismatches[:top]), numeric=(headings[0], headings[2]))
+    if top and len(mismatches) > top:
+        yield note(f"{len(mismatches) - top:,} more. --top=0 lists all.")
     if difference := data["first_difference"]:
         yield heading(*_departure_text(difference, "second", "first"))
         yield heading(*_departure_text(difference["counterpart"], "first", "second"))
@@ -105,7 +105,7 @@ def _departure_text(x: dict[str, Any], own: str, other: str) -> tuple[str, str]:
     lines.append(f"source: {x['source'] or 'unknown'}" + f" ({x['op_name']})" * bool(x["op_name"]))
     if x["callers"]:
         lines.append(f"in {', in '.join(map(_caller_text, reversed(x['callers'])))}")
-    for operand in x["operands"][:_ROWS]:
+    for operand in x["operands"][:_OPERANDS_SHOWN]:
         twin = operand["same_as"]
         relation = f"as the {other}'s {_place_text(twin)}" if twin else f"which the {other} lacks"
         lines.append(f"operand %{operand['instruction']}: {_values_text(operand)}, {relation}")

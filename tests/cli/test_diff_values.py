@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hlo_tools import formats
 from hlo_tools.debug.diff.sketches import SketchIndex, sketch_of
+from hlo_tools.formats.proto.files import snapshot_bytes
 
 CALLEES = """
 add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT s = add(a, b) }
@@ -92,6 +94,7 @@ def test_a_value_in_a_loop_has_its_iteration_and_the_line_of_the_loop(shell):
 def test_swapped_results_are_no_new_values(shell):
     found = difference(shell, out="tuple(total, scaled, bent)")["first_difference"]
     assert found["same_as"]["instruction"] == found["instruction"]
+    assert "1 more." in shell("hlo-diff --run a.hlo b.hlo --top=1", status=1).stdout
 
 
 def test_a_rewrite_that_only_rounds_differently_is_the_same(shell):
@@ -221,6 +224,17 @@ def test_folders_pair_their_modules_whatever_the_numbers(shell):
     assert "2 pair(s) of modules agree, 1 differ" in text and "%bent = f32[200] sine" in text
     Path("new/module_0009.jit_g.before_optimizations.txt").write_text("HloModule cut")
     assert "could not be compared" in shell("hlo-diff old new --module=jit_g", status=2).stdout
+
+
+def test_a_snapshot_holds_the_optimised_module_and_gives_the_arguments(shell):
+    module("new/module_0000.m.before_optimizations.txt", bent="cosine(scaled)")
+    module("new/module_0000.m.cpu_after_optimizations.txt", bent="abs(scaled)")
+    module("old/ran.hlo", bent="copy(scaled)")
+    for call, x in ((2, 1), (10, -1)):
+        data = snapshot_bytes(formats.load("old/ran.hlo"), [np.full(200, x, np.float32)])
+        Path(f"old/module_0000.m.snapshot.{call}.pb").write_bytes(data)
+    (pair,) = json.loads(shell("hlo-diff --run old new --json").stdout)["pairs"]
+    assert (pair["stage"], pair["comparison"]["is_exact"]) == ("after_optimizations", True)
 
 
 @pytest.mark.parametrize("size", [1, 50, 100_001])

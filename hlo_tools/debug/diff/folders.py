@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from hlo_tools import formats
@@ -12,6 +13,7 @@ from hlo_tools.debug.diff.hashes import Interner, StructuralHashes
 from hlo_tools.errors import HloError
 from hlo_tools.formats.dump_folder import DumpedModule
 from hlo_tools.formats.loaded import Loaded
+from hlo_tools.formats.snapshot_order import in_call_order
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.verifier import verify
 from hlo_tools.platforms.platform import elided_constants
@@ -27,22 +29,21 @@ class Member:
         ends = [step for step in dumped.steps if step.number is None]
         # A proto has the constants that text elides.
         self.paths = {BEFORE if x.label.startswith("before_") else AFTER: x.proto or x.path for x in ends}
-        if BEFORE not in self.paths and dumped.snapshots:
-            self.paths[BEFORE] = dumped.snapshots[0]
-
-    def load(self, stage: str) -> Module:
-        module = formats.load(self.paths[stage])
-        verify(module)
-        return module
+        for path in dumped.snapshots:  # under --xla_dump_hlo_snapshots alone, XLA writes no text
+            self.paths.setdefault(BEFORE if ".hlo_unoptimized_snapshot." in path.name else AFTER, path)
+        if dumped.stablehlo:
+            self.paths.setdefault(BEFORE, dumped.stablehlo)
 
     @cached_property
     def snapshot(self) -> Loaded | None:
-        return formats.load_all(self.dumped.snapshots[0])[0] if self.dumped.snapshots else None
+        """That of the first call."""
+        calls = in_call_order(list(map(str, self.dumped.snapshots)))
+        return formats.load_all(calls[0][0])[0] if calls else None
 
     @cached_property
     def earliest(self) -> Module | None:
         try:
-            return self.load(BEFORE if BEFORE in self.paths else AFTER) if self.paths else None
+            return _load(self.paths.get(BEFORE) or self.paths[AFTER]) if self.paths else None
         except HloError:  # the comparison of its pair says why
             return None
 
@@ -81,9 +82,19 @@ def pair_modules(first: Sequence[DumpedModule], second: Sequence[DumpedModule]) 
 
 
 def load_pair(first: Member, second: Member, stage: str) -> tuple[Module, Module]:
-    """Where the input's text elides constants, what JAX gave to XLA is taken, if both folders have it."""
-    modules = first.load(stage), second.load(stage)
+    """If an input's text is missing or elides constants, what JAX gave to XLA is taken for both, where both have it."""
+    paths = first.paths[stage], second.paths[stage]
     ours, theirs = first.dumped.stablehlo, second.dumped.stablehlo
-    if stage == BEFORE and ours and theirs and any(map(elided_constants, modules)):
-        return formats.load(ours), formats.load(theirs)
-    return modules
+    if stage != BEFORE or not ours or not theirs:
+        return _load(paths[0]), _load(paths[1])
+    if ours not in paths and theirs not in paths:
+        a, b = map(_load, paths)
+        if not elided_constants(a) and not elided_constants(b):
+            return a, b
+    return _load(ours), _load(theirs)
+
+
+def _load(path: Path) -> Module:
+    module = formats.load(path)
+    verify(module)
+    return module
