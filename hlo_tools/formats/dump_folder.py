@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hlo_tools.errors import HloError
+from hlo_tools.formats.snapshot_order import in_call_order
 
 # A module's name may hold dots, so each kind of file is told by how its name ends.
 _PREFIX = r"(?:\d+\.)?module_(?P<id>\d+)(?:\.(?P<name>.*?))??"
@@ -48,6 +49,11 @@ class DumpedModule:
     snapshots: list[Path] = field(default_factory=list)
     stablehlo: Path | None = None  # what JAX gave to XLA, with no constant elided
     debug_options: Path | None = None
+
+    @property
+    def calls(self) -> list[Path]:
+        """The snapshots, in the order of their calls."""
+        return [Path(path) for path, _ in in_call_order(list(map(str, self.snapshots)))]
 
     @property
     def title(self) -> str:

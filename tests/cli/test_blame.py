@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import hlo_tools
 from hlo_tools.debug.bisection import oracle
 from hlo_tools.debug.bisection.failures import symptom
 from hlo_tools.debug.bisection.findings import Blame, Finding
 from hlo_tools.debug.bisection.xla_steps import place_failure
 from hlo_tools.formats.dump_folder import list_dump
 from hlo_tools.formats.dump_nesting import responsible_passes, unfinished_passes
+from hlo_tools.formats.proto.files import snapshot_bytes
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.passes import registry as passes
@@ -124,6 +126,13 @@ def test_a_dump_that_ends_early_is_told():
     assert "ends early, at 0001.p.after_first" in bisect("dump", 0)["warnings"][0]
     write_dump(*[scaled()] * 5)
     assert not bisect("dump", 0)["warnings"]
+
+
+def test_a_dump_of_snapshots_alone_names_the_missing_flag():
+    Path("dump").mkdir()
+    data = snapshot_bytes(hlo_tools.parse(CHAIN), [np.ones(4, np.float32)])
+    Path("dump/module_0000.chain.snapshot.0.pb").write_bytes(data)
+    assert "--xla_dump_hlo_pass_re" in run("hlo-bisect dump", 2).stderr
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,9 @@ class FolderBisector:
             if finding.blame.is_fault:
                 break
         finding.remarks += remarks
-        if not finding.blame.is_fault and dumped.steps and dumped.steps[-1].number is not None:
+        if not dumped.steps:
+            finding.remarks.append("only snapshots were dumped; --xla_dump_hlo_pass_re=.* dumps the steps too")
+        elif not finding.blame.is_fault and dumped.steps[-1].number is not None:
             finding.remarks.append(
                 f"the dump ends early, at {dumped.steps[-1].label}; if XLA failed there, "
                 f"hlo-bisect --platform=xla {dumped.steps[0].path} finds the pass"
@@ -58,7 +60,7 @@ class FolderBisector:
     def _recorded(
         self, dumped: DumpedModule, remarks: list[str]
     ) -> Iterator[tuple[list[Array] | None, list[Array] | None]]:
-        for path in [] if self.inputs else dumped.snapshots[:_SNAPSHOTS_USED]:
+        for path in [] if self.inputs else dumped.calls[:_SNAPSHOTS_USED]:
             try:
                 snapshot = formats.load_all(path)[0]
             except HloError as error:

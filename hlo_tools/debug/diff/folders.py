@@ -13,7 +13,6 @@ from hlo_tools.debug.diff.hashes import Interner, StructuralHashes
 from hlo_tools.errors import HloError
 from hlo_tools.formats.dump_folder import DumpedModule
 from hlo_tools.formats.loaded import Loaded
-from hlo_tools.formats.snapshot_order import in_call_order
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.verifier import verify
 from hlo_tools.platforms.platform import elided_constants
@@ -37,8 +36,7 @@ class Member:
     @cached_property
     def snapshot(self) -> Loaded | None:
         """That of the first call."""
-        calls = in_call_order(list(map(str, self.dumped.snapshots)))
-        return formats.load_all(calls[0][0])[0] if calls else None
+        return formats.load_all(self.dumped.calls[0])[0] if self.dumped.snapshots else None
 
     @cached_property
     def earliest(self) -> Module | None:
