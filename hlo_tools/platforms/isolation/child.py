@@ -152,6 +152,8 @@ class _Process:
         # The options of a call carry these flags, and XLA aborts on one that it does not know.
         environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # this process may hold most of a GPU already
+        if environment.get("TF_CPP_MIN_LOG_LEVEL") == "1":  # as importing jax sets it; XLA would warn at each compile
+            del environment["TF_CPP_MIN_LOG_LEVEL"]
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stderr=self._stderr, pass_fds=(channel, lifeline), env=environment
         )
