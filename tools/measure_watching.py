@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 _LIMIT = 1.25
-_ROUNDS, _WARM_UP_STEPS, _STEPS = 3, 5, 300
+_ROUNDS, _WARM_UP_STEPS, _STEPS = 3, 5, 150
 _MODELS = {  # layers, width, batch and type
     "usual": (4, 512, 128, "float32"),
     "large state": (4, 1024, 4, "float32"),

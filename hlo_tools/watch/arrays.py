@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _SMALL_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 18  # for each array
+_FEW_ARRAYS = 32
 _FEW_CALLS = 100
 _HALF_INFINITIES = {np.dtype(np.float16): 0x7C00, np.dtype(ml_dtypes.bfloat16): 0x7F80}
 
@@ -72,7 +73,7 @@ class Search:
         size = sum(types[i].size * types[i].dtype.itemsize for i in self._witnesses)
         self._first_compiled: float = 1 if size > _SMALL_BYTES else _FEW_CALLS  # until then, copying is quicker
         if executable.is_on_host:  # all that it gains there is more cores
-            is_large = size > _LARGE_BYTES * max(len(self._witnesses), 8) and not program.function.is_builtin
+            is_large = size > _LARGE_BYTES * max(len(self._witnesses), _FEW_ARRAYS) and not program.function.is_builtin
             self._first_compiled = 1 if is_large else math.inf
 
     def counts(self, results: Sequence[Any]) -> dict[int, int]:

@@ -42,8 +42,9 @@ import jax.numpy as jnp  # noqa: E402
 from jax.experimental import io_callback  # noqa: E402
 from jax.sharding import NamedSharding, PartitionSpec  # noqa: E402
 
-from hlo_tools.watch import history  # noqa: E402
+from hlo_tools.watch import arrays, history  # noqa: E402
 
+arrays._LARGE_BYTES = 256  # so that a compiled function searches the results of `large`
 history._RUN_TIME_PER_COPY_TIME = 1e9  # so that tiny states are replayed too
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)
@@ -205,7 +206,7 @@ def large():
     def wide(x):
         return falling(x)[0], jnp.log(x - 1)  # here
 
-    count_down(jax.jit(wide, donate_argnums=0), jax.device_put(np.full(1 << 19, 4.5, "f4")))
+    count_down(jax.jit(wide, donate_argnums=0), jax.device_put(np.full(1 << 12, 4.5, "f4")))
 
 
 @program
