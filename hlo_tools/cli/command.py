@@ -158,7 +158,7 @@ class _Command(click.Command):
             elif word.startswith(_TYPESET_DASHES) and flag_name(written[1:]) in known:
                 raise HloError(f"{written} starts with a typographic dash", hint=f"write --{word[1:].lstrip('-')}")
             elif word == "-" or not word.startswith("-"):
-                respelled.append(word)
+                respelled += [word] if self.allow_interspersed_args else [word, *words]
             elif flag and flag.is_flag:
                 respelled.append(flag.opts[0])
             elif flag:

@@ -48,6 +48,7 @@ def main(
 
     Exit status: 0 fine; 1 a finding; 2 bad usage, or the program cannot be watched; 3 the program failed.
     """
+    from hlo_tools.plugins.loading import plugin_files
     from hlo_tools.report.watch import report_json
     from hlo_tools.watch.launch import watch
     from hlo_tools.watch.ledger import Settings
@@ -61,8 +62,14 @@ def main(
         streams.refuse_overwriting([report], program)
     if nan or inf or check:
         streams.check_makeable(Path(reproducers))
-    ignored = tuple(name for names in ignore for name in names.split(","))
-    settings = Settings(nan or inf, inf, (calls or _CALLS) * check, ignored, str(Path(reproducers).absolute()))
+    settings = Settings(
+        nan=nan or inf,
+        inf=inf,
+        checked_calls=(calls or _CALLS) if check else 0,
+        ignored=tuple(name for names in ignore for name in names.split(",")),
+        reproducers=str(Path(reproducers).absolute()),
+        plugins=plugin_files(),
+    )
     outcome = watch(program, settings)
     try:
         _tell(outcome, settings, program[0])
@@ -74,6 +81,9 @@ def main(
     if outcome.signal == signal.SIGINT:
         return Status.INTERRUPTED
     return Status.CRASH if outcome.code else Status.FINE
+
+
+main.allow_interspersed_args = False  # the flags after the program's name are its own, even without --
 
 
 def _tell(outcome: Outcome, settings: Settings, name: str) -> None:

@@ -59,6 +59,10 @@ def load_file(path: str) -> None:
             _load(os.path.basename(path), partial(_load_library, whole) if _LIBRARY.search(whole) else run, path)
 
 
+def plugin_files() -> tuple[str, ...]:
+    return tuple(_files)
+
+
 def plugin_flags() -> list[str]:
     """What another command needs to load the same files."""
     return [f"--plugin={path}" for path in _files]

@@ -179,6 +179,8 @@ def _compiled(program: Program, hlo: Any, seconds: float) -> None:
             variant = _variant(program)
         except Exception:  # the user's own pytrees take part
             variant = variants.of_executable(program.executable, False)
+        if program.function.is_eager_control_flow:
+            variant = variant._replace(caller=internals.calling_line())
         observer.compiled(program, seconds, variant)
 
 

@@ -9,7 +9,9 @@ import dataclasses
 import inspect
 import os
 import re
+import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from types import FunctionType
@@ -32,10 +34,10 @@ _parse_arguments: Any = _native.jax_jit.parse_arguments
 _execute = _pxla.ExecuteReplicated.__call__
 _new_pjit = _native.pjit
 _trace_context = config.trace_context
+_is_users_file = source_info_util.is_user_filename  # or a library's, but not JAX's or ours
 
 abstract_value: Callable[[Any], Any] = core.shaped_abstractify
 allowing_transfers: Callable[[], Any] = partial(config.transfer_guard, "allow")
-is_users_file: Callable[[str], bool] = source_info_util.is_user_filename  # or a library's, but not JAX's or ours
 register_pytree_node: Callable[..., None] = tree_util.register_pytree_node
 
 
@@ -190,7 +192,7 @@ class Executable:
 
     @cached_property
     def function(self) -> Function:
-        name = re.sub(r"^\w*jit\((.*)\)$", r"\1", self._unloaded.name)
+        name = re.sub(r"^\w*jit\((.*)\)$", r"\1", self._unloaded.name, flags=re.DOTALL)
         file = self._info and self._info.func_filename
         if file and file.startswith(_JAX_FOLDER):
             return Function(name, None, is_builtin=True)
@@ -241,6 +243,15 @@ def donated_parameters(hlo: Any) -> list[bool]:
     if "arg_attrs" not in main.attributes:
         return [False] * len(main.arguments)
     return ["tf.aliasing_output" in x or "jax.buffer_donor" in x for x in main.arg_attrs]
+
+
+def calling_line() -> str | None:
+    """The user's `file:line` that is running in this thread."""
+    from hlo_tools.ir.sources import SourceLine, user_frame
+
+    stack = [SourceLine(x.f_code.co_filename, line) for x, line in traceback.walk_stack(sys._getframe())]
+    caller = user_frame([x for x in stack if _is_users_file(x.file)])
+    return str(caller) if caller else None
 
 
 def module_text(hlo: Any) -> str:

@@ -30,6 +30,7 @@ class Settings:
     checked_calls: int = 0
     ignored: tuple[str, ...] = ()  # patterns for the names of functions
     reproducers: str = ""  # an absolute path
+    plugins: tuple[str, ...] = ()  # the files of --plugin
 
     def write(self, folder: Path) -> None:
         (folder / "settings").write_text(json.dumps(dataclasses.asdict(self)))

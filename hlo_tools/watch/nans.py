@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 import threading
 import time
@@ -40,6 +41,7 @@ class NanWatch:
 
     def __init__(self, program: Program, inf: bool) -> None:
         self._name, self._executable, self._inf = program.function.name, program.executable, inf
+        self._is_eager = program.function.is_builtin
         self._search = arrays.Search(program, inf)
         self._most: dict[frozenset[int], dict[int, int]] = {}  # the counts of traced calls, by what was given
         self._run_seconds = self._trace_seconds = 0.0
@@ -104,6 +106,8 @@ class NanWatch:
             text, path = f"{text}\nTo run this call again: {reproducer.script}", str(reproducer.module)
         except HloError as error:
             text += f"\nThe call was not saved: {error.message}"
+        if self._is_eager:
+            text += f"\nIt ran outside jit. If a later operation masks its result, pass --ignore={shlex.quote(name)}."
         if not verdict.origins:
             return Finding("nan", name, number, text, reproducer=path)
         origin = verdict.origins[0].origin

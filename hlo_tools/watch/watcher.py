@@ -130,9 +130,14 @@ class Watcher:
         """One call at a time. Processes that start meanwhile are ours, and are not watched."""
         import numpy as np
 
+        from hlo_tools.plugins.loading import discover, load_file
+
         with self._lock, self._remarking(function, otherwise), np.errstate(all="ignore"):
             folder = os.environ.pop(VARIABLE, None)
             try:
+                discover()
+                for path in self.settings.plugins:
+                    load_file(path)
                 yield
             finally:
                 if folder is not None:
@@ -186,14 +191,12 @@ def _call(finished: FinishedCall, number: int) -> Call:
 
 def _with_caller(finding: Finding) -> Finding:
     """The line that is running now. It is the source too where the module has none, as for an eager operation."""
-    from hlo_tools.ir.sources import SourceLine, user_frame
-    from hlo_tools.watch.internals import is_users_file
+    from hlo_tools.watch.internals import calling_line
 
-    stack = [SourceLine(x.f_code.co_filename, line) for x, line in traceback.walk_stack(sys._getframe())]
-    if not (caller := user_frame([x for x in stack if is_users_file(x.file)])):
+    if not (caller := calling_line()):
         return finding
     text = f"Called from {caller}\n{finding.text}"
-    return dataclasses.replace(finding, source=finding.source or str(caller), text=text)
+    return dataclasses.replace(finding, source=finding.source or caller, text=text)
 
 
 def _exit(after_seconds: float = 0) -> NoReturn:

@@ -59,6 +59,19 @@ def test_a_crash_loses_no_count():
     assert not Path("hlo_watch").exists()
 
 
+@pytest.mark.jax
+def test_a_plugin_reaches_the_program_and_its_reproducer():
+    Path("mine.py").write_text("import sys; print('loaded by', sys.argv[0])")
+    command = [sys.executable, "-m", "hlo_tools.cli.hlo_watch", "--inf", "--plugin=mine.py", sys.executable, "steps.py"]
+    assert "loaded by steps.py" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert f"--plugin={Path('mine.py').resolve()}" in next(Path("hlo_watch").glob("*/*.sh")).read_text()
+
+
+def test_the_flags_after_the_programs_name_are_its_own(capfd):
+    watch("echo", "--report=its.json", "--lr", "", "-x", status=0)
+    assert capfd.readouterr().out == "--report=its.json --lr  -x\n"
+
+
 def test_the_users_sitecustomize_runs_and_a_program_without_jax_is_told(monkeypatch):
     Path("sitecustomize.py").write_text("mine = True")
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)

@@ -64,6 +64,7 @@ def check_findings(found):
         file, line = found[name]["source"].split(":")
         assert Path(file) == PROGRAMS and lines[int(line) - 1].endswith("# here"), name
     assert "an index is out of range" in found["index_out_of_range"]["text"]
+    assert "--ignore=arccosh" in found["eager"]["text"] and "--ignore" not in found["donated"]["text"]
 
 
 def check_reproducers(found):
@@ -74,12 +75,13 @@ def check_reproducers(found):
         assert name == "halves_in_a_loop" or (state == (1.5 if name == "reading" else 0.5)).all(), name
     for name in ("printing", "reading", "manual"):
         script = Path(found[name]["reproducer"]).with_suffix(".sh").read_text()
-        assert "is made by %log" in invoke(script.split()[2:], status=1).output
+        said = invoke(script.split()[2:], status=1).output
+        assert "is made by %log" in said and "is made by %all-reduce" not in said
 
 
 def check_reasons(reasons):
     assert reasons["varied"] == [
-        "argument 0 (tree) had 2 tree structures",
+        "argument 0 (tree) had 2 tree structures: {'w': *}, [*]",
         "argument 0 (tree) had 2 shapes: ['w'] [4], [2]",
         "argument 0 (tree) had 2 dtypes: ['w'] float32, int32",
     ]

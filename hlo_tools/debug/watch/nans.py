@@ -18,6 +18,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sources import metadata_of
 from hlo_tools.options import Options
+from hlo_tools.plugins.loading import plugin_flags
 from hlo_tools.runtime.feeds import Feeds
 
 
@@ -61,7 +62,7 @@ def failed_primitive(instr: Instruction) -> str | None:
 
 
 def save(call: Call, folder: Path) -> Reproducer:
-    return write_reproducer(_case(call), folder, ["run-hlo-module", "--trace_nan"])
+    return write_reproducer(_case(call), folder, ["run-hlo-module", "--trace_nan", *plugin_flags()])
 
 
 def _case(call: Call) -> Case:

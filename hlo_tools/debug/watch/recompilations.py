@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hlo_tools.debug.watch.summary import Argument, Function, Leaf, Variant
@@ -12,7 +14,7 @@ _ASPECTS: dict[str, Callable[[Leaf], str]] = {
     "weak types": lambda x: "weak" if x.is_weak else "strong",
     "shardings": lambda x: x.placement,
 }
-_CONTROL_FLOW = ("scan", "while", "cond")
+_CONTEXT, _LONGEST_EXCERPT = 20, 60  # in characters
 
 
 def reasons(function: Function, variants: Sequence[Variant]) -> list[str]:
@@ -36,24 +38,24 @@ def reasons(function: Function, variants: Sequence[Variant]) -> list[str]:
 
 def is_made_anew(function: Function, variants: Sequence[Variant]) -> bool:
     """Whether the program keeps making a new function for the same arguments, which is never needed."""
-    if function.is_builtin and function.name not in _CONTROL_FLOW:  # such a function stands for its parameters
+    if function.is_builtin and not function.is_eager_control_flow:  # such a function stands for its parameters
         return False
     objects: dict[str, set[int]] = {}
     for variant in variants:
         if variant.function_object is not None:
-            objects.setdefault(repr(variant.arguments), set()).add(variant.function_object)
+            objects.setdefault(repr([variant.caller, variant.arguments]), set()).add(variant.function_object)
     return any(len(x) > 1 for x in objects.values())
 
 
 def _of_function(function: Function, variants: Sequence[Variant]) -> Iterator[str]:
     called = [x for x in variants if x.function_object is not None]
-    if (count := len({x.function_object for x in called})) > 1:
-        if not function.is_builtin:
-            yield f"it was {count} function objects: make it once, outside the loop"
-        elif function.name in _CONTROL_FLOW:
-            yield f"it had {count} bodies: define the body once, or call it under jit"
-        else:
+    if function.is_eager_control_flow:
+        yield from _of_bodies(called)
+    elif (count := len({x.function_object for x in called})) > 1:
+        if function.is_builtin:
             yield f"it had {count} sets of parameters"
+        else:
+            yield f"it was {count} function objects: make it once, outside the loop"
     if any(x.is_transformed for x in variants):
         yield "a transformation such as grad or vmap was applied outside jit"
     if (count := len({x.options for x in called})) > 1:
@@ -62,6 +64,17 @@ def _of_function(function: Function, variants: Sequence[Variant]) -> Iterator[st
         yield f"JAX had {count} configurations, such as x64, the precision or the mesh"
     if (count := len({tuple(x.name for x in variant.arguments) for variant in called})) > 1:
         yield f"it had {count} lists of arguments"
+
+
+def _of_bodies(variants: Sequence[Variant]) -> Iterator[str]:
+    """All the eager loops of a program share one name, so they are told apart by their lines."""
+    bodies = Counter(caller for caller, _ in dict.fromkeys((x.caller, x.function_object) for x in variants))
+    for caller, count in bodies.most_common():
+        if count > 1:
+            where = f" at {caller}" if caller else ""
+            yield f"it had {count} bodies{where}: define the body once, or call it under jit"
+    if len(bodies) > 1:
+        yield f"it was called from {len(bodies)} lines"
 
 
 def _of_static(name: str, values: Sequence[Argument]) -> Iterator[str]:
@@ -78,7 +91,7 @@ def _of_arrays(name: str, values: Sequence[Argument]) -> Iterator[str]:
     for value in values:
         trees.setdefault(value.structure, []).append(value)
     if len(trees) > 1:
-        yield f"argument {name} had {len(trees)} tree structures"
+        yield f"argument {name} had {len(trees)} tree structures: {_examples(_excerpts(list(trees)))}"
     for aspect, of in _ASPECTS.items():
         groups = [dict.fromkeys(tuple(map(of, x.leaves)) for x in alike) for alike in trees.values()]
         if len(distinct := max(groups, key=len, default={})) > 1:
@@ -87,6 +100,14 @@ def _of_arrays(name: str, values: Sequence[Argument]) -> Iterator[str]:
             leaf, column = next((leaf, column) for leaf, column in columns if len(set(column)) > 1)
             examples = f"{leaf.path} {_examples(column)}".lstrip()
             yield f"argument {name} had {len(distinct)} {aspect}: {examples}"
+
+
+def _excerpts(trees: Sequence[str]) -> list[str]:
+    """Each around the first place where they differ, which may be one static field of a large model."""
+    texts = [" ".join(x.removeprefix("PyTreeDef(").removesuffix(")").split()) for x in trees]
+    start = max(len(os.path.commonprefix(texts)) - _CONTEXT, 0)  # noqa: RUF071  (these are no paths)
+    end = start + _LONGEST_EXCERPT
+    return [f"{'…' * (start > 0)}{x[start:end]}{'…' * (len(x) > end)}" for x in texts]
 
 
 def _examples(values: Iterable[str]) -> str:

@@ -14,6 +14,10 @@ class Function(NamedTuple):
     source: str | None  # file:line of its definition
     is_builtin: bool  # JAX's own, which the program ran eagerly
 
+    @property
+    def is_eager_control_flow(self) -> bool:
+        return self.is_builtin and self.name in ("scan", "while", "cond")
+
 
 class Leaf(NamedTuple):
     path: str  # within its argument, such as ['dense']['bias']
@@ -39,6 +43,7 @@ class Variant(NamedTuple):
     options: str  # of `jit`
     settings: str  # of JAX
     is_transformed: bool
+    caller: str | None = None  # file:line, for eager control flow
 
     @staticmethod
     def from_json(data: list[Any]) -> Variant:
