@@ -10,6 +10,7 @@ from hlo_tools.analysis.origins import Origins
 from hlo_tools.debug.nans.findings import NanFinding, NanOrigin, ValueRange
 from hlo_tools.debug.nans.trace import RECEIVERS
 from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import braces
 from hlo_tools.ir.sources import SourceLine
@@ -44,7 +45,7 @@ def finding_json(module: Module, finding: NanFinding) -> dict[str, Any]:
 
 def _origin_lines(module: Module, origin: NanOrigin) -> Iterator[str]:
     instr = origin.instr
-    verb = _verb(instr.op)
+    verb = _verb(instr)
     yield f"{number_text(origin.value)} {verb} {instr!r}{f', at index {braces(origin.index)}' * bool(origin.index)}"
     for name, value in zip(_operand_names(origin), origin.operands, strict=True):
         yield f"  operand %{name} {_range_text(value) if isinstance(value, ValueRange) else f'= {number_text(value)}'}"
@@ -57,10 +58,10 @@ def _origin_lines(module: Module, origin: NanOrigin) -> Iterator[str]:
         yield f"  written at {instr.place}"
 
 
-def _verb(op: ops.Op) -> str:
-    if isinstance(op, RECEIVERS):  # another device may have made it
+def _verb(instr: Instruction) -> str:
+    if isinstance(instr.op, RECEIVERS):  # another device may have made it
         return "comes out of"
-    return "comes in with" if isinstance(op, ops.Parameter | ops.Constant | ops.Infeed) else "is made by"
+    return "comes in with" if isinstance(instr.op, ops.Parameter | ops.Constant | ops.Infeed) else "is made by"
 
 
 def _origin_json(module: Module, origin: NanOrigin) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hlo_tools.debug.watch.findings import Finding
@@ -76,14 +76,16 @@ def coverage_lines(summary: Summary, *, nan: bool, check: bool) -> Iterator[str]
     totals, kinds = sum(summary.functions.values(), Totals()), {x.kind for x in summary.findings}
     if nan and "nan" not in kinds:
         yield f"No NaN was {'found to be ' * bool(totals.untraced)}made in {_counted(totals.calls, 'call')}."
-    if nan and totals.given_nans and "nan" not in kinds:
-        names = [x.name for x, own in summary.functions.items() if own.given_nans]
-        untraced = f"; {totals.untraced} of those calls were not traced" * bool(totals.untraced)
-        calls = _counted(totals.given_nans, "call")
-        yield f"{calls} passed on NaNs from arguments or constants ({_some(names)}){untraced}."
+        yield from _calls_that(summary, lambda x: x.passed_on, "passed on NaNs from arguments or constants")
+        yield from _calls_that(summary, lambda x: x.untraced, "returned NaNs that were not traced")
     if check and "mismatch" not in kinds:
         compared = _counted(totals.compared, "call")
         yield f"No wrong result in the {compared} compared." if totals.compared else "No call was compared."
+
+
+def _calls_that(summary: Summary, count: Callable[[Totals], int], what: str) -> Iterator[str]:
+    if names := [x.name for x, totals in summary.functions.items() if count(totals)]:
+        yield f"{_counted(sum(map(count, summary.functions.values())), 'call')} {what} ({_some(names)})."
 
 
 def _stands_out(summary: Summary, function: Function) -> bool:

@@ -63,7 +63,7 @@ class Ledger:
             slot, totals = self._slots[function]
             for name, amount in amounts.items():
                 setattr(totals, name, getattr(totals, name) + amount)
-            counts = totals.calls, totals.run_seconds, totals.compared, totals.given_nans, totals.untraced
+            counts = totals.calls, totals.run_seconds, totals.compared, totals.passed_on, totals.untraced
             try:
                 if self._counters is None:
                     self._counters = os.open(self.folder / f"{self._name}.counters", os.O_WRONLY | os.O_CREAT)

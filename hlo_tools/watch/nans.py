@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hlo_tools.debug.watch.findings import Call, Finding
 from hlo_tools.errors import HloError
-from hlo_tools.report.terminal import printable
 from hlo_tools.watch import arrays
 
 if TYPE_CHECKING:
@@ -21,7 +18,6 @@ if TYPE_CHECKING:
     from hlo_tools.watch.program import Program
 
 _TRACE_SECONDS = 300
-_QUIET_SECONDS = 5  # before the user is told what the wait is for
 _FREE_SECONDS = 1  # of tracing again, before it is rationed
 _SHARE, _SHARE_FOR_MORE = 0.05, 0.5  # of the function's own time
 
@@ -45,7 +41,6 @@ class NanWatch:
         self._search = arrays.Search(program, inf)
         self._most: dict[frozenset[int], dict[int, int]] = {}  # the counts of traced calls, by what was given
         self._run_seconds = self._trace_seconds = 0.0
-        self.has_traced = False  # whether the last trace came to an end
 
     def sighting(self, call: FinishedCall) -> Sighting | None:
         self._run_seconds += call.seconds
@@ -69,18 +64,12 @@ class NanWatch:
     ) -> Finding | None:
         """None if the call only passed its NaNs on."""
         most = self._most.setdefault(sighting.given, {})
-        is_first, start, self.has_traced = not most, time.perf_counter(), False
+        is_first, start = not most, time.perf_counter()
         most.update({i: max(count, most.get(i, 0)) for i, count in sighting.counts.items()})
-        notice = threading.Timer(_QUIET_SECONDS, _say, [f"hlo-watch: tracing the NaNs of {self._name}, call {number}"])
-        notice.daemon = True
-        notice.start()
         try:
-            finding = self._finding(sighting, number, call, new_folder)
+            return self._finding(sighting, number, call, new_folder)
         finally:
-            notice.cancel()
             self._trace_seconds += 0 if is_first else time.perf_counter() - start
-        self.has_traced = True
-        return finding
 
     def _finding(
         self, sighting: Sighting, number: int, get_call: Callable[[], Call], new_folder: Callable[[], Path]
@@ -103,7 +92,8 @@ class NanWatch:
         text, path = nan_text(call.module, verdict.origins, sighting.counts, names, verdict.doubt), None
         try:
             reproducer = save(call, new_folder())
-            text, path = f"{text}\nTo run this call again: {reproducer.script}", str(reproducer.module)
+            text += f"\nTo run this call again: {shlex.quote(str(reproducer.script))}"
+            path = str(reproducer.module)
         except HloError as error:
             text += f"\nThe call was not saved: {error.message}"
         if self._is_eager:
@@ -113,7 +103,3 @@ class NanWatch:
         origin = verdict.origins[0].origin
         source = source_of(call.module, origin)
         return Finding("nan", name, number, text, origin.instr.name, str(source) if source else None, reproducer=path)
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from hlo_tools.watch.program import Program
 
 _EXIT_SECONDS = 5  # for the program's own clean-up
+_QUIET_SECONDS = 5  # before the user is told what the wait is for
 _LONGEST_NAME = 100
 
 
@@ -95,7 +96,8 @@ class Watcher:
         traces = settings.nan and self._look_for_nans(finished, number, call)
         checks = program.calls <= settings.checked_calls and program.function not in self._wrong
         if checks:
-            with self._examining(program.function, "was not checked"):
+            notice = f"checking {program.function.name}, call {number}"
+            with self._examining(program.function, "was not checked"), _announcing(notice):
                 self._check(program.function, call())
         return traces or checks
 
@@ -107,14 +109,17 @@ class Watcher:
             watch = self._nans[program] = NanWatch(program, self.settings.inf)
         if not (sighting := watch.sighting(finished)):
             return False
-        finding = None
-        if is_traced := watch.deserves_trace(sighting):
-            with self._examining(program.function, "returned NaNs that were not traced"):
-                finding = watch.trace(sighting, number, call, partial(self._new_folder, program.function, number))
+        function, finding = program.function, None
+        self.ledger.add(function, untraced=1)  # already now, since the process may be killed during the trace
+        if not watch.deserves_trace(sighting):
+            return False
+        notice = f"tracing the NaNs of {function.name}, call {number}"
+        with self._examining(function, "returned NaNs that were not traced"), _announcing(notice):
+            finding = watch.trace(sighting, number, call, partial(self._new_folder, function, number))
+            self.ledger.add(function, untraced=-1, passed_on=not finding)
         if finding:
             self._stop(_with_caller(finding))
-        self.ledger.add(program.function, given_nans=1, untraced=not (is_traced and watch.has_traced))
-        return is_traced
+        return True
 
     def _check(self, function: Function, call: Call) -> None:
         from hlo_tools.report.watch_check import check_call
@@ -150,6 +155,9 @@ class Watcher:
             yield
         except HloError as error:
             self._remark(f"{function.name} {what}: {error.message}")
+        except KeyboardInterrupt:
+            self._remark(f"{function.name} {what}: interrupted")
+            raise KeyboardInterrupt from None  # without the frames of the interpreter
         except Exception:
             self._remark(f"{function.name} {what}, for a bug in hlo_tools:\n{traceback.format_exc()}")
 
@@ -174,6 +182,20 @@ class Watcher:
             _exit()
         threading.Thread(target=_exit, args=[_EXIT_SECONDS], daemon=True).start()
         raise SystemExit(1)
+
+
+@contextlib.contextmanager
+def _announcing(work: str) -> Iterator[None]:
+    """If it takes long."""
+    from hlo_tools.report.terminal import printable
+
+    timer = threading.Timer(_QUIET_SECONDS, partial(print, printable(f"hlo-watch: {work}"), file=sys.stderr))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _call(finished: FinishedCall, number: int) -> Call:

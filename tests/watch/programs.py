@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from hlo_tools.debug.watch.recompilations import reasons
-from hlo_tools.report.watch import functions_text
+from hlo_tools.report.watch import coverage_lines, functions_text
 from hlo_tools.watch import ledger, watcher
 from hlo_tools.watch.witnesses import witnesses
 
@@ -338,4 +338,5 @@ for name, function in PROGRAMS.items():
 summary = ledger.read_summary(folder)
 why = {x.name: reasons(x, variants) for x, variants in summary.variants.items()}
 seen = {"found": found, "reasons": why, "remarks": summary.remarks, "table": functions_text(summary)}
+seen["coverage"] = list(coverage_lines(summary, nan=True, check=False))
 print(json.dumps(seen | {"witnesses": witnesses(jax.jit(adam).lower(*[ONES] * 4).compiler_ir())}))

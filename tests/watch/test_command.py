@@ -72,6 +72,20 @@ def test_the_flags_after_the_programs_name_are_its_own(capfd):
     assert capfd.readouterr().out == "--report=its.json --lr  -x\n"
 
 
+@pytest.mark.jax
+def test_ctrl_c_in_a_check_is_told_and_in_a_trace_keeps_the_call():
+    Path("tired.py").write_text(
+        "import jax, hlo_tools.debug.watch.nans as nans, hlo_tools.report.watch_check as checks\n"
+        "def interrupt(*args, **keywords): raise KeyboardInterrupt\n"
+        "nans.trace_on_devices = checks.check_call = interrupt\n"
+        "try: jax.lax.log(1.0)\n"
+        "except KeyboardInterrupt: jax.lax.log(-1.0)"
+    )
+    said, report = watch("--nan", "--check", "--reproducers=a b", "--", sys.executable, "tired.py", status=1)
+    assert "log was not checked: interrupted" in said and "the trace was interrupted" in said
+    assert Path(report["findings"][0]["reproducer"]).exists() and f"again: '{Path.cwd()}/a b/" in said
+
+
 def test_the_users_sitecustomize_runs_and_a_program_without_jax_is_told(monkeypatch):
     Path("sitecustomize.py").write_text("mine = True")
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)

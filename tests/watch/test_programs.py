@@ -51,6 +51,8 @@ def test_programs(seen):
     check_reasons(seen["reasons"])
     (remark,) = seen["remarks"]
     assert remark.startswith("drawing returned NaNs that were not traced: a host callback")
+    assert seen["coverage"][0].startswith("No NaN was found to be made")
+    assert "1 call returned NaNs that were not traced (drawing)." in seen["coverage"]
     assert "eager operations)" in seen["table"] and "more functions)" in seen["table"]
     assert seen["witnesses"] == [True, False, False, True, True]
 

@@ -37,7 +37,11 @@ def blame(call: Call, inf: bool, seconds: float) -> Verdict | None:
         reason = error.message if isinstance(error, HloError) else "the interpreter ran out of memory"
         if was_given_some:
             raise HloError(reason) from None
-        return Verdict([], f"No argument has any, but the instruction is not known: {reason}.")
+        return _unplaced(reason)
+    except KeyboardInterrupt:  # whoever tires of a long trace still gets the call
+        if was_given_some:
+            raise
+        return _unplaced("the trace was interrupted")
     if not found:
         hint = "an overflow or a subnormal that depends on the backend, or a fault of it, which --check looks for"
         return Verdict([], f"The interpreter makes none from these arguments. Suspect {hint}.")
@@ -47,6 +51,10 @@ def blame(call: Call, inf: bool, seconds: float) -> Verdict | None:
     if not made and all(isinstance(x.origin.instr.op, RECEIVERS) for x in found):
         made = found  # no device sent any, so a collective's own arithmetic made them
     return Verdict(made) if made else None
+
+
+def _unplaced(reason: str) -> Verdict:
+    return Verdict([], f"No argument has any, but the instruction is not known: {reason}.")
 
 
 def failed_primitive(instr: Instruction) -> str | None:

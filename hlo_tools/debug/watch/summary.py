@@ -56,8 +56,8 @@ class Totals:
     calls: int = 0
     run_seconds: float = 0
     compared: int = 0  # calls
-    given_nans: int = 0  # calls that returned NaNs which they are not known to have made
-    untraced: int = 0  # among those
+    passed_on: int = 0  # calls that returned NaNs, and made none of them
+    untraced: int = 0  # calls that returned NaNs of unknown origin
     compilations: int = 0
     compile_seconds: float = 0
 
