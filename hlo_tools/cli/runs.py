@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from hlo_tools import formats
@@ -12,6 +13,7 @@ from hlo_tools.cli.command import Status, diagnose
 from hlo_tools.debug.arguments.saved import saved_results
 from hlo_tools.debug.differential.run import DifferentialRun, DifferentialSettings, Verdict, differential_runs
 from hlo_tools.debug.execution.devices import Devices
+from hlo_tools.debug.reduction.reproducer import arguments_beside
 from hlo_tools.errors import HloError, PlatformCrash
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.formats.selection import DEFAULT, Selection
@@ -91,7 +93,10 @@ class Runner:
 
     def _run(self, loaded: Loaded, outcome: Outcome, out: Output) -> None:
         module, kept = loaded.module, []
+        saved = self._unused_arguments(outcome.file)
         for run in differential_runs(loaded, self.settings):
+            if saved and run.iteration == 1:
+                run.warnings.append(f"this reproducer ran on fake arguments; for its own, give --inputs={saved}")
             outcome.add(module, run)
             if self.print_literals:
                 literals = differential.literals_text(self._signature(module), run)
@@ -110,6 +115,11 @@ class Runner:
             from hlo_tools.debug.measuring.measurements import measure
 
             outcome.measurements = measure(module, kept[-1].arguments, self.settings, self.measuring)
+
+    def _unused_arguments(self, file: str) -> Path | None:
+        """A reproducer seldom fails without its own, and would then seem to be mended."""
+        has_real_ones = self.settings.inputs or self.settings.input_literals_file
+        return None if has_real_ones or self.isolate_instructions else arguments_beside(Path(file))
 
     def _signature(self, module: Module) -> Signature:
         return Devices.of(module, self.settings.test.options).signature()

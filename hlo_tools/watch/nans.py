@@ -35,9 +35,10 @@ class NanWatch:
     while that takes a small share of the time, or a larger share if they have more NaNs than any before.
     """
 
-    def __init__(self, program: Program, inf: bool) -> None:
+    def __init__(self, program: Program, inf: bool, passed_on: Callable[[int, str], None]) -> None:
+        """`passed_on` gets the number of a call and the name of an argument whose NaNs reach its results."""
         self._name, self._executable, self._inf = program.function.name, program.executable, inf
-        self._is_eager = program.function.is_builtin
+        self._is_eager, self._passed_on = program.function.is_builtin, passed_on
         self._search = arrays.Search(program, inf)
         self._most: dict[frozenset[int], dict[int, int]] = {}  # the counts of traced calls, by what was given
         self._run_seconds = self._trace_seconds = 0.0
@@ -87,7 +88,10 @@ class NanWatch:
             doubt = f"It cannot be run again, to rule out that it only passed them on: {error.message}."
             text = nan_text(None, [], sighting.counts, names, doubt)
             return Finding("nan", name, number, text)
-        if not (verdict := blame(call, self._inf, _TRACE_SECONDS)):
+        verdict = blame(call, self._inf, _TRACE_SECONDS)
+        if verdict.only_passed_on:
+            if given := [x.origin.instr for x in verdict.origins if x.origin.instr in call.module.entry.parameters]:
+                self._passed_on(number, given[0].name)
             return None
         text, path = nan_text(call.module, verdict.origins, sighting.counts, names, verdict.doubt), None
         try:

@@ -61,6 +61,7 @@ class Watcher:
         self.needs_arguments = settings.nan or settings.checked_calls > 0
         self._nans: weakref.WeakKeyDictionary[Program, NanWatch] = weakref.WeakKeyDictionary()
         self._wrong: set[Function] = set()
+        self._passing_on: set[Function] = set()
         self._remarks: set[str] = set()
         self._has_stopped = False
         self._new_lock()
@@ -106,7 +107,8 @@ class Watcher:
         if not (watch := self._nans.get(program)):
             from hlo_tools.watch.nans import NanWatch
 
-            watch = self._nans[program] = NanWatch(program, self.settings.inf)
+            passed_on = partial(self._note_passing_on, program.function)
+            watch = self._nans[program] = NanWatch(program, self.settings.inf, passed_on)
         if not (sighting := watch.sighting(finished)):
             return False
         function, finding = program.function, None
@@ -120,6 +122,13 @@ class Watcher:
         if finding:
             self._stop(_with_caller(finding))
         return True
+
+    def _note_passing_on(self, function: Function, number: int, argument: str) -> None:
+        """Bad data is no finding, but where it first came in is what its owner wants to know."""
+        if not function.is_builtin and function not in self._passing_on:
+            self._passing_on.add(function)
+            what = f"a NaN{' or an infinity' * self.settings.inf}"
+            self._remark(f"{function.name} first passed on {what} in call {number}, from its argument %{argument}")
 
     def _check(self, function: Function, call: Call) -> None:
         from hlo_tools.report.watch_check import check_call

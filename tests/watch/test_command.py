@@ -47,6 +47,9 @@ def test_it_stops_a_script_at_the_first_infinity(capfd):
     assert capfd.readouterr().out == "done 0\ndone 1\nstatus 1\n"
     assert "step, call 3, makes" in said and "argument 0 (x) had 3 shapes: [1], [2], [3]" in said
     assert module.exists() and said.count("\n") < 30
+    inputs, again = f"--inputs={module.with_suffix('.npz')}", ["run-hlo-module", "--trace_nan", str(module)]
+    assert f"give {inputs}" in invoke(again, status=1).output  # the logarithm of a fake argument
+    assert "fake arguments" not in invoke([*again, inputs], status=1).output
 
 
 @pytest.mark.jax

@@ -49,7 +49,10 @@ def test_programs(seen):
     check_findings(seen["found"])
     check_reproducers(seen["found"])
     check_reasons(seen["reasons"])
-    (remark,) = seen["remarks"]
+    (remark,) = [x for x in seen["remarks"] if "first passed on" not in x]
+    assert [x for x in seen["remarks"] if x.startswith("rooted")] == [
+        "rooted first passed on a NaN in call 1, from its argument %x"
+    ]
     assert remark.startswith("drawing returned NaNs that were not traced: a host callback")
     assert seen["coverage"][0].startswith("No NaN was found to be made")
     assert "1 call returned NaNs that were not traced (drawing)." in seen["coverage"]

@@ -14,6 +14,7 @@ from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.options import Options
 
 _LONGEST_STEM = 200  # file systems allow 255 bytes
+_STEM_END = "_trimmed"
 
 
 class Reproducer(NamedTuple):
@@ -43,7 +44,7 @@ def write_reproducer(
         module_suffix, module_bytes = "mlir", stablehlo.encode(errors="surrogateescape")
     else:
         module_suffix, module_bytes = _module_file(case, output_format, warn)
-    module, arguments, script = (home / f"{stem}_trimmed.{suffix}" for suffix in (module_suffix, "npz", "sh"))
+    module, arguments, script = (home / f"{stem}{_STEM_END}.{suffix}" for suffix in (module_suffix, "npz", "sh"))
     line = shlex.join([*command, *[f"--inputs={arguments}"] * inputs_flag, str(module)])
     contents = {
         module: module_bytes,
@@ -58,6 +59,14 @@ def write_reproducer(
     except OSError as error:
         raise HloError(f"cannot write {error.filename or home}: {error.strerror}") from None
     return Reproducer(module, arguments, script, line)
+
+
+def arguments_beside(module: Path) -> Path | None:
+    """The file of its arguments, if the module is a reproducer."""
+    if not module.stem.endswith(_STEM_END):
+        return None
+    arguments = module.with_suffix(".npz")
+    return arguments if arguments.is_file() else None
 
 
 def _module_file(case: Case, output_format: str, warn: Callable[[str], None]) -> tuple[str, bytes]:

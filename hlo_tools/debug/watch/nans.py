@@ -25,10 +25,11 @@ from hlo_tools.runtime.feeds import Feeds
 class Verdict(NamedTuple):
     origins: list[NanFinding]  # earliest first
     doubt: str = ""  # why there are none
+    only_passed_on: bool = False  # the origins are arguments and constants
 
 
-def blame(call: Call, inf: bool, seconds: float) -> Verdict | None:
-    """None if every NaN came from an argument or a constant. HloError if that may be so, and cannot be told."""
+def blame(call: Call, inf: bool, seconds: float) -> Verdict:
+    """HloError if the call may have only passed its NaNs on, and that cannot be told."""
     was_given_some = any(np.any((not_finite if inf else is_nan)(x)) for x in call.arguments)
     try:
         devices = _case(call).devices
@@ -50,7 +51,7 @@ def blame(call: Call, inf: bool, seconds: float) -> Verdict | None:
         made = [x for x in found if np.isnan(x.origin.value) and failed_primitive(x.origin.instr)]
     if not made and all(isinstance(x.origin.instr.op, RECEIVERS) for x in found):
         made = found  # no device sent any, so a collective's own arithmetic made them
-    return Verdict(made) if made else None
+    return Verdict(made or found, only_passed_on=not made)
 
 
 def _unplaced(reason: str) -> Verdict:
