@@ -16,7 +16,7 @@ from hlo_tools.watch.witnesses import witnesses
 
 if TYPE_CHECKING:
     from hlo_tools.ir.types import Array
-    from hlo_tools.watch.program import Program
+    from hlo_tools.watch.compilation import Compilation
 
 _SMALL_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 18  # for each array
@@ -62,19 +62,19 @@ def count_special(x: Any, inf: bool) -> int:
 class Search:
     """In the results of one executable. A compiled function does it where NumPy would be slow."""
 
-    def __init__(self, program: Program, inf: bool) -> None:
-        types, executable = program.executable.result_types, program.executable
+    def __init__(self, compilation: Compilation, inf: bool) -> None:
+        types, executable = compilation.executable.result_types, compilation.executable
         self._inf, self._calls, self._is_on_one_device = inf, 0, executable.is_on_one_device
         self._positions = [i for i, x in enumerate(types) if x is not None and x.size and is_inexact(x.dtype)]
         self._witnesses = self._positions
-        if len(self._positions) > 1 and program.hlo is not None and not inf:  # a quotient loses an infinity
-            marks = witnesses(program.hlo)[-len(types) :]
+        if len(self._positions) > 1 and compilation.hlo is not None and not inf:  # a quotient loses an infinity
+            marks = witnesses(compilation.hlo)[-len(types) :]
             self._witnesses = [i for i in self._positions if marks[i]]
         size = sum(types[i].size * types[i].dtype.itemsize for i in self._witnesses)
         self._first_compiled: float = 1 if size > _SMALL_BYTES else _FEW_CALLS  # until then, copying is quicker
         if executable.is_on_host:  # all that it gains there is more cores
-            is_large = size > _LARGE_BYTES * max(len(self._witnesses), _FEW_ARRAYS) and not program.function.is_builtin
-            self._first_compiled = 1 if is_large else math.inf
+            is_large = size > _LARGE_BYTES * max(len(self._witnesses), _FEW_ARRAYS)
+            self._first_compiled = 1 if is_large and not compilation.function.is_builtin else math.inf
 
     def counts(self, results: Sequence[Any]) -> dict[int, int]:
         """By the position of each result that has some."""

@@ -19,13 +19,13 @@ from typing import Any, Protocol
 
 from hlo_tools.debug.watch.summary import Variant
 from hlo_tools.watch import internals, variants
+from hlo_tools.watch.compilation import Compilation, RecordedCallback
 from hlo_tools.watch.history import History
-from hlo_tools.watch.program import Program, RecordedCallback
 
 
 @dataclass
 class FinishedCall:
-    program: Program
+    compilation: Compilation
     arguments: Callable[[], list[Any]]  # those that were donated are deleted by now, and `history` has their values
     results: list[Any]  # ready
     seconds: float
@@ -35,7 +35,7 @@ class FinishedCall:
 class Observer(Protocol):
     needs_arguments: bool
 
-    def compiled(self, program: Program, seconds: float, variant: Variant) -> None: ...
+    def compiled(self, compilation: Compilation, seconds: float, variant: Variant) -> None: ...
 
     def before_call(self) -> None: ...
 
@@ -51,7 +51,7 @@ class _Frame:
     kwargs: dict[str, Any]
     caller: _Frame | None
     history: History = field(default_factory=History)
-    program: Program | None = None  # that the slow path has run
+    compilation: Compilation | None = None  # that the slow path has run
 
 
 class _ThisThread(threading.local):
@@ -61,14 +61,14 @@ class _ThisThread(threading.local):
 
 _this_thread = _ThisThread()
 _observers: list[Observer] = []
-_programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()  # by the id of their executable
+_compilations = weakref.WeakValueDictionary[int, Compilation]()  # by the id of their executable
 
 
 def install(observer: Observer) -> None:
     internals.register_pytree_node(_Returned, lambda x: (x.results, x.origin), lambda origin, x: _Returned(origin, x))
     internals.intercept(
         new_function=lambda parts: parts.make(_Site(parts), shares_cache=False),
-        loaded=Program,
+        loaded=Compilation,
         compiled=_compiled,
         execute=_execute,
         callback=RecordedCallback if observer.needs_arguments else lambda function: function,
@@ -93,7 +93,7 @@ def _observer() -> Observer | None:
 
 @dataclass(eq=False)
 class _Origin:
-    program: Program
+    compilation: Compilation
     tree: Any
     constants: Sequence[Any]
 
@@ -134,7 +134,7 @@ class _Site:
             origin, results = returned.origin, list(returned.results)
             if observer:
                 arguments = partial(self._arguments, origin, args, kwargs)
-                _finish(observer, origin.program, arguments, results, start, frame.history)
+                _finish(observer, origin.compilation, arguments, results, start, frame.history)
             returned = origin.tree.unflatten(results)
         if frame.history.steps:
             self._idle.append(frame.history)
@@ -143,25 +143,25 @@ class _Site:
     def _donated(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """Arguments that are no pytrees, or of the wrong number, are left for JAX to complain of."""
         try:
-            if (origin := self.only_origin) and origin.program.donated:
+            if (origin := self.only_origin) and origin.compilation.donated:
                 used = self._arguments(origin, args, kwargs)
-                return [used[i] for i in origin.program.donated]
+                return [used[i] for i in origin.compilation.donated]
             return self.parts.donated_leaves(args, kwargs) if self.parts.donates else []
         except (IndexError, TypeError, ValueError):
             return []
 
     def _arguments(self, origin: _Origin, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return origin.program.executable.used([*origin.constants, *self.parts.leaves(args, kwargs)])
+        return origin.compilation.executable.used([*origin.constants, *self.parts.leaves(args, kwargs)])
 
 
 def _missed(cache_miss: Callable[..., tuple[Any, Any, bool]], /, *args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
     results, fast_path, evicts = cache_miss(*args, **kwargs)
     frame = _this_thread.frame
-    if fast_path is None or frame is None or (program := frame.program) is None:
+    if fast_path is None or frame is None or (compilation := frame.compilation) is None:
         return results, None, evicts
 
     def wrap(leaves: list[Any], tree: Any, constants: Sequence[Any]) -> _Returned:
-        origin = _Origin(program, tree, constants)
+        origin = _Origin(compilation, tree, constants)
         if frame.site.parts.function is None:
             frame.site.only_origin = origin
         return _Returned(origin, leaves)
@@ -169,58 +169,58 @@ def _missed(cache_miss: Callable[..., tuple[Any, Any, bool]], /, *args: Any, **k
     return results, internals.with_results_in(fast_path, wrap), evicts
 
 
-def _compiled(program: Program, hlo: Any, seconds: float) -> None:
-    program.hlo = hlo
+def _compiled(compilation: Compilation, hlo: Any, seconds: float) -> None:
+    compilation.hlo = hlo
     if frame := _this_thread.frame:
-        program.function = frame.site.parts.pmapped() or program.function
-    is_new = _programs.setdefault(id(program.executable.native), program) is program  # or JAX had it in a cache
-    if is_new and (observer := _observer()):
+        compilation.function = frame.site.parts.pmapped() or compilation.function
+    first = _compilations.setdefault(id(compilation.executable.native), compilation)  # JAX may have had it in a cache
+    if first is compilation and (observer := _observer()):
         try:
-            variant = _variant(program)
+            variant = _variant(compilation)
         except Exception:  # the user's own pytrees take part
-            variant = variants.of_executable(program.executable, False)
-        if program.function.is_eager_control_flow:
+            variant = variants.of_executable(compilation.executable, False)
+        if compilation.function.is_eager_control_flow:
             variant = variant._replace(caller=internals.calling_line())
-        observer.compiled(program, seconds, variant)
+        observer.compiled(compilation, seconds, variant)
 
 
-def _variant(program: Program) -> Variant:
+def _variant(compilation: Compilation) -> Variant:
     frame = _this_thread.frame
     is_transformed = frame is not None and frame.site.parts.is_transformed
     if frame and is_transformed:
         frame = frame.caller
-    if frame is None or frame.site.parts.name != program.executable.function.name:
-        return variants.of_executable(program.executable, is_transformed)
+    if frame is None or frame.site.parts.name != compilation.executable.function.name:
+        return variants.of_executable(compilation.executable, is_transformed)
     return variants.of_call(frame.site.parts, frame.args, frame.kwargs, is_transformed)
 
 
-def _execute(program: Program, leaves: Sequence[Any], run: Callable[[], list[Any]]) -> list[Any]:
+def _execute(compilation: Compilation, leaves: Sequence[Any], run: Callable[[], list[Any]]) -> list[Any]:
     if frame := _this_thread.frame:
-        frame.program = program
+        frame.compilation = compilation
     if not (observer := _observer()):
         return run()
     observer.before_call()
-    executable, history = program.executable, frame.history if frame else History()
+    executable, history = compilation.executable, frame.history if frame else History()
     arguments = executable.arguments(leaves) if observer.needs_arguments else []
-    if arguments and program.donated:
+    if arguments and compilation.donated:
         with suspended():
-            history.keep([arguments[i] for i in program.donated])
+            history.keep([arguments[i] for i in compilation.donated])
     start = time.perf_counter()
     returned = run()
-    _finish(observer, program, lambda: arguments, executable.results(leaves, returned), start, history)
+    _finish(observer, compilation, lambda: arguments, executable.results(leaves, returned), start, history)
     return returned
 
 
 def _finish(
     observer: Observer,
-    program: Program,
+    compilation: Compilation,
     arguments: Callable[[], list[Any]],
     results: list[Any],
     start: float,
     history: History,
 ) -> None:
-    internals.wait_for(results, program.executable)
+    internals.wait_for(results, compilation.executable)
     with suspended():
-        observer.called(FinishedCall(program, arguments, results, time.perf_counter() - start, history))
-    for callback in program.callbacks:
+        observer.called(FinishedCall(compilation, arguments, results, time.perf_counter() - start, history))
+    for callback in compilation.callbacks:
         callback.forget()

@@ -18,7 +18,7 @@ from hlo_tools.watch import arrays, internals
 
 if TYPE_CHECKING:
     from hlo_tools.ir.types import Array
-    from hlo_tools.watch.program import Program
+    from hlo_tools.watch.compilation import Compilation
 
     _Source = Array | int | None  # a copy, a position among the results of the step before, or out of reach
 
@@ -27,7 +27,7 @@ _MOST_STEPS = 1000
 
 
 class _Step(NamedTuple):
-    program: Program
+    compilation: Compilation
     sources: list[_Source]
 
 
@@ -73,12 +73,14 @@ class History:
     def is_in_use(self) -> bool:
         return bool(self._kept)
 
-    def advance(self, program: Program, arguments: Sequence[Any], results: Sequence[Any], seconds: float) -> None:
+    def advance(
+        self, compilation: Compilation, arguments: Sequence[Any], results: Sequence[Any], seconds: float
+    ) -> None:
         """Add the call that has ended as a step, or else make the next one a checkpoint."""
-        if not program.can_replay:
+        if not compilation.can_replay:
             return self.clear()
         known = list(map((self._positions | self._kept).get, map(id, arguments)))
-        types = program.executable.argument_types
+        types = compilation.executable.argument_types
         missing = [i for i, source in enumerate(known) if source is None]
         self._spare_seconds -= seconds
         self._spare_bytes -= sum(types[i].size * types[i].dtype.itemsize for i in missing)
@@ -86,17 +88,17 @@ class History:
             return self.clear()
         for i in missing:
             known[i] = arrays.host_copy(arguments[i], types[i].dtype)
-        self.steps.append(_Step(program, known))
+        self.steps.append(_Step(compilation, known))
         self._kept = {}
         self._results = list(map(weakref.ref, results))
 
-    def arguments(self, program: Program, arguments: Sequence[Any]) -> list[Array]:
+    def arguments(self, compilation: Compilation, arguments: Sequence[Any]) -> list[Array]:
         """On the host and without tokens, as they were before the call that has just ended."""
         results: list[Any] = []
         for step in self.steps:
-            results = step.program.replay([results[x] if isinstance(x, int) else x for x in step.sources])
+            results = step.compilation.replay([results[x] if isinstance(x, int) else x for x in step.sources])
         values = []
-        for x, aval in zip(arguments, program.executable.argument_types, strict=True):
+        for x, aval in zip(arguments, compilation.executable.argument_types, strict=True):
             if aval is not None:
                 source = self._kept.get(id(x))
                 value = results[source] if isinstance(source, int) else source if self.is_kept(x) else x

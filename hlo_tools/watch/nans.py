@@ -13,16 +13,16 @@ from hlo_tools.errors import HloError
 from hlo_tools.watch import arrays
 
 if TYPE_CHECKING:
+    from hlo_tools.watch.compilation import Compilation
     from hlo_tools.watch.dispatch import FinishedCall
     from hlo_tools.watch.history import History
-    from hlo_tools.watch.program import Program
 
 _TRACE_SECONDS = 300
 _FREE_SECONDS = 1  # of tracing again, before it is rationed
 _SHARE, _SHARE_FOR_MORE = 0.05, 0.5  # of the function's own time
 
 
-class Sighting(NamedTuple):
+class NansSeen(NamedTuple):
     counts: dict[int, int]  # of NaNs, by the position of the result
     given: frozenset[int]  # the positions of the arguments that have some, among those that were not donated
     history: History
@@ -35,15 +35,15 @@ class NanWatch:
     while that takes a small share of the time, or a larger share if they have more NaNs than any before.
     """
 
-    def __init__(self, program: Program, inf: bool, passed_on: Callable[[int, str], None]) -> None:
+    def __init__(self, compilation: Compilation, inf: bool, passed_on: Callable[[int, str], None]) -> None:
         """`passed_on` gets the number of a call and the name of an argument whose NaNs reach its results."""
-        self._name, self._executable, self._inf = program.function.name, program.executable, inf
-        self._is_eager, self._passed_on = program.function.is_builtin, passed_on
-        self._search = arrays.Search(program, inf)
+        self._name, self._executable, self._inf = compilation.function.name, compilation.executable, inf
+        self._is_eager, self._passed_on = compilation.function.is_builtin, passed_on
+        self._search = arrays.Search(compilation, inf)
         self._most: dict[frozenset[int], dict[int, int]] = {}  # the counts of traced calls, by what was given
         self._run_seconds = self._trace_seconds = 0.0
 
-    def sighting(self, call: FinishedCall) -> Sighting | None:
+    def search(self, call: FinishedCall) -> NansSeen | None:
         self._run_seconds += call.seconds
         if not (counts := self._search.counts(call.results)):
             return None
@@ -51,29 +51,29 @@ class NanWatch:
         living = [
             (i, x) for i, x in enumerate(call.arguments()) if types[i] is not None and not call.history.is_kept(x)
         ]
-        return Sighting(counts, frozenset(i for i, x in living if arrays.count_special(x, self._inf)), call.history)
+        return NansSeen(counts, frozenset(i for i, x in living if arrays.count_special(x, self._inf)), call.history)
 
-    def deserves_trace(self, sighting: Sighting) -> bool:
-        most = self._most.get(sighting.given, {})
-        if not sighting.counts.keys() <= most.keys():
+    def deserves_trace(self, seen: NansSeen) -> bool:
+        most = self._most.get(seen.given, {})
+        if not seen.counts.keys() <= most.keys():
             return True
-        has_more = any(count > most[i] for i, count in sighting.counts.items())
+        has_more = any(count > most[i] for i, count in seen.counts.items())
         return self._trace_seconds < _FREE_SECONDS + (_SHARE_FOR_MORE if has_more else _SHARE) * self._run_seconds
 
     def trace(
-        self, sighting: Sighting, number: int, call: Callable[[], Call], new_folder: Callable[[], Path]
+        self, seen: NansSeen, number: int, call: Callable[[], Call], new_folder: Callable[[], Path]
     ) -> Finding | None:
         """None if the call only passed its NaNs on."""
-        most = self._most.setdefault(sighting.given, {})
+        most = self._most.setdefault(seen.given, {})
         is_first, start = not most, time.perf_counter()
-        most.update({i: max(count, most.get(i, 0)) for i, count in sighting.counts.items()})
+        most.update({i: max(count, most.get(i, 0)) for i, count in seen.counts.items()})
         try:
-            return self._finding(sighting, number, call, new_folder)
+            return self._finding(seen, number, call, new_folder)
         finally:
             self._trace_seconds += 0 if is_first else time.perf_counter() - start
 
     def _finding(
-        self, sighting: Sighting, number: int, get_call: Callable[[], Call], new_folder: Callable[[], Path]
+        self, seen: NansSeen, number: int, get_call: Callable[[], Call], new_folder: Callable[[], Path]
     ) -> Finding | None:
         from hlo_tools.debug.watch.nans import blame, save
         from hlo_tools.report.nans import source_of
@@ -83,17 +83,17 @@ class NanWatch:
         try:
             call = get_call()
         except HloError as error:
-            if sighting.given or sighting.history.had_nans(self._inf):
+            if seen.given or seen.history.had_nans(self._inf):
                 raise
             doubt = f"It cannot be run again, to rule out that it only passed them on: {error.message}."
-            text = nan_text(None, [], sighting.counts, names, doubt)
+            text = nan_text(None, [], seen.counts, names, doubt)
             return Finding("nan", name, number, text)
         verdict = blame(call, self._inf, _TRACE_SECONDS)
         if verdict.only_passed_on:
             if given := [x.origin.instr for x in verdict.origins if x.origin.instr in call.module.entry.parameters]:
                 self._passed_on(number, given[0].name)
             return None
-        text, path = nan_text(call.module, verdict.origins, sighting.counts, names, verdict.doubt), None
+        text, path = nan_text(call.module, verdict.origins, seen.counts, names, verdict.doubt), None
         try:
             reproducer = save(call, new_folder())
             text += f"\nTo run this call again: {shlex.quote(str(reproducer.script))}"

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from hlo_tools.debug.watch.summary import Function, Variant
+    from hlo_tools.watch.compilation import Compilation
     from hlo_tools.watch.dispatch import FinishedCall
     from hlo_tools.watch.nans import NanWatch
-    from hlo_tools.watch.program import Program
 
 _EXIT_SECONDS = 5  # for the program's own clean-up
 _QUIET_SECONDS = 5  # before the user is told what the wait is for
@@ -59,7 +59,7 @@ class Watcher:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self.settings, self.ledger = settings, ledger
         self.needs_arguments = settings.nan or settings.checked_calls > 0
-        self._nans: weakref.WeakKeyDictionary[Program, NanWatch] = weakref.WeakKeyDictionary()
+        self._nans: weakref.WeakKeyDictionary[Compilation, NanWatch] = weakref.WeakKeyDictionary()
         self._wrong: set[Function] = set()
         self._passing_on: set[Function] = set()
         self._remarks: set[str] = set()
@@ -70,54 +70,54 @@ class Watcher:
     def _new_lock(self) -> None:
         self._lock = threading.RLock()
 
-    def compiled(self, program: Program, seconds: float, variant: Variant) -> None:
-        self.ledger.compiled(program.function, seconds, variant)
+    def compiled(self, compilation: Compilation, seconds: float, variant: Variant) -> None:
+        self.ledger.compiled(compilation.function, seconds, variant)
 
     def before_call(self) -> None:
         if self._has_stopped:  # the program has caught SystemExit, or this is another thread
             raise SystemExit(1)
 
     def called(self, finished: FinishedCall) -> None:
-        program = finished.program
-        program.calls += 1
-        number = self.ledger.add(program.function, calls=1, run_seconds=finished.seconds).calls
+        compilation = finished.compilation
+        compilation.calls += 1
+        number = self.ledger.add(compilation.function, calls=1, run_seconds=finished.seconds).calls
         if not self.needs_arguments:
             return
-        with self._remarking(program.function, "was not looked at"):
+        with self._remarking(compilation.function, "was not looked at"):
             if not self._was_examined(finished, number) and finished.history.is_in_use:
-                finished.history.advance(program, finished.arguments(), finished.results, finished.seconds)
+                finished.history.advance(compilation, finished.arguments(), finished.results, finished.seconds)
                 return
         finished.history.clear()
 
     def _was_examined(self, finished: FinishedCall, number: int) -> bool:
-        program, settings = finished.program, self.settings
-        if any(fnmatch.fnmatchcase(program.function.name, x) for x in settings.ignored):
+        compilation, settings = finished.compilation, self.settings
+        if any(fnmatch.fnmatchcase(compilation.function.name, x) for x in settings.ignored):
             return False
         call = cache(partial(_call, finished, number))
         traces = settings.nan and self._look_for_nans(finished, number, call)
-        checks = program.calls <= settings.checked_calls and program.function not in self._wrong
+        checks = compilation.calls <= settings.checked_calls and compilation.function not in self._wrong
         if checks:
-            notice = f"checking {program.function.name}, call {number}"
-            with self._examining(program.function, "was not checked"), _announcing(notice):
-                self._check(program.function, call())
+            notice = f"checking {compilation.function.name}, call {number}"
+            with self._examining(compilation.function, "was not checked"), _announcing(notice):
+                self._check(compilation.function, call())
         return traces or checks
 
     def _look_for_nans(self, finished: FinishedCall, number: int, call: Callable[[], Call]) -> bool:
-        program = finished.program
-        if not (watch := self._nans.get(program)):
+        compilation = finished.compilation
+        if not (watch := self._nans.get(compilation)):
             from hlo_tools.watch.nans import NanWatch
 
-            passed_on = partial(self._note_passing_on, program.function)
-            watch = self._nans[program] = NanWatch(program, self.settings.inf, passed_on)
-        if not (sighting := watch.sighting(finished)):
+            passed_on = partial(self._note_passing_on, compilation.function)
+            watch = self._nans[compilation] = NanWatch(compilation, self.settings.inf, passed_on)
+        if not (seen := watch.search(finished)):
             return False
-        function, finding = program.function, None
+        function, finding = compilation.function, None
         self.ledger.add(function, untraced=1)  # already now, since the process may be killed during the trace
-        if not watch.deserves_trace(sighting):
+        if not watch.deserves_trace(seen):
             return False
         notice = f"tracing the NaNs of {function.name}, call {number}"
         with self._examining(function, "returned NaNs that were not traced"), _announcing(notice):
-            finding = watch.trace(sighting, number, call, partial(self._new_folder, function, number))
+            finding = watch.trace(seen, number, call, partial(self._new_folder, function, number))
             self.ledger.add(function, untraced=-1, passed_on=not finding)
         if finding:
             self._stop(_with_caller(finding))
@@ -210,14 +210,14 @@ def _announcing(work: str) -> Iterator[None]:
 def _call(finished: FinishedCall, number: int) -> Call:
     from hlo_tools.watch.arrays import host_copy
 
-    program = finished.program
-    module, types = program.module(), program.executable.result_types
-    arguments = finished.history.arguments(program, finished.arguments())
+    compilation = finished.compilation
+    module, types = compilation.module(), compilation.executable.result_types
+    arguments = finished.history.arguments(compilation, finished.arguments())
     results = [host_copy(x) for x, aval in zip(finished.results, types, strict=True) if aval is not None]
     if any(x is None for x in results):
         raise UnsupportedError("parts of its results are in other processes")
     whole = [x for x in results if x is not None]
-    return Call(program.function.name, number, module, arguments, whole, program.executable.backend)
+    return Call(compilation.function.name, number, module, arguments, whole, compilation.executable.backend)
 
 
 def _with_caller(finding: Finding) -> Finding:

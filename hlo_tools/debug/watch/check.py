@@ -23,11 +23,10 @@ from hlo_tools.debug.reduction.delta_debugging import reduce_case
 from hlo_tools.debug.reduction.reproducer import Reproducer, write_reproducer
 from hlo_tools.debug.watch.findings import Call
 from hlo_tools.debug.watch.judges import SECONDS, exact_oracle, quickest_oracle, watched_platform
-from hlo_tools.debug.watch.unspecified import unspecified_results
+from hlo_tools.debug.watch.unspecified import unspecified_results, without_results
 from hlo_tools.errors import HloError, InternalError, PlatformCrash
 from hlo_tools.interpreter.numbers import element_type, widen
 from hlo_tools.ir import ops
-from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
 from hlo_tools.options import Options
@@ -89,7 +88,7 @@ class _Check:
         suspects = [x for x in suspects if x.result not in unspecified]
         tightened = (_bounds_for(oracle.expected[x.result]).absolute for x in suspects)
         oracle.bounds = oracle.bounds._replace(absolute=min(filter(None, tightened), default=None))
-        case = _without_results(self._case, list(unspecified))
+        case = without_results(self._case, list(unspecified))
         return self._bisected(case, oracle.bounds, oracle) or self._not_repeated(oracle, suspects)
 
     def _differing(self, oracle: Oracle) -> list[Mismatch]:
@@ -135,7 +134,7 @@ class _Check:
         short = module.clone()
         fix_trip_counts(short, _FIRST_TRIPS, at_most=True)
         short.name_uniquely()
-        case = _without_results(
+        case = without_results(
             self._case.with_module(short, self._call.arguments), list(unspecified_results(short, self._platform.name))
         )
         if found := self._bisected(case, Bounds(rounding=Liberties.of(self._platform.name))):
@@ -188,24 +187,3 @@ def _bounds_for(expected: Array) -> Bounds:
     sizes = np.abs(widen(expected))
     absolute = float(f"{np.max(sizes, initial=0, where=np.isfinite(sizes)) * _SHARE:.1g}")
     return Bounds(absolute) if 0 < absolute < Bounds().for_type(type)[0] else Bounds()
-
-
-def _without_results(case: Case, positions: list[int]) -> Case:
-    if not positions:
-        return case
-    module = case.module.clone()
-    b, root = Builder(module.entry), module.entry.root
-    count = len(root.shape.arrays())
-    kept = [i for i in range(count) if i not in positions]
-    module.entry.root = b.tuple_of(
-        [root.operands[i] if isinstance(root.op, ops.Tuple) else b.element(root, i) for i in kept]
-    )
-    for drawn in [x for x in module.instructions() if isinstance(x.op, ops.Rng)]:  # which would stay, though unused
-        assert drawn.parent is not None
-        drawn.parent.replace_uses(drawn, Builder(drawn.parent, drawn).zeros(drawn.array))
-        drawn.parent.remove(drawn)
-    module.entry.remove_dead(*module.entry)
-    extras = tuple((name, text) for name, text in module.extras if "sharding_propagation" not in name)
-    module = dataclasses.replace(module, entry_layout=None, aliases=(), memory_kinds=(), extras=extras)
-    module.name_uniquely()
-    return case.with_module(module, case.arguments)

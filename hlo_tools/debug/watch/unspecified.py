@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from hlo_tools.analysis.devices import grid_of
+from hlo_tools.debug.execution.case import Case
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import RngAlgorithm
+from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 
@@ -45,3 +49,25 @@ def _reason(instr: Instruction, is_host: bool) -> str | None:
         case ops.CustomCall(custom_call_target=target):
             return _TARGETS.get(target)
     return None
+
+
+def without_results(case: Case, positions: list[int]) -> Case:
+    """So that bisection does not blame a pass for those that are unspecified."""
+    if not positions:
+        return case
+    module = case.module.clone()
+    b, root = Builder(module.entry), module.entry.root
+    count = len(root.shape.arrays())
+    kept = [i for i in range(count) if i not in positions]
+    module.entry.root = b.tuple_of(
+        [root.operands[i] if isinstance(root.op, ops.Tuple) else b.element(root, i) for i in kept]
+    )
+    for drawn in [x for x in module.instructions() if isinstance(x.op, ops.Rng)]:  # which would stay, though unused
+        assert drawn.parent is not None
+        drawn.parent.replace_uses(drawn, Builder(drawn.parent, drawn).zeros(drawn.array))
+        drawn.parent.remove(drawn)
+    module.entry.remove_dead(*module.entry)
+    extras = tuple((name, text) for name, text in module.extras if "sharding_propagation" not in name)
+    module = dataclasses.replace(module, entry_layout=None, aliases=(), memory_kinds=(), extras=extras)
+    module.name_uniquely()
+    return case.with_module(module, case.arguments)

@@ -50,7 +50,7 @@ def _is_data(x: object) -> bool:
     return getattr(x, "size", 0) > 0
 
 
-class Program:
+class Compilation:
     def __init__(self, executable: internals.Executable) -> None:
         self.executable = executable
         self.function = executable.function
