@@ -25,7 +25,8 @@ from hlo_tools.passes.fuse.gemm_operands import value_to_store
 from hlo_tools.passes.fuse.groups import FusionGroup, Points
 
 _HERO_REPEATS = 4  # a hero may read an element of its operand several times
-_STENCIL_SEARCH = 100  # instructions
+_SEARCHED = 100  # instructions
+_LEAST_COPIED = 1024  # elements; to copy fewer costs less than another kernel
 
 Reads = dict[FusionGroup, Points]
 
@@ -71,6 +72,7 @@ class _Grouping:
     def _place(self, instr: Instruction, reads: Reads) -> None:
         is_needed = instr in self.needed or not reads
         allowed = all(group.accepts(instr, points) for group, points in reads.items())
+        allowed = allowed and not _is_read_after_update(instr, reads)
         if (
             allowed
             and (not is_needed or self.estimates[instr].is_free(self.machine))
@@ -152,7 +154,7 @@ class _Grouping:
         if not updated:
             return False
         seen, work = {update}, [update]
-        while work and len(seen) < _STENCIL_SEARCH:
+        while work and len(seen) < _SEARCHED:
             fresh = [x for x in work.pop().operands if x not in seen and x in self.estimates and x not in updated]
             seen.update(fresh)
             work += fresh
@@ -192,6 +194,25 @@ class _Grouping:
     def _note(self, group: FusionGroup, read: Read, nesting: int) -> None:
         points = self.reads.setdefault(read.operand, {}).setdefault(group, {})
         points[read.point] = max(nesting, points.get(read.point, 0))
+
+
+def _is_read_after_update(instr: Instruction, reads: Reads) -> bool:
+    """Whether it is a small part of an array, for a kernel that has to wait until that array is updated in place.
+
+    Fused there, it would keep the old array alive, so the update would need a copy.
+    """
+    if not isinstance(instr.op, ops.Slice | ops.DynamicSlice | ops.Gather):
+        return False
+    whole = instr.operands[0]
+    if whole.array.size < max(_LEAST_COPIED, 4 * instr.array.size) or len(whole.users) > _SEARCHED:
+        return False
+    work = [x for x in whole.users if whole in updated_operands(x)]
+    later: set[Instruction] = set()
+    while work and len(later) < _SEARCHED:
+        fresh = [x for x in work.pop(0).users if x not in later]
+        later.update(fresh)
+        work += fresh
+    return any(x in group.members for group in reads for x in later)
 
 
 def _current(reads: Reads) -> Reads:
