@@ -16,6 +16,7 @@ PIPELINE = (
     "while-loop-invariant-code-motion",
     "while_loop_unroller{min_elements=4096}",  # on smaller arrays it costs more to compile than it saves
     "simplification",
+    "while-loop-sparse-accumulation",
     "contraction-type-expander",
     "convolution-dilation-remover",
     "while-loop-weight-packing",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 
@@ -88,9 +88,10 @@ def is_never_negative(x: Instruction, depth: int = _DEPTH) -> bool:
     return bool(depth and parts) and all(is_never_negative(part, depth - 1) for part in parts)
 
 
-def is_never_minus_zero(x: Instruction, depth: int = _DEPTH // 2) -> bool:
-    """Of a float array. A sum is -0 only if all its terms are, since sums do not underflow."""
-    x = _source(x)
+def is_never_minus_zero(x: Instruction, depth: int = _DEPTH // 2, known: Container[Instruction] = ()) -> bool:
+    """Of a float array; it holds for the `known` ones. A sum is -0 only if all its terms are: it cannot underflow."""
+    if x in known or (x := _source(x)) in known:
+        return True
     if (values := _constant_values(x)) is not None:
         return not (np.signbit(values) & (values == 0)).any()
     if isinstance(x.op, ops.Iota) or (isinstance(x.op, ops.Convert) and not x.operands[0].array.type.is_inexact):
@@ -99,9 +100,13 @@ def is_never_minus_zero(x: Instruction, depth: int = _DEPTH // 2) -> bool:
         return False
     if isinstance(x.op, ops.Add | ops.Subtract):
         terms = x.operands if isinstance(x.op, ops.Add) else x.operands[:1]
-        return any(is_never_minus_zero(term, depth - 1) for term in terms)
+        return any(is_never_minus_zero(term, depth - 1, known) for term in terms)
+    if parts := x.operands[:2] if isinstance(x.op, ops.DynamicUpdateSlice) else _choices(x):
+        return all(is_never_minus_zero(part, depth - 1, known) for part in parts)
     if isinstance(x.op, ops.Reduce) and is_sum(x.op.to_apply):
-        return is_never_minus_zero(x.operands[1], depth - 1)
+        return is_never_minus_zero(x.operands[1], depth - 1, known)
+    if isinstance(x.op, ops.Scatter) and is_sum(x.op.to_apply):
+        return is_never_minus_zero(x.operands[0], depth - 1, known)
     return is_never_negative(x, depth)
 
 
