@@ -30,6 +30,7 @@ from hlo_tools.passes.shorthands import nested, parts_of
 RULES = Rules()
 
 _LEAST_PRODUCTS = 1 << 26  # fewer do not repay the time to compile both forms
+_VECTOR_FEATURES = 16
 _LEAST_GAIN = 1.5
 _KEPT = "keeps_holes"  # a frontend attribute on the fallback, so that a second run leaves it alone
 
@@ -83,7 +84,9 @@ def _is_eligible(instr: Convolution) -> bool:
     if _KEPT in frontend_values(instr.frontend_attributes):
         return False
     are_floats = all(x.array.type.is_float and x.array.type.bits >= 16 and x.array.size for x in instr.operands)
-    return are_floats and instr.array.size * math.prod(reduction_sizes(instr)) >= _LEAST_PRODUCTS
+    # Each pixel is loaded once for a vector of features, so fewer features take no less time.
+    slowdown = ceil_div(_VECTOR_FEATURES, max(instr.array.dims[op.dim_labels.output_feature], 1))
+    return are_floats and slowdown * instr.array.size * math.prod(reduction_sizes(instr)) >= _LEAST_PRODUCTS
 
 
 def _spatial(instr: Convolution) -> tuple[Sequence[int], Sequence[WindowDim]]:
