@@ -26,6 +26,8 @@ from hlo_tools.ir.types import PRED
 
 _MOST_ELEMENTS = 1024  # in a kernel; a larger one takes far longer than calling it does
 _MOST_INSTRUCTIONS = 2000
+# A kernel on more than a vector gains little from being inlined, and then has code of its own to compile.
+_VECTOR_ELEMENTS, _MOST_ARRAY_KERNELS = 8, 64
 _LEAST_TRIPS = 16
 _REGISTER_BYTES = 256  # the largest buffer that is copied to the stack
 _STACK_BYTES = 16384
@@ -87,6 +89,9 @@ def _iteration_work(loop: Instruction[ops.While]) -> int | None:
         code += len(instr.op.calls) if isinstance(instr.op, ops.Fusion) else 8 * bool(instr.op.callees)
         if code > _MOST_INSTRUCTIONS or runs_on_host(instr) or most_elements(instr) > _MOST_ELEMENTS:
             return None
+    fusions = (x for x in inner_instructions(loop) if isinstance(x.op, ops.Fusion))
+    if sum(most_elements(x) > _VECTOR_ELEMENTS for x in fusions) > _MOST_ARRAY_KERNELS:
+        return None
     work = sum(map(_work, loop.op.callees)) + 1
     return int(work) if work < _WORK_BETWEEN_PAUSES else None
 
