@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from hlo_tools.analysis.accesses import Trace
 from hlo_tools.analysis.affine import flattened, fresh_point, reshaped
 from hlo_tools.analysis.contractions import is_worth_tiling
@@ -13,6 +15,7 @@ from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape
 
 SMALL_UPDATE = 64  # elements; rewriting a whole array this small is quicker than a kernel of its own
+_MANY_OPERANDS, _LEAST_COPIED_BYTES = 32, 64
 _UNMAPPED = (ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.TopK)  # the heroes that have no index map
 
 
@@ -30,6 +33,14 @@ def is_hero(instr: Instruction) -> bool:
     if isinstance(instr.op, ops.DynamicUpdateSlice):
         return instr.array.size > SMALL_UPDATE
     return isinstance(instr.op, _UNMAPPED) or scan_of(instr) is not None
+
+
+def is_wide_concatenate(instr: Instruction) -> bool:
+    """Whether it has so many operands that code for each would be slow to compile, and parts long enough to copy."""
+    if not isinstance(instr.op, ops.Concatenate) or len(instr.operands) < _MANY_OPERANDS:
+        return False
+    rows = math.prod(instr.array.dims[: instr.op.dimensions[0]])
+    return rows == 1 or instr.shape.nbytes >= _LEAST_COPIED_BYTES * rows * len(instr.operands) > 0
 
 
 def takes_epilogue(hero: Instruction) -> bool:

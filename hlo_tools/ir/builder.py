@@ -28,7 +28,7 @@ class Builder:
         self._has_adopted = False
 
     def parameter(self, shape: Shape, name: str | None = None) -> Instruction:
-        return self.emit(ops.Parameter(len(self.computation.parameters)), shape=shape, name=name)
+        return self.emit(ops.Parameter(self.computation.parameter_count), shape=shape, name=name)
 
     def constant(self, type: ElementType, values: npt.ArrayLike) -> Instruction:
         return self.literal(Literal.of(type, values))

@@ -109,6 +109,10 @@ class Computation:
         return sorted(self._parameters, key=lambda parameter: parameter.op.number)
 
     @property
+    def parameter_count(self) -> int:
+        return len(self._parameters)
+
+    @property
     def signature(self) -> Signature:
         return Signature(tuple(parameter.shape for parameter in self.parameters), self.root.shape)
 

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+from hlo_tools.backend.cpu.concatenate import (
+    ConcatenateSchedule,
+    choose_concatenate,
+    emit_concatenate,
+    only_concatenates,
+)
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
 from hlo_tools.backend.cpu.nest.kernel import choose_fusion_nest, choose_update, emit_fusion_nest, emit_update
 from hlo_tools.backend.cpu.nest.schedule import NestSchedule
@@ -20,10 +26,24 @@ from hlo_tools.backend.kernel_shapes import KernelShape, KernelShapeTable
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.backend.target import Target
 from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Op
 
-_NEST = KernelShape((NestSchedule,), choose_fusion_nest, emit_fusion_nest)
+
+def _choose_without_hero(body: Computation, root: Instruction, target: Target) -> Schedule:
+    return choose_concatenate(body, target) if only_concatenates(body) else choose_fusion_nest(body, root, target)
+
+
+def _emit_without_hero(
+    kernel: Kernel, body: Computation, root: Instruction, schedule: NestSchedule | ConcatenateSchedule
+) -> None:
+    if isinstance(schedule, ConcatenateSchedule):
+        emit_concatenate(kernel, body, schedule)
+    else:
+        emit_fusion_nest(kernel, body, root, schedule)
+
+
+_NEST = KernelShape((NestSchedule, ConcatenateSchedule), _choose_without_hero, _emit_without_hero)
 _CONTRACTION = KernelShape((GemmSchedule,), choose_contraction, emit_contraction)
 HERO_KERNELS: dict[type[Op], KernelShape[Target, Kernel]] = {
     ops.Convolution: _CONTRACTION,

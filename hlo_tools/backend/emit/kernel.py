@@ -72,7 +72,7 @@ class PhaseBuilder(LoopBuilder):
         self._addresses, self.task, self._scratch = self.parameters
         self._scratch_bytes = 0
 
-    def operand(self, number: int) -> Value:
+    def operand(self, number: int | Value) -> Value:
         return self.load(self.offset(self._addresses, number, PTR), PTR, invariant=True)
 
     def result(self, number: int) -> Value:

@@ -35,4 +35,5 @@ def _machine(device: GpuModel) -> MachineModel:
         serial_work=device.threads_per_block * _SERIAL_ITERATIONS,
         copies_tiles=True,
         fills_scatters=True,
+        copies_operands=False,
     )

@@ -26,6 +26,7 @@ class MachineModel(NamedTuple):
     serial_work: int = 65536  # elements that are not worth sharing among cores
     copies_tiles: bool = False  # whether a GEMM is much quicker on operands that are in memory than on computed ones
     fills_scatters: bool = False  # whether a scatter's kernel can fill its result with a constant first
+    copies_operands: bool = True  # whether a wide concatenate of arrays in memory has a kernel that only copies them
 
 
 CPU = MachineModel()

@@ -29,15 +29,17 @@ def fuse(
     serial_work: int = CPU.serial_work,
     copies_tiles: bool = CPU.copies_tiles,
     fills_scatters: bool = CPU.fills_scatters,
+    copies_operands: bool = CPU.copies_operands,
 ) -> None:
     """Group instructions into kernels, repeating a value where that costs less than storing it.
 
     The options describe the hardware: what a load and one more kernel cost in simple operations, how long a row fits
     in fast memory, how many rows keep the cores busy, how many elements are best left to one core, whether a GEMM
-    is much quicker on operands that are in memory, and whether a scatter can fill its own result.
+    is much quicker on operands that are in memory, whether a scatter can fill its own result, and whether a wide
+    concatenate can just copy its operands.
     """
     machine = MachineModel(
-        memory_cost, kernel_cost, row_bytes, parallel_rows, serial_work, copies_tiles, fills_scatters
+        memory_cost, kernel_cost, row_bytes, parallel_rows, serial_work, copies_tiles, fills_scatters, copies_operands
     )
     for computation in post_order([module.entry], control_flow_callees):
         groups = group_instructions(computation, machine)

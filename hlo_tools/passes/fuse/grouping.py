@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from hlo_tools.analysis.affine import Index, Point, evaluations, fresh_point, inner_point
-from hlo_tools.analysis.fusions import is_fusible, is_hero, takes_epilogue, updated_operands
+from hlo_tools.analysis.fusions import is_fusible, is_hero, is_wide_concatenate, takes_epilogue, updated_operands
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
@@ -58,12 +58,21 @@ class _Grouping:
                 self._need(instr.operands, self.positions[instr])
             elif is_hero(instr):
                 self._place_hero(instr, reads)
+            elif self.machine.copies_operands and is_wide_concatenate(instr) and self._are_mostly_stored(instr):
+                group = self._new_group(instr, reads)
+                group.members[instr] = self.positions[instr]
+                self._need(instr.operands, group.position)
             else:
                 self._place(instr, _merged(reads) if self.estimates[instr].code else reads)
         for group in self.groups:
             if group.fill and group.fill not in group.members:  # another reader wanted it in memory
                 group.updated = (group.fill,)
         return [group for group in reversed(self.groups) if not group.absorbed_by]
+
+    def _are_mostly_stored(self, concatenate: Instruction) -> bool:
+        """Each operand that is computed would need a kernel of its own."""
+        sources = (x.operands[0] if isinstance(x.op, ops.Reshape) else x for x in concatenate.operands)
+        return 8 * sum(x in self.estimates for x in sources) <= len(concatenate.operands)
 
     def _need(self, operands: Iterable[Instruction], position: int) -> None:
         for operand in operands:

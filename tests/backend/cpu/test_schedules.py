@@ -51,6 +51,8 @@ ENTRIES = {
         ROOT s = u32[2] reduce(x, z), dimensions={1}, to_apply=compose""",
     "update": """x = f32[20,9] parameter(0)  u = f32[18,4] parameter(1)  i = s32[] parameter(2)
         ROOT y = f32[20,9] dynamic-update-slice(x, u, i, i)""",
+    "concatenate": f"""x = f32[2,3,16] parameter(0)  y = f32[2,1,16] parameter(1)
+        ROOT z = f32[2,80,16] concatenate({", ".join("xyyx" * 10)}), dimensions={{1}}""",
     "scatter": """x = f32[2,9,20] parameter(0)  i = s32[30] parameter(1)  u = f32[2,30,20] parameter(2)
         ROOT y = f32[2,9,20] scatter(x, i, u), update_window_dims={0,2}, inserted_window_dims={1},
           scatter_dims_to_operand_dims={1}, index_vector_dim=1, to_apply=minus""",
@@ -247,3 +249,16 @@ def test_the_order_of_a_sum_does_not_depend_on_the_machine(text):
         platform = dataclasses.replace(PLATFORM, compile=Compiler(lambda _, backend=backend: backend, CpuExecutor))
         results.add(platform.build(module, Options()).run([x])[0].tobytes())
     assert len(results) == 1
+
+
+def test_the_code_of_a_wide_concatenate_does_not_grow():
+    def statements(count):
+        parts = "".join(
+            f"p{n} = s8[2,{n + 1}] parameter({n})  r{n} = s8[{2 * n + 2}] reshape(p{n})\n" for n in range(count)
+        )
+        root = f"ROOT all = concatenate({', '.join(f'r{n}' for n in range(count))}), dimensions={{0}}"
+        text = f"HloModule m ENTRY main {{ {parts} {root} }}"
+        changes_that_agree(hlo_tools.parse(text), count)
+        return stage("loops", optimized(text)).count("\n")
+
+    assert statements(40) == statements(120)
