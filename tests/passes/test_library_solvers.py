@@ -13,7 +13,8 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.strings import quote
 from hlo_tools.ir.types import type_of
 from hlo_tools.report.views.cost import cost_data
-from hlo_tools.runtime.host import lapack
+from hlo_tools.runtime.host import lapack, libraries
+from hlo_tools.runtime.host.c_calls import CTarget
 
 COMPARATOR = """
 greater {
@@ -242,6 +243,11 @@ def test_operations_that_travel_as_calls():
     assert stored.tolist() == [[4, 2], [7, -8]]
     assert run("mhlo.uniform_dequantize", [stored], "f32[2,2]", config)[0].tolist() == [[1.5, 4], [3, -16]]
     assert run("dce_sink", [x], "()", more=", custom_call_has_side_effect=true") == []
+
+
+def test_a_typed_handler_leaves_older_calls_to_their_expansion(monkeypatch):
+    monkeypatch.setitem(libraries.FOREIGN_TARGETS, "dce_sink", CTarget({"execute": 0}, True, None))
+    assert run("dce_sink", [normal(5)], "()", more=", custom_call_has_side_effect=true") == []
 
 
 def test_three_fry_gives_the_known_answer_of_random123():

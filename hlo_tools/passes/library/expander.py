@@ -69,9 +69,9 @@ def expansion_of(instr: Instruction, identities: Collection[str] = (), keep: Col
         return _identity
     if target in ops.MARKER_TARGETS or target in keep:
         return None
-    from hlo_tools.runtime.host.libraries import FOREIGN_TARGETS, TARGETS
+    from hlo_tools.runtime.host.libraries import has_target
 
-    return None if target in TARGETS or target in FOREIGN_TARGETS else expansions().get(target)
+    return None if has_target(instr.op) else expansions().get(target)
 
 
 def expanded(instr: Instruction[ops.CustomCall], identities: Collection[str] = ()) -> Computation:

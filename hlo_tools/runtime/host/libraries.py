@@ -40,6 +40,14 @@ def c_target_name(target: str, in_jax: bool) -> str | None:
     return next((name for name in names if isinstance(FOREIGN_TARGETS.get(name), CTarget)), None)
 
 
+def has_target(op: ops.CustomCall) -> bool:
+    """Whether the runtime or a plug-in takes this call. A handler of the typed FFI takes only calls in that form."""
+    found = FOREIGN_TARGETS.get(op.custom_call_target)
+    if isinstance(found, CTarget) and found.is_typed and str(op.api_version) != TYPED_FFI:
+        return False
+    return found is not None or op.custom_call_target in TARGETS
+
+
 def handler_site(instr: Instruction) -> Site | None:
     """None unless the instruction calls a handler of the typed FFI."""
     op = instr.op
