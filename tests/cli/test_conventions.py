@@ -201,7 +201,10 @@ def test_help_into_a_closed_pipe():
 
 def test_an_interrupted_command_ends_quietly():
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(program("run-hlo-module --platform=interpreter"), **pipes) as process:
+    python, flag, code, *args = program("run-hlo-module --platform=interpreter")
+    # A shell's background job starts with SIGINT ignored.
+    listening = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    with subprocess.Popen([python, flag, listening + code, *args], **pipes) as process:
         assert b"Running" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
         assert (process.wait(30), process.stderr.read().strip()) == (130, b"")
