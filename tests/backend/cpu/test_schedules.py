@@ -222,7 +222,7 @@ def test_a_refusal_says_what_is_wrong(name, changes, problem):
 
 
 def test_a_schedule_of_another_kind_is_refused():
-    with pytest.raises(ScheduleError, match="its kind must be nest, not sort"):
+    with pytest.raises(ScheduleError, match="its kind must be nest or concatenate, not sort"):
         emit_kernel(fusion_of(MODULES["pad"]), chosen(MODULES["sort"]), host_target())
 
 
