@@ -51,7 +51,7 @@ def emit_concatenate(kernel: Kernel, body: Computation, schedule: ConcatenateSch
     first = b.task * items.task_size
     with b.loop(first, b.op("smin", first + items.task_size, items.count)) as item:
         number, start, width = (b.load(b.offset(table, item * 3 + field, I64), I64) for field in range(3))
-        source = b.operand(number)
+        source = b.buffer_at(number)
         with b.loop(0, rows) as row:
             b.copy(b.offset(result, row * sum(widths) + start), b.offset(source, row * width), width)
     b.add_phase(items.tasks)

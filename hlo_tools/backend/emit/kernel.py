@@ -72,7 +72,11 @@ class PhaseBuilder(LoopBuilder):
         self._addresses, self.task, self._scratch = self.parameters
         self._scratch_bytes = 0
 
-    def operand(self, number: int | Value) -> Value:
+    def operand(self, number: int) -> Value:
+        return self.buffer_at(number)
+
+    def buffer_at(self, number: int | Value) -> Value:
+        """On a CPU, the number may be known only at run time."""
         return self.load(self.offset(self._addresses, number, PTR), PTR, invariant=True)
 
     def result(self, number: int) -> Value:

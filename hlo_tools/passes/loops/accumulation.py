@@ -143,7 +143,7 @@ def _window(b: Builder, term: Instruction) -> _Window:
         values, starts = _window(b, term.operands[0])
         return _Window(b.transpose(values, term.op.dimensions), [starts[d] for d in term.op.dimensions])
     if isinstance(term.op, ops.Pad):
-        values = b.pad(*term.operands, [PadDim(0, 0, d.interior) for d in term.op.padding])
+        values = b.pad(term.operands[0], term.operands[1], [PadDim(0, 0, d.interior) for d in term.op.padding])
         return _Window(values, [b.constant(S64, d.low) for d in term.op.padding])
     _, values, *starts = term.operands
     limits = (whole - part for whole, part in zip(term.array.dims, values.array.dims, strict=True))
