@@ -118,7 +118,7 @@ def test_the_flag_settles_what_a_module_is_and_copies_of_a_shard_are_equal(shell
 def test_a_nan_is_traced_to_its_maker_on_another_device(shell):
     np.savez("x.npz", x=np.float32([[1, 4], [9, -1]]))
     said = shell("run-hlo-module --trace_nan --inputs=x.npz sum.hlo", status=1).stderr
-    assert said.index("made by %root") < said.index("result 0 on device 1") < said.index("made by %total")
+    assert said.index("made by %root") < said.index("result 0 on device 1") < said.index("comes out of %total")
 
 
 def test_an_isolated_instruction_stays_per_device_with_the_values_of_each(shell):
