@@ -14,11 +14,11 @@ import time
 from typing import Any
 
 _LIMIT = 1.25
-_ROUNDS, _WARM_UP_STEPS, _STEPS = 3, 5, 150
+_ROUNDS, _WARM_UP_STEPS, _STEPS = 2, 5, 300
 _MODELS = {  # layers, width, batch and type
-    "usual": (4, 512, 128, "float32"),
-    "large state": (4, 1024, 4, "float32"),
-    "many arrays": (48, 96, 128, "float32"),
+    "usual": (4, 512, 320, "float32"),
+    "large state": (6, 1024, 4, "float32"),
+    "many arrays": (48, 96, 256, "float32"),
     "bfloat16": (4, 512, 128, "bfloat16"),
 }
 _WATCH = [sys.executable, "-m", "hlo_tools.cli.hlo_watch", "--nan", "--"]
