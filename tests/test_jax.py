@@ -174,6 +174,7 @@ def test_what_a_pass_builds_is_made_fit_for_xla(function, name):
 @pytest.fixture
 def replacing(monkeypatch):
     """Installs a user's pass, which replaces each instruction of an opcode by `build(builder, *operands)`."""
+    registry.all_passes()  # a pass that is first imported into the copy would be lost with it
     monkeypatch.setattr(registry, "_TABLE", dict(registry._TABLE))
 
     def install(opcode, build):

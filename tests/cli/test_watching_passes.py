@@ -18,6 +18,7 @@ ZEROS = "zero = f32[] constant(0)  zeros = f32[16] broadcast(zero), dimensions={
 def careless(monkeypatch):
     """A pass with one sound rule, and three that are wrong in different ways."""
     registry.all_passes()
+    registry.all_passes()  # a pass that is first imported into the copy would be lost with it
     monkeypatch.setattr(registry, "_TABLE", dict(registry._TABLE))
     rules = Rules()
 

@@ -126,6 +126,7 @@ def test_other_caches_or_cores_are_a_miss(builds, monkeypatch):
 
 def test_only_a_pass_in_the_pipeline_bypasses_the_cache(builds, monkeypatch):
     registry.all_passes()
+    registry.all_passes()  # a pass that is first imported into the copy would be lost with it
     monkeypatch.setattr(registry, "_TABLE", dict(registry._TABLE))
     compiled()
     registry.module_pass("mine")(lambda module: None)
