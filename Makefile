@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --disable-pip-version-check
 TEST = -m pytest -q -n auto --dist worksteal
+# The tests that run the examples of the manual and of --help. They start many programs, so they have their own target.
+EXAMPLES = test_the_commands_run or example_in_the_docs or examples_in_the_docs or examples_in_the_help
 
 # VENV has the oldest jax that we accept, on any Python: the corpora's tools need that one.
 OLDEST_JAX = jax==0.10.2 jaxlib==0.10.2
@@ -26,7 +28,7 @@ CORPUS = $(SHARED)/corpus
 
 DEMO = testdata/transformer_block.hlo
 
-.PHONY: demo test test-newest-jax newest-jax test-xla-gpu xla-gpu lint conformance bench
+.PHONY: demo test test-examples test-newest-jax newest-jax test-xla-gpu xla-gpu lint conformance bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/hlo-dump $(DEMO)
@@ -39,7 +41,10 @@ demo: $(VENV)/.has-base
 # Many tests start Python. Under PYTHONDONTWRITEBYTECODE, each would compile the package again.
 test: $(VENV)/.has-dev
 	$(BIN)/python -m compileall -q hlo_tools
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python $(TEST)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python $(TEST) -k 'not ($(EXAMPLES))'
+
+test-examples: $(VENV)/.has-dev
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python $(TEST) -k '$(EXAMPLES)'
 
 test-newest-jax: newest-jax
 	$(NEWEST_VENV)/bin/python -m compileall -q hlo_tools
