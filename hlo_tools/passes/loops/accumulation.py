@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial, reduce
+from itertools import islice
 from typing import NamedTuple
 
 from hlo_tools.analysis.reducers import is_sum
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.builder import Builder
-from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import PRED, S64
 from hlo_tools.passes.loops import state
-from hlo_tools.passes.loops.callers import Claim, visit
+from hlo_tools.passes.loops.callers import Claim, is_used_whole, new_tuple, parent_of, private_copy, set_root, visit
 from hlo_tools.passes.loops.state import Loop
 from hlo_tools.passes.patterns import has_static_shapes, uniform_value
 from hlo_tools.passes.registry import Permit, module_pass
-from hlo_tools.passes.shorthands import clamped_index
+from hlo_tools.passes.shorthands import clamped_index, parts_of
 from hlo_tools.passes.simplify.algebraic.facts import is_never_minus_zero
 
 _MOST_TERMS = 8  # each window reads all the terms, so the code grows as their square
@@ -43,6 +45,7 @@ def accumulate_in_place(module: Module, *, permit: Permit, min_elements: int = 2
             # The claim may have copied the body. Users go first, so that no operand is replaced before it is read.
             for total, side in reversed(list(_sparse_sums(loop, min_elements))):
                 if total.parent:
+                    _hoist_windows(total.operands[side])
                     b, base, addend = Builder(total.parent, total), total.operands[1 - side], total.operands[side]
                     total.parent.replace(total, _accumulated(b, base, addend))
 
@@ -67,6 +70,8 @@ def _may_change(x: Instruction) -> bool:
 
 
 def _is_sparse(x: Instruction) -> bool:
+    if isinstance(x.op, ops.Reshape):
+        return len(x.users) == 1 and _may_change(x) and _is_sparse(x.operands[0])
     if isinstance(x.op, ops.Scatter):
         is_plain = len(x.users) == 1 and _may_change(x) and uniform_value(x.operands[0]) == 0 and is_sum(x.op.to_apply)
         return is_plain and _SPARSITY * x.operands[2].array.size <= x.array.size
@@ -76,20 +81,91 @@ def _is_sparse(x: Instruction) -> bool:
 
 def _terms(x: Instruction, most: int = _MOST_TERMS) -> list[Instruction]:
     """The windows on zeros that `x` is the sum of, if it is such a sum and serves nothing else."""
-    if len(x.users) != 1 or most < 1 or not _may_change(x):
+    if len(x.users) + (x is parent_of(x).root) != 1 or most < 1 or not _may_change(x):
         return []
+    if conditional := _conditional_of(x):
+        parts = [_branch_part(x, branch) for branch in conditional.op.callees]
+        terms = [_terms(part, most) if part else [] for part in parts if not part or uniform_value(part) != 0]
+        return [term for some in terms for term in some] if all(terms) and sum(map(len, terms)) <= most else []
     match x.op:
         case ops.Add():
             left = _terms(x.operands[0], most - 1)
             right = left and _terms(x.operands[1], most - len(left))
             return right and left + right
         case ops.Transpose():
-            return [x] if len(_terms(x.operands[0], 1)) == 1 else []
+            return [x] if [term.parent for term in _terms(x.operands[0], 1)] == [x.parent] else []
         case ops.DynamicUpdateSlice():
             return [x] if uniform_value(x.operands[0]) == 0 else []
         case ops.Pad():
             return [x] if uniform_value(x.operands[1]) == 0 and all(min(d) >= 0 for d in x.op.padding) else []
     return []
+
+
+def _conditional_of(x: Instruction) -> Instruction[ops.Conditional] | None:
+    """The conditional that gives `x` and nothing else that value, if its results may change."""
+    source = x.operands[0] if isinstance(x.op, ops.GetTupleElement) else x
+    if not isinstance(source.op, ops.Conditional) or not _may_change(source):
+        return None
+    if any(branch.has_unknown_interface or not _may_change(branch.root) for branch in source.op.callees):
+        return None
+    is_shared = source is not x and (is_used_whole(source) or sum(y.op == x.op for y in source.users) > 1)
+    return None if is_shared else source
+
+
+def _branch_part(x: Instruction, branch: Computation) -> Instruction | None:
+    """What `x`, a result of a conditional, is in one branch."""
+    if not isinstance(x.op, ops.GetTupleElement):
+        return branch.root
+    parts = branch.root.operands if isinstance(branch.root.op, ops.Tuple) else ()
+    part = parts[x.op.index] if parts else None
+    return part if part and (parts.count(part) == 1 or uniform_value(part) == 0) else None
+
+
+def _hoist_windows(x: Instruction) -> None:
+    """Make each conditional in a sparse sum give its windows, and put them on zeros outside it.
+
+    A branch gives zeros for the windows of the others. That changes only the signs of zeros, which the sum loses.
+    """
+    if isinstance(x.op, ops.Add | ops.Reshape):
+        for operand in dict.fromkeys(x.operands):
+            _hoist_windows(operand)
+    elif conditional := _conditional_of(x):
+        computation = parent_of(x)
+        computation.update(conditional, op=conditional.op.map_callees(private_copy))
+        for branch in conditional.op.callees:
+            if (part := _branch_part(x, branch)) and _terms(part):
+                _hoist_windows(part)
+        _return_windows(conditional, x)
+
+
+def _return_windows(conditional: Instruction[ops.Conditional], x: Instruction) -> None:
+    computation, shape = parent_of(x), x.array
+    parts = [part for branch in conditional.op.callees if (part := _branch_part(x, branch)) and _terms(part)]
+    windows = {term: _window(Builder(parent_of(part), term), term) for part in parts for term in _terms(part)}
+    fields = [field for window in windows.values() for field in (window.values, *window.starts)]
+    b = Builder(computation, x)
+    old_value = b.emit(ops.Copy(), x)  # it holds the users while the conditional changes in place
+    computation.replace_uses(x, old_value)
+    for branch in conditional.op.callees:
+        inner = Builder(branch, branch.root)
+        root = inner.tuple_of([y if y.parent is branch else inner.zeros(y.array) for y in fields])
+        if x is not conditional:
+            root = new_tuple(root, [root if n == x.op.index else y for n, y in enumerate(branch.root.operands)])
+        branch.root = root
+    computation.update(conditional, shape=root.shape)
+    if x is not conditional:
+        computation.update(x, shape=root.shape.at((x.op.index,)))
+    returned = iter(parts_of(b, x))
+    placed = {
+        term: b.emit(ops.DynamicUpdateSlice(), b.zeros(shape), *islice(returned, 1 + shape.rank)) for term in windows
+    }
+
+    def rebuilt(y: Instruction) -> Instruction:
+        return placed[y] if y in placed else b.emit(ops.Add(), *map(rebuilt, y.operands))
+
+    computation.replace(old_value, reduce(partial(b.emit, ops.Add()), map(rebuilt, parts)))
+    for branch in conditional.op.callees:
+        set_root(branch, branch.root)
 
 
 def _window_size(term: Instruction) -> int:
@@ -123,6 +199,9 @@ def _is_float_array(x: Instruction) -> bool:
 
 def _accumulated(b: Builder, base: Instruction, addend: Instruction) -> Instruction:
     """Windows may overlap. So each adds the whole sum where no earlier one has, and no addition changes its order."""
+    if isinstance(addend.op, ops.Reshape):
+        (source,) = addend.operands
+        return b.reshape(_accumulated(b, b.reshape(base, source.array.dims), source), base.array.dims)
     if isinstance(addend.op, ops.Scatter):
         return b.emit(addend.op, base, *addend.operands[1:])
     windows = {term: _window(b, term) for term in _terms(addend)}
