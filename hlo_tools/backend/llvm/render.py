@@ -246,8 +246,10 @@ class Renderer:
                 text = self.masked_write("scatter", x, *addresses, mask)
             case nodes.Copy():
                 text = self.call("void", "llvm.memcpy.p0.p0.i64", [*map(self.typed, op), "i1 0"])
-            case nodes.Prefetch(pointer):
-                text = self.call("void", "llvm.prefetch.p0", [self.typed(pointer), "i32 0", "i32 3", "i32 1"])
+            case nodes.Prefetch(pointer, level):
+                text = self.call(
+                    "void", "llvm.prefetch.p0", [self.typed(pointer), "i32 0", f"i32 {4 - level}", "i32 1"]
+                )
             case nodes.Call():
                 text = self.call_operation("void", op)
             case _:

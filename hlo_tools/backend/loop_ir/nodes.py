@@ -277,6 +277,7 @@ class Copy(NamedTuple):
 
 class Prefetch(NamedTuple):
     pointer: Value
+    level: int = 1  # of the cache that is to hold the line
 
 
 class Atomic(NamedTuple):

@@ -271,8 +271,9 @@ def _check_effect(op: Effect) -> None:
             _check_access(op, op.x.type)
         case nodes.Copy():
             _expect("the operands", op, PTR, PTR, I64)
-        case nodes.Prefetch():
-            _expect("the operand", op, PTR)
+        case nodes.Prefetch(pointer, level):
+            _expect("the operand", [pointer], PTR)
+            _require(level in (1, 2, 3), "the cache level must be 1, 2 or 3")
         case nodes.Call(callee):
             _require(isinstance(callee, str) or callee.type == PTR, "a callee must be a name or a pointer")
         case nodes.AsyncCopy():
