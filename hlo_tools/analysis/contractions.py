@@ -127,16 +127,27 @@ def contraction_of(instr: Instruction, operand_type: ElementType | None = None) 
 
 
 def _convolution_points(instr: Instruction[ops.Convolution], result: Point, inner: Point) -> tuple[Point, Point, Point]:
-    """In the result, the padded image and the kernel. The group is a loop of its own, which spares a division."""
+    """In the result, the padded image and the kernel. Loops for the group and the panel spare divisions."""
     op, d = instr.op, instr.op.dim_labels.output_feature
     groups = op.feature_group_count * op.batch_group_count
     features = instr.array.dims[d] // groups
-    result = (*result[:d], index_of(Var(groups)) * features + index_of(Var(features)), *result[d + 1 :])
+    width = math.gcd(features, _panel_width(instr.operands[1], op.dim_labels.kernel_output))
+    loops = [index_of(Var(size)) for size in (groups, features // width, width)]
+    result = (*result[:d], weighted_sum(loops, (features, width, 1)), *result[d + 1 :])
     image, kernel = (list(read.point) for read in operand_reads(instr, result, inner))
     spatial = zip(op.window, op.dim_labels.input_spatial, op.dim_labels.output_spatial, inner, strict=False)
     for window, source, target, tap in spatial:
         image[source] = weighted_sum((result[target], tap), (window.stride, window.rhs_dilate))
     return result, tuple(image), tuple(kernel)
+
+
+def _panel_width(kernel: Instruction, d: int) -> int:
+    """If dimension `d` joins the panels that `constant-weight-packing` stores, their width. Otherwise its size."""
+    if isinstance(kernel.op, ops.Transpose):
+        kernel, d = kernel.operands[0], kernel.op.dimensions[d]
+    *outer, _ = dims = kernel.array.dims
+    is_joined = isinstance(kernel.op, ops.Reshape) and list(kernel.operands[0].array.dims[:-2]) == outer
+    return kernel.operands[0].array.dims[-1] if is_joined and d == len(outer) > 0 else dims[d]
 
 
 def _padded_image(instr: Instruction[ops.Convolution], image: Instruction) -> Instruction:

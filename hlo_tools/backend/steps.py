@@ -55,7 +55,7 @@ class StepTable:
             else:
                 stack.append(self._computation(callee))
         self._add(Action.RETURN, target=FINISHED)
-        self.constants = [buffer.constant_bytes for buffer in self._constants]
+        self.constants = [buffer.constant for buffer in self._constants]
 
     def _computation(self, computation: Computation) -> Iterator[Computation]:
         live = self._buffers.liveness[computation]

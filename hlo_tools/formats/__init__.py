@@ -168,6 +168,6 @@ def read_bytes(path: str | os.PathLike[str]) -> tuple[bytes, str]:
 
 
 def _read_file(path: Path, name: str) -> bytes:
-    check_size(path.stat().st_size, name)
+    check_size(size := path.stat().st_size, name)
     with path.open("rb") as stream:
-        return read_bounded(stream, name)
+        return read_bounded(stream, name, size)

@@ -19,9 +19,13 @@ def check_size(size: int, name: str) -> None:
         raise HloError(f"{name} holds more than {limits.MAX_INPUT_BYTES / 2**30:g} GiB, which is the limit on input")
 
 
-def read_bounded(stream: IO[bytes], name: str) -> bytes:
-    """All of a stream. It may be endless, or unpack to far more than the memory holds."""
-    content = io.BytesIO()
+def read_bounded(stream: IO[bytes], name: str, expected: int = 0) -> bytes:
+    """All of a stream. It may be endless, or unpack to far more than the memory holds.
+
+    One that has the `expected` size is read without a further copy.
+    """
+    content = io.BytesIO(stream.read(expected))
+    content.seek(0, io.SEEK_END)
     while chunk := stream.read(_CHUNK):
         check_size(content.tell() + len(chunk), name)
         content.write(chunk)

@@ -19,6 +19,7 @@ PIPELINE = (
     "while-loop-sparse-accumulation",
     "contraction-type-expander",
     "convolution-dilation-remover",
+    "constant-weight-packing",
     "while-loop-weight-packing",
     "tree_reduction_rewriter",
     "fusion",
@@ -26,8 +27,9 @@ PIPELINE = (
     "copy-insertion",
 )
 # Packed weights suit the caches and the microkernel of a CPU, and no other device.
-DEVICE_PIPELINE = tuple(spec for spec in PIPELINE if spec != "while-loop-weight-packing")
-GPU_PIPELINE = tuple("gemm-row-padder" if spec == "while-loop-weight-packing" else spec for spec in PIPELINE)
+DEVICE_PIPELINE = tuple(spec for spec in PIPELINE if not spec.endswith("weight-packing"))
+_PADDING_AT = DEVICE_PIPELINE.index("tree_reduction_rewriter")
+GPU_PIPELINE = (*DEVICE_PIPELINE[:_PADDING_AT], "gemm-row-padder", *DEVICE_PIPELINE[_PADDING_AT:])
 PARTITIONER = ("sharding-propagation", "spmd-partitioning")  # these come first for a sharded module
 COMBINER = "all-reduce-combiner{threshold_bytes=1048576}"  # and then this under JAX, whose gradients are many arrays
 
@@ -111,6 +113,7 @@ ORDER = (
     ("map-inline", "element-loop-expander", "only the maps that cannot be inlined become loops"),
     ("flatten-call-graph", "while-loop-constant-sinking", "a loop's body is edited only if it has one caller"),
     ("while-loop-constant-sinking", "while-loop-invariant-code-motion", "hoisting asks which state takes no memory"),
+    ("algsimp", "constant-weight-packing", "folding would undo the packing of a convolution's kernel"),
     ("algsimp", "while-loop-weight-packing", "algsimp would fold the panels' transpose back into the dot"),
     ("contraction-type-expander", "fusion", "the conversions that it adds are fused into packing"),
     ("tree_reduction_rewriter", "fusion", "each level of a split reduction is a kernel"),

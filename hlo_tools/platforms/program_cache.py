@@ -16,6 +16,7 @@ from hlo_tools import _sources
 from hlo_tools.analysis.annotations import target as call_target
 from hlo_tools.backend.llvm import cache as disk
 from hlo_tools.backend.llvm.host import host_target
+from hlo_tools.ir import ops
 from hlo_tools.ir.attribute_text import shape_text
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.literal import Literal
@@ -33,6 +34,7 @@ from hlo_tools.runtime.program import Program
 
 _MAX_ENTRIES = 1000
 _MAX_BYTES = 1 << 29
+_MAX_CONSTANT_BYTES = _MAX_BYTES // 4  # a module with more is not even hashed
 _ROOM_SHARE = 16  # trimming leaves this fraction of each bound free
 
 _room: dict[Path, tuple[int, int]] = {}  # the entries and bytes that this process may add before it trims again
@@ -43,6 +45,8 @@ def cached_program(module: Module, options: Options, build: Callable[[], Program
     folder = disk.folder()
     if folder is None or not module.entry.has_root or not _sources.digest() or _asks_its_owner(module):
         return build()
+    if sum(x.shape.nbytes for x in module.instructions() if isinstance(x.op, ops.Constant)) > _MAX_CONSTANT_BYTES:
+        return build()
     key = _key(module, options)
     path = folder / "programs" / key.hex()
     if (entry := disk.read(path, key)) is not None:
@@ -50,7 +54,7 @@ def cached_program(module: Module, options: Options, build: Callable[[], Program
             os.utime(path)  # those used longest ago are the first to go
         return read_program(entry)
     program = build()
-    if sum(map(len, program.constants)) <= _MAX_BYTES // 4 and _sources.digest():  # building imports more code
+    if sum(x.nbytes for x in program.constants) <= _MAX_CONSTANT_BYTES and _sources.digest():  # building imports code
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         disk.write(path, key, entry := program_bytes(program))

@@ -53,10 +53,10 @@ class HostDrivenExecutor:
         self._commands: Sequence[Any] = commands_of(program.steps)
         self._host_functions = [(HostFunction(call.instr), call.slot) for call in program.host_calls]
         self._result_plan = [(x.nbytes, donor) for x, donor in zip(program.results, program.donations, strict=True)]
-        offsets, constant_bytes = _end_to_end(map(len, program.constants))
+        offsets, constant_bytes = _end_to_end(x.nbytes for x in program.constants)
         self._constants = DeviceBuffer(memory, constant_bytes)
         for offset, data in zip(offsets, program.constants, strict=True):
-            memory.upload(self._constants.address + offset, np.frombuffer(data, np.uint8))
+            memory.upload(self._constants.address + offset, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
         self._fixed_table = [
             self._constants.address + offsets[at] if space == Space.CONSTANT else at for space, at in program.table
         ]

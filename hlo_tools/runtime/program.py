@@ -83,7 +83,7 @@ class Program(Generic[Code]):
     slot_bytes: Sequence[int]  # the size of each slot's buffer
     written_slots: Sequence[int]  # the steps only read the buffers of all others
     host_calls: Sequence[HostCall]
-    constants: Sequence[bytes]
+    constants: Sequence[Array]  # with any strides: an executor copies the elements, in row-major order
     argument_bytes: Sequence[int]
     results: Sequence[ArrayShape]
     donations: Sequence[int | None]  # for each result, the argument that it may overwrite

@@ -13,6 +13,7 @@ from hlo_tools.errors import InternalError
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
+from hlo_tools.ir.types import Array
 
 
 class BufferKind(enum.Enum):
@@ -32,13 +33,13 @@ class Buffer:
     values: list[HloValue] = field(default_factory=list)
 
     @property
-    def constant_bytes(self) -> bytes:
+    def constant(self) -> Array:
         value = self.values[0]
         literal = value.instr.op.literal
         for position in [index for index, x in literal.shape.leaves() if x.is_array][value.leaf]:
             literal = literal.data[position]
-        assert isinstance(literal.data, bytes)
-        return literal.data
+        elements: Array = literal.elements()
+        return elements
 
 
 class BufferAssignment:

@@ -12,10 +12,12 @@ from hlo_tools.errors import HloError
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.formats.proto.faults import faults_in
 from hlo_tools.formats.proto.framing import Frames, argument_frame, framed
+from hlo_tools.formats.proto.large_literals import Detached, detach_large_literals
 from hlo_tools.formats.proto.literals import arrays_messages, read_arrays
 from hlo_tools.formats.proto.reader import read_module
 from hlo_tools.formats.proto.schema import Fields, Message, message_class
 from hlo_tools.formats.proto.text_form import first_field, message_text, parse_message
+from hlo_tools.formats.proto.unknown_fields import has_unknown_fields
 from hlo_tools.formats.proto.writer import module_message
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Shape, Signature
@@ -35,9 +37,12 @@ class Iteration(NamedTuple):
 
 def read_binary(data: bytes, name: str) -> Loaded:
     with faults_in(name):
-        for holder in _HOLDERS:
-            if (message := _decoded(holder, data)) is not None and _holds_module(message):
-                return _loaded(message)
+        rest, detached = detach_large_literals(data)
+        # An unknown field in a literal is kept together with the literal's elements.
+        if detached and (message := _holder_in(rest)) is not None and not has_unknown_fields(_module_in(message)):
+            return _loaded(message, detached)
+        if (message := _holder_in(data)) is not None:
+            return _loaded(message)
         frames = Frames(data)
         message = _decoded("HloUnoptimizedSnapshot", frames.header())
         if message is not None and _holds_module(message):
@@ -62,6 +67,11 @@ def _field_names(holder: str) -> Sequence[str]:
     return list(message_class(holder).DESCRIPTOR.fields_by_name)
 
 
+def _holder_in(data: bytes) -> Message | None:
+    messages = (_decoded(holder, data) for holder in _HOLDERS)
+    return next((message for message in messages if message is not None and _holds_module(message)), None)
+
+
 def _decoded(holder: str, data: bytes) -> Message | None:
     try:
         return message_class(holder).FromString(data)
@@ -78,8 +88,8 @@ def _holds_module(message: Message) -> bool:
     return any(instr.opcode for body in _module_in(message).computations for instr in body.instructions)
 
 
-def _loaded(message: Message) -> Loaded:
-    module = read_module(_module_in(message))
+def _loaded(message: Message, detached: Detached | None = None) -> Loaded:
+    module = read_module(_module_in(message), detached)
     if message.DESCRIPTOR.name == "HloSnapshot":
         recorded = message.arguments or message.HasField("result")
         results = _results(message, "result")

@@ -57,7 +57,7 @@ class Frames:
 
 
 def framed(header: bytes, arguments: Iterable[bytes]) -> bytes:
-    return b"".join([_varint(len(header)), header, *arguments])
+    return b"".join([varint_bytes(len(header)), header, *arguments])
 
 
 def argument_frame(shape: Shape, leaves: Iterator[Array]) -> bytes:
@@ -79,6 +79,6 @@ def _bits(shape: ArrayShape) -> int:
     return 1 if shape.type is PRED else shape.type.bits
 
 
-def _varint(number: int) -> bytes:
+def varint_bytes(number: int) -> bytes:
     groups = [number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7)]
     return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])

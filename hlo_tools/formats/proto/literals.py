@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,24 @@ from hlo_tools.ir.types import PRED, Array, ElementType, type_of
 
 _PACKED = ("pred", "f32", "f64", "c64", "c128")  # as Python's floats these would be slow, and lose the bits of NaNs
 _LISTED = ("s32", "s64", "u32", "u64")
+
+
+class RawField(NamedTuple):
+    """The content of a literal's field that holds the elements as they lie in memory."""
+
+    number: int
+    content: memoryview
+
+
+def read_detached(message: Message, raw: RawField) -> Literal:
+    """A literal whose elements were taken out of its message. It shares their memory."""
+    shape, field = read_shape(message.shape), message.DESCRIPTOR.fields_by_number.get(raw.number)
+    if not isinstance(shape, ArrayShape) or field is None or field.name != f"{shape.type.name}s":
+        return read_literal(message)
+    elements = from_memory(shape, raw.content)
+    return (
+        Literal(shape.without_layout(), elements.tobytes()) if shape.dynamic else Literal.viewing(elements, shape.type)
+    )
 
 
 def read_literal(message: Message) -> Literal:
@@ -45,7 +64,7 @@ def as_array(shape: ArrayShape, memory: bytes, sizes: Sequence[int]) -> Array:
     return whole.copy().view(shape.type.dtype)
 
 
-def from_memory(shape: ArrayShape, memory: bytes) -> Array:
+def from_memory(shape: ArrayShape, memory: bytes | memoryview) -> Array:
     """The elements by their logical indices, as opaque bytes."""
     type, order = shape.type, _major_to_minor(shape)
     if len(memory) != shape.nbytes or UNBOUNDED in shape.dims:

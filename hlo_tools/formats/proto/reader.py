@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from hlo_tools.formats.proto import annotations as notes
 from hlo_tools.formats.proto.attributes import codecs
 from hlo_tools.formats.proto.faults import FAULTS, fault_in
+from hlo_tools.formats.proto.large_literals import Detached
+from hlo_tools.formats.proto.literals import read_detached
 from hlo_tools.formats.proto.schema import ENUMS, Message
 from hlo_tools.formats.proto.shapes import read_shape
 from hlo_tools.formats.proto.shardings import read_sharding
@@ -26,9 +28,9 @@ _LOCAL_ID = 2**32 - 1  # newer XLA puts the computation's id above these bits, b
 _NOT_IN_NAMES = re.compile(r"^[^A-Za-z_]|[^\w.\-]", re.ASCII)
 
 
-def read_module(message: Message) -> Module:
+def read_module(message: Message, detached: Detached | None = None) -> Module:
     """The module, not yet verified."""
-    reader = _Reader(list(message.payloads))
+    reader = _Reader(list(message.payloads), detached or {})
     for computation in message.computations:
         reader.add(computation)
     computations = reader.computations
@@ -59,8 +61,9 @@ def _find(known: Mapping[int, _Value], id: int, what: str) -> _Value:
 class _Reader:
     """Reads computations, which come callees first, with operands before their users."""
 
-    def __init__(self, payloads: Sequence[bytes]) -> None:
-        self.payloads = payloads
+    def __init__(self, payloads: Sequence[bytes], detached: Detached) -> None:
+        self.payloads, self.detached = payloads, detached
+        self.position = (0, 0)  # of the computation and the instruction that are being read
         self.computations: dict[int, Computation] = {}
         self.instructions: dict[Computation, dict[int, Instruction]] = {}
         self.seen: dict[tuple[object, bytes], Any] = {}
@@ -71,7 +74,8 @@ class _Reader:
         computation.extras = notes.read_config(message.backend_config)
         defined = self.instructions[computation] = {}
         search = has_unknown_fields(message)
-        for listed in message.instructions:
+        for position, listed in enumerate(message.instructions):
+            self.position = len(self.computations), position
             try:
                 instr = computation.add(self._instruction(listed, defined, search))
                 for id in listed.control_predecessor_ids:
@@ -147,6 +151,8 @@ class _Reader:
         return [_find(self.computations, id, "callee") for id in message.called_computation_ids]
 
     def _known_op(self, op_class: Any, message: Message, operands: tuple[Instruction, ...]) -> Op:
+        if op_class is ops.Constant and (raw := self.detached.get(self.position)):
+            return ops.Constant(read_detached(message.literal, raw))
         values = {name: codec.read(message) for name, codec in codecs(op_class).items()}
         for name, value in values.items():
             if value is None and fields_of(op_class)[name].required:

@@ -99,8 +99,8 @@ class Domain(Op):
 
 
 def _check_literal(literal: Literal) -> None:
-    if isinstance(literal.data, tuple):
-        for part in literal.data:
+    if (stored := literal.stored_bytes) is None:
+        for part in literal.data if isinstance(literal.data, tuple) else ():
             _check_literal(part)
-    elif literal.data is not None and len(literal.data) != literal.shape.nbytes:
-        raise ShapeError(f"a literal of {literal.shape} has {len(literal.data)} bytes, not {literal.shape.nbytes}")
+    elif stored != literal.shape.nbytes:
+        raise ShapeError(f"a literal of {literal.shape} has {stored} bytes, not {literal.shape.nbytes}")

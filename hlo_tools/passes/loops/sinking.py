@@ -54,7 +54,7 @@ def _slots_in_use(loop: Loop) -> set[int]:
 def constant_key(value: Instruction) -> tuple[object, ...] | None:
     """For an array that is made from nothing, what tells it from others. An elided constant cannot be copied."""
     source = value.operands[0] if isinstance(value.op, ops.Broadcast) else value
-    is_known = isinstance(source.op, ops.Constant) and isinstance(source.op.literal.data, bytes)
+    is_known = isinstance(source.op, ops.Constant) and source.op.literal.stored_bytes is not None
     if not is_known and not isinstance(source.op, ops.Iota):
         return None
     return value.op, value.shape.without_layout(), source.op, source.shape.without_layout()

@@ -6,23 +6,17 @@ same in each iteration, it can be stored as panels of a few columns, which the k
 
 from __future__ import annotations
 
-import math
-
-from hlo_tools.analysis.contractions import PANEL_BYTES, is_worth_tiling
 from hlo_tools.analysis.dimensions import DotDimensions, dot_dimensions
-from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.analysis.trip_counts import trip_count
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.sizes import ceil_div
 from hlo_tools.passes.loops import state
-from hlo_tools.passes.loops.callers import Claim, parent_of, visit
+from hlo_tools.passes.loops.callers import Claim, visit
 from hlo_tools.passes.loops.hoisting import carry
 from hlo_tools.passes.loops.state import Loop
-from hlo_tools.passes.patterns import has_static_shapes
+from hlo_tools.passes.memory.panels import as_panels, free_size, may_pack, multiply_by_panels
 from hlo_tools.passes.registry import Permit, module_pass
 
 _LEAST_TRIPS = 4
@@ -49,21 +43,17 @@ def _pack(loop: Loop, claim: Claim) -> None:
     for dot, side in _weighted_dots(loop):
         key = dot.operands[side], dot_dimensions(dot, side)
         if key not in packed:
-            packed[key] = _panels(Builder(loop.op.body, dot), *key)
-        _use_panels(dot, side, packed[key])
+            packed[key] = as_panels(Builder(loop.op.body, dot), *key)
+        multiply_by_panels(dot, side, packed[key])
     carry(loop, list(packed.values()))
 
 
 def _weighted_dots(loop: Loop) -> list[tuple[Instruction[ops.Dot], int]]:
     """Each with the number of the operand that is worth packing."""
     slots = state.invariant_slots(loop)
-    dots = [x for x in loop.op.body if isinstance(x.op, ops.Dot) and _may_rewrite(x)]
-    return [(x, side) for x in dots for side in (0, 1) if _is_fixed(x.operands[side], slots) and _pays(x, side)]
-
-
-def _may_rewrite(dot: Instruction[ops.Dot]) -> bool:
-    is_plain = not (dot.op.lhs_batch_dims or dot.has_control_edges or dot.sharding) and len(dot.operands) == 2
-    return is_plain and has_static_shapes(dot) and dot.array.type.is_float and is_worth_tiling(dot)
+    dots = [x for x in loop.op.body if isinstance(x.op, ops.Dot) and not x.op.lhs_batch_dims]
+    fixed = [(x, side) for x in dots for side in (0, 1) if _is_fixed(x.operands[side], slots)]
+    return [(x, side) for x, side in fixed if may_pack(x, side) and _pays(x, side)]
 
 
 def _is_fixed(x: Instruction, slots: set[int]) -> bool:
@@ -73,33 +63,5 @@ def _is_fixed(x: Instruction, slots: set[int]) -> bool:
 
 
 def _pays(dot: Instruction[ops.Dot], side: int) -> bool:
-    weights = dot.operands[side]
-    columns = math.prod(weights.array.dims[d] for d in dot_dimensions(dot, side).free)
-    is_thin = dot.array.size // columns <= _MOST_ROWS and columns >= _LEAST_COLUMNS
-    # The kernel reads in place only what has the type of its sums, and widening would take yet more memory.
-    is_wide = weights.array.type is accumulator_type(dot.array.type)
-    return is_thin and is_wide and _LEAST_BYTES <= weights.array.nbytes <= _MOST_BYTES
-
-
-def _panels(b: Builder, weights: Instruction, dims: DotDimensions) -> Instruction:
-    """As [panel, summed dimensions..., column of the panel]. Zeros fill the last panel."""
-    type, k_dims = weights.array.type, [weights.array.dims[d] for d in dims.summed]
-    width, columns = PANEL_BYTES // type.itemsize, weights.array.size // math.prod(k_dims)
-    matrix = b.reshape(b.transpose(weights, dims.summed + dims.free), [*k_dims, columns])
-    if columns % width:
-        padding = [*(PadDim(0, 0, 0) for _ in k_dims), PadDim(0, -columns % width, 0)]
-        matrix = b.pad(matrix, b.constant(type, 0), padding)
-    cut = b.reshape(matrix, [*k_dims, ceil_div(columns, width), width])
-    return b.transpose(cut, [len(k_dims), *range(len(k_dims)), len(k_dims) + 1])
-
-
-def _use_panels(dot: Instruction[ops.Dot], side: int, panels: Instruction) -> None:
-    b, other, dims = Builder(parent_of(dot), dot), dot.operands[1 - side], dot_dimensions(dot, 1 - side)
-    count, *k_dims, width = panels.array.dims
-    op = dot.op.replace(lhs_contracting_dims=dims.summed, rhs_contracting_dims=tuple(range(1, len(k_dims) + 1)))
-    rows = [other.array.dims[d] for d in dims.free]
-    product = b.emit(op, other, panels, shape=dot.array.with_dims([*rows, count, width]))
-    product = b.slice(b.reshape(product, [*rows, count * width]), len(rows), 0, dot.array.size // math.prod(rows))
-    if side == 0:
-        product = b.transpose(product, [len(rows), *range(len(rows))])
-    parent_of(dot).replace(dot, b.reshape(product, dot.array.dims))
+    is_thin = free_size(dot, 1 - side) <= _MOST_ROWS and free_size(dot, side) >= _LEAST_COLUMNS
+    return is_thin and _LEAST_BYTES <= dot.operands[side].array.nbytes <= _MOST_BYTES

@@ -77,7 +77,7 @@ _remembered = lru_cache(4096)(_folded)  # programs fold the same few scalars ove
 
 def _is_known(x: Instruction) -> bool:
     op = x.operands[0].op if type(x.op) is ops.Broadcast else x.op
-    return isinstance(op.literal.data, bytes) if type(op) is ops.Constant else type(op) is ops.Iota
+    return op.literal.stored_bytes is not None if type(op) is ops.Constant else type(op) is ops.Iota
 
 
 def _is_worth_folding(instr: Instruction) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import Array
+from hlo_tools.runtime.cpu.constants import placed_constants
 from hlo_tools.runtime.cpu.native import address_of
 from hlo_tools.runtime.program import ALIGNMENT, Program, Space
 
@@ -37,7 +38,7 @@ class FrameLayout:
     def of(program: Program[Any], addresses: Mapping[str, int], stopwatch: int, threads: int) -> FrameLayout:
         """`addresses` has those of the functions that the steps name."""
         steps = [(act, slot, addresses[to] if isinstance(to, str) else to, n) for act, slot, to, n in program.steps]
-        constants = [np.frombuffer(data, np.uint8) for data in program.constants]
+        constants = placed_constants(program.constants)
         spaces, table = np.array(program.table, np.int64).reshape(-1, 2).T.copy()
         is_constant, (bound,) = spaces == Space.CONSTANT, np.isin(spaces, (Space.ARGUMENT, Space.RESULT)).nonzero()
         table[is_constant] = np.array(list(map(address_of, constants)), np.int64)[table[is_constant]]

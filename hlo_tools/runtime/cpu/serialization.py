@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
 from typing import Any
+
+import numpy as np
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
@@ -21,11 +24,12 @@ def program_bytes(program: Program[NativeCode]) -> bytes:
     routines = {name: len(blob) for name, blob in code.routines.items()}
     header = vars(program) | {
         "code": (code.target, code.names, list(map(len, code.objects)), routines, len(code.runtime)),
-        "constants": list(map(len, program.constants)),
+        "constants": [x.nbytes for x in program.constants],
         "host_calls": [(_alone(call.instr).to_text(), call.slot) for call in program.host_calls],
         "results": [(shape.type.name, shape.dims) for shape in program.results],
     }
-    blobs = [*code.objects, *code.routines.values(), code.runtime, *program.constants]
+    constants = (np.ascontiguousarray(x).reshape(-1).view(np.uint8).data for x in program.constants)
+    blobs: list[bytes | memoryview] = [*code.objects, *code.routines.values(), code.runtime, *constants]
     return b"".join([json.dumps(header).encode(), b"\n", *blobs])
 
 
@@ -36,7 +40,8 @@ def read_program(data: bytes) -> Program[NativeCode]:
     objects = list(map(stream.read, object_lengths))
     routines = {name: stream.read(length) for name, length in routine_lengths.items()}
     header["code"] = NativeCode(target, names, objects, routines, stream.read(runtime_length))
-    header["constants"] = list(map(stream.read, header["constants"]))
+    ends = itertools.accumulate(header["constants"], initial=stream.tell())
+    header["constants"] = [np.frombuffer(data, np.uint8)[start:end] for start, end in itertools.pairwise(ends)]
     header["steps"], header["table"] = list(map(Step._make, header["steps"])), list(map(Slot._make, header["table"]))
     header["host_calls"] = [HostCall(_instruction(text), slot) for text, slot in header["host_calls"]]
     header["results"] = [ArrayShape(ELEMENT_TYPES[name], dims) for name, dims in header["results"]]

@@ -67,7 +67,7 @@ def choose_contraction(body: Computation, hero: Instruction, target: Target) -> 
     portable = _choose_summation_order(c, hero, target)
     _, tasks, split_k, gemm, model = _fit_to_target(portable, target)
     gemm = _with_unpacked_rhs(gemm, model)
-    rhs, tile_vectors = _rhs_layout(gemm, model.lanes, _tile_vectors(target))
+    tile_vectors = _tile_vectors(target)
     return GemmSchedule(
         pmaddwd=halved is not None,
         swap_operands=gemm.contraction is not c,
@@ -76,7 +76,7 @@ def choose_contraction(body: Computation, hero: Instruction, target: Target) -> 
         k_block=gemm.k.size,
         tiles=_register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile_vectors),
         lhs=_lhs_layout(gemm),
-        rhs=rhs,
+        rhs=_rhs_layout(gemm, model.lanes, tile_vectors),
         accumulate_in_result=split_k == 1 and layouts.result_row_stride(gemm, body, hero, model.lanes) is not None,
         split_k=split_k,
         tasks=min(tasks, gemm.output_blocks * split_k),
@@ -238,14 +238,13 @@ def _lhs_layout(gemm: BlockedGemm) -> LhsLayout:
     return "in_place" if is_dense or gemm.n.size <= _FEW_COLUMNS else "packed"
 
 
-def _rhs_layout(gemm: BlockedGemm, lanes: int, tile_vectors: int) -> tuple[RhsLayout, int]:
-    """Also gives NR in vectors, which prepacked panels may narrow."""
+def _rhs_layout(gemm: BlockedGemm, lanes: int, tile_vectors: int) -> RhsLayout:
     c, width = gemm.contraction, gemm.n.innermost_extent
     if (strides := layouts.strides_in_place(gemm, c.rhs, gemm.k, gemm.n)) is not None:
         if matrix := layouts.rhs_as_matrix(gemm, strides, lanes):
             is_dense = abs(matrix.row) * c.accumulator.itemsize <= CONFLICT_STRIDE_BYTES // 2
             if is_dense or gemm.m.size <= _FEW_ROWS:
-                return "in_place", tile_vectors
-        if width <= tile_vectors * lanes and layouts.rhs_as_panels(gemm, strides, lanes):
-            return "prepacked_panels", width // lanes
-    return "packed_matrix" if width % (tile_vectors * lanes) else "packed_panels", tile_vectors
+                return "in_place"
+        if tile_vectors * lanes % width == 0 and layouts.rhs_as_panels(gemm, strides, lanes):
+            return "prepacked_panels"
+    return "packed_matrix" if width % (tile_vectors * lanes) else "packed_panels"

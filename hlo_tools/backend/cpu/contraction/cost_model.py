@@ -81,7 +81,7 @@ class GemmCostModel:
         self.rhs_n_run, self.rhs_k_run = _contiguous_run(rhs.offsets, c.n), _contiguous_run(rhs.offsets, c.k)
         self.result_run = _contiguous_run([result], c.n)
         self.has_windows = any(len(index.terms) > 1 for index in c.lhs.point)
-        self.is_prepacked = (  # by `while-loop-weight-packing`
+        self.is_prepacked = (
             rhs.is_view
             and self.rhs_n_run * rhs.type.itemsize == PANEL_BYTES
             and _contiguous_run(rhs.offsets, (*c.k, *c.n[-1:])) > self.rhs_n_run

@@ -165,6 +165,8 @@ class _GemmPhase:
             rhs = rhs._replace(pointer=b.offset(rhs.pointer, skipped * rhs.row_stride, scalar))
             for region in tiled_regions(schedule.tiles, gemm.m.size, ceil_div(gemm.n.size, self.lanes)):
                 tile = Microkernel(scalar.vector(self.lanes), region.rows.step, region.vectors.step, schedule.pmaddwd)
+                if schedule.rhs == "prepacked_panels" and gemm.n.innermost_extent < tile.vectors * self.lanes:
+                    tile = tile._replace(panel_vectors=gemm.n.innermost_extent // self.lanes)
                 call_microkernel(b, tile, region, lhs, rhs, sums, gemm.k.size - skipped, e.value(number - first))
 
     def _epilogue(self, origin: LoopValues, sums: Array) -> None:

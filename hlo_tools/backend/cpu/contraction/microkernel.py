@@ -56,10 +56,12 @@ class Microkernel(NamedTuple):
     rows: int
     vectors: int
     pmaddwd: bool
+    panel_vectors: int = 0  # if a tile spans several panels of the rhs, the vectors in each
 
     @property
     def name(self) -> str:
-        return f"multiply{'.pairs' * self.pmaddwd}.{self.vector}.{self.rows}x{self.vectors}"
+        panels = f".panels{self.panel_vectors}" if self.panel_vectors else ""
+        return f"multiply{'.pairs' * self.pmaddwd}{panels}.{self.vector}.{self.rows}x{self.vectors}"
 
 
 def tiled_regions(tiles: Sequence[RegisterTile], rows: int, vectors: int) -> list[TiledRegion]:
@@ -132,10 +134,14 @@ def _k_loop(
     multiply_add: Callable[[Value, Value, Value], Value]
     multiply_add = partial(multiply_add_halves, b) if microkernel.pmaddwd else b.fma
 
+    width = (microkernel.panel_vectors or microkernel.vectors) * vector.lanes
+    columns = [divmod(j * vector.lanes, width) for j in range(microkernel.vectors)]
+    rhs_offsets = [panel.column_stride * (number * width) + within for number, within in columns]
+
     def iteration(number: Value, carried: Sequence[Value]) -> list[Value]:
         rhs_row, *before = carried
         offset = b.load(b.offset(k_offsets, number, I64), I64)
-        ys = [b.load(b.offset(rhs_row, j * vector.lanes, vector), vector) for j in range(microkernel.vectors)]
+        ys = [b.load(b.offset(rhs_row, column, vector), vector) for column in rhs_offsets]
         after: list[Value] = []
         for lhs_row in lhs_rows:
             x = b.load(b.offset(lhs_row, offset, vector), vector.scalar)

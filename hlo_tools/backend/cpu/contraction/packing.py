@@ -66,7 +66,8 @@ def rhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: Loo
             require(gemm.n.innermost_extent % tile_width == 0, f"n_block must be whole panels of {tile_width} columns")
             return _pack_rhs_panels(e, gemm, origin, tile_width)
         case "prepacked_panels":
-            require(gemm.n.innermost_extent == tile_width, "the first tile must be as wide as a prepacked panel")
+            is_whole = all(tile.vectors * lanes % gemm.n.innermost_extent == 0 for tile in schedule.tiles)
+            require(is_whole, "each tile must span whole prepacked panels")
             layout_of = layouts.rhs_as_panels
         case "in_place":
             layout_of = layouts.rhs_as_matrix

@@ -10,7 +10,7 @@ from hlo_tools.backend.schedules import Schedule
 LhsLayout = Literal["in_place", "packed"]
 RhsLayout = Literal[
     "in_place",  # read where it lies, as a matrix whose rows are contiguous
-    "prepacked_panels",  # read where it lies, as the panels that `while-loop-weight-packing` stores
+    "prepacked_panels",  # read where it lies, as the panels of `passes/memory/panels.py`
     "packed_panels",  # copied to scratch memory, as one contiguous panel for each register tile's columns
     "packed_matrix",  # copied to scratch memory, as a row-major matrix
 ]

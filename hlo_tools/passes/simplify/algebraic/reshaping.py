@@ -20,11 +20,12 @@ rule = RULES.rule
 @rule(ops.Constant)
 def uniform_constant_to_broadcast(instr: Instruction[ops.Constant], b: Builder) -> Instruction | None:
     """{7, 7, 7} -> broadcast(7)"""
-    shape, data = instr.shape, instr.op.literal.data
-    if not isinstance(shape, ArrayShape) or shape.size < 2 or not isinstance(data, bytes):
+    shape, literal = instr.shape, instr.op.literal
+    if not isinstance(shape, ArrayShape) or shape.size < 2 or not literal.is_known:
         return None
-    first = data[: shape.type.itemsize]
-    if not data.endswith(first) or data != first * shape.size:
+    sample = literal.sample()
+    first = sample[:1].tobytes()
+    if sample.tobytes() != first * sample.size or literal.data != first * shape.size:
         return None
     return b.broadcast(b.literal(Literal(ArrayShape(shape.type), first)), shape.dims)
 

@@ -1,0 +1,25 @@
+"""The memory that holds a program's constants."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from hlo_tools.ir.sizes import round_up
+from hlo_tools.ir.types import Array
+from hlo_tools.runtime.memory import aligned_bytes
+from hlo_tools.runtime.program import ALIGNMENT
+
+_HUGE_PAGE_BYTES = 1 << 21
+
+
+def placed_constants(constants: Sequence[Array]) -> list[Array]:
+    """Contiguous, aligned copies. They share one block, since NumPy asks the system for huge pages for a large one."""
+    *offsets, total = itertools.accumulate((round_up(x.nbytes, ALIGNMENT) for x in constants), initial=0)
+    block = aligned_bytes(total, _HUGE_PAGE_BYTES if total >= _HUGE_PAGE_BYTES else ALIGNMENT)
+    placed: list[Array] = [np.ndarray(x.shape, x.dtype, block, at) for x, at in zip(constants, offsets, strict=True)]
+    for to, source in zip(placed, constants, strict=True):
+        np.copyto(to, source)
+    return placed
