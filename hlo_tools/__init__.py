@@ -63,9 +63,12 @@ def load(
 
     For MLIR, `entry` names the function to read, and `dimensions` gives symbolic sizes their values, as in {"b": 8}.
     """
-    from hlo_tools import formats
+    from hlo_tools.backend.gc_tuning import loading_code
 
-    return formats.load(path, formats.Selection.of(entry, dimensions))
+    with loading_code():
+        from hlo_tools import formats
+
+        return formats.load(path, formats.Selection.of(entry, dimensions))
 
 
 def load_all(
@@ -79,9 +82,12 @@ def load_all(
 
 def parse(text: str, *, entry: str | None = None, dimensions: Mapping[str, int] | None = None) -> Module:
     """Read the first module of a text: HLO, StableHLO or a text proto. It is not verified."""
-    from hlo_tools import formats
+    from hlo_tools.backend.gc_tuning import loading_code
 
-    return formats.parse(text, selection=formats.Selection.of(entry, dimensions))
+    with loading_code():
+        from hlo_tools import formats
+
+        return formats.parse(text, selection=formats.Selection.of(entry, dimensions))
 
 
 def verify(module: Module) -> None:
@@ -119,14 +125,18 @@ def compile(
 
     `partitioned=True` says that the module is already the program of each device, even if it does not look so.
     """
-    from hlo_tools.platforms import registry
-    from hlo_tools.plugins.loading import discover
-    from hlo_tools.report.dumps import user_options
+    from hlo_tools.backend.gc_tuning import loading_code
 
-    discover()
+    with loading_code():
+        from hlo_tools.platforms import registry
+        from hlo_tools.plugins.loading import discover
+        from hlo_tools.report.dumps import user_options
+
+        discover()
+        found = registry.find(platform)
     if partitioned:
         options = {**(options or {}), "is_spmd_partitioned_module": True}
-    return registry.find(platform).build(module, user_options(options))
+    return found.build(module, user_options(options))
 
 
 def _proto_bytes(module: Module) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _EXCERPT_WIDTH = 160
 
@@ -17,8 +18,7 @@ class Source:
     text: str
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """The characters `start` to `end` of a source. Lines and columns count from 1."""
 
     source: Source

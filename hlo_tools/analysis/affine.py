@@ -256,10 +256,14 @@ def unflattened(offset: Index, dims: Sequence[int]) -> Point:
 
 def reshaped(point: Point, dims: Sequence[int], new_dims: Sequence[int]) -> Point:
     """The same element after a reshape. Only the dimensions that the reshape splits or merges are linearised."""
-    if tuple(dims) == tuple(new_dims):
+    dims, new_dims = tuple(dims), tuple(new_dims)
+    if dims == new_dims:
         return point
     result = [ZERO] * len(new_dims)
     for old, new in tight_regroupings(dims, new_dims):
+        if len(old) == len(new) == 1:
+            result[new.start] = point[old.start]
+            continue
         kept = [d for d in old if dims[d] != 1]
         offset = flattened(tuple(point[d] for d in kept), [dims[d] for d in kept])
         result[new.start : new.stop] = unflattened(offset, new_dims[new.start : new.stop])

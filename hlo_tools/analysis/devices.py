@@ -18,7 +18,8 @@ _IDS_AND_TRANSFERS = frozenset({ops.ReplicaId, ops.PartitionId, ops.Send, ops.Re
 
 
 def _across_devices(module: Module) -> Iterator[Instruction]:
-    return (x for x in module.instructions() if x.op.traits & Trait.COLLECTIVE or type(x.op) in _IDS_AND_TRANSFERS)
+    classes = {x for x in module.op_classes() if x.traits & Trait.COLLECTIVE or x in _IDS_AND_TRANSFERS}
+    return (x for x in module.instructions() if type(x.op) in classes) if classes else iter(())
 
 
 def communicates(module: Module) -> bool:
@@ -39,7 +40,9 @@ def grid_of(module: Module) -> Grid:
 
 def _partitions_of_regions(module: Module) -> int:
     """JAX's `compiler_ir("hlo")` leaves the count out, but the shapes in a manual region hold only for its mesh."""
-    if module.num_partitions > 1 or not any(target(x) in BOUNDARIES for x in module.instructions()):
+    if module.num_partitions > 1 or ops.CustomCall not in module.op_classes():
+        return module.num_partitions
+    if not any(target(x) in BOUNDARIES for x in module.instructions()):
         return module.num_partitions
     from hlo_tools.analysis.shardy import ShardyAnnotations
 

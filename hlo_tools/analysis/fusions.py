@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from hlo_tools.analysis.accesses import Trace
 from hlo_tools.analysis.affine import flattened, fresh_point, reshaped
 from hlo_tools.analysis.contractions import is_worth_tiling
-from hlo_tools.analysis.index_maps import dims_of, has_index_map
+from hlo_tools.analysis.index_maps import dims_of, has_index_map, reduction_sizes
 from hlo_tools.analysis.scans import scan_of
 from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape
 
@@ -22,12 +23,16 @@ _UNMAPPED = (ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.TopK)  # the heroe
 def is_fusible(instr: Instruction) -> bool:
     if not (has_index_map(instr) or isinstance(instr.op, _UNMAPPED)) or instr.has_control_edges:
         return False
-    is_static = not any(leaf.dynamic for x in (instr, *instr.operands) for leaf in x.shape.arrays())
-    return is_static and 0 not in dims_of(instr) and not instr.has_side_effect
+    for x in (instr, *instr.operands):
+        if x.shape.dynamic if type(x.shape) is ArrayShape else any(leaf.dynamic for leaf in x.shape.arrays()):
+            return False
+    return 0 not in dims_of(instr) and not instr.has_side_effect
 
 
 def is_hero(instr: Instruction) -> bool:
     """Whether it needs a kernel shape of its own. A fusion holds at most one hero; with none, it is a loop nest."""
+    if instr.op.traits & Trait.ELEMENTWISE:
+        return False
     if isinstance(instr.op, ops.Dot | ops.Convolution):
         return is_worth_tiling(instr)
     if isinstance(instr.op, ops.DynamicUpdateSlice):
@@ -94,8 +99,22 @@ def _read_in_place(body: Computation) -> dict[int, Instruction]:
     if hero_of(body) is not None or not _is_loop_nest(body):
         return {}
     fitting = [x for x in body.parameters if any(_has_size_of(x, output) for output in outputs_of(body))]
-    elsewhere = _read_elsewhere(body) if fitting and fitting[0].array.size > 1 else ()
-    return {x.op.number: x for x in fitting if x not in elsewhere}
+    if fitting and fitting[0].array.size > 1:
+        reduced = _under(x for x in body if math.prod(reduction_sizes(x)) > 1)
+        fitting = [x for x in fitting if x not in reduced]
+        if not _under(x for x in body if not _keeps_offsets(x)).isdisjoint(fitting):
+            elsewhere = _read_elsewhere(body)
+            fitting = [x for x in fitting if x not in elsewhere]
+    return {x.op.number: x for x in fitting}
+
+
+def _under(instructions: Iterable[Instruction]) -> set[Instruction]:
+    """All that these read, directly or not."""
+    return set(post_order([x for instr in instructions for x in instr.operands], lambda x: x.operands))
+
+
+def _keeps_offsets(instr: Instruction) -> bool:
+    return bool(instr.op.traits & Trait.ELEMENTWISE) or isinstance(instr.op, ops.Reshape | ops.Tuple)
 
 
 def _has_size_of(x: Instruction, y: Instruction) -> bool:

@@ -36,13 +36,15 @@ REDUCTIONS = (ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Convolution)
 
 def has_index_map(instr: Instruction) -> bool:
     op = instr.op
+    if op.traits & Trait.ELEMENTWISE and type(op) not in _MAPS:
+        return isinstance(instr.shape, ArrayShape)
     if isinstance(op, ops.GetTupleElement):
         return isinstance(instr.operands[0].op, REDUCTIONS)
     if isinstance(op, ops.BitcastConvert):
         return instr.array.rank == instr.operands[0].array.rank
     if isinstance(op, ops.DynamicSlice | ops.DynamicUpdateSlice):
         return instr.operands[-1].array.rank == 0  # and not one vector of all the starts
-    return type(op) in _MAPS or (bool(op.traits & Trait.ELEMENTWISE) and isinstance(instr.shape, ArrayShape))
+    return type(op) in _MAPS
 
 
 def dims_of(instr: Instruction) -> tuple[int, ...]:
@@ -53,6 +55,8 @@ def dims_of(instr: Instruction) -> tuple[int, ...]:
 
 def reduction_sizes(instr: Instruction) -> tuple[int, ...]:
     """The sizes of the loops that one element of a reduce, a reduce-window, a dot or a convolution takes."""
+    if not isinstance(instr.op, REDUCTIONS):
+        return ()
     match op := instr.op:
         case ops.Reduce():
             return tuple(instr.operands[0].array.dims[d] for d in sorted(op.dimensions))

@@ -33,12 +33,12 @@ def compile_module(
     profiled: bool = False,
 ) -> Program[Code]:
     """`run_passes` applies the table in `passes/pipelines.py`. `schedules` overrides choices, by the fusion's name."""
-    # 1. Optimise. What is left is fusions, copies, control flow and host calls, in the order in which they run.
-    module = run_passes(module)
-    _check_host_calls(module)
-    tight = find_tight_loops(module) if backend.has_tight_loops else {}
-    # The assembler compiles each function on other threads as soon as it has been emitted.
+    # The assembler compiles on other threads: first the runtime, then each function as soon as it has been emitted.
     with backend.assembler() as assembler:
+        # 1. Optimise. What is left is fusions, copies, control flow and host calls, in the order in which they run.
+        module = run_passes(module)
+        _check_host_calls(module)
+        tight = find_tight_loops(module) if backend.has_tight_loops else {}
         # 2. Choose a schedule for each distinct fusion, and 3. apply it, which gives loop IR.
         held: list[Unit] = []  # until it is known which are still launched by themselves
         kernels = emit_kernels(

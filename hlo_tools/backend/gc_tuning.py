@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 _YOUNG_OBJECTS = 2_000_000  # most of what a compiler allocates stays in use, so collecting often finds little
 _SWITCH_SECONDS = 5e-5  # a thread waits this long for the GIL after each of its many calls into LLVM
+_MANY_IMPORTS = 30
 
 _owner = threading.Lock()
 
@@ -29,6 +30,16 @@ def tuned_for_compiling() -> Iterator[None]:
         gc.set_threshold(*thresholds)
         sys.setswitchinterval(interval + 5e-7)  # Python rounds it down to microseconds
         _owner.release()
+
+
+@contextmanager
+def loading_code() -> Iterator[None]:
+    """For work that makes no garbage, and on first use imports much. The collector never examines what that made."""
+    before = len(sys.modules)
+    with tuned_for_compiling():
+        yield
+        if len(sys.modules) > before + _MANY_IMPORTS:
+            promote_young_objects()
 
 
 def promote_young_objects() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -16,6 +17,7 @@ __all__ = ["Computation", "Instruction", "post_order", "predecessors"]
 
 _Node = TypeVar("_Node")
 _Fact = TypeVar("_Fact")
+_PARAMETER_NUMBER = operator.attrgetter("op.number")
 
 
 def post_order(roots: Iterable[_Node], before: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
@@ -44,6 +46,10 @@ def predecessors(instr: Instruction) -> tuple[Instruction, ...]:
 
 def _op_classes(computation: Computation) -> set[type[Op]]:
     return {type(instr.op) for instr in computation}
+
+
+def _has_own_side_effect(computation: Computation) -> bool:
+    return any(instr.op.has_side_effect for instr in computation)
 
 
 class Computation:
@@ -106,7 +112,7 @@ class Computation:
 
     @property
     def parameters(self) -> list[Instruction]:
-        return sorted(self._parameters, key=lambda parameter: parameter.op.number)
+        return sorted(self._parameters, key=_PARAMETER_NUMBER)
 
     @property
     def parameter_count(self) -> int:
@@ -114,13 +120,13 @@ class Computation:
 
     @property
     def signature(self) -> Signature:
-        return Signature(tuple(parameter.shape for parameter in self.parameters), self.root.shape)
+        return Signature(tuple([parameter.shape for parameter in self.parameters]), self.root.shape)
 
     @property
     def has_side_effect(self) -> bool:
         """What is unknown counts as one, so that no caller is folded, merged or dropped."""
-        bodies = post_order([self], Computation.callees)
-        return any(body.has_unknown_interface or any(instr.op.has_side_effect for instr in body) for body in bodies)
+        bodies = post_order([self], Computation.callees) if self.callees() else [self]
+        return any(body.has_unknown_interface or body.derived(_has_own_side_effect) for body in bodies)
 
     @property
     def has_unknown_interface(self) -> bool:
@@ -175,7 +181,8 @@ class Computation:
             operand.users[instr] = None
         if instr.op.opcode == "parameter":
             self._parameters.append(instr)
-        self._note(instr)
+        self.edited.add(instr)
+        self.version += 1
         return instr
 
     def adopt(self, draft: Instruction, origin: Instruction | None = None) -> list[Instruction]:

@@ -100,9 +100,9 @@ class Instruction(Generic[OpT]):
     @property
     def array(self) -> ArrayShape:
         """The shape, for an instruction known to give an array."""
-        if not isinstance(self.shape, ArrayShape):
-            raise HloError(f"%{self.name} must be an array, but is {self.shape}", place=self.place)
-        return self.shape
+        if type(shape := self.shape) is ArrayShape:
+            return shape
+        raise HloError(f"%{self.name} must be an array, but is {shape}", place=self.place)
 
     @property
     def opcode(self) -> str:

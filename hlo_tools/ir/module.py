@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hlo_tools.errors import HloError
 from hlo_tools.ir import WRITERS
 from hlo_tools.ir.graph import Computation, Instruction, post_order
+from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ShapeIndex, Signature
 from hlo_tools.ir.sources import Origin, origin_of
 from hlo_tools.sharding.sharding import Sharding
@@ -100,6 +101,10 @@ class Module:
     def instructions(self) -> Iterator[Instruction]:
         for computation in self.computations():
             yield from list(computation)  # a copy, so that the caller may edit
+
+    def op_classes(self) -> set[type[Op]]:
+        """Internal: those of all its instructions, by which a search can tell that it would find nothing."""
+        return set().union(*map(Computation.op_classes, self.computations()))
 
     def origin(self, instr: Instruction) -> Origin:
         """Where an instruction comes from in the program: `op_name`, `file` and `line`, each None if unknown."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 Regrouping = tuple[range, range]  # dimensions of the operand, and those of the result that hold the same elements
 
@@ -23,10 +24,11 @@ def regroupings(before: Sequence[int], after: Sequence[int]) -> Iterator[Regroup
     yield range(i, len(before)), range(j, len(after))
 
 
-def tight_regroupings(before: Sequence[int], after: Sequence[int]) -> list[Regrouping]:
+@lru_cache(4096)
+def tight_regroupings(before: tuple[int, ...], after: tuple[int, ...]) -> tuple[Regrouping, ...]:
     """The same runs, without the dimensions of size 1 at their ends."""
     runs = ((_tight(old, before), _tight(new, after)) for old, new in regroupings(before, after))
-    return [(old, new) for old, new in runs if old]
+    return tuple((old, new) for old, new in runs if old)
 
 
 def _tight(run: range, dims: Sequence[int]) -> range:

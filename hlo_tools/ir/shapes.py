@@ -76,9 +76,7 @@ class Shape:
 
     def arrays(self) -> list[ArrayShape]:
         """The array leaves, depth first: what flat argument and result lists hold."""
-        if isinstance(self, ArrayShape):
-            return [self]
-        return [leaf for _, leaf in self.leaves() if isinstance(leaf, ArrayShape)]
+        return [self] if isinstance(self, ArrayShape) else []
 
     def map_arrays(self, change: Callable[[ArrayShape], Shape]) -> Shape:
         return self
@@ -187,19 +185,20 @@ class ArrayShape(Shape):
 
 
 class TupleShape(Shape):
-    __slots__ = ("_plain", "elements")
+    __slots__ = ("_arrays", "_plain", "elements")
     __match_args__ = ("elements",)
     _interned: ClassVar[dict[tuple[Shape, ...], TupleShape]] = {}
 
     elements: tuple[Shape, ...]
     _plain: TupleShape
+    _arrays: list[ArrayShape] | None
 
     def __new__(cls, elements: Iterable[Shape] = ()) -> TupleShape:
         elements = tuple(elements)
         if found := cls._interned.get(elements):
             return found
         self = object.__new__(cls)
-        self.elements = elements
+        self.elements, self._arrays = elements, None
         plain = tuple(element.without_layout() for element in elements)
         self._plain = self if plain == elements else cls(plain)
         return cls._interned.setdefault(elements, self)
@@ -208,6 +207,11 @@ class TupleShape(Shape):
         for position, element in enumerate(self.elements):
             for index, leaf in element.leaves():
                 yield (position, *index), leaf
+
+    def arrays(self) -> list[ArrayShape]:
+        if self._arrays is None:
+            self._arrays = [array for element in self.elements for array in element.arrays()]
+        return self._arrays.copy()
 
     def map_arrays(self, change: Callable[[ArrayShape], Shape]) -> Shape:
         return TupleShape(element.map_arrays(change) for element in self.elements)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from operator import attrgetter
 
 from hlo_tools.errors import HloError, Place, ShapeError
 from hlo_tools.ir import ops
@@ -13,8 +14,10 @@ from hlo_tools.ir.mixed_precision import Form, check_allowing_mixed
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op, Trait
 from hlo_tools.ir.ops.checks import check_same, check_shape, part_at
-from hlo_tools.ir.shapes import Shape, TupleShape, braces
+from hlo_tools.ir.shapes import Shape, Signature, TupleShape, braces
 from hlo_tools.ir.sharded_shapes import check_sharding
+
+Application = tuple[object, ...]  # an op with its shapes, and whatever else its validity depends on
 
 _ATTRIBUTE_VALUE = r"=(\{([^{}]|\{[^{}]*\})*\}|[^\s,]*)"
 
@@ -33,20 +36,27 @@ _NEEDS_CONTEXT = {*_FOLLOWS, *_UNFINISHED, ops.SendDone, ops.RecvDone}
 
 def verify(module: Module) -> None:
     """Raise HloError, with the place in the source, unless the module is valid. It may have mixed precision."""
+    _Verifier(module, allow_mixed_precision=True).check_all()
+
+
+def verified_clone(module: Module) -> Module:
+    """`verify`, then a copy in which `verify_edits` will look only at what is edited from now on."""
     verifier = _Verifier(module, allow_mixed_precision=True)
-    for computation in _call_order(module):
-        verifier.check(computation, computation)
-        verifier.check_annotations(computation)
-    _check_header(module)
+    verifier.check_all()
+    copy = module.clone()
+    if not verifier.has_mixed_precision:
+        for computation in copy.computations():
+            _note_verified(computation)
+    return copy
 
 
-def verify_edits(module: Module) -> None:
+def verify_edits(module: Module, valid: set[Application] | None = None) -> None:
     """Like `verify`, but only for what has been edited since the last call, and the callers that it affects.
 
     It leaves out annotations, which no result depends on. It refuses implicit mixed precision, so that a pass that
-    forgets a `convert` is caught.
+    forgets a `convert` is caught. `valid` keeps what was found valid from one call to the next.
     """
-    verifier = _Verifier(module, allow_mixed_precision=False)
+    verifier = _Verifier(module, allow_mixed_precision=False, valid=valid)
     resigned: set[Computation] = set()
     for computation in _call_order(module):
         version, signature = computation.verified or (None, None)
@@ -54,22 +64,32 @@ def verify_edits(module: Module) -> None:
         if resigned:
             suspects.update(x for x in computation if x.op.callee_fields and not resigned.isdisjoint(x.op.callees))
         if suspects or version != computation.version:
-            verifier.check(computation, sorted(suspects, key=lambda instr: instr.serial))
-            if signature not in (None, computation.signature):
+            verifier.check(computation, sorted(suspects, key=attrgetter("serial")))
+            if signature not in (_note_verified(computation), None):
                 resigned.add(computation)
-            computation.verified = computation.version, computation.signature
-            computation.edited.clear()
     _check_header(module)
+
+
+def _note_verified(computation: Computation) -> Signature:
+    computation.verified = computation.version, (signature := computation.signature)
+    computation.edited.clear()
+    return signature
 
 
 class _Verifier:
     """One run. Big modules repeat themselves, so it remembers the shapes and applications that it found valid."""
 
-    def __init__(self, module: Module, *, allow_mixed_precision: bool) -> None:
+    def __init__(self, module: Module, *, allow_mixed_precision: bool, valid: set[Application] | None = None) -> None:
         self.module = module
-        self.check_form = check_allowing_mixed if allow_mixed_precision else Form.check
+        self.allows_mixed_precision, self.has_mixed_precision = allow_mixed_precision, False
         self.shapes: set[Shape] = set()
-        self.applications: set[tuple[object, ...]] = set()
+        self.applications = set[Application]() if valid is None else valid
+
+    def check_all(self) -> None:
+        for computation in _call_order(self.module):
+            self.check(computation, computation)
+            self.check_annotations(computation)
+        _check_header(self.module)
 
     def check(self, computation: Computation, instructions: Iterable[Instruction]) -> None:
         _check_interface(computation)
@@ -100,18 +120,33 @@ class _Verifier:
 
     def _check_instruction(self, instr: Instruction) -> None:
         op, operands = instr.op, [operand.shape for operand in instr.operands]
-        application = (type(op), op, instr.shape, *operands)
+        application: Application = (type(op), op, instr.shape, *operands)
+        if op.callee_fields:
+            application += tuple([callee.version for callee in op.callees])
+        if op.traits & Trait.COLLECTIVE:
+            application += (self.module.replica_count, self.module.num_partitions)
         if application not in self.applications:
             for shape in (instr.shape, *operands):
                 if shape not in self.shapes:
                     check_shape(shape)
                     self.shapes.add(shape)
-            self.check_form(Form(op, operands, instr.shape))
+            self._check_form(Form(op, operands, instr.shape))
             if op.traits & Trait.COLLECTIVE:
                 op.check_devices(self.module.replica_count, self.module.num_partitions)
             self.applications.add(application)
         if type(op) in _NEEDS_CONTEXT:
             _check_chain(instr)
+
+    def _check_form(self, form: Form) -> None:
+        try:
+            form.check()
+        except ShapeError:
+            if not self.allows_mixed_precision:
+                raise
+            self.has_mixed_precision = True
+        else:
+            return
+        check_allowing_mixed(form)
 
 
 def _located(instr: Instruction, error: ShapeError) -> HloError:

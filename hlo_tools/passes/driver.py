@@ -9,7 +9,7 @@ from hlo_tools.errors import HloError, InternalError
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.mixed_precision import make_converts_explicit
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.verifier import verify_edits
+from hlo_tools.ir.verifier import Application, verify_edits
 from hlo_tools.options import Options
 from hlo_tools.passes.registry import Pass, Pipeline, canonical, spellings
 from hlo_tools.passes.specs import PassSpec, parse_specs
@@ -70,6 +70,7 @@ class _Driver:
         self.options = options
         self.observers = observers
         self.disabled = set(map(canonical, options.xla_disable_hlo_passes))  # may name passes that only XLA has
+        self.valid: set[Application] = set()
         self.computations = module.computations()  # finding them takes a walk, so it is redone only after a change
 
     def run(self, step: PassSpec, settled: _Versions, disabled: bool = False) -> bool:
@@ -128,6 +129,6 @@ class _Driver:
 
     def _verify(self, pass_: Pass) -> None:
         try:
-            verify_edits(self.module)
+            verify_edits(self.module, self.valid)
         except HloError as error:
             raise InternalError(f"the pass {pass_.name} broke the module, which is our bug: {error.message}") from error

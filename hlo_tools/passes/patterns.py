@@ -9,6 +9,7 @@ from typing import Any
 
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.shapes import UNBOUNDED, Shape
 
 
@@ -37,7 +38,12 @@ def uniform_value(x: Instruction) -> Any:
     element = repeated_element(x)
     if element is None or type(element.op) is not ops.Constant or element.op.literal.data is None:
         return None
-    return element.op.literal.values().item()
+    return _only_number(element.op.literal)
+
+
+@lru_cache(maxsize=4096)
+def _only_number(literal: Literal) -> Any:
+    return literal.values().item()
 
 
 def is_constant(x: Instruction) -> bool:

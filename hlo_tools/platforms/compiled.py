@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, cast
 
 from hlo_tools.analysis.devices import communicates, is_sharded
-from hlo_tools.backend.gc_tuning import tuned_for_compiling
+from hlo_tools.backend.gc_tuning import loading_code, tuned_for_compiling
 from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import TupleShape
 from hlo_tools.ir.types import Array
@@ -49,9 +49,10 @@ class Compiler(Generic[Code]):
         return self.executable(module, self.program(module, options, run_passes))
 
     def program(self, module: Module, options: Options, run_passes: RunPasses, profiled: bool = False) -> Program[Code]:
-        from hlo_tools.backend.compile import compile_module
+        with loading_code():
+            from hlo_tools.backend.compile import compile_module
 
-        backend = self.backend_for(options)
+            backend = self.backend_for(options)
         with tuned_for_compiling():
             return compile_module(module, backend, run_passes, _given_schedules(options, backend), profiled=profiled)
 

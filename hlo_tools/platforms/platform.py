@@ -155,7 +155,7 @@ class Platform:
 
     def _for_library_calls(self, module: Module, options: Options) -> Platform:
         """The platform with their expander before all other passes, if the module has any."""
-        if not any(isinstance(instr.op, ops.CustomCall) for instr in module.instructions()):
+        if ops.CustomCall not in module.op_classes():
             return self
         from hlo_tools.passes.library.expander import EXPANDER, library_calls
 
@@ -187,13 +187,12 @@ class Platform:
 
     def _optimize(self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None) -> Module:
         from hlo_tools.ir.mixed_precision import make_converts_explicit
-        from hlo_tools.ir.verifier import verify
+        from hlo_tools.ir.verifier import verified_clone
         from hlo_tools.passes.driver import run_pipeline
         from hlo_tools.platforms.callbacks import settle_callbacks
         from hlo_tools.platforms.selection import selected
 
-        verify(module)
-        module = module.clone()
+        module = verified_clone(module)
         platform = self._for_devices(module, options)._for_library_calls(module, options) if self.compiles else self
         if self.compiles and not options.in_jax:
             settle_callbacks(module)

@@ -38,6 +38,7 @@ class NativeAssembler:
         self._routines: dict[str, Future[bytes] | None] = {}  # None for one that was compiled before
         self._batch: dict[str, Function] = {}
         self._batch_statements = 0
+        self._runtime = threads.submit(runtime_object)
 
     def add(self, unit: Unit) -> None:
         for name, build in unit.routines.items():
@@ -56,7 +57,7 @@ class NativeAssembler:
 
     def finish(self) -> NativeCode:
         self._flush()
-        target, runtime = self._target, runtime_object()
+        target, runtime = self._target, self._runtime.result()
         _routine_objects.update({(target, name): code.result() for name, code in self._routines.items() if code})
         routines = {name: _routine_objects[target, name] for name in self._routines}
         return NativeCode(toolchain(target), self._names, [code.result() for code in self._objects], routines, runtime)

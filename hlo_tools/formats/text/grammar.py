@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -45,6 +46,9 @@ _EXPECTED_AFTER = {
     "SHAPE": ("an opcode and its operands", "an instruction looks like 'y = f32[4] negate(x)'"),
     "CALL": ("an attribute, an instruction or '}'", "an attribute looks like ', name=value', with no space at the '='"),
 }
+_EXPECTED_AFTER["PLAIN"] = _EXPECTED_AFTER["CALL"]
+_PLAIN_ARRAY = r"[a-z]\w*+\[[\d,]*+\](?:\{[\d,]*+\})?"
+_FLAT_TUPLE = re.compile(rf"\((?:{_PLAIN_ARRAY}(?:, (?:/\*index=\d++\*/)?(?=[a-z])|(?=\))))*+\)", re.ASCII)
 _LAYOUT = re.compile(r"\{((?:\d{1,9}(?:,\d{1,9})*)?)(?::((?:(?:D|T|L|#|\*|E|S|SC|P|M)\(.*\))?))?\}")
 
 
@@ -103,6 +107,10 @@ class _Actions:
     aliases = alias = donors = donor = iota = numbers = sharding = shard_group = staticmethod(tuple)
     mesh_groups = mesh_axes = mesh_axis = axes = axis = staticmethod(tuple)
     tuple_shape = staticmethod(TupleShape)
+
+    def plain_instruction(self, parts: list[Any]) -> InstructionSyntax:
+        head, attributes = parts
+        return InstructionSyntax(head, head.shape, head.call, attributes)
 
     def integer(self, parts: list[_Lexeme]) -> int:
         return integer(parts[0], parts[0].start)
@@ -217,6 +225,24 @@ def parse_structure(rule: str, text: str, tokens: Iterable[Token]) -> Any:
 
 def parse_piece(rule: str, text: str) -> Any:
     """The value of a shape or an attribute."""
+    with suppress(TextError):  # the parser gives the same error, with its place
+        if rule == "shape" and _FLAT_TUPLE.fullmatch(text):
+            return TupleShape(_flat_shapes(text))
+        if rule == "signature" and text.startswith("{") and text.endswith("}"):
+            parameters, _, result = text[1:-1].partition("->")
+            if _FLAT_TUPLE.fullmatch(parameters):
+                return Signature(_flat_shapes(parameters), parse_piece("shape", result))
+    return _parsed_piece(rule, text)
+
+
+def _flat_shapes(text: str) -> tuple[Shape, ...]:
+    """A loop's state or an entry's parameters repeat a few shapes hundreds of times. Each is parsed once."""
+    written = re.findall(_PLAIN_ARRAY, text)
+    shapes = {shape: _parsed_piece("shape", shape) for shape in set(written)}
+    return tuple(map(shapes.__getitem__, written))
+
+
+def _parsed_piece(rule: str, text: str) -> Any:
     if text.count("(") > MAX_NESTING:
         _check_nesting(text, MAX_NESTING + (rule == "signature"))
     parse, hint = lalr.Parse(_parser(), rule), f"expected something like {_EXAMPLES[rule]}"

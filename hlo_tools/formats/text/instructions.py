@@ -55,7 +55,7 @@ class BodyReader:
     def _instruction(
         self, name: str, shape: Shape | None, call: Token, attributes: list[Token], start: int
     ) -> Instruction:
-        own = [attribute for attribute in attributes if attribute.name not in _GENERAL]
+        own = attributes and [attribute for attribute in attributes if attribute.name not in _GENERAL]
         if len(attributes) > 1 and len({attribute.name for attribute in attributes}) < len(attributes):
             first = {attribute.name: attribute for attribute in reversed(attributes)}
             again = next(attribute for attribute in attributes if first[attribute.name] is not attribute)
@@ -106,7 +106,7 @@ class BodyReader:
         return self.context.ops[key]
 
     def _op(self, call: Token, attributes: list[Token]) -> Op:
-        key = (call.name, *[(attribute.name, attribute.value) for attribute in attributes])
+        key = (call.name, *[(x.name, x.value) for x in attributes]) if attributes else (call.name,)
         op = self.context.ops.get(key)
         if op is None:
             op = self.context.ops[key] = self._new_op(OPCODES[call.name], call, attributes)

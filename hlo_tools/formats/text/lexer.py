@@ -48,6 +48,19 @@ class Token:
         return TextError(message, self.start, self.end, hint=hint)
 
 
+class PlainInstruction(Token):
+    """`name = f32[4] negate(x)` as one token, which spares the parser two of three. Errors point at its name."""
+
+    __slots__ = ("call", "shape")
+
+    def __init__(self, found: re.Match[str]) -> None:
+        root, name, shape, opcode, operands = found.groups("")
+        _, _, (self.start, self.end), (shape_start, shape_end), (call_start, _), (first, last) = found.regs
+        self.type, self.name, self.value, self.value_start = "PLAIN", name, root, 0
+        self.shape = Token("SHAPE", shape_start, shape_end, "", shape, shape_start)
+        self.call = Token("CALL", call_start, last + 1, opcode, operands, first)
+
+
 def _nested(opener: str, closer: str, depth: int) -> str:
     inner = f"|{_nested(opener, closer, depth - 1)}" if depth > 1 else ""
     return rf'\{opener}(?:[^\{opener}\{closer}"/]++|{STRING}|{COMMENT}|/(?!\*){inner})*+\{closer}'
@@ -68,6 +81,10 @@ _OUTSIDE = pattern(
 )
 _INSIDE = pattern(
     rf"{SPACE}(?:{_ATTRIBUTE}|(?P<SHAPE>(?=[a-z]\w*+\[|\(|b\())|(?P<CALL>{NAME})\s*+(?=\()|{_TARGET}|(?P<CLOSE>\}}))"
+)
+_PLAIN = pattern(
+    r"\s*+(?:(ROOT) )?%?+(?!ROOT\b)([A-Za-z_][\w.\-]*+) = ([a-z]\w*+\[[\d,]*+\](?:\{[\d,]*+\})?) "
+    r'(?!b\()([a-z][a-z\-]*+)\(([^()"/]*+)\)'
 )
 _ARROW = pattern(rf"{SPACE}->{SPACE}")
 _STRAY = pattern(r"[\w.%\-]{1,40}|.")
@@ -162,7 +179,13 @@ def tokens(text: str, position: int, end: int, *, inside: bool) -> Iterator[Toke
     """The tokens of a module or, with `inside`, of a body. The last is the end, or what fits no token."""
     if inside and (found := _BODY_START.match(text, position, end)) and found.lastgroup == "unnamed":
         yield Token("TARGET", found.end(), found.end())
-    while found := (_INSIDE if inside else _OUTSIDE).match(text, position, end):
+    while True:
+        if inside and (found := _PLAIN.match(text, position, end)):
+            position = found.end()
+            yield PlainInstruction(found)
+            continue
+        if not (found := (_INSIDE if inside else _OUTSIDE).match(text, position, end)):
+            break
         kind, position = found.lastgroup or "", found.end()
         start, name = found.start(kind), found[kind]
         if kind == "ATTRIBUTE":

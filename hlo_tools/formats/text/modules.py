@@ -139,7 +139,7 @@ def _aliases(text: str) -> tuple[ParameterAlias, ...]:
     aliases = []
     for output, parameter, index, kind in parse_piece("aliases", text):
         if kind not in (None, "may-alias", "must-alias"):
-            raise TextError("expected may-alias or must-alias", kind.start_pos, kind.end_pos)
+            raise TextError("expected may-alias or must-alias", kind.start, kind.start + len(kind))
         aliases.append(ParameterAlias(output, parameter, index, kind == "must-alias"))
     return tuple(aliases)
 

@@ -55,7 +55,7 @@ class FusionGroup:
     def accepts(self, instr: Instruction, points: Points) -> bool:
         if len(self.members) > _MAX_MEMBERS + 8 * len(self.root.operands) or max(points.values()) > _MAX_NESTING:
             return False
-        if any(index.length > _MAX_INDEX_LENGTH for point in points for index in point):
+        if [index for point in points for index in point if index.length > _MAX_INDEX_LENGTH]:
             return False
         if isinstance(instr.op, REDUCTIONS) and not self._accepts_reduction(instr, points):
             return False

@@ -36,7 +36,7 @@ def _outline(instr: Instruction, layout_sensitive: bool) -> tuple[object, ...]:
     if op.traits & Trait.COMMUTATIVE and operands[0].serial > operands[1].serial:
         operands = operands[::-1]
     shape = instr.shape if layout_sensitive or op.traits & Trait.OBSERVES_LAYOUT else instr.shape.without_layout()
-    what = type(op) if op.callee_fields else op if operands else op_key(instr, {})
+    what = type(op) if op.callee_fields or not vars(op) else op if operands else op_key(instr, {})
     return what, operands, shape, instr.sharding, instr.backend_config, instr.frontend_attributes
 
 

@@ -31,6 +31,8 @@ def _is_empty(shape: Shape) -> bool:
 def empty_result(instr: Instruction, b: Builder) -> Instruction | None:
     """An op that gives only empty arrays -> constants"""
     shape = instr.shape
+    if type(shape) is ArrayShape and shape.size:
+        return None
     is_tuple = isinstance(shape, TupleShape) and not isinstance(instr.op, ops.Tuple | ops.AsyncStart | ops.AsyncUpdate)
     parts = shape.elements if is_tuple and isinstance(shape, TupleShape) else (shape,)
     if not parts or not all(map(_is_empty, parts)) or isinstance(instr.op, ops.Constant | ops.Parameter):

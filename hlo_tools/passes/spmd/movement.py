@@ -142,7 +142,7 @@ def _reshape(b: ShardBuilder, instr: Instruction, operands: list[Shard], wanted:
         after = combining_cost(strategy.results[0], Split.whole(b.devices), wanted[0], dims)
         return resharding_cost(x, strategy.operands[0]) + after
 
-    groups = tight_regroupings(x.dims, dims)
+    groups = tight_regroupings(tuple(x.dims), tuple(dims))
     uneven = [group for group in groups if _is_uneven(group, x, dims, wanted[0])]
     if not uneven:
         return None

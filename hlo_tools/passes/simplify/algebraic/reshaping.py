@@ -128,9 +128,12 @@ def broadcast_of_reshape(instr: Instruction[ops.Broadcast], b: Builder) -> Instr
 @rule(ops.Transpose, ops.Broadcast)
 def move_to_reshape(instr: Instruction, b: Builder) -> Instruction | None:
     """A transpose or broadcast that keeps the elements and their order -> reshape"""
-    x, goes_to = instr.operands[0], _destinations(instr)
+    x = instr.operands[0]
+    if x.array.size != instr.array.size:
+        return None
+    goes_to = _destinations(instr)
     order = [goes_to[d] for d, size in enumerate(x.array.dims) if size != 1]
-    return b.reshape(x, instr.array.dims) if x.array.size == instr.array.size and order == sorted(order) else None
+    return b.reshape(x, instr.array.dims) if order == sorted(order) else None
 
 
 @rule(ops.Reverse)
@@ -159,8 +162,13 @@ def reverse_before_broadcast(instr: Instruction[ops.Reverse], b: Builder) -> Ins
 @rule(ops.Elementwise, ops.Convert, ops.ReducePrecision)
 def sink_broadcasts(instr: Instruction, b: Builder) -> Instruction | None:
     """op(broadcast(x), broadcast(y)) -> broadcast(op(x, y)), computed at the size of the largest of x and y"""
-    arrays = [x for x in instr.operands if x.array.rank]  # select and clamp may also have scalar operands
-    if not arrays or not all(isinstance(x.op, ops.Broadcast) for x in arrays):
+    arrays = []
+    for x in instr.operands:
+        if x.array.rank:  # select and clamp may also have scalar operands
+            if not isinstance(x.op, ops.Broadcast):
+                return None
+            arrays.append(x)
+    if not arrays:
         return None
     widest = max(arrays, key=lambda x: len(x.op.dimensions))
     kept, dims = widest.op.dimensions, widest.operands[0].array.dims
