@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from hlo_tools.analysis.attention import attention_in
+from hlo_tools.backend.cpu.attention import AttentionSchedule, choose_attention, emit_attention
 from hlo_tools.backend.cpu.concatenate import (
     ConcatenateSchedule,
     choose_concatenate,
@@ -56,16 +58,21 @@ HERO_KERNELS: dict[type[Op], KernelShape[Target, Kernel]] = {
     ops.TopK: KernelShape((TopKSchedule,), choose_top_k, emit_top_k),
 }
 _SHAPES = KernelShapeTable(_NEST, HERO_KERNELS)
-SCHEDULE_KINDS = _SHAPES.kinds
+_ATTENTION = KernelShape((AttentionSchedule,), choose_attention, emit_attention)  # the one shape with two heroes
+SCHEDULE_KINDS = (*_SHAPES.kinds, AttentionSchedule)
+
+
+def _shape_of(body: Computation) -> tuple[KernelShape[Target, Kernel], Instruction]:
+    return (_ATTENTION, attention.product) if (attention := attention_in(body)) else _SHAPES.find(body)
 
 
 def choose_schedule(fusion: Instruction[ops.Fusion], target: Target) -> Schedule:
-    shape, hero = _SHAPES.find(fusion.op.calls)
+    shape, hero = _shape_of(fusion.op.calls)
     return shape.choose(fusion.op.calls, hero, target)
 
 
 def emit_kernel(fusion: Instruction[ops.Fusion], schedule: Schedule, target: Target) -> Kernel:
-    shape, hero = _SHAPES.find(fusion.op.calls)
+    shape, hero = _shape_of(fusion.op.calls)
     kernel = Kernel(target, len(fusion.operands), len(fusion.shape.arrays()))
     shape.apply(kernel, fusion.op.calls, hero, schedule)
     return kernel

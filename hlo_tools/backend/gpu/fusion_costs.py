@@ -36,4 +36,5 @@ def _machine(device: GpuModel) -> MachineModel:
         copies_tiles=True,
         fills_scatters=True,
         copies_operands=False,
+        fuses_attention=False,
     )

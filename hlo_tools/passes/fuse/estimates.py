@@ -27,6 +27,7 @@ class MachineModel(NamedTuple):
     copies_tiles: bool = False  # whether a GEMM is much quicker on operands that are in memory than on computed ones
     fills_scatters: bool = False  # whether a scatter's kernel can fill its result with a constant first
     copies_operands: bool = True  # whether a wide concatenate of arrays in memory has a kernel that only copies them
+    fuses_attention: bool = True  # whether one kernel can hold two dots and the work on the rows between them
 
 
 CPU = MachineModel()

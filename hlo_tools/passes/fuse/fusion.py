@@ -30,16 +30,25 @@ def fuse(
     copies_tiles: bool = CPU.copies_tiles,
     fills_scatters: bool = CPU.fills_scatters,
     copies_operands: bool = CPU.copies_operands,
+    fuses_attention: bool = CPU.fuses_attention,
 ) -> None:
     """Group instructions into kernels, repeating a value where that costs less than storing it.
 
     The options describe the hardware: what a load and one more kernel cost in simple operations, how long a row fits
     in fast memory, how many rows keep the cores busy, how many elements are best left to one core, whether a GEMM
-    is much quicker on operands that are in memory, whether a scatter can fill its own result, and whether a wide
-    concatenate can just copy its operands.
+    is much quicker on operands that are in memory, whether a scatter can fill its own result, whether a wide
+    concatenate can just copy its operands, and whether there is a kernel for attention.
     """
     machine = MachineModel(
-        memory_cost, kernel_cost, row_bytes, parallel_rows, serial_work, copies_tiles, fills_scatters, copies_operands
+        memory_cost,
+        kernel_cost,
+        row_bytes,
+        parallel_rows,
+        serial_work,
+        copies_tiles,
+        fills_scatters,
+        copies_operands,
+        fuses_attention,
     )
     for computation in post_order([module.entry], control_flow_callees):
         groups = group_instructions(computation, machine)
@@ -115,6 +124,8 @@ def _body(group: FusionGroup, members: list[Instruction]) -> tuple[Computation, 
 
 
 def _name(group: FusionGroup) -> str:
+    if group.row_vars is not None:
+        return "attention"
     main = group.hero or next((member for member in group.members if isinstance(member.op, REDUCTIONS)), group.root)
     return str(main.op.opcode).replace("-", "_")
 

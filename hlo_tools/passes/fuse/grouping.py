@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from hlo_tools.analysis.affine import Index, Point, evaluations, fresh_point, inner_point
+from hlo_tools.analysis.attention import Attention, attention_to_fuse
 from hlo_tools.analysis.fusions import is_fusible, is_hero, is_wide_concatenate, takes_epilogue, updated_operands
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
 from hlo_tools.ir import ops
@@ -47,6 +48,7 @@ class _Grouping:
         self.points: dict[tuple[int, ...], Point] = {}  # groups of one shape share theirs, so that they can merge
         # For what must be in memory: the position of the first instruction that needs it there.
         self.needed: dict[Instruction, int] = {computation.root: len(self.order)}
+        self.attentions = _attentions(self.order, machine)
 
     def run(self) -> list[FusionGroup]:
         for instr in reversed(self.order):
@@ -56,6 +58,8 @@ class _Grouping:
                     group.members[instr] = self.positions[instr]
             elif not is_fusible(instr):
                 self._need(instr.operands, self.positions[instr])
+            elif attention := self.attentions.get(instr):
+                self._place_in_attention(instr, attention, reads)
             elif is_hero(instr):
                 self._place_hero(instr, reads)
             elif self.machine.copies_operands and is_wide_concatenate(instr) and self._are_mostly_stored(instr):
@@ -91,7 +95,7 @@ class _Grouping:
                 self._join(instr, group, points)
             if is_needed:
                 self._start(instr, {})
-        elif allowed and not is_needed and self._stage(instr, reads):
+        elif allowed and not is_needed and not any(group.hero for group in reads) and self._stage(instr, reads):
             return
         elif allowed and (owner := self._reader_to_store(instr, reads)):
             self._add_output(instr, owner, reads)
@@ -125,12 +129,37 @@ class _Grouping:
             return None
         return group if group.can_store(instr, reads[group]) else None
 
-    def _place_hero(self, instr: Instruction, reads: Reads) -> None:
-        group = self._reader_to_store(instr, reads) if takes_epilogue(instr) else None
+    def _group_for_hero(self, instr: Instruction, reads: Reads, *, with_epilogue: bool) -> FusionGroup:
+        group = self._reader_to_store(instr, reads) if with_epilogue else None
         if group is None or not group.can_be_epilogue():
             group = self._new_group(instr, reads)
         elif len(reads) > 1 or instr in self.needed:
             self._add_output(instr, group, reads)
+        return group
+
+    def _place_in_attention(self, instr: Instruction, attention: Attention, reads: Reads) -> None:
+        """Its result starts the group, which all its other instructions must join."""
+        if instr is attention.result:
+            self._start_attention(attention, self._group_for_hero(instr, reads, with_epilogue=True))
+        elif instr in attention.row_work and reads:
+            ((group, points),) = reads.items()
+            if self._is_worth_fusing(instr, reads) or not self._stage(instr, reads):
+                self._join(instr, group, points)
+
+    def _start_attention(self, attention: Attention, group: FusionGroup) -> None:
+        sizes = attention.sizes
+        (matrix, row, term), _ = fresh_point([sizes.batch, sizes.rows, sizes.terms])
+        group.hero, group.row_vars = attention.product, matrix.vars | row.vars
+        group.members |= {x: self.positions[x] for x in (attention.scores, attention.product, *attention.views)}
+        self._note(group, Read(*attention.weight(matrix, row, term)), 1)
+        for operand in attention.inputs:
+            point, variables = fresh_point(operand.array.dims)
+            for var in variables:
+                var.runs = operand.array.size * _HERO_REPEATS
+            self._note(group, Read(operand, point), 1)
+
+    def _place_hero(self, instr: Instruction, reads: Reads) -> None:
+        group = self._group_for_hero(instr, reads, with_epilogue=takes_epilogue(instr))
         group.hero, group.members[instr] = instr, self.positions[instr]
         group.fill = self._fill_of(instr)
         updated = group.updated = () if group.fill else updated_operands(instr)
@@ -203,6 +232,16 @@ class _Grouping:
     def _note(self, group: FusionGroup, read: Read, nesting: int) -> None:
         points = self.reads.setdefault(read.operand, {}).setdefault(group, {})
         points[read.point] = max(nesting, points.get(read.point, 0))
+
+
+def _attentions(order: Sequence[Instruction], machine: MachineModel) -> dict[Instruction, Attention]:
+    """Those that get a kernel, by each of their instructions."""
+    found: dict[Instruction, Attention] = {}
+    for instr in order if machine.fuses_attention else ():
+        x = None if instr in found else attention_to_fuse(instr, machine.row_bytes)
+        if x and x.product not in found:
+            found |= dict.fromkeys((x.scores, *x.row_work, x.product, *x.views), x)
+    return found
 
 
 def _is_read_after_update(instr: Instruction, reads: Reads) -> bool:

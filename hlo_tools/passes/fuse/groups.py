@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hlo_tools.analysis.accesses import element_cost
-from hlo_tools.analysis.affine import Index, Point, evaluations, flattened, vars_of
+from hlo_tools.analysis.affine import Index, Point, Var, evaluations, flattened, vars_of
 from hlo_tools.analysis.fusions import is_hero, takes_epilogue
 from hlo_tools.analysis.index_maps import REDUCTIONS, dims_of, operand_reads, reduction_sizes
 from hlo_tools.ir import ops
@@ -42,6 +42,7 @@ class FusionGroup:
     fill: Instruction | None = None  # the constant array that a scatter starts from instead, if that is fused
     has_reductions: bool = False
     written: Point | None = None  # where a dynamic-update-slice writes
+    row_vars: frozenset[Var] | None = None  # in attention, those of the loops over the rows of the scores
     absorbed_by: FusionGroup | None = None
 
     @property
@@ -122,17 +123,15 @@ class FusionGroup:
     def row_dims(self, instr: Instruction, points: Points) -> int | None:
         """How many leading indices all the points share, if the rest makes a row that scratch memory can hold."""
         shape = instr.shape
-        if (
-            self.hero
-            or not self.has_reductions
-            or not isinstance(shape, ArrayShape)
-            or isinstance(instr.op, REDUCTIONS)
-        ):
+        has_row_loop = self.row_vars is not None if self.hero else self.has_reductions
+        if not has_row_loop or not isinstance(shape, ArrayShape) or isinstance(instr.op, REDUCTIONS):
             return None
-        first, outer, count = next(iter(points)), vars_of(self.point), 0
+        first, outer, count = next(iter(points)), self.row_vars or vars_of(self.point), 0
         while count < shape.rank and first[count].vars <= outer and all(p[count] == first[count] for p in points):
             count += 1
         row, row_size = first[:count], math.prod(shape.dims[count:])
+        if self.row_vars and not any(_spans_row(p[count:], shape.dims[count:], self.row_vars) for p in points):
+            return None  # the kernel has the scores of only the current row
         is_once = evaluations(row) * row_size <= shape.size and all(map(Index.within, row, shape.dims))
         has_threads = self._has_rows([row]) or shape.size <= self.machine.serial_work
         fits = 8 <= row_size <= self.machine.row_bytes // shape.type.itemsize
@@ -153,3 +152,8 @@ class FusionGroup:
         self.has_reductions |= other.has_reductions
         self.deadline = min(self.deadline, other.deadline)
         other.absorbed_by = self
+
+
+def _spans_row(point: Point, dims: tuple[int, ...], outer: frozenset[Var]) -> bool:
+    """Whether it visits all of these dimensions while the outer loops stand still."""
+    return outer.isdisjoint(vars_of(point)) and [(x.low, x.high) for x in point] == [(0, size - 1) for size in dims]

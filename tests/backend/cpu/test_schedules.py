@@ -51,6 +51,14 @@ ENTRIES = {
         ROOT s = u32[2] reduce(x, z), dimensions={1}, to_apply=compose""",
     "update": """x = f32[20,9] parameter(0)  u = f32[18,4] parameter(1)  i = s32[] parameter(2)
         ROOT y = f32[20,9] dynamic-update-slice(x, u, i, i)""",
+    "attention": """q = f32[2,41,7] parameter(0)  k = f32[2,70,7] parameter(1)  v = f32[2,70,19] parameter(2)
+        s = f32[2,41,70] dot(q, k), lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2},
+          rhs_contracting_dims={2}
+        z = f32[] constant(0)  zs = f32[2,41,70] broadcast(z), dimensions={}
+        p = pred[2,41,70] compare(s, zs), direction=GT
+        w = f32[2,41,70] convert(p)
+        ROOT y = f32[2,41,19] dot(w, v), lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2},
+          rhs_contracting_dims={1}""",
     "concatenate": f"""x = f32[2,3,16] parameter(0)  y = f32[2,1,16] parameter(1)
         ROOT z = f32[2,80,16] concatenate({", ".join("xyyx" * 10)}), dimensions={{1}}""",
     "scatter": """x = f32[2,9,20] parameter(0)  i = s32[30] parameter(1)  u = f32[2,30,20] parameter(2)
@@ -185,6 +193,8 @@ def test_printed_schedules_give_the_same_code_and_edited_ones_do_not(name, tmp_p
         last["loops"][0]["splits"] = [1]
     elif "segments" in last:
         last["segments"] = 2
+    elif "row_block" in last:
+        last["term_block"] = 9
     else:
         last["task_size"] = 1
     path.write_text(json.dumps(schedules))

@@ -8,6 +8,7 @@ from functools import partial
 
 from hlo_tools.analysis.accesses import staged_row_dims
 from hlo_tools.analysis.affine import Index, Point, Var, flattened, index_of, vars_of
+from hlo_tools.analysis.fusions import is_hero
 from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.backend.cpu.nest.columns import can_reduce_in_bands
 from hlo_tools.backend.cpu.nest.schedule import (
@@ -88,8 +89,11 @@ def _any_point(dims: Sequence[int]) -> Point:
 
 
 def _is_hoisted(outer: Point, instr: Instruction, point: Point) -> bool:
-    """A reduction or a staged row that depends only on `outer` is computed ahead of the loops inside it."""
-    return has_loops(instr) and vars_of(point[: staged_row_dims(instr)]) <= vars_of(outer)
+    """A reduction or a staged row that depends only on `outer` is computed ahead of the loops inside it.
+
+    So is a hero, whose elements are given to the nest.
+    """
+    return is_hero(instr) or (has_loops(instr) and vars_of(point[: staged_row_dims(instr)]) <= vars_of(outer))
 
 
 def _choose_loops(target: Target, space: IterationSpace, *, parallel: bool, repeats: int = 1) -> LoopNest:

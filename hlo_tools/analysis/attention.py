@@ -1,0 +1,227 @@
+"""Attention, known by its structure: a dot, work on each row of its result, and a second dot that contracts those rows.
+
+    scores = dot(queries, keys);  weights = f(scores), row by row;  product = dot(weights, values)
+
+`f` is any mix of elementwise operations, data movement and reductions in which a row of the weights needs one row of
+the scores. So a few rows at a time can go through all three steps, and neither matrix has to be in memory.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from hlo_tools.analysis.accesses import Node, Trace
+from hlo_tools.analysis.affine import ZERO, Index, Point, flattened, fresh_point, reshaped, unflattened, vars_of
+from hlo_tools.analysis.dimensions import dot_dimensions
+from hlo_tools.analysis.fusions import is_fusible, is_hero
+from hlo_tools.analysis.index_maps import operand_reads, reduction_sizes
+from hlo_tools.analysis.reducers import accumulator_type
+from hlo_tools.ir import ops
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.op import Trait
+
+_MOST_ROW_WORK = 100  # instructions between the dots
+_MOST_NODES = 400  # values that they compute for one weight
+_WIDEST_HEAD = 256  # beyond it the products take so long that storing the scores costs next to nothing
+_LEAST_ROWS = 16  # with fewer, the scores are smaller than the keys, which would have to be packed for them
+_MOVEMENT = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Pad, ops.Concatenate, ops.Reverse)
+
+
+class AttentionSizes(NamedTuple):
+    """For each of `batch` matrices, [rows, depth] x [depth, keys], and then [rows, terms] x [terms, columns]."""
+
+    batch: int
+    rows: int
+    depth: int
+    keys: int
+    terms: int  # as many as there are keys, unless the row work pads or slices its rows
+    columns: int
+
+
+class Attention(NamedTuple):
+    """The methods take row-major positions in the sizes of `AttentionSizes`."""
+
+    scores: Instruction
+    product: Instruction
+    row_work: frozenset[Instruction]  # all that lies between the two
+    views: tuple[Instruction, ...]  # the transposes, reshapes and converts that follow the product, in order
+    query_side: int  # which operand of `scores` gives its rows
+    weight_side: int  # which operand of `product` is the weights
+
+    @property
+    def weights(self) -> Instruction:
+        return self.product.operands[self.weight_side]
+
+    @property
+    def result(self) -> Instruction:
+        return (self.product, *self.views)[-1]
+
+    @property
+    def inputs(self) -> tuple[Instruction, ...]:
+        return (*self.scores.operands, self.product.operands[1 - self.weight_side])
+
+    @property
+    def sizes(self) -> AttentionSizes:
+        parts = (
+            _batch_dims(self.product),
+            _free_dims(self.product, self.weight_side),
+            reduction_sizes(self.scores),
+            _free_dims(self.scores, 1 - self.query_side),
+            reduction_sizes(self.product),
+            _free_dims(self.product, 1 - self.weight_side),
+        )
+        return AttentionSizes(*map(math.prod, parts))
+
+    def query(self, matrix: Index, row: Index, depth: Index) -> Node:
+        return _operand(self.scores, self.query_side, self._score_point(matrix, row), depth)
+
+    def key(self, matrix: Index, depth: Index, key: Index) -> Node:
+        side, any_row = 1 - self.query_side, fresh_point([self.sizes.rows])[0][0]
+        point, dims = list(self._score_point(matrix, any_row)), _free_dims(self.scores, side)
+        point[_free_part(self.scores, side)] = unflattened(key, dims)
+        return _operand(self.scores, side, tuple(point), depth)
+
+    def key_of(self, score: Point) -> Index:
+        """The column that a point of the scores lies in."""
+        side = 1 - self.query_side
+        return flattened(score[_free_part(self.scores, side)], _free_dims(self.scores, side))
+
+    def weight(self, matrix: Index, row: Index, term: Index) -> Node:
+        return _operand(self.product, self.weight_side, self._product_point(matrix, row, ZERO), term)
+
+    def value(self, matrix: Index, term: Index, column: Index) -> Node:
+        return _operand(self.product, 1 - self.weight_side, self._product_point(matrix, ZERO, column), term)
+
+    def result_point(self, matrix: Index, row: Index, column: Index) -> Point:
+        point = self._product_point(matrix, row, column)
+        for view in self.views:
+            if isinstance(view.op, ops.Transpose):
+                point = tuple(point[d] for d in view.op.dimensions)
+            else:
+                point = reshaped(point, view.operands[0].array.dims, view.array.dims)
+        return point
+
+    def trace(self, matrix: Index, row: Index) -> Trace:
+        """The row work for one row of the weights."""
+        term = fresh_point([self.sizes.terms])[0][0]
+        return Trace([self.weight(matrix, row, term)], lambda instr, _: instr not in self.row_work)
+
+    def _score_point(self, matrix: Index, row: Index) -> Point:
+        return next(x.point for x in self.trace(matrix, row).accesses if x.instr is self.scores)
+
+    def _product_point(self, matrix: Index, row: Index, column: Index) -> Point:
+        left, right = (column, row) if self.weight_side else (row, column)
+        dims = _batch_dims(self.product), _free_dims(self.product, 0), _free_dims(self.product, 1)
+        return tuple(
+            x for index, part in zip((matrix, left, right), dims, strict=True) for x in unflattened(index, part)
+        )
+
+
+def _batch_dims(dot: Instruction) -> tuple[int, ...]:
+    return dot.array.dims[: len(dot.op.lhs_batch_dims)]
+
+
+def _free_part(dot: Instruction, side: int) -> slice:
+    """The dimensions of the result that come from one operand alone."""
+    batch = len(dot.op.lhs_batch_dims)
+    middle = batch + len(dot_dimensions(dot, 0).free)
+    return slice(middle, None) if side else slice(batch, middle)
+
+
+def _free_dims(dot: Instruction, side: int) -> tuple[int, ...]:
+    return dot.array.dims[_free_part(dot, side)]
+
+
+def _operand(dot: Instruction, side: int, point: Point, term: Index) -> Node:
+    return operand_reads(dot, point, unflattened(term, reduction_sizes(dot)))[side][:2]
+
+
+def attention_in(body: Computation) -> Attention | None:
+    """That of a fusion, which then has both dots as heroes."""
+    heroes = [x for x in body if isinstance(x.op, ops.Dot) and is_hero(x)]
+    return next(filter(None, map(_attention_from, heroes)), None) if len(heroes) == 2 else None
+
+
+def attention_to_fuse(scores: Instruction, row_bytes: int) -> Attention | None:
+    """The attention that begins with this instruction, if one kernel for it is quicker than three."""
+    if not _is_float_gemm(scores) or math.prod(reduction_sizes(scores)) > _WIDEST_HEAD:
+        return None
+    if (found := _attention_from(scores)) is None:
+        return None
+    sizes, itemsize = found.sizes, accumulator_type(scores.array.type).itemsize
+    if sizes.rows < _LEAST_ROWS or sizes.columns > _WIDEST_HEAD or max(sizes.keys, sizes.terms) * itemsize > row_bytes:
+        return None
+    # Two layers of a perceptron have this structure too. But they have no pass over memory between the GEMMs to save.
+    return found if sizes.batch > 1 or any(isinstance(x.op, ops.Reduce) for x in found.row_work) else None
+
+
+def _is_float_gemm(instr: Instruction) -> bool:
+    if not isinstance(instr.op, ops.Dot) or not is_fusible(instr):
+        return False
+    return instr.array.type.is_float and is_hero(instr)
+
+
+def _attention_from(scores: Instruction) -> Attention | None:
+    if (found := _users_up_to_a_dot(scores)) is None:
+        return None
+    row_work, product = found
+    sides = [side for side, x in enumerate(product.operands) if x is scores or x in row_work]
+    if len(sides) != 1 or accumulator_type(scores.array.type) is not accumulator_type(product.array.type):
+        return None
+    choices = (Attention(scores, product, row_work, _views_after(product), side, sides[0]) for side in (0, 1))
+    return next(filter(_works_by_rows, choices), None)
+
+
+def _users_up_to_a_dot(scores: Instruction) -> tuple[frozenset[Instruction], Instruction] | None:
+    """If every path from the scores ends at the same GEMM: what is on the way, and that GEMM."""
+    between: set[Instruction] = set()
+    dots: set[Instruction] = set()
+    work = [scores]
+    while work:
+        instr = work.pop()
+        if not instr.users or len(between) > _MOST_ROW_WORK or (instr.parent and instr is instr.parent.root):
+            return None
+        for user in instr.users:
+            if _is_float_gemm(user):
+                dots.add(user)
+            elif not _may_be_row_work(user):
+                return None
+            elif user not in between:
+                between.add(user)
+                work.append(user)
+    return (frozenset(between), dots.pop()) if len(dots) == 1 else None
+
+
+def _may_be_row_work(instr: Instruction) -> bool:
+    is_listed = isinstance(instr.op, (*_MOVEMENT, ops.Reduce, ops.GetTupleElement))
+    return (is_listed or bool(instr.op.traits & Trait.ELEMENTWISE)) and is_fusible(instr)
+
+
+def _views_after(product: Instruction) -> tuple[Instruction, ...]:
+    """Up to the last transpose, so that the result is written in its final order."""
+    views, instr = [], product
+    while len(instr.users) == 1 and not (instr.parent and instr is instr.parent.root):
+        (instr,) = instr.users
+        if not isinstance(instr.op, ops.Transpose | ops.Reshape | ops.Convert) or not is_fusible(instr):
+            break
+        views.append(instr)
+    while views and not isinstance(views[-1].op, ops.Transpose):
+        views.pop()
+    return tuple(views)
+
+
+def _works_by_rows(attention: Attention) -> bool:
+    """Whether each row of the weights needs just one query, and all rows of a matrix need the same keys."""
+    scores, sizes, side = attention.scores, attention.sizes, attention.query_side
+    if scores.array.size != sizes.batch * sizes.rows * sizes.keys:
+        return False
+    (matrix, row), _ = fresh_point([sizes.batch, sizes.rows])
+    trace, outer = attention.trace(matrix, row), matrix.vars | row.vars
+    points = [x.point for x in trace.accesses if x.instr is scores]
+    queries = {(point[: len(_batch_dims(scores))], point[_free_part(scores, side)]) for point in points}
+    if len(queries) != 1 or len(trace.nodes) > _MOST_NODES or attention.row_work - {x for x, _ in trace.nodes}:
+        return False
+    ((batch, query),) = queries
+    reductions = (point for instr, point in trace.nodes if instr in attention.row_work and reduction_sizes(instr))
+    return vars_of(batch) <= matrix.vars and all(vars_of(point) <= outer for point in (query, *reductions))

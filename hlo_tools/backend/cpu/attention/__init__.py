@@ -1,0 +1,12 @@
+"""The attention kernel: two dots and the work on the rows between them (see `analysis/attention.py`).
+
+A task packs the keys and the values of one matrix, and then takes a block of queries at a time through all three
+steps. A block holds whole rows of scores, so a softmax is computed as written, with no online rescaling.
+
+`schedule` lists the choices and makes them. `kernel` applies them.
+"""
+
+from hlo_tools.backend.cpu.attention.kernel import emit_attention
+from hlo_tools.backend.cpu.attention.schedule import AttentionSchedule, choose_attention
+
+__all__ = ["AttentionSchedule", "choose_attention", "emit_attention"]
