@@ -10,6 +10,7 @@ from hlo_tools.analysis.affine import flattened, fresh_point, reshaped
 from hlo_tools.analysis.contractions import is_worth_tiling
 from hlo_tools.analysis.index_maps import dims_of, has_index_map, reduction_sizes
 from hlo_tools.analysis.scans import scan_of
+from hlo_tools.analysis.small_linalg import is_generated
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.op import Trait
@@ -21,7 +22,7 @@ _UNMAPPED = (ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.TopK)  # the heroe
 
 
 def is_fusible(instr: Instruction) -> bool:
-    if not (has_index_map(instr) or isinstance(instr.op, _UNMAPPED)) or instr.has_control_edges:
+    if not (has_index_map(instr) or isinstance(instr.op, _UNMAPPED) or is_generated(instr)) or instr.has_control_edges:
         return False
     for x in (instr, *instr.operands):
         if x.shape.dynamic if type(x.shape) is ArrayShape else any(leaf.dynamic for leaf in x.shape.arrays()):
@@ -37,7 +38,7 @@ def is_hero(instr: Instruction) -> bool:
         return is_worth_tiling(instr)
     if isinstance(instr.op, ops.DynamicUpdateSlice):
         return instr.array.size > SMALL_UPDATE
-    return isinstance(instr.op, _UNMAPPED) or scan_of(instr) is not None
+    return isinstance(instr.op, _UNMAPPED) or is_generated(instr) or scan_of(instr) is not None
 
 
 def is_wide_concatenate(instr: Instruction) -> bool:

@@ -9,6 +9,7 @@ from hlo_tools.passes.registry import Pipeline, register
 
 # From any valid module to scheduled fusions, copies, control flow and host calls.
 PIPELINE = (
+    "small-linear-algebra-marker",
     "c-call-layout-expander",
     "prepare-for-codegen",
     "cse",  # inlining repeats much, and the passes below take longer over it than this one does
@@ -27,7 +28,7 @@ PIPELINE = (
     "copy-insertion",
 )
 # Packed weights suit the caches and the microkernel of a CPU, and no other device.
-DEVICE_PIPELINE = tuple(spec for spec in PIPELINE if not spec.endswith("weight-packing"))
+DEVICE_PIPELINE = tuple(spec for spec in PIPELINE if not spec.endswith(("weight-packing", "algebra-marker")))
 _PADDING_AT = DEVICE_PIPELINE.index("tree_reduction_rewriter")
 GPU_PIPELINE = (*DEVICE_PIPELINE[:_PADDING_AT], "gemm-row-padder", *DEVICE_PIPELINE[_PADDING_AT:])
 PARTITIONER = ("sharding-propagation", "spmd-partitioning")  # these come first for a sharded module
@@ -103,6 +104,7 @@ ORDER = (
     ("sharding-propagation", "spmd-partitioning", "each instruction is split by its own sharding"),
     ("spmd-partitioning", "sharding-remover", "the shardings are dropped once they have been used"),
     ("spmd-partitioning", "c-call-layout-expander", "a call is split along its logical dimensions"),
+    ("small-linear-algebra-marker", "c-call-layout-expander", "a marked call is not given to jaxlib's LAPACK"),
     ("c-call-layout-expander", "layout-remover", "jaxlib's LAPACK writes its results by their layouts"),
     ("layout-remover", "defuser", "a bitcast in a fusion is read by the layouts written there"),
     ("convert-async-to-sync", "all-reduce-expander", "only synchronous reductions are expanded"),

@@ -11,6 +11,7 @@ from hlo_tools.backend.cpu.concatenate import (
     only_concatenates,
 )
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
+from hlo_tools.backend.cpu.linalg import LinalgSchedule, choose_linalg, emit_linalg
 from hlo_tools.backend.cpu.nest.kernel import choose_fusion_nest, choose_update, emit_fusion_nest, emit_update
 from hlo_tools.backend.cpu.nest.schedule import NestSchedule
 from hlo_tools.backend.cpu.scan import ScanSchedule, choose_scan, emit_scan
@@ -49,6 +50,7 @@ _NEST = KernelShape((NestSchedule, ConcatenateSchedule), _choose_without_hero, _
 _CONTRACTION = KernelShape((GemmSchedule,), choose_contraction, emit_contraction)
 HERO_KERNELS: dict[type[Op], KernelShape[Target, Kernel]] = {
     ops.Convolution: _CONTRACTION,
+    ops.CustomCall: KernelShape((LinalgSchedule,), choose_linalg, emit_linalg),
     ops.Dot: _CONTRACTION,
     ops.DynamicUpdateSlice: KernelShape((NestSchedule,), choose_update, emit_update),
     ops.ReduceWindow: KernelShape((ScanSchedule,), choose_scan, emit_scan),

@@ -37,4 +37,5 @@ def _machine(device: GpuModel) -> MachineModel:
         fills_scatters=True,
         copies_operands=False,
         fuses_attention=False,
+        factorises=False,
     )

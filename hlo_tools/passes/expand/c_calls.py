@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hlo_tools.analysis.small_linalg import is_generated
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction
@@ -21,6 +22,7 @@ def expand_c_call_layouts(module: Module, *, targets: str = "", options: Options
     targets that are such functions, joined by `+`.
     """
     calls = [x for x in module.instructions() if isinstance(x.op, ops.CustomCall) and has_static_shapes(x)]
+    calls = [x for x in calls if not is_generated(x)]
     if not calls:
         return
     from hlo_tools.runtime.host.libraries import c_target_name

@@ -28,6 +28,7 @@ class MachineModel(NamedTuple):
     fills_scatters: bool = False  # whether a scatter's kernel can fill its result with a constant first
     copies_operands: bool = True  # whether a wide concatenate of arrays in memory has a kernel that only copies them
     fuses_attention: bool = True  # whether one kernel can hold two dots and the work on the rows between them
+    factorises: bool = True  # whether the LAPACK calls that are marked as generated have kernels
 
 
 CPU = MachineModel()

@@ -13,6 +13,7 @@ from hlo_tools.analysis.affine import Index, Point, evaluations, fresh_point, in
 from hlo_tools.analysis.attention import Attention, attention_to_fuse
 from hlo_tools.analysis.fusions import is_fusible, is_hero, is_wide_concatenate, takes_epilogue, updated_operands
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
+from hlo_tools.analysis.small_linalg import is_generated
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.passes.fuse.estimates import (
@@ -56,7 +57,7 @@ class _Grouping:
             if is_scalar_constant(instr):
                 for group in reads:
                     group.members[instr] = self.positions[instr]
-            elif not is_fusible(instr):
+            elif not is_fusible(instr) or (is_generated(instr) and not self.machine.factorises):
                 self._need(instr.operands, self.positions[instr])
             elif attention := self.attentions.get(instr):
                 self._place_in_attention(instr, attention, reads)

@@ -65,6 +65,15 @@ def prepare(
     return run
 
 
+def checked(
+    target: str, operands: list[ArrayShape], results: list[ArrayShape], config: str
+) -> tuple[tuple[int, ...], dict[str, str]]:
+    """The batch dimensions and the settings of a call whose target names its type. This does not import SciPy."""
+    routine, type = TARGETS[target]
+    assert type is not None
+    return _batch_of(routine.signature_for(type), type, operands, results), _settings(routine, config)
+
+
 def declare(name: str, operands: list[ArrayShape], cores: Sequence[Sequence[int]]) -> tuple[str, int, list[ArrayShape]]:
     """The target, the rank of the batch and the results of a call, whose results have these sizes in each batch.
 

@@ -64,6 +64,9 @@ ENTRIES = {
     "scatter": """x = f32[2,9,20] parameter(0)  i = s32[30] parameter(1)  u = f32[2,30,20] parameter(2)
         ROOT y = f32[2,9,20] scatter(x, i, u), update_window_dims={0,2}, inserted_window_dims={1},
           scatter_dims_to_operand_dims={1}, index_vector_dim=1, to_apply=minus""",
+    "solve": """x = f32[9,3,3] parameter(0)  b = f32[9,3,5] parameter(1)
+        ROOT y = f32[9,3,5] triangular-solve(x, b), left_side=true, lower=true, unit_diagonal=true,
+          transpose_a=NO_TRANSPOSE""",
     "pooling": """x = f32[3,8,10] parameter(0)  s = f32[3,4,10] parameter(1)  z = f32[] parameter(2)
         ROOT y = f32[3,8,10] select-and-scatter(x, s, z), window={size=1x3x1 stride=1x2x1 pad=0_0x0_1x0_0},
           select=ge, scatter=minus""",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlo_tools.ir import ops
-from hlo_tools.ir.attributes import Verbatim
+from hlo_tools.ir.attributes import Transposition, Verbatim
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape, Layout, TupleShape
@@ -51,6 +51,13 @@ def _job(wanted: bool) -> str:
 def cholesky(b: Builder, a: Instruction, lower: bool) -> list[Instruction]:
     """The factor, beside the other triangle of `a`, and info."""
     return _call(b, "potrf", [a], [sizes(a), ()], uplo=_triangle(lower))
+
+
+def triangular_solve(b: Builder, operands: Sequence[Instruction], op: ops.TriangularSolve) -> Instruction:
+    side, diagonal = "L" if op.left_side else "R", "U" if op.unit_diagonal else "N"
+    trans_x = "NTC"[list(Transposition).index(op.transpose_a)]
+    settings = {"side": side, "uplo": _triangle(op.lower), "trans_x": trans_x, "diag": diagonal}
+    return _call(b, "trsm", operands, [sizes(operands[1])], **settings)[0]
 
 
 def lu(b: Builder, a: Instruction) -> list[Instruction]:

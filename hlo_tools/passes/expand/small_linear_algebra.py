@@ -1,0 +1,87 @@
+"""Choosing the factorisations and solves that a CPU computes in generated code, and not by calling LAPACK."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from hlo_tools.analysis.small_linalg import GENERATED, LinalgCall, is_generated, is_worth_generating, linalg_call
+from hlo_tools.ir import ops
+from hlo_tools.ir.arithmetic import equal, select
+from hlo_tools.ir.attributes import Direction
+from hlo_tools.ir.builder import Builder
+from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.module import Module
+from hlo_tools.passes.patterns import has_static_shapes
+from hlo_tools.passes.registry import module_pass
+from hlo_tools.passes.shorthands import at_least_f32
+
+_CANDIDATES = (ops.CustomCall, ops.Cholesky, ops.TriangularSolve)
+
+
+@module_pass("small-linear-algebra-marker")
+def mark_small_linear_algebra(module: Module) -> None:
+    """Mark the `lapack_*_ffi` calls on small matrices, so that they become kernels. They keep their meaning.
+
+    A small `cholesky` or `triangular-solve` becomes such a call. A decomposition whose vectors are used is not marked.
+    """
+    found = [x for x in module.instructions() if isinstance(x.op, _CANDIDATES) and has_static_shapes(x)]
+    wrapped = {x.op.calls for x in module.instructions() if isinstance(x.op, ops.AsyncStart)} if found else set()
+    for instr in found:
+        if not instr.parent or instr.parent in wrapped or instr.has_side_effect or instr.has_control_edges:
+            continue
+        if isinstance(instr.op, ops.CustomCall):
+            _mark(instr.parent, instr)
+        elif instr.array.size:
+            _replace_by_call(instr.parent, instr)
+
+
+def _mark(computation: Computation, instr: Instruction[ops.CustomCall]) -> None:
+    call = None if is_generated(instr) else linalg_call(instr)
+    if call is None or not is_worth_generating(call) or _uses_any(computation, instr, call):
+        return
+    settings = re.sub(r"\bmode\s*=\s*\d+", f"mode = {ord('N')}", instr.backend_config).strip("{} ")
+    instr.backend_config = "{" + ", ".join(filter(None, (GENERATED, settings))) + "}"
+    computation.update(instr, op=instr.op.replace(operand_layout_constraints=None, output_to_operand_aliasing=()))
+
+
+def _uses_any(computation: Computation, instr: Instruction, call: LinalgCall) -> bool:
+    """Whether a result is used that the kernel does not compute."""
+
+    def is_harmless(user: Instruction) -> bool:
+        is_dead = not user.users and user is not computation.root
+        return isinstance(user.op, ops.GetTupleElement) and (is_dead or user.op.index not in call.omitted_results)
+
+    return bool(call.omitted_results) and (instr is computation.root or not all(map(is_harmless, instr.users)))
+
+
+def _replace_by_call(computation: Computation, instr: Instruction) -> None:
+    from hlo_tools.passes.library.linalg import lapack
+
+    b, op = Builder(computation, instr), instr.op
+    *batch, rows, columns = instr.array.dims
+    if isinstance(op, ops.Cholesky):
+        routine, settings = "potrf", {}
+    else:
+        routine, settings = "trsm", {"side": "L" if op.left_side else "R"}
+    if not is_worth_generating(
+        LinalgCall(routine, instr.array.type, settings, len(batch), math.prod(batch), rows, columns)
+    ):
+        return
+    operands = [at_least_f32(b, x) for x in instr.operands]
+    if isinstance(op, ops.Cholesky):
+        factor, info = lapack.cholesky(b, operands[0], op.lower)
+        call, result = factor.operands[0], _cleaned(b, factor, info, op.lower)
+    else:
+        call = result = lapack.triangular_solve(b, operands, op)
+    computation.replace(instr, b.convert(result, instr.array.type))
+    _mark(computation, call)
+
+
+def _cleaned(b: Builder, factor: Instruction, info: Instruction, lower: bool) -> Instruction:
+    """The other triangle is zero. The factor of a matrix that is not positive definite is NaN."""
+    from hlo_tools.passes.library.linalg.matrices import where_row
+
+    succeeded = b.broadcast(b.adopt(equal(info, 0)), factor.array.dims, range(info.array.rank))
+    inside = where_row(b, factor, Direction.GE if lower else Direction.LE)
+    return b.adopt(select(inside, select(succeeded, factor, math.nan), 0))
