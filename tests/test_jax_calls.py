@@ -88,7 +88,7 @@ def test_handlers_from_register_ffi_target(ffi_library):
 
 
 def test_lapack_is_jaxlibs_own():
-    x = np.random.default_rng(0).normal(size=(3, 4, 4)).astype(np.float32)
+    x = np.random.default_rng(0).normal(size=(2, 100, 100)).astype(np.float32)  # too large for generated code
     ours = jit(lax.linalg.lu)
     for found, expected in zip(ours(x), jax.jit(lax.linalg.lu)(x), strict=True):
         same(found, expected)
