@@ -11,6 +11,7 @@ from hlo_tools.analysis.contractions import is_worth_tiling
 from hlo_tools.analysis.index_maps import dims_of, has_index_map, reduction_sizes
 from hlo_tools.analysis.scans import scan_of
 from hlo_tools.analysis.small_linalg import is_generated
+from hlo_tools.analysis.thin_dots import is_marked_thin
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.op import Trait
@@ -35,7 +36,7 @@ def is_hero(instr: Instruction) -> bool:
     if instr.op.traits & Trait.ELEMENTWISE:
         return False
     if isinstance(instr.op, ops.Dot | ops.Convolution):
-        return is_worth_tiling(instr)
+        return is_marked_thin(instr) or is_worth_tiling(instr)
     if isinstance(instr.op, ops.DynamicUpdateSlice):
         return instr.array.size > SMALL_UPDATE
     return isinstance(instr.op, _UNMAPPED) or is_generated(instr) or scan_of(instr) is not None

@@ -24,6 +24,7 @@ from hlo_tools.backend.cpu.select_and_scatter import (
 from hlo_tools.backend.cpu.sort import emit_sort
 from hlo_tools.backend.cpu.sort.schedule import SortSchedule, choose_sort
 from hlo_tools.backend.cpu.sort.top_k import TopKSchedule, choose_top_k, emit_top_k
+from hlo_tools.backend.cpu.thin import ThinSchedule, choose_thin, emit_thin
 from hlo_tools.backend.emit.kernel import Kernel
 from hlo_tools.backend.kernel_shapes import KernelShape, KernelShapeTable
 from hlo_tools.backend.schedules import Schedule
@@ -46,12 +47,23 @@ def _emit_without_hero(
         emit_fusion_nest(kernel, body, root, schedule)
 
 
+def _choose_dot(body: Computation, hero: Instruction, target: Target) -> Schedule:
+    return choose_thin(hero, target) or choose_contraction(body, hero, target)
+
+
+def _emit_dot(kernel: Kernel, body: Computation, hero: Instruction, schedule: GemmSchedule | ThinSchedule) -> None:
+    if isinstance(schedule, ThinSchedule):
+        emit_thin(kernel, body, hero, schedule)
+    else:
+        emit_contraction(kernel, body, hero, schedule)
+
+
 _NEST = KernelShape((NestSchedule, ConcatenateSchedule), _choose_without_hero, _emit_without_hero)
 _CONTRACTION = KernelShape((GemmSchedule,), choose_contraction, emit_contraction)
 HERO_KERNELS: dict[type[Op], KernelShape[Target, Kernel]] = {
     ops.Convolution: _CONTRACTION,
     ops.CustomCall: KernelShape((LinalgSchedule,), choose_linalg, emit_linalg),
-    ops.Dot: _CONTRACTION,
+    ops.Dot: KernelShape((GemmSchedule, ThinSchedule), _choose_dot, _emit_dot),
     ops.DynamicUpdateSlice: KernelShape((NestSchedule,), choose_update, emit_update),
     ops.ReduceWindow: KernelShape((ScanSchedule,), choose_scan, emit_scan),
     ops.Scatter: KernelShape((ScatterSchedule,), choose_scatter, emit_scatter),

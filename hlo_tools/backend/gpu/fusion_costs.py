@@ -38,4 +38,5 @@ def _machine(device: GpuModel) -> MachineModel:
         copies_operands=False,
         fuses_attention=False,
         factorises=False,
+        streams_weights=False,
     )

@@ -29,6 +29,7 @@ class MachineModel(NamedTuple):
     copies_operands: bool = True  # whether a wide concatenate of arrays in memory has a kernel that only copies them
     fuses_attention: bool = True  # whether one kernel can hold two dots and the work on the rows between them
     factorises: bool = True  # whether the LAPACK calls that are marked as generated have kernels
+    streams_weights: bool = True  # whether a thin dot has a kernel that reads and decodes each weight just once
 
 
 CPU = MachineModel()

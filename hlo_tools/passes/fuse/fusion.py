@@ -7,6 +7,7 @@ from hlo_tools.analysis.call_graph import control_flow_callees
 from hlo_tools.analysis.fusions import takes_epilogue
 from hlo_tools.analysis.index_maps import REDUCTIONS
 from hlo_tools.analysis.small_linalg import is_generated
+from hlo_tools.analysis.thin_dots import is_marked_thin, mark_thin, streamed_operand
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import FusionKind, OperandAlias
 from hlo_tools.ir.builder import Builder
@@ -33,13 +34,15 @@ def fuse(
     copies_operands: bool = CPU.copies_operands,
     fuses_attention: bool = CPU.fuses_attention,
     factorises: bool = CPU.factorises,
+    streams_weights: bool = CPU.streams_weights,
 ) -> None:
     """Group instructions into kernels, repeating a value where that costs less than storing it.
 
     The options describe the hardware: what a load and one more kernel cost in simple operations, how long a row fits
     in fast memory, how many rows keep the cores busy, how many elements are best left to one core, whether a GEMM
     is much quicker on operands that are in memory, whether a scatter can fill its own result, whether a wide
-    concatenate can just copy its operands, and whether there are kernels for attention and small LAPACK calls.
+    concatenate can just copy its operands, and whether there are kernels for attention, small LAPACK calls
+    and thin dots.
     """
     machine = MachineModel(
         memory_cost,
@@ -52,8 +55,11 @@ def fuse(
         copies_operands,
         fuses_attention,
         factorises,
+        streams_weights,
     )
     for computation in post_order([module.entry], control_flow_callees):
+        for dot in [x for x in computation if isinstance(x.op, ops.Dot)]:
+            mark_thin(dot, streams_weights and streamed_operand(dot) is not None)
         groups = group_instructions(computation, machine)
         stored: dict[Instruction, Instruction] = {}
         for group in groups:
@@ -116,7 +122,7 @@ def _body(group: FusionGroup, members: list[Instruction]) -> tuple[Computation, 
                 inside[x] = b.parameter(x.shape, x.name)
         copy = member.copy([*updated[:skipped], *(inside[x] for x in member.operands[skipped:])])
         inside[member] = b.computation.add(copy)
-        copy.backend_config = member.backend_config if is_generated(member) else ""
+        copy.backend_config = member.backend_config if is_generated(member) or is_marked_thin(member) else ""
         if member in group.rows:
             stage_rows(copy, group.rows[member])
     results = [inside[output] for output in group.outputs]

@@ -14,6 +14,7 @@ from hlo_tools.analysis.attention import Attention, attention_to_fuse
 from hlo_tools.analysis.fusions import is_fusible, is_hero, is_wide_concatenate, takes_epilogue, updated_operands
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
 from hlo_tools.analysis.small_linalg import is_generated
+from hlo_tools.analysis.thin_dots import is_streamed
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.passes.fuse.estimates import (
@@ -174,7 +175,7 @@ class _Grouping:
             point, variables = fresh_point(operand.array.dims)
             if not isinstance(instr.op, ops.DynamicUpdateSlice):
                 for var in variables:
-                    var.runs = operand.array.size * _HERO_REPEATS
+                    var.runs = operand.array.size * (1 if is_streamed(instr, operand) else _HERO_REPEATS)
             elif operand is instr.operands[1]:
                 starts = slice_starts(instr.operands[2:], instr.array.dims, operand.array.dims)
                 group.written = tuple(map(Index.__add__, point, starts))

@@ -9,6 +9,7 @@ from hlo_tools.analysis.dimensions import dot_dimensions, inverse
 from hlo_tools.analysis.fusions import is_fusible, is_hero
 from hlo_tools.analysis.index_maps import reduction_sizes
 from hlo_tools.analysis.reducers import Monoid, accumulator_type, monoid_of
+from hlo_tools.analysis.thin_dots import streamed_operand
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.builder import Builder, scalar_computation
@@ -35,7 +36,7 @@ def split_reductions(computation: Computation, *, permit: Permit, for_gpu: bool 
     With `for_gpu`, a reduction is split only if it would otherwise keep too few thread blocks busy.
     """
     for instr in [instr for instr in computation if _is_long_and_thin_dot(instr)]:
-        if permit("dot_as_reduction", instr):
+        if (for_gpu or streamed_operand(instr) is None) and permit("dot_as_reduction", instr):
             result = _as_reduction(Builder(computation, instr), instr)
             result.sharding = instr.sharding
             computation.replace(instr, result)

@@ -61,6 +61,10 @@ ENTRIES = {
           rhs_contracting_dims={1}""",
     "concatenate": f"""x = f32[2,3,16] parameter(0)  y = f32[2,1,16] parameter(1)
         ROOT z = f32[2,80,16] concatenate({", ".join("xyyx" * 10)}), dimensions={{1}}""",
+    "thin along K": """x = s32[3,250] parameter(0)  w = s8[270,250] parameter(1)  v = s32[270,250] convert(w)
+        ROOT y = s32[3,270] dot(x, v), lhs_contracting_dims={1}, rhs_contracting_dims={1}""",
+    "thin along N": """x = s32[2,250] parameter(0)  w = s32[250,270] parameter(1)
+        ROOT y = s32[2,270] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}""",
     "scatter": """x = f32[2,9,20] parameter(0)  i = s32[30] parameter(1)  u = f32[2,30,20] parameter(2)
         ROOT y = f32[2,9,20] scatter(x, i, u), update_window_dims={0,2}, inserted_window_dims={1},
           scatter_dims_to_operand_dims={1}, index_vector_dim=1, to_apply=minus""",
@@ -194,6 +198,8 @@ def test_printed_schedules_give_the_same_code_and_edited_ones_do_not(name, tmp_p
     *_, last = schedules.values()
     if "loops" in last:
         last["loops"][0]["splits"] = [1]
+    elif "prefetch_bytes" in last:
+        last["prefetch_bytes"] = 0
     elif "segments" in last:
         last["segments"] = 2
     elif "row_block" in last:

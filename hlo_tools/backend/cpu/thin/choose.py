@@ -1,0 +1,160 @@
+"""Choosing a thin dot's schedule. Only `n_block` and `tasks`, which change no sum, depend on the caches and cores."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hlo_tools.analysis.thin_dots import is_marked_thin, streamed_operand
+from hlo_tools.backend.cpu.thin.product import LEAST_RUN, ThinProduct
+from hlo_tools.backend.cpu.thin.schedule import ThinSchedule
+from hlo_tools.backend.target import Target
+from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.sizes import ceil_div, power_below, round_up
+
+_STREAMS = 8  # enough to use a core's bandwidth, and no more than the ways of an L1 cache
+_PREFETCH_BYTES = 768
+_LEAST_BROADCAST_BYTES = 16  # narrower pieces make the rows slow to pack
+_FMA_LATENCY = 4
+
+# Along K
+_PACKED_ROW_BYTES = 256 * 1024  # they are read again for each tile, from the L2 cache
+_STAGED_BYTES = 24 * 1024
+_LONGEST_SUM = 1024  # terms in one lane
+
+# Along N
+_MOST_TERMS = 32  # in a block; prefetchers follow no more streams than this
+_MOST_SPREAD_ROWS = 16  # with more, gathering their terms costs more than longer streams gain
+_MOST_SPLIT_K = 16
+_TERMS_PER_PARTIAL_SUM = 24  # for each row, so that the partial sums are few beside the weights
+_SPLIT_ROW_BYTES = 128 * 1024  # longer rows of weights give every core a long stream without split-K
+
+# Work items
+_LEAST_ITEM_BYTES = 128 * 1024  # of weights as wide as the sums
+_LEAST_PACKING_COLUMNS = 512  # each item packs the rows again
+_LEAST_STREAM_BYTES = 8192
+_ITEMS_PER_CORE = 8
+
+
+class _Tile(NamedTuple):
+    cycles: float  # for each weight
+    rows: int
+    columns: int
+    k_lanes: int
+    staged: bool
+
+
+def choose_thin(hero: Instruction, target: Target) -> ThinSchedule | None:
+    """None if the GEMM kernel is better."""
+    if not is_marked_thin(hero) and streamed_operand(hero) is None:
+        return None
+    product = ThinProduct.of(hero)
+    c, m = product.contraction, product.sizes[1]
+    if 0 < product.n_stride <= 1 and c.n[-1].size >= LEAST_RUN:
+        return _with_work_items(_along_n(product, target), product, target)
+    if m == 1 or (0 < product.k_stride <= 1 and c.k[-1].size >= LEAST_RUN):
+        return _with_work_items(_along_k(product, target), product, target)
+    return None
+
+
+def _step_cycles(accumulators: int, loads: int, other_operations: float) -> float:
+    """A core starts two operations and two loads in a cycle. Each load costs a little even where that is enough."""
+    return max((accumulators + other_operations) / 2, loads / 2, _FMA_LATENCY) + loads / 8
+
+
+def _staging_cycles(product: ThinProduct) -> float:
+    """For a vector of weights."""
+    return product.decoding / 2 + 1
+
+
+def _along_k(product: ThinProduct, target: Target) -> ThinSchedule:
+    (_, m, _, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
+    tile, lanes = min(_tiles_along_k(product, target)), target.lanes(itemsize)
+    longest = min(_PACKED_ROW_BYTES // (m * itemsize), _LONGEST_SUM * tile.k_lanes)
+    if tile.staged:
+        longest = min(longest, _STAGED_BYTES // (tile.columns * itemsize))
+    k_block = round_up(ceil_div(k, ceil_div(k, longest)), lanes)
+    return _schedule(tile, k_block, along="k", spread=True)
+
+
+def _tiles_along_k(product: ThinProduct, target: Target) -> Iterator[_Tile]:
+    (_, m, n, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
+    lanes = k_lanes = target.lanes(itemsize)
+    while k_lanes >= min(lanes, _LEAST_BROADCAST_BYTES // itemsize):
+        for vectors in range(1, min(k_lanes, target.vector_registers // 4) + 1):
+            rows, spare = vectors * lanes // k_lanes, 1 + bool(product.decoding)
+            row_tiles = ceil_div(m, rows)
+            staged = bool(product.decoding) and (row_tiles > 1 or k_lanes < lanes)
+            spare = 1 if staged else spare
+            columns = min(_STREAMS, n, (target.vector_registers - spare) // vectors - 1)
+            # The packed rows come from the L2 cache, and so do weights that many tiles of rows read whole vectors of.
+            loads = 2 * vectors + columns * (1 + (row_tiles > 1) * k_lanes / lanes)
+            step = _step_cycles(vectors * columns, int(loads), 0 if staged else columns * product.decoding)
+            reduction = 1.5 * (vectors + k_lanes.bit_length()) / k
+            cycles = row_tiles * (step / columns / k_lanes + reduction) + staged * _staging_cycles(product) / lanes
+            yield _Tile(cycles, rows, columns, k_lanes, staged)
+        k_lanes //= 2
+
+
+def _along_n(product: ThinProduct, target: Target) -> ThinSchedule:
+    (batch, m, n, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
+    k_block = min(_STREAMS * power_below(max(m // 4, 1)), _MOST_TERMS)
+    spread = m <= _MOST_SPREAD_ROWS
+    limits = (
+        _MOST_SPLIT_K // batch,
+        k // max(m * _TERMS_PER_PARTIAL_SUM, k_block),
+        n * k * itemsize // _LEAST_ITEM_BYTES,
+        _SPLIT_ROW_BYTES // (n * product.source_itemsize),
+    )
+    schedule = _schedule(min(_tiles_along_n(product, target)), k_block, along="n", spread=spread)
+    return dataclasses.replace(schedule, split_k=power_below(max(min(limits), 1)) if spread else 1)
+
+
+def _tiles_along_n(product: ThinProduct, target: Target) -> Iterator[_Tile]:
+    (_, m, n, _), lanes = product.sizes, target.lanes(product.contraction.accumulator.itemsize)
+    for vectors in range(1, min(_STREAMS, max(n // lanes, 1)) + 1):
+        most_rows = max((target.vector_registers - 1) // vectors - 1, 1)
+        row_tiles = ceil_div(m, most_rows)
+        rows, columns, staged = ceil_div(m, row_tiles), vectors * lanes, bool(product.decoding) and row_tiles > 1
+        step = _step_cycles(rows * vectors, rows + vectors, 0 if staged else vectors * product.decoding)
+        cycles = row_tiles * step / columns + staged * _staging_cycles(product) / lanes
+        # Columns that do not fill the tiles are left to two blocks that overlap.
+        computed = n if n % columns == 0 else round_up(n, 2 * columns)
+        yield _Tile(cycles * computed / n, rows, columns, 1, staged)
+
+
+def _schedule(tile: _Tile, k_block: int, *, along: str, spread: bool) -> ThinSchedule:
+    return ThinSchedule(
+        along="k" if along == "k" else "n",
+        k_lanes=tile.k_lanes,
+        tile_rows=tile.rows,
+        tile_columns=tile.columns,
+        n_block=tile.columns,
+        k_block=k_block,
+        spread=spread,
+        staged=tile.staged,
+        prefetch_bytes=_PREFETCH_BYTES,
+        split_k=1,
+        tasks=1,
+    )
+
+
+def _with_work_items(s: ThinSchedule, product: ThinProduct, target: Target) -> ThinSchedule:
+    """Wide blocks of columns have long streams and pack the rows seldom. Narrower ones keep all cores busy."""
+    (batch, m, n, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
+    others, worthwhile = batch * s.split_k, max(batch * n * k * itemsize * ceil_div(m, 8) // _LEAST_ITEM_BYTES, 1)
+    narrowest = (
+        _LEAST_STREAM_BYTES // product.source_itemsize if s.along == "n" else min(_LEAST_PACKING_COLUMNS, 64 * m)
+    )
+    per_core = min(_ITEMS_PER_CORE, others * n // narrowest // target.cores, worthwhile // target.cores)
+    items = min(worthwhile, target.cores * max(per_core, 1))
+    widest = max(target.l2_bytes // 8 // (max(m, 8) * itemsize), s.tile_columns)
+    blocks = max(ceil_div(items, others), ceil_div(n, widest))
+    if others * blocks > target.cores:  # whole rounds, so that no core waits for the last one
+        blocks = round_up(blocks, target.cores // math.gcd(others, target.cores)) if others < items else blocks
+    while (n_block := round_up(ceil_div(n, blocks), s.tile_columns)) > n:
+        blocks += 1
+    tasks = min(others * ceil_div(n, n_block), worthwhile, _ITEMS_PER_CORE * target.cores)
+    return dataclasses.replace(s, n_block=n_block, tasks=tasks)
