@@ -19,7 +19,7 @@ from hlo_tools.ir.shapes import ArrayShape
 
 SMALL_UPDATE = 64  # elements; rewriting a whole array this small is quicker than a kernel of its own
 _MANY_OPERANDS, _LEAST_COPIED_BYTES = 32, 64
-_UNMAPPED = (ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.TopK)  # the heroes that have no index map
+_UNMAPPED = (ops.Fft, ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.TopK)  # the heroes that have no index map
 
 
 def is_fusible(instr: Instruction) -> bool:

@@ -100,9 +100,12 @@ def emit_kernels(
 
 
 def assign_buffers(module: Module, backend: Backend[Any], kernels: Kernels) -> BufferAssignment:
-    return BufferAssignment(
-        module, {fusion: x.kernel.workspace_bytes for fusion, x in kernels.items()}, backend.alignment
-    )
+    workspaces = {fusion: x.kernel.workspace_bytes for fusion, x in kernels.items()}
+    buffers = BufferAssignment(module, workspaces, backend.alignment)
+    distinct = {x.name: x.kernel for x in kernels.values()}
+    data = {name: kernel.constant_bytes for name, kernel in distinct.items() if kernel.constants}
+    buffers.add_kernel_constants({fusion: data[x.name] for fusion, x in kernels.items() if x.name in data})
+    return buffers
 
 
 def merge_launches(

@@ -84,6 +84,8 @@ class StepTable:
         if isinstance(instr.op, ops.Fusion):
             slot = self._slots([*inputs, *outputs, self._buffers.workspaces.get(instr, 0)])
             self.written_slots += range(slot + len(inputs), len(self.slots))
+            if constants := self._buffers.kernel_constants.get(instr):
+                self._slots([constants])
             for name, phase in self._kernels[instr].phases:
                 self._launch(slot, name, phase.tasks)
         elif isinstance(instr.op, ops.Copy):

@@ -166,8 +166,10 @@ class _LoopFunction:
         return self._held(op.condition.root)[0]
 
     def _arguments(self, instr: Instruction) -> list[Buffer]:
-        workspace = [self._assignment.workspaces[instr]] if instr in self._assignment.workspaces else []
-        return [*(buffer for x in (*instr.operands, instr) for buffer in self._held(x)), *workspace]
+        """A kernel's constants follow its workspace, and stand in for one that it does not have."""
+        constants = self._assignment.kernel_constants.get(instr)
+        own = filter(None, (self._assignment.workspaces.get(instr, constants), constants))
+        return [*(buffer for x in (*instr.operands, instr) for buffer in self._held(x)), *own]
 
     def _copy_in(self) -> dict[Buffer, Value]:
         """Returns where each buffer that is now on the stack came from."""

@@ -28,9 +28,10 @@ PIPELINE = (
     "copy-insertion",
 )
 # Packed weights suit the caches and the microkernel of a CPU, and no other device.
-DEVICE_PIPELINE = tuple(spec for spec in PIPELINE if not spec.endswith(("weight-packing", "algebra-marker")))
-_PADDING_AT = DEVICE_PIPELINE.index("tree_reduction_rewriter")
-GPU_PIPELINE = (*DEVICE_PIPELINE[:_PADDING_AT], "gemm-row-padder", *DEVICE_PIPELINE[_PADDING_AT:])
+_PORTABLE = tuple(spec for spec in PIPELINE if not spec.endswith(("weight-packing", "algebra-marker")))
+_PADDING_AT = _PORTABLE.index("tree_reduction_rewriter")
+DEVICE_PIPELINE = tuple("fusion{generates_ffts=false}" if spec == "fusion" else spec for spec in _PORTABLE)
+GPU_PIPELINE = (*_PORTABLE[:_PADDING_AT], "gemm-row-padder", *_PORTABLE[_PADDING_AT:])
 PARTITIONER = ("sharding-propagation", "spmd-partitioning")  # these come first for a sharded module
 COMBINER = "all-reduce-combiner{threshold_bytes=1048576}"  # and then this under JAX, whose gradients are many arrays
 

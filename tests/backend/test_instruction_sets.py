@@ -65,6 +65,8 @@ SHAPES = {
     "sort by keys": "r = f32[37,75] sort(x), dimensions={1}, is_stable=true, to_apply=less",
     "sort by comparator": "r = f32[37,75] sort(x), dimensions={1}, is_stable=true, to_apply=cube_less",
     "top k": "r = (f32[37,5], s32[37,5]) topk(x), k=5, largest=true",
+    "fft": """s = c64[37,38] fft(x), fft_type=RFFT, fft_length={75}
+        y = f32[37,75] fft(s), fft_type=IRFFT, fft_length={75}  r = f32[37,75] round-nearest-even(y)""",
     "tight loop": "v = f32[5] parameter(4)  r = f32[5] while(v), condition=small, body=grow",
 }
 

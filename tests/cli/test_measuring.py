@@ -55,13 +55,16 @@ def test_a_profile_counts_the_turns_of_a_real_run(shell):
 def test_a_profile_has_host_steps_and_takes_dynamic_shapes(shell):
     text = """HloModule m
     ENTRY main {
-      x = c64[64] parameter(0)
+      x = f32[2] parameter(0)
       y = f32[<=8] parameter(1)
-      spectrum = c64[64] fft(x), fft_type=FFT, fft_length={64}
+      starts = s32[3] constant({0, 1, 2})
+      columns = s32[2] constant({1, 0})
+      sparse = f32[2] custom-call(x, starts, columns, x), custom_call_target="cpu_csr_sparse_dense_ffi"
       negated = f32[<=8] negate(y)
-      ROOT both = (c64[64], f32[<=8]) tuple(spectrum, negated)
+      ROOT both = (f32[2], f32[<=8]) tuple(sparse, negated)
     }"""
-    assert {"fft", "fusion"} <= {kernel["opcode"] for kernel in report(shell, "--profile", text)["profile"]["kernels"]}
+    kernels = report(shell, "--profile", text)["profile"]["kernels"]
+    assert {"custom-call", "fusion"} <= {kernel["opcode"] for kernel in kernels}
 
 
 def test_ablation_leaves_out_only_optional_passes_that_did_something(shell):

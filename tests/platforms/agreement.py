@@ -37,6 +37,8 @@ def slack(cls, type, expected):
         return 8 * step + 1e-15
     if issubclass(cls, ops.BatchNorm | ops.Rng):  # terms may cancel
         return step + 200 * np.finfo("f8" if type.bits == 64 else "f4").eps * (1 + size.max(initial=0))
+    if cls is ops.Fft:
+        return 16 * step.max(initial=0)
     if cls.traits & Trait.TRANSCENDENTAL or cls is ops.Abs or (type.is_complex and cls in (ops.Divide, ops.Sign)):
         return step * (8 if type.bits >= 32 else 1)
     return 0
@@ -44,7 +46,7 @@ def slack(cls, type, expected):
 
 def has_signed_zeros(cls, type):
     """The sign of a computed NaN is open, and a type without NaN shows it as the sign of a zero."""
-    if issubclass(cls, SUMS):
+    if issubclass(cls, (*SUMS, ops.Fft)):
         return False
     may_lose_nan = cls.traits & Trait.TRANSCENDENTAL or cls in (ops.Divide, ops.Remainder, ops.Cholesky, ops.Rng)
     return not (may_lose_nan and (type.is_complex or type.bits < 8))

@@ -12,11 +12,13 @@ import hlo_tools
 MODULE = """HloModule m, input_output_alias={ {0}: (0, {}, may-alias) }
 ENTRY main {
   x = f32[96,96] parameter(0)
-  z = c64[8] parameter(1)
+  z = f32[2] parameter(1)
   square = f32[96,96] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
   cube = f32[96,96] dot(square, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
-  spectrum = c64[8] fft(z), fft_type=FFT, fft_length={8}
-  ROOT both = (f32[96,96], c64[8]) tuple(cube, spectrum)
+  starts = s32[3] constant({0, 1, 2})
+  columns = s32[2] constant({1, 0})
+  sparse = f32[2] custom-call(z, starts, columns, z), custom_call_target="cpu_csr_sparse_dense_ffi"
+  ROOT both = (f32[96,96], f32[2]) tuple(cube, sparse)
 }"""
 
 
@@ -24,7 +26,7 @@ ENTRY main {
 def test_ten_thousand_calls_leak_nothing(donate):
     """All of a run's memory is Python's or NumPy's, so tracemalloc sees it. One byte a call would fail."""
     executable = hlo_tools.compile(hlo_tools.parse(MODULE))
-    args = [np.zeros((96, 96), np.float32), np.ones(8, np.complex64)]
+    args = [np.zeros((96, 96), np.float32), np.ones(2, np.float32)]
 
     def state_after(calls):
         for _ in range(calls):

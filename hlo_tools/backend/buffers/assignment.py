@@ -6,6 +6,8 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from hlo_tools.analysis.dataflow import HloValue
 from hlo_tools.analysis.liveness import Chain, ComputationRole, Liveness, donations, roles
 from hlo_tools.backend.buffers.arena import LiveRange, pack
@@ -31,9 +33,12 @@ class Buffer:
     nbytes: int
     position: int = 0  # the number of an argument or result, or the offset of a temporary in the arena
     values: list[HloValue] = field(default_factory=list)
+    data: bytes = b""  # of a kernel's own constants, which are no value
 
     @property
     def constant(self) -> Array:
+        if self.data:
+            return np.frombuffer(self.data, np.uint8)
         value = self.values[0]
         literal = value.instr.op.literal
         for position in [index for index, x in literal.shape.leaves() if x.is_array][value.leaf]:
@@ -64,8 +69,14 @@ class BufferAssignment:
         for computation in reversed(role_of):
             self._assign(self.liveness[computation], role_of[computation])
         self.workspaces = {instr: Buffer(BufferKind.TEMPORARY, n) for instr, n in workspace_bytes.items() if n}
+        self.kernel_constants: dict[Instruction, Buffer] = {}
         self.spans, self._alignment = _spans(self.liveness), alignment
         self._pack()
+
+    def add_kernel_constants(self, constants: Mapping[Instruction, bytes]) -> None:
+        """Equal ones share a buffer."""
+        buffers = {data: Buffer(BufferKind.CONSTANT, len(data), data=data) for data in constants.values()}
+        self.kernel_constants |= {fusion: buffers[data] for fusion, data in constants.items()}
 
     def run_together(self, groups: Sequence[Sequence[Instruction]]) -> None:
         """The instructions of each group may run at the same time, so their temporaries must not overlap."""

@@ -11,6 +11,7 @@ from hlo_tools.backend.cpu.concatenate import (
     only_concatenates,
 )
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
+from hlo_tools.backend.cpu.fft import FftSchedule, choose_fft, emit_fft
 from hlo_tools.backend.cpu.linalg import LinalgSchedule, choose_linalg, emit_linalg
 from hlo_tools.backend.cpu.nest.kernel import choose_fusion_nest, choose_update, emit_fusion_nest, emit_update
 from hlo_tools.backend.cpu.nest.schedule import NestSchedule
@@ -65,6 +66,7 @@ HERO_KERNELS: dict[type[Op], KernelShape[Target, Kernel]] = {
     ops.CustomCall: KernelShape((LinalgSchedule,), choose_linalg, emit_linalg),
     ops.Dot: KernelShape((GemmSchedule, ThinSchedule), _choose_dot, _emit_dot),
     ops.DynamicUpdateSlice: KernelShape((NestSchedule,), choose_update, emit_update),
+    ops.Fft: KernelShape((FftSchedule,), choose_fft, emit_fft),
     ops.ReduceWindow: KernelShape((ScanSchedule,), choose_scan, emit_scan),
     ops.Scatter: KernelShape((ScatterSchedule,), choose_scatter, emit_scatter),
     ops.SelectAndScatter: KernelShape((SelectAndScatterSchedule,), choose_select_and_scatter, emit_select_and_scatter),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from hlo_tools.runtime.program import ALIGNMENT
 class Phase:
     """`function(buffers, task, scratch)` is called for each task below `tasks`, on any threads, in any order.
 
-    `buffers` points to the addresses of the fusion's operands, then of its results' leaves, then of the workspace.
+    `buffers` points to the addresses of the fusion's operands, then of its results' leaves, then of the workspace,
+    then of the kernel's constants if it has any.
     `scratch` belongs to the calling thread.
     """
 
@@ -42,6 +44,11 @@ class Kernel:
     scratch_bytes: int = 0  # for each thread
     # Shape-generic functions that phases call by name. Each is built and compiled once in a process.
     routines: dict[str, Callable[[], Function]] = field(default_factory=dict)
+    constants: dict[bytes, int] = field(default_factory=dict)  # each with its offset in `constant_bytes`
+
+    @property
+    def constant_bytes(self) -> bytes:
+        return b"".join(part for data in self.constants for part in (data, bytes(-len(data) % ALIGNMENT)))
 
     def reserve_workspace(self, nbytes: int) -> int:
         """The offset of that many new bytes."""
@@ -85,11 +92,25 @@ class PhaseBuilder(LoopBuilder):
     def workspace(self, offset: int) -> Value:
         return self.offset(self.result(self.kernel.result_count), offset)
 
+    def kernel_constant(self, data: bytes) -> Value:
+        """The address of constant data that may be large. Unlike a `table`, it does not go through LLVM."""
+        constants = self.kernel.constants
+        offset = constants.setdefault(data, sum(round_up(len(x), ALIGNMENT) for x in constants))
+        return self.offset(self.result(self.kernel.result_count + 1), offset)
+
     def scratch(self, nbytes: int) -> Value:
         """The address of that many new bytes, private to this thread."""
         offset = self._scratch_bytes
         self._scratch_bytes += round_up(nbytes, ALIGNMENT)
         return self.offset(self._scratch, offset)
+
+    @contextmanager
+    def reused_scratch(self) -> Iterator[None]:
+        """The scratch memory that is taken inside is free again afterwards."""
+        before = self._scratch_bytes
+        yield
+        self.kernel.scratch_bytes = max(self.kernel.scratch_bytes, self._scratch_bytes)
+        self._scratch_bytes = before
 
     def add_phase(self, tasks: int) -> None:
         """Finish the function and append it to the kernel."""

@@ -39,4 +39,5 @@ def _machine(device: GpuModel) -> MachineModel:
         fuses_attention=False,
         factorises=False,
         streams_weights=False,
+        generates_ffts=False,
     )

@@ -30,6 +30,7 @@ class MachineModel(NamedTuple):
     fuses_attention: bool = True  # whether one kernel can hold two dots and the work on the rows between them
     factorises: bool = True  # whether the LAPACK calls that are marked as generated have kernels
     streams_weights: bool = True  # whether a thin dot has a kernel that reads and decodes each weight just once
+    generates_ffts: bool = True  # whether an FFT has a kernel; otherwise it runs on the host
 
 
 CPU = MachineModel()

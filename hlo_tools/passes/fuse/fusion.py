@@ -35,14 +35,15 @@ def fuse(
     fuses_attention: bool = CPU.fuses_attention,
     factorises: bool = CPU.factorises,
     streams_weights: bool = CPU.streams_weights,
+    generates_ffts: bool = CPU.generates_ffts,
 ) -> None:
     """Group instructions into kernels, repeating a value where that costs less than storing it.
 
     The options describe the hardware: what a load and one more kernel cost in simple operations, how long a row fits
     in fast memory, how many rows keep the cores busy, how many elements are best left to one core, whether a GEMM
     is much quicker on operands that are in memory, whether a scatter can fill its own result, whether a wide
-    concatenate can just copy its operands, and whether there are kernels for attention, small LAPACK calls
-    and thin dots.
+    concatenate can just copy its operands, and whether there are kernels for attention, small LAPACK calls,
+    thin dots and FFTs.
     """
     machine = MachineModel(
         memory_cost,
@@ -56,6 +57,7 @@ def fuse(
         fuses_attention,
         factorises,
         streams_weights,
+        generates_ffts,
     )
     for computation in post_order([module.entry], control_flow_callees):
         for dot in [x for x in computation if isinstance(x.op, ops.Dot)]:

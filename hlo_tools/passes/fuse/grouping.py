@@ -58,7 +58,7 @@ class _Grouping:
             if is_scalar_constant(instr):
                 for group in reads:
                     group.members[instr] = self.positions[instr]
-            elif not is_fusible(instr) or (is_generated(instr) and not self.machine.factorises):
+            elif not is_fusible(instr) or self._is_left_to_host(instr):
                 self._need(instr.operands, self.positions[instr])
             elif attention := self.attentions.get(instr):
                 self._place_in_attention(instr, attention, reads)
@@ -74,6 +74,11 @@ class _Grouping:
             if group.fill and group.fill not in group.members:  # another reader wanted it in memory
                 group.updated = (group.fill,)
         return [group for group in reversed(self.groups) if not group.absorbed_by]
+
+    def _is_left_to_host(self, instr: Instruction) -> bool:
+        if isinstance(instr.op, ops.Fft):
+            return not self.machine.generates_ffts
+        return is_generated(instr) and not self.machine.factorises
 
     def _are_mostly_stored(self, concatenate: Instruction) -> bool:
         """Each operand that is computed would need a kernel of its own."""
@@ -167,7 +172,7 @@ class _Grouping:
         updated = group.updated = () if group.fill else updated_operands(instr)
         self._need(updated, group.position)
         for operand in instr.operands[len(updated) :]:
-            if self._is_stencil(operand, updated):
+            if isinstance(instr.op, ops.Fft) or self._is_stencil(operand, updated):
                 self._need([operand], group.position)
                 continue
             if self.machine.copies_tiles and takes_epilogue(instr) and (stored := value_to_store(instr, operand)):
