@@ -91,7 +91,7 @@ def on_interpreter(instr: Instruction) -> str:
 
 def on_cpu(instr: Instruction) -> str:
     op = instr.op
-    if isinstance(op, HOST_OPS) and type(op) not in HERO_KERNELS:
+    if isinstance(op, HOST_OPS) and not isinstance(op, ops.Fft):
         return "host"
     if _is_exchange(instr):
         return "runtime"

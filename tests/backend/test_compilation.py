@@ -114,4 +114,4 @@ def test_a_hero_with_no_kernel_shape_is_named():
 
 
 def test_every_target_has_a_kernel_shape_for_the_same_heroes():
-    assert cpu_kernels.HERO_KERNELS.keys() - {ops.Fft} == gpu_kernels.HERO_KERNELS.keys()
+    assert cpu_kernels.HERO_KERNELS.keys() - {ops.CustomCall, ops.Fft} == gpu_kernels.HERO_KERNELS.keys()

@@ -137,7 +137,7 @@ def test_a_sharded_module_runs():
 
 
 def test_every_hero_has_a_kernel():
-    assert HERO_KERNELS.keys() == CPU_HERO_KERNELS.keys() - {ops.Fft}  # which runs on the host
+    assert HERO_KERNELS.keys() == CPU_HERO_KERNELS.keys() - {ops.CustomCall, ops.Fft}  # those run on the host
 
 
 def test_what_no_launch_can_hold_is_named(monkeypatch):
