@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hlo_tools.analysis.affine import Index, Point, Var, fresh_point, index_of, vars_of, weighted_sum
+from hlo_tools.analysis.convolutions import is_direct
 from hlo_tools.analysis.index_maps import operand_reads, reduction_sizes
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.ir import ops
@@ -131,7 +132,7 @@ def _convolution_points(instr: Instruction[ops.Convolution], result: Point, inne
     op, d = instr.op, instr.op.dim_labels.output_feature
     groups = op.feature_group_count * op.batch_group_count
     features = instr.array.dims[d] // groups
-    width = math.gcd(features, _panel_width(instr.operands[1], op.dim_labels.kernel_output))
+    width = math.gcd(features, 0 if is_direct(instr) else _panel_width(instr.operands[1], op.dim_labels.kernel_output))
     loops = [index_of(Var(size)) for size in (groups, features // width, width)]
     result = (*result[:d], weighted_sum(loops, (features, width, 1)), *result[d + 1 :])
     image, kernel = (list(read.point) for read in operand_reads(instr, result, inner))

@@ -1,9 +1,9 @@
-"""The minimum cut of a hypergraph, by maximum flow."""
+"""The minimum cut of a hypergraph or a weighted graph, by maximum flow."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 
 def source_side(
@@ -27,16 +27,34 @@ def source_side(
     return {node for node in cut_off if node < count}
 
 
+def weighted_source_side(
+    edges: Mapping[tuple[Hashable, Hashable], int], source: Hashable, sink: Hashable
+) -> set[Hashable]:
+    """The least set of nodes with the source and without the sink whose outgoing edges weigh as little as can be."""
+    nodes = list(dict.fromkeys([source, sink, *(node for edge in edges for node in edge)]))
+    numbers = {node: number for number, node in enumerate(nodes)}
+    room: list[dict[int, int]] = [{} for _ in nodes]
+    for (tail, head), weight in edges.items():
+        room[numbers[tail]][numbers[head]] = weight
+    cut_off: set[int] = set()
+    while not cut_off:
+        _push(room, 0, (1,), cut_off)
+    return {nodes[number] for number in cut_off}
+
+
 def _push(room: list[dict[int, int]], source: int, sinks: Collection[int], cut_off: set[int]) -> None:
-    """Send one unit to the nearest sink. If none can be reached, all that can be is cut off."""
+    """Send what fits to the nearest sink. If none can be reached, all that can be is cut off."""
     previous, queue = {source: source}, deque([source])
     while queue:
         if (node := queue.popleft()) in sinks:
+            path = []
             while node != source:
-                before = previous[node]
-                room[before][node] -= 1
-                room[node][before] = room[node].get(before, 0) + 1
-                node = before
+                path.append((previous[node], node))
+                node = previous[node]
+            flow = min(room[before][after] for before, after in path)
+            for before, after in path:
+                room[before][after] -= flow
+                room[after][before] = room[after].get(before, 0) + flow
             return
         for after, left in room[node].items():
             if left and after not in previous and after not in cut_off:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from hlo_tools.analysis.accesses import Trace
 from hlo_tools.analysis.affine import flattened, fresh_point, reshaped
 from hlo_tools.analysis.contractions import is_worth_tiling
+from hlo_tools.analysis.convolutions import is_direct
 from hlo_tools.analysis.index_maps import dims_of, has_index_map, reduction_sizes
 from hlo_tools.analysis.scans import scan_of
 from hlo_tools.analysis.small_linalg import is_generated
@@ -36,7 +37,7 @@ def is_hero(instr: Instruction) -> bool:
     if instr.op.traits & Trait.ELEMENTWISE:
         return False
     if isinstance(instr.op, ops.Dot | ops.Convolution):
-        return is_marked_thin(instr) or is_worth_tiling(instr)
+        return is_direct(instr) or is_marked_thin(instr) or is_worth_tiling(instr)
     if isinstance(instr.op, ops.DynamicUpdateSlice):
         return instr.array.size > SMALL_UPDATE
     return isinstance(instr.op, _UNMAPPED) or is_generated(instr) or scan_of(instr) is not None

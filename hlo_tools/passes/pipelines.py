@@ -13,6 +13,7 @@ PIPELINE = (
     "c-call-layout-expander",
     "prepare-for-codegen",
     "cse",  # inlining repeats much, and the passes below take longer over it than this one does
+    "convolution-layout-assignment",
     "while-loop-constant-sinking",
     "while-loop-invariant-code-motion",
     "while_loop_unroller{min_elements=4096}",  # on smaller arrays it costs more to compile than it saves
@@ -20,6 +21,7 @@ PIPELINE = (
     "while-loop-sparse-accumulation",
     "contraction-type-expander",
     "convolution-dilation-remover",
+    "convolution-layout-assignment{keep_layouts=true}",  # for those that were made or changed since
     "constant-weight-packing",
     "while-loop-weight-packing",
     "tree_reduction_rewriter",
@@ -27,8 +29,9 @@ PIPELINE = (
     "hlo-memory-scheduler",
     "copy-insertion",
 )
-# Packed weights suit the caches and the microkernel of a CPU, and no other device.
-_PORTABLE = tuple(spec for spec in PIPELINE if not spec.endswith(("weight-packing", "algebra-marker")))
+# These suit the caches and the kernels of a CPU, and no other device.
+_CPU_ONLY = ("weight-packing", "algebra-marker", "convolution-layout-assignment")
+_PORTABLE = tuple(spec for spec in PIPELINE if not spec.partition("{")[0].endswith(_CPU_ONLY))
 _PADDING_AT = _PORTABLE.index("tree_reduction_rewriter")
 DEVICE_PIPELINE = tuple("fusion{generates_ffts=false}" if spec == "fusion" else spec for spec in _PORTABLE)
 GPU_PIPELINE = (*_PORTABLE[:_PADDING_AT], "gemm-row-padder", *_PORTABLE[_PADDING_AT:])
@@ -117,6 +120,7 @@ ORDER = (
     ("flatten-call-graph", "while-loop-constant-sinking", "a loop's body is edited only if it has one caller"),
     ("while-loop-constant-sinking", "while-loop-invariant-code-motion", "hoisting asks which state takes no memory"),
     ("algsimp", "constant-weight-packing", "folding would undo the packing of a convolution's kernel"),
+    ("convolution-layout-assignment", "algsimp", "algsimp makes a dot of a pointwise convolution that is not direct"),
     ("algsimp", "while-loop-weight-packing", "algsimp would fold the panels' transpose back into the dot"),
     ("contraction-type-expander", "fusion", "the conversions that it adds are fused into packing"),
     ("tree_reduction_rewriter", "fusion", "each level of a split reduction is a kernel"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hlo_tools.analysis.attention import attention_in
+from hlo_tools.analysis.convolutions import is_direct
 from hlo_tools.backend.cpu.attention import AttentionSchedule, choose_attention, emit_attention
 from hlo_tools.backend.cpu.concatenate import (
     ConcatenateSchedule,
@@ -11,6 +12,7 @@ from hlo_tools.backend.cpu.concatenate import (
     only_concatenates,
 )
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
+from hlo_tools.backend.cpu.convolution import ConvolutionSchedule, choose_convolution, emit_convolution
 from hlo_tools.backend.cpu.fft import FftSchedule, choose_fft, emit_fft
 from hlo_tools.backend.cpu.linalg import LinalgSchedule, choose_linalg, emit_linalg
 from hlo_tools.backend.cpu.nest.kernel import choose_fusion_nest, choose_update, emit_fusion_nest, emit_update
@@ -59,10 +61,22 @@ def _emit_dot(kernel: Kernel, body: Computation, hero: Instruction, schedule: Ge
         emit_contraction(kernel, body, hero, schedule)
 
 
+def _choose_for_convolution(body: Computation, hero: Instruction, target: Target) -> Schedule:
+    return choose_convolution(hero, target) if is_direct(hero) else choose_contraction(body, hero, target)
+
+
+def _emit_for_convolution(
+    kernel: Kernel, body: Computation, hero: Instruction, schedule: GemmSchedule | ConvolutionSchedule
+) -> None:
+    if isinstance(schedule, ConvolutionSchedule):
+        emit_convolution(kernel, body, hero, schedule)
+    else:
+        emit_contraction(kernel, body, hero, schedule)
+
+
 _NEST = KernelShape((NestSchedule, ConcatenateSchedule), _choose_without_hero, _emit_without_hero)
-_CONTRACTION = KernelShape((GemmSchedule,), choose_contraction, emit_contraction)
 HERO_KERNELS: dict[type[Op], KernelShape[Target, Kernel]] = {
-    ops.Convolution: _CONTRACTION,
+    ops.Convolution: KernelShape((GemmSchedule, ConvolutionSchedule), _choose_for_convolution, _emit_for_convolution),
     ops.CustomCall: KernelShape((LinalgSchedule,), choose_linalg, emit_linalg),
     ops.Dot: KernelShape((GemmSchedule, ThinSchedule), _choose_dot, _emit_dot),
     ops.DynamicUpdateSlice: KernelShape((NestSchedule,), choose_update, emit_update),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from hlo_tools.analysis.convolutions import is_direct
 from hlo_tools.analysis.dimensions import DotDimensions, dot_dimensions, inverse
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder, DraftBuilder
@@ -56,7 +57,7 @@ def _dot_gains(dot: Instruction[ops.Dot], side: int) -> bool:
 
 def _convolution_gains(convolution: Instruction[ops.Convolution]) -> bool:
     """Vectors must run along the features, and each group must have whole panels."""
-    if not _is_weights(convolution, 1):
+    if is_direct(convolution) or not _is_weights(convolution, 1):
         return False
     op, result = convolution.op, convolution.array
     features = result.dims[op.dim_labels.output_feature] // (op.feature_group_count * op.batch_group_count)

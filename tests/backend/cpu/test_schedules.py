@@ -72,6 +72,8 @@ ENTRIES = {
     "solve": """x = f32[9,3,3] parameter(0)  b = f32[9,3,5] parameter(1)
         ROOT y = f32[9,3,5] triangular-solve(x, b), left_side=true, lower=true, unit_diagonal=true,
           transpose_a=NO_TRANSPOSE""",
+    "direct convolution": """x = f32[2,16,9,11] parameter(0)  w = f32[10,16,3,3] parameter(1)
+        ROOT y = f32[2,10,9,11] convolution(x, w), window={size=3x3 pad=1_1x1_1}, dim_labels=bf01_oi01->bf01""",
     "pooling": """x = f32[3,8,10] parameter(0)  s = f32[3,4,10] parameter(1)  z = f32[] parameter(2)
         ROOT y = f32[3,8,10] select-and-scatter(x, s, z), window={size=1x3x1 stride=1x2x1 pad=0_0x0_1x0_0},
           select=ge, scatter=minus""",
@@ -201,6 +203,8 @@ def test_printed_schedules_give_the_same_code_and_edited_ones_do_not(name, tmp_p
         last["loops"][0]["splits"] = [1]
     elif "prefetch_bytes" in last:
         last["prefetch_bytes"] = 0
+    elif "halos" in last:
+        last["k_block"] = 16
     elif "segments" in last:
         last["segments"] = 2
     elif "row_block" in last:

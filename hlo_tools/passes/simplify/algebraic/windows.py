@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hlo_tools.analysis.convolutions import is_direct
 from hlo_tools.analysis.dimensions import inverse, others
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim, WindowDim
@@ -59,7 +60,7 @@ def convolution_over_pad(instr: Instruction[ops.Convolution], b: Builder) -> Ins
 def convolution_to_dot(instr: Instruction[ops.Convolution], b: Builder) -> Instruction | None:
     """A convolution whose window is one element, or the whole input, in each dimension -> dot"""
     op, labels = instr.op, instr.op.dim_labels
-    if op.feature_group_count * op.batch_group_count > 1 or op.is_compressed or op.algorithm:
+    if op.feature_group_count * op.batch_group_count > 1 or op.is_compressed or op.algorithm or is_direct(instr):
         return None
     x, kernel = instr.operands
     free = {labels.input_batch: labels.output_batch}
