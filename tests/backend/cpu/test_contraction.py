@@ -17,6 +17,7 @@ from hlo_tools.analysis.fusions import hero_of
 from hlo_tools.backend.cpu.backend import CpuBackend
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, pmaddwd
 from hlo_tools.backend.cpu.contraction.cost_model import OperandReads
+from hlo_tools.backend.cpu.contraction.layouts import with_affine_k
 from hlo_tools.backend.cpu.contraction.schedule import LhsLayout, RegisterTile, RhsLayout
 from hlo_tools.backend.cpu.kernels import emit_kernel
 from hlo_tools.backend.llvm.host import host_target
@@ -64,7 +65,7 @@ def random_schedules(rng, fusion, default):
         size = rng.choice([inner[0], rng.randint(1, inner[0])]) * math.prod(inner[1:])
         return size, contractions.trip_count(loops) // size
 
-    c, swap = contractions.contraction_of(hero_of(fusion.op.calls)), rng.random() < 0.5
+    c, swap = with_affine_k(contractions.contraction_of(hero_of(fusion.op.calls))), rng.random() < 0.5
     if default.pmaddwd:
         c = pmaddwd.with_packed_halves(c, pmaddwd.packable_loop(c))
     (m, rows), (n, columns), (k, most_splits) = map(block, (c.n, c.m, c.k) if swap else (c.m, c.n, c.k))
@@ -73,7 +74,7 @@ def random_schedules(rng, fusion, default):
     tiles = (RegisterTile(6, 2, rng.choice([0, 4])), RegisterTile(8, 1, rng.choice([0, 4, 6])))
     layouts = itertools.product([True, False], get_args(RhsLayout), shuffled(rng, get_args(LhsLayout)))
     for in_result, rhs, lhs in layouts:
-        yield GemmSchedule(default.pmaddwd, swap, m, n, k, tiles, lhs, rhs, in_result, split_k, tasks)
+        yield GemmSchedule(default.pmaddwd, swap, m, n, k, tiles, lhs, rhs, in_result, split_k, tasks, tasks % 2 == 1)
 
 
 def recurrence(rows, size, product, type="f32", transposed=False):
@@ -190,6 +191,19 @@ def test_a_transposed_operand_is_read_through_its_transpose():
       x = f32[2,200,96] reshape(turned)
       ROOT product = f32[2,200,72] dot(x, weights), lhs_contracting_dims={2}, rhs_contracting_dims={0}
     }""")
+
+
+def test_heads_that_are_joined_are_read_in_place_in_one_block():
+    text = """HloModule m
+    ENTRY main {
+      heads = f32[5,900,64] parameter(0)
+      weights = f32[320,512] parameter(1)
+      turned = f32[900,5,64] transpose(heads), dimensions={1,0,2}
+      x = f32[900,320] reshape(turned)
+      ROOT product = f32[900,512] dot(x, weights), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+    }"""
+    assert (chosen(text).lhs, chosen(text).k_block) == ("in_place", 320)
+    assert_agrees(text)
 
 
 def test_operands_that_are_views_or_computed():

@@ -128,7 +128,9 @@ class _AttentionPhase:
         offsets = self._table(range(0, rows * lhs.dims[1], lhs.dims[1])), self._table(range(k_block))
 
         def multiply_panel(panel: Index, vectors: int) -> None:
-            microkernel = Microkernel(stored_type(self.type).vector(self.lanes), rhs.tile.rows, vectors, False)
+            microkernel = Microkernel(
+                stored_type(self.type).vector(self.lanes), rhs.tile.rows, vectors, False, is_contiguous=True
+            )
             region = TiledRegion(range(0, rows, rhs.tile.rows), range(0, vectors, vectors))
             output = OutputBlock(self._address(sums, (ZERO, panel * width)), b.index(sums.dims[1]))
             with e.loop(ceil_div(height, k_block)) as number:

@@ -70,6 +70,15 @@ class CacheBlock:
             return None
         return moving[-1][0] if moving else 0
 
+    def contiguous_run(self, strides: Strides) -> int:
+        """The elements of as many inner loops as are contiguous in memory."""
+        run = 1
+        for loop, extent in reversed(self.extents.items()):
+            if extent > 1 and strides[loop] != run:
+                break
+            run *= extent
+        return run
+
     def origin(self, e: Indexer, number: Index) -> tuple[LoopValues, Index]:
         """Where the block of this number begins, and how many of its first elements the block before it also holds."""
         counts = [ceil_div(loop.size, extent) for loop, extent in self.extents.items()]

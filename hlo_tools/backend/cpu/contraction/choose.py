@@ -16,7 +16,13 @@ from hlo_tools.analysis.affine import flattened
 from hlo_tools.analysis.contractions import Contraction, Loops, contraction_of
 from hlo_tools.backend.cpu.contraction import layouts, pmaddwd
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock
-from hlo_tools.backend.cpu.contraction.cost_model import GemmCostModel, GemmWork, OperandReads, operand_budget
+from hlo_tools.backend.cpu.contraction.cost_model import (
+    MOST_BLOCK_BYTES,
+    GemmCostModel,
+    GemmWork,
+    OperandReads,
+    operand_budget,
+)
 from hlo_tools.backend.cpu.contraction.packing import CONFLICT_STRIDE_BYTES
 from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule, LhsLayout, RegisterTile, RhsLayout
 from hlo_tools.backend.target import Target
@@ -33,7 +39,7 @@ _TOLERATED_OVERHANG = 0.02  # of a block's rows
 _M_LIMITS = (512, 256, 128, 48)
 _M_LIMIT_IN_PLACE = 1024  # rows that are read in place take no scratch memory
 _N_LIMITS = (32, 16, 8, 4)  # in vectors
-_K_LIMITS = (600, 64)
+_K_LIMITS = (800, 400, 64)
 
 # Split-K
 _MAX_SPLIT_TASKS = 64
@@ -42,6 +48,8 @@ _MAX_PARTIAL_SUM_BYTES = 512 * 1024
 # Packing does not pay for an operand whose elements are hardly used again.
 _FEW_ROWS = 12  # up to this MC, the rhs is read in place if it can be
 _FEW_COLUMNS = 16  # up to this NC, so is the lhs
+
+_LEAST_PREFETCHING_K = 64
 
 # The order of a sum may not depend on the target's cores, so it is chosen for all of these counts alike.
 _CORE_COUNTS = (1, 2, 4, 8, 16)
@@ -60,7 +68,7 @@ class _Candidate(NamedTuple):
 
 
 def choose_contraction(body: Computation, hero: Instruction, target: Target) -> GemmSchedule:
-    c = contraction_of(hero)
+    c = layouts.with_affine_k(contraction_of(hero))
     halved = pmaddwd.packable_loop(c) if target.triple.startswith("x86_64") else None
     if halved is not None:
         c = pmaddwd.with_packed_halves(c, halved)
@@ -77,9 +85,10 @@ def choose_contraction(body: Computation, hero: Instruction, target: Target) -> 
         tiles=_register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile_vectors),
         lhs=_lhs_layout(gemm),
         rhs=_rhs_layout(gemm, model.lanes, tile_vectors),
-        accumulate_in_result=split_k == 1 and layouts.result_row_stride(gemm, body, hero, model.lanes) is not None,
+        accumulate_in_result=split_k == 1 and layouts.can_accumulate_in_result(gemm, body, hero, model.lanes),
         split_k=split_k,
         tasks=min(tasks, gemm.output_blocks * split_k),
+        prefetch=_is_worth_prefetching(gemm, target),
     )
 
 
@@ -112,7 +121,7 @@ def _edge_rows(rows: int, tile_rows: int) -> int:
 
 def _choose_summation_order(c: Contraction, hero: Instruction, target: Target) -> _Candidate:
     """The best candidate for default caches and any number of cores. Its operand order, KC and split-K are final."""
-    generic = dataclasses.replace(target, l1_bytes=Target.l1_bytes, l2_bytes=Target.l2_bytes)
+    generic = dataclasses.replace(target, l1_bytes=Target.l1_bytes, l2_bytes=_usual_l2_bytes(target))
     lhs, rhs = OperandReads.of(c.lhs), OperandReads.of(c.rhs)
     result, lanes = flattened(c.result, hero.array.dims), target.lanes(c.accumulator.itemsize)
 
@@ -124,6 +133,11 @@ def _choose_summation_order(c: Contraction, hero: Instruction, target: Target) -
 
     models = GemmCostModel(c, lhs, rhs, result, lanes), GemmCostModel(c.swapped(), rhs, lhs, result, lanes)
     return min((x for model in models for x in candidates(model)), key=lambda x: x.cycles)
+
+
+def _usual_l2_bytes(target: Target) -> int:
+    """Processors with wider vectors have larger caches."""
+    return Target.l2_bytes * max(target.vector_bits // 256, 1)
 
 
 def _fit_to_target(portable: _Candidate, target: Target) -> _Candidate:
@@ -158,7 +172,8 @@ def _work(model: GemmCostModel, gemm: BlockedGemm, target: Target) -> GemmWork:
 def _fits_l2(gemm: BlockedGemm, target: Target) -> bool:
     """The block of the rhs is read again for each row of tiles, and the sums for each block of K."""
     row_bytes = gemm.n.size * gemm.contraction.accumulator.itemsize
-    return gemm.k.size * row_bytes <= operand_budget(target) and gemm.m.size * row_bytes <= target.l2_bytes // 2
+    sums_budget = min(target.l2_bytes // 2, MOST_BLOCK_BYTES)
+    return gemm.k.size * row_bytes <= operand_budget(target) and gemm.m.size * row_bytes <= sums_budget
 
 
 def _split_ks(blocks: int, gemm: BlockedGemm) -> list[int]:
@@ -227,6 +242,13 @@ def _with_unpacked_rhs(gemm: BlockedGemm, model: GemmCostModel) -> BlockedGemm:
     if wider >= loop.size:  # two blocks that overlap cover the loop instead
         wider = round_up(ceil_div(loop.size, 2), lanes)
     return gemm._replace(n=CacheBlock.of(gemm.n.extents | {loop: wider}))
+
+
+def _is_worth_prefetching(gemm: BlockedGemm, target: Target) -> bool:
+    """Small operands are likely to be in the cache already, and short sums leave no time between the prefetches."""
+    c = gemm.contraction
+    operand_bytes = sum(x.instr.array.size * x.source_type.itemsize for x in (c.lhs, c.rhs))
+    return operand_bytes > target.l2_bytes // 2 and gemm.k.size >= _LEAST_PREFETCHING_K and gemm.m.size > _FEW_ROWS
 
 
 def _lhs_layout(gemm: BlockedGemm) -> LhsLayout:

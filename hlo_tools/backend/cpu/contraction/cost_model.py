@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Trace
 from hlo_tools.analysis.affine import Index
-from hlo_tools.analysis.contractions import PANEL_BYTES, Contraction, GemmOperand, Loops
+from hlo_tools.analysis.contractions import PANEL_BYTES, Contraction, GemmOperand, Loops, trip_count
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm
 from hlo_tools.backend.cpu.contraction.layouts import viewed_parameter
 from hlo_tools.backend.cpu.contraction.microkernel import tiled_regions
@@ -22,6 +22,7 @@ _VECTOR_COPY = 2.5
 _TRANSPOSED_ELEMENT = 0.8
 _GATHERED_ELEMENT = 2
 _PREFETCH_MISS = 30  # for a jump to memory that is not being prefetched
+_STREAMED_BYTE = 0.05  # from beyond the L2 cache: the part of the time that prefetching does not hide
 _TILE_OVERHEAD = 20
 _BLOCK_OVERHEAD = 100
 _STRIDED_LHS = 1.5  # for each iteration of a microkernel whose lhs then needs a new line from the L2 cache
@@ -29,13 +30,14 @@ _FMA_LATENCY = 4
 _LEAST_TASK = 12_000  # less than this is done sooner than another thread can be handed it
 _SECOND_PHASE = 3_000  # to wait for every task of split-K
 
-_IMBALANCE = 0.1  # of a task: cores are never quite in step
+_IMBALANCE = 0.4  # of a task: cores are never quite in step
 _MAX_TASKS = 256
+MOST_BLOCK_BYTES = 320 * 1024  # a larger one saves little, and crowds out the next, which is being prefetched
 
 
 def operand_budget(target: Target) -> int:
     """The bytes of the L2 cache for a block of one operand. The other operand and the sums need the rest."""
-    return target.l2_bytes * 5 // 16
+    return min(target.l2_bytes * 5 // 16, MOST_BLOCK_BYTES)
 
 
 class OperandReads(NamedTuple):
@@ -93,7 +95,7 @@ class GemmCostModel:
         if self.lhs_k_run == 1 and k * (m + n) * self.itemsize > 4 * target.l1_bytes:
             iteration += tile_count * _STRIDED_LHS
         producers = (m * self.lhs.operations + n * self.rhs.operations) / self.lanes / 2
-        per_k = iteration + m * self._lhs_element(m, k, target) + n * self._rhs_element(n) + producers
+        per_k = iteration + m * self._lhs_element(m, k, target) + n * self._rhs_element(n, target) + producers
         epilogue = blocks * m * n * _copy_cycles(self.result_run, n, self.lanes)
         return GemmWork(blocks, gemm.k.count, k * per_k + tile_count * _TILE_OVERHEAD + _BLOCK_OVERHEAD, epilogue)
 
@@ -102,14 +104,18 @@ class GemmCostModel:
             return _copy_cycles(self.lhs_m_run, m, self.lanes)
         cycles = _copy_cycles(self.lhs_k_run, k, self.lanes)
         if self.lhs.is_view:
-            return cycles / 4  # it is read in place, while the microkernel computes
+            # It is read in place, while the microkernel computes. Its rows serve one block of columns after another.
+            is_cached = m * trip_count(self.contraction.k) * self.itemsize <= target.l2_bytes // 4
+            return cycles / 4 + (0 if is_cached else _STREAMED_BYTE * self.itemsize / 2)
         if self.has_windows:
             return cycles / 2  # windows that overlap are packed once
         return cycles * 2 if m * k * self.itemsize > operand_budget(target) else cycles
 
-    def _rhs_element(self, n: int) -> float:
+    def _rhs_element(self, n: int, target: Target) -> float:
+        is_cached = self.contraction.rhs.instr.array.nbytes <= target.l2_bytes // 2
         strided = _TRANSPOSED_ELEMENT if min(self.rhs_k_run, n) >= self.lanes else _GATHERED_ELEMENT
-        return _copy_cycles(self.rhs_n_run, n, self.lanes, strided) / (4 if self.is_prepacked else 1)
+        copy = _copy_cycles(self.rhs_n_run, n, self.lanes, strided) / (4 if self.is_prepacked else 1)
+        return copy if is_cached else copy + _STREAMED_BYTE * self.rhs.type.itemsize
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,14 @@ from hlo_tools.analysis.affine import ZERO, Index, Point, flattened, unflattened
 from hlo_tools.analysis.contractions import contraction_of, loops_in, substituted
 from hlo_tools.backend.cpu.contraction import layouts, packing, pmaddwd
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock, LoopValues, advanced
-from hlo_tools.backend.cpu.contraction.microkernel import Microkernel, OutputBlock, call_microkernel, tiled_regions
+from hlo_tools.backend.cpu.contraction.microkernel import (
+    Microkernel,
+    NextBlock,
+    OutputBlock,
+    Prefetches,
+    call_microkernel,
+    tiled_regions,
+)
 from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule
 from hlo_tools.backend.cpu.nest import emit_default_nest
 from hlo_tools.backend.emit import arithmetic
@@ -41,7 +48,7 @@ def emit_contraction(kernel: Kernel, body: Computation, hero: Instruction, sched
 
 
 def _blocked_gemm(hero: Instruction, schedule: GemmSchedule) -> BlockedGemm:
-    c = contraction_of(hero)
+    c = layouts.with_affine_k(contraction_of(hero))
     if schedule.pmaddwd:
         if (loop := pmaddwd.packable_loop(c)) is None:
             raise ScheduleError("pmaddwd needs 32-bit sums of 16-bit integers, and a loop of K that can be halved")
@@ -94,10 +101,10 @@ class _GemmPhase:
         with self._task_loop(self.gemm.output_blocks, self.schedule.tasks) as block:
             origin = self._origin(block)
             if self.schedule.accumulate_in_result:
-                self._multiply(origin, ZERO, self._block_of_result(origin))
+                self._multiply(block, ZERO, self._block_of_result(origin))
             else:
                 sums = packing.scratch_matrix(self.e, self.type, self.gemm.m.size, self.gemm.n.size)
-                self._multiply(origin, ZERO, OutputBlock(sums.pointer, self.b.index(self.row_stride)))
+                self._multiply(block, ZERO, OutputBlock(sums.pointer, self.b.index(self.row_stride)))
                 self._epilogue(origin, sums)
 
     def compute_partial_sums(self, offset: int) -> None:
@@ -105,7 +112,7 @@ class _GemmPhase:
         split_k = self.schedule.split_k
         with self._task_loop(self.gemm.output_blocks * split_k, self.schedule.tasks) as part:
             sums = OutputBlock(self._partial_sums(offset, part).pointer, self.b.index(self.row_stride))
-            self._multiply(self._origin(part // split_k), part % split_k, sums)
+            self._multiply(part // split_k, part % split_k, sums)
 
     def add_partial_sums(self, offset: int) -> None:
         """The second phase adds them in order, and runs the epilogue."""
@@ -147,27 +154,48 @@ class _GemmPhase:
         return dict(zip(c.batch, matrix, strict=True)) | m.origin(self.e, row)[0] | n.origin(self.e, column)[0]
 
     def _block_of_result(self, origin: LoopValues) -> OutputBlock:
-        if (row_stride := layouts.result_row_stride(self.gemm, self.body, self.hero, self.lanes)) is None:
+        block = self._destination(origin)
+        if block is None or not layouts.can_accumulate_in_result(self.gemm, self.body, self.hero, self.lanes):
             raise ScheduleError("accumulate_in_result needs no epilogue, and disjoint blocks of contiguous vectors")
-        (result,) = self.e.results(self.body)
-        offset = flattened(substituted(self.gemm.contraction.result, origin), result.dims)
-        return OutputBlock(self.e.address(result, offset)[0], self.b.index(row_stride))
+        return block
 
-    def _multiply(self, origin: LoopValues, split: Index, sums: OutputBlock) -> None:
+    def _destination(self, origin: LoopValues) -> OutputBlock | None:
+        """The block in the fusion's first result, if that lies as a block of sums would."""
+        result, stride = self.e.results(self.body)[0], layouts.stride_in_result(self.gemm, self.hero)
+        if stride is None or result.type.itemsize != self.type.itemsize:
+            return None
+        offset = flattened(substituted(self.gemm.contraction.result, origin), self.hero.array.dims)
+        return OutputBlock(self.e.address(result, offset)[0], self.b.index(stride))
+
+    def _multiply(self, block: Index, split: Index, sums: OutputBlock) -> None:
         """Sum one output block over one part of K: for each block of K, pack the operands and call the microkernels."""
         e, b, gemm, schedule, scalar = self.e, self.b, self.gemm, self.schedule, stored_type(self.type)
+        origin = self._origin(block)
         with self._share(split, schedule.split_k, gemm.k.count) as (number, first):
             k_origin, overlap = gemm.k.origin(e, number)
             rhs = packing.rhs_block(e, gemm, schedule, origin | k_origin)
-            lhs = packing.lhs_block(e, gemm, schedule, origin | k_origin)
+            lhs, is_contiguous = packing.lhs_block(e, gemm, schedule, origin | k_origin)
             skipped = e.value(overlap)  # the block before has already added these products
             lhs = lhs._replace(k_offsets=b.offset(lhs.k_offsets, skipped, skipped.type))
             rhs = rhs._replace(pointer=b.offset(rhs.pointer, skipped * rhs.row_stride, scalar))
+            ahead = None
+            if schedule.prefetch:
+                ahead = Prefetches(self._next_block(block, number), self._destination(origin) or sums)
             for region in tiled_regions(schedule.tiles, gemm.m.size, ceil_div(gemm.n.size, self.lanes)):
                 tile = Microkernel(scalar.vector(self.lanes), region.rows.step, region.vectors.step, schedule.pmaddwd)
                 if schedule.rhs == "prepacked_panels" and gemm.n.innermost_extent < tile.vectors * self.lanes:
                     tile = tile._replace(panel_vectors=gemm.n.innermost_extent // self.lanes)
-                call_microkernel(b, tile, region, lhs, rhs, sums, gemm.k.size - skipped, e.value(number - first))
+                tile = tile._replace(is_contiguous=is_contiguous, prefetches=ahead is not None)
+                k, accumulate = gemm.k.size - skipped, e.value(number - first)
+                call_microkernel(b, tile, region, lhs, rhs, sums, k, accumulate, ahead)
+                ahead = None  # the first region is the largest
+
+    def _next_block(self, block: Index, k_block: Index) -> NextBlock:
+        """Of the rhs. After its own task a thread mostly takes the next, so this looks beyond the task."""
+        gemm, count = self.gemm, self.gemm.k.count
+        following = self.e.capped(block * count + k_block + 1, gemm.output_blocks * count)
+        origin = self._origin(following // count) | gemm.k.origin(self.e, following % count)[0]
+        return packing.next_rhs_block(self.e, gemm, origin)
 
     def _epilogue(self, origin: LoopValues, sums: Array) -> None:
         """Round the sums, and run the hero's users on them while they are still in the cache."""

@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Trace
-from hlo_tools.analysis.affine import Index, Var, flattened, index_of
-from hlo_tools.analysis.contractions import VIEWS, GemmOperand, substituted
+from hlo_tools.analysis.affine import FloorDiv, Index, Var, flattened, index_of, vars_of
+from hlo_tools.analysis.contractions import VIEWS, Contraction, GemmOperand, substituted
 from hlo_tools.analysis.fusions import outputs_of
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock, LoopValues, Strides, advanced
 from hlo_tools.ir import ops
@@ -21,6 +21,36 @@ class RhsStrides(NamedTuple):
 
     row: int
     column: int
+
+
+def with_affine_k(c: Contraction) -> Contraction:
+    """Split each loop of K where a reshape joined dimensions that lie apart, such as attention's heads and features.
+
+    The operand can then be read in place across the seam.
+    """
+    for side in ("lhs", "rhs"):
+        operand = getattr(c, side)
+        for access in Trace([(operand.instr, operand.point)], lambda instr, point: False).accesses:
+            for atom in access.offset.terms:
+                for loop in c.k:
+                    if isinstance(atom, FloorDiv) and atom.dividend == index_of(loop) and loop.size % atom.divisor == 0:
+                        c = _split_k_loop(c, loop, atom.divisor)
+    return c
+
+
+def _split_k_loop(c: Contraction, loop: Var, inner_size: int) -> Contraction:
+    outer, inner = Var(loop.size // inner_size), Var(inner_size)
+    values = {x: index_of(x) for x in vars_of(c.lhs.point + c.rhs.point)}
+    values[loop] = index_of(outer) * inner_size + index_of(inner)
+    lhs, rhs = (x._replace(point=substituted(x.point, values)) for x in (c.lhs, c.rhs))
+    return c._replace(lhs=lhs, rhs=rhs, k=tuple(y for x in c.k for y in ((outer, inner) if x is loop else (x,))))
+
+
+def before_conversion(operand: GemmOperand) -> GemmOperand:
+    x = operand.instr
+    while isinstance(x.op, ops.Convert):
+        x = x.operands[0]
+    return operand._replace(instr=x)
 
 
 def viewed_parameter(operand: GemmOperand) -> Instruction | None:
@@ -65,13 +95,19 @@ def rhs_as_panels(gemm: BlockedGemm, strides: Strides, lanes: int) -> RhsStrides
     return RhsStrides(width, panel // width) if panel and panel % width == 0 and strides[innermost] == 1 else None
 
 
-def result_row_stride(gemm: BlockedGemm, body: Computation, hero: Instruction, lanes: int) -> int | None:
-    """If a microkernel can accumulate in the result itself: there is no epilogue, and whole vectors fit there."""
+def can_accumulate_in_result(gemm: BlockedGemm, body: Computation, hero: Instruction, lanes: int) -> bool:
+    """There must be no epilogue, and whole vectors must fit there."""
     c, m, n, k = gemm
     if outputs_of(body) != (hero,) or hero.array.type is not c.accumulator or n.size % lanes:
-        return None
+        return False
     if k.count > 1 and (m.overlaps or n.overlaps):  # two blocks may both store a finished sum, but not both add to it
-        return None
+        return False
+    return stride_in_result(gemm, hero) is not None
+
+
+def stride_in_result(gemm: BlockedGemm, hero: Instruction) -> int | None:
+    """Of the rows of an output block, if they are contiguous and evenly spaced there."""
+    c, m, n, _ = gemm
     strides = _strides(flattened(c.result, hero.array.dims), {loop: loop for loop in c.m + c.n})
     return m.stride(strides) if strides is not None and n.stride(strides) == 1 else None
 

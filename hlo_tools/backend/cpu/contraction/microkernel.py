@@ -20,6 +20,10 @@ from hlo_tools.backend.loop_ir.nodes import I64, PTR, Function, Type, Value
 from hlo_tools.backend.schedules import require
 from hlo_tools.backend.target import Target
 
+CACHE_LINE_BYTES = 64
+K_GROUP = 32  # iterations along K, between two looks at the table or two rounds of prefetches
+SEGMENT_BYTES = K_GROUP // 4 * CACHE_LINE_BYTES  # of the next block, that one group prefetches
+
 
 class LhsBlock(NamedTuple):
     """Element (m, k) lies `m_offsets[m] + k_offsets[k]` elements after `pointer`. Both tables hold I64."""
@@ -44,6 +48,21 @@ class OutputBlock(NamedTuple):
     row_stride: Value
 
 
+class NextBlock(NamedTuple):
+    """Memory to prefetch: a segment at each of the `count` offsets from `pointer`. The table holds bytes, as I64."""
+
+    pointer: Value
+    offsets: Value
+    count: Value
+
+
+class Prefetches(NamedTuple):
+    """What a microkernel prefetches, besides the next rows of its lhs."""
+
+    rhs: NextBlock
+    result: OutputBlock  # where its sums go in the end, perhaps through an epilogue
+
+
 class TiledRegion(NamedTuple):
     """A part of an output block that tiles of one shape cover. The steps of the ranges are the tile's sizes."""
 
@@ -57,11 +76,16 @@ class Microkernel(NamedTuple):
     vectors: int
     pmaddwd: bool
     panel_vectors: int = 0  # if a tile spans several panels of the rhs, the vectors in each
+    is_contiguous: bool = False  # within each group along K, the offsets of the lhs go up by one
+    prefetches: bool = False
 
     @property
     def name(self) -> str:
         panels = f".panels{self.panel_vectors}" if self.panel_vectors else ""
-        return f"multiply{'.pairs' * self.pmaddwd}{panels}.{self.vector}.{self.rows}x{self.vectors}"
+        variant = (
+            f"{'.pairs' * self.pmaddwd}{panels}{'.contiguous' * self.is_contiguous}{'.prefetching' * self.prefetches}"
+        )
+        return f"multiply{variant}.{self.vector}.{self.rows}x{self.vectors}"
 
 
 def tiled_regions(tiles: Sequence[RegisterTile], rows: int, vectors: int) -> list[TiledRegion]:
@@ -93,6 +117,7 @@ def call_microkernel(
     output: OutputBlock,
     k: Value,
     accumulate: Value,
+    prefetches: Prefetches | None = None,
 ) -> None:
     """Write a region of the product to `output`, or add it to what is there if `accumulate` is not 0."""
     scalar, lanes = microkernel.vector.scalar, microkernel.vector.lanes
@@ -100,47 +125,70 @@ def call_microkernel(
     first_row, first_column = region.rows.start, region.vectors.start * lanes
     lhs = lhs._replace(m_offsets=b.offset(lhs.m_offsets, first_row, I64))
     rhs = rhs._replace(pointer=b.offset(rhs.pointer, rhs.column_stride * first_column, scalar))
-    output = output._replace(pointer=b.offset(output.pointer, output.row_stride * first_row + first_column, scalar))
+
+    def corner(block: OutputBlock) -> OutputBlock:
+        return block._replace(pointer=b.offset(block.pointer, block.row_stride * first_row + first_column, scalar))
+
+    ahead = (*prefetches.rhs, *corner(prefetches.result)) if prefetches else ()
     m, n = region.rows.stop - first_row, region.vectors.stop * lanes - first_column
-    b.call(microkernel.name, *lhs, *rhs, *output, b.index(m), b.index(n), k, accumulate)
+    b.call(microkernel.name, *lhs, *rhs, *corner(output), b.index(m), b.index(n), k, accumulate, *ahead)
 
 
 def _microkernel_function(target: Target, microkernel: Microkernel) -> Function:
     """It loops over the tiles of a region. A few rows of the lhs stay in L1, while the rhs streams from L2."""
-    vector = microkernel.vector
-    b = LoopBuilder(target, (PTR, PTR, PTR, PTR, I64, I64, PTR, I64, I64, I64, I64, I64))
+    vector, width = microkernel.vector, microkernel.vectors * microkernel.vector.lanes
+    types = (PTR, PTR, PTR, PTR, I64, I64, PTR, I64, I64, I64, I64, I64)
+    b = LoopBuilder(target, types + (PTR, PTR, I64, PTR, I64) * microkernel.prefetches)
     lhs, rhs, output = LhsBlock(*b.parameters[:3]), RhsBlock(*b.parameters[3:6]), OutputBlock(*b.parameters[6:8])
-    m, n, k, accumulate = b.parameters[8:]
-    with b.loop(0, m, microkernel.rows) as top, b.loop(0, n, microkernel.vectors * vector.lanes) as column:
-        # A tile that overhangs the last row computes that row several times.
-        rows = [top, *(b.op("smin", top + i, m - 1) for i in range(1, microkernel.rows))]
+    m, n, k, accumulate = b.parameters[8:12]
+
+    def rows_from(top: Value) -> list[Value]:
+        """A tile that overhangs the last row computes that row several times."""
+        return [b.op("smin", top + i, m - 1) for i in range(microkernel.rows)]
+
+    def addresses(rows: list[Value]) -> list[Value]:
         offsets = [b.load(b.offset(lhs.m_offsets, row, I64), I64, invariant=True) for row in rows]
-        lhs_rows = [b.offset(lhs.pointer, offset, vector) for offset in offsets]
+        return [b.offset(lhs.pointer, offset, vector) for offset in offsets]
+
+    with b.loop(0, m, microkernel.rows) as top, b.loop(0, n, width) as column:
+        rows = rows_from(top)
         panel = rhs._replace(pointer=b.offset(rhs.pointer, rhs.column_stride * column, vector))
         outputs = [b.offset(b.offset(output.pointer, output.row_stride * row, vector), column, vector) for row in rows]
-        for pointer in outputs:
-            b.prefetch(pointer)
-        sums = _k_loop(b, microkernel, lhs_rows, lhs.k_offsets, panel, k)
+        prefetch = None
+        if microkernel.prefetches:
+            tile = b.op("udiv", top, microkernel.rows) * b.op("udiv", n, width) + b.op("udiv", column, width)
+            share = _share(b, NextBlock(*b.parameters[12:15]), tile * b.op("udiv", k + (K_GROUP - 1), K_GROUP))
+            result, stride = b.parameters[15:]
+            ahead = Prefetches(share, OutputBlock(b.offset(result, stride * top + column, vector), stride))
+            prefetch = partial(_prefetch, b, microkernel, addresses(rows_from(top + microkernel.rows)), ahead)
+        else:
+            for pointer in outputs:
+                b.prefetch(pointer)
+        sums = _k_loop(b, microkernel, addresses(rows), lhs.k_offsets, panel, k, prefetch)
         pointers = [b.offset(row, j * vector.lanes, vector) for row in outputs for j in range(microkernel.vectors)]
         _store_tile(b, pointers, sums, accumulate)
     return b.finish()
 
 
 def _k_loop(
-    b: LoopBuilder, microkernel: Microkernel, lhs_rows: Sequence[Value], k_offsets: Value, panel: RhsBlock, k: Value
+    b: LoopBuilder,
+    microkernel: Microkernel,
+    lhs_rows: Sequence[Value],
+    k_offsets: Value,
+    panel: RhsBlock,
+    k: Value,
+    prefetch: Callable[[Value, Value], None] | None,
 ) -> Sequence[Value]:
     """The accumulators of one tile, row by row. Each iteration adds an outer product to them."""
     vector = microkernel.vector
     multiply_add: Callable[[Value, Value, Value], Value]
     multiply_add = partial(multiply_add_halves, b) if microkernel.pmaddwd else b.fma
-
     width = (microkernel.panel_vectors or microkernel.vectors) * vector.lanes
     columns = [divmod(j * vector.lanes, width) for j in range(microkernel.vectors)]
     rhs_offsets = [panel.column_stride * (number * width) + within for number, within in columns]
 
-    def iteration(number: Value, carried: Sequence[Value]) -> list[Value]:
+    def iteration(offset: Value, carried: Sequence[Value]) -> list[Value]:
         rhs_row, *before = carried
-        offset = b.load(b.offset(k_offsets, number, I64), I64)
         ys = [b.load(b.offset(rhs_row, column, vector), vector) for column in rhs_offsets]
         after: list[Value] = []
         for lhs_row in lhs_rows:
@@ -149,8 +197,48 @@ def _k_loop(
                 after.append(multiply_add(x, y, before[len(after)]))
         return [b.offset(rhs_row, panel.row_stride, vector), *after]
 
-    zeros = [b.constant(vector, 0)] * (microkernel.rows * microkernel.vectors)
-    return b.for_loop(0, k, 1, [panel.pointer, *zeros], iteration)[1:]
+    def offset_at(position: Value) -> Value:
+        return b.load(b.offset(k_offsets, position, I64), I64)
+
+    def by_table(position: Value, carried: Sequence[Value]) -> list[Value]:
+        return iteration(offset_at(position), carried)
+
+    def group(first: Value, carried: Sequence[Value]) -> Sequence[Value]:
+        offset, count = offset_at(first), b.op("smin", k - first, K_GROUP)
+        if prefetch:
+            prefetch(b.op("udiv", first, K_GROUP), offset)
+        if microkernel.is_contiguous:
+            return b.for_loop(offset, offset + count, 1, carried, iteration)
+        return b.for_loop(first, first + count, 1, carried, by_table)
+
+    initial = [panel.pointer, *[b.constant(vector, 0)] * (microkernel.rows * microkernel.vectors)]
+    if prefetch or microkernel.is_contiguous:
+        return b.for_loop(0, k, K_GROUP, initial, group)[1:]
+    return b.for_loop(0, k, 1, initial, by_table)[1:]
+
+
+def _share(b: LoopBuilder, block: NextBlock, first: Value) -> NextBlock:
+    """The segments from that number on."""
+    return block._replace(offsets=b.offset(block.offsets, first, I64), count=block.count - first)
+
+
+def _prefetch(
+    b: LoopBuilder, microkernel: Microkernel, next_rows: Sequence[Value], ahead: Prefetches, group: Value, offset: Value
+) -> None:
+    """One group's part of what a tile prefetches. In one burst, all of it would fill the queue of misses."""
+    vector, (rhs, result) = microkernel.vector, ahead
+
+    def fetch(pointer: Value, nbytes: int) -> None:
+        for line in range(0, nbytes, CACHE_LINE_BYTES):
+            b.prefetch(b.offset(pointer, line), level=2)
+
+    for row in next_rows:
+        fetch(b.offset(row, offset, vector), K_GROUP * vector.bits // 8)
+    with b.when(b.compare("slt", group, rhs.count)):
+        fetch(b.offset(rhs.pointer, b.load(b.offset(rhs.offsets, group, I64), I64)), SEGMENT_BYTES)
+    with b.when(b.compare("slt", group, microkernel.rows)):
+        row_bytes = microkernel.vectors * vector.lanes * vector.bits // 8
+        fetch(b.offset(result.pointer, result.row_stride * group, vector), row_bytes)
 
 
 def _store_tile(b: LoopBuilder, pointers: Sequence[Value], sums: Sequence[Value], accumulate: Value) -> None:

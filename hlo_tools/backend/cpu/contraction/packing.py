@@ -11,12 +11,21 @@ from array import array as c_array
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from hlo_tools.analysis.accesses import Trace
 from hlo_tools.analysis.affine import Index, Point, Var, strides_of
 from hlo_tools.analysis.contractions import GemmOperand, loops_in, substituted
 from hlo_tools.backend.cpu.contraction import layouts
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, LoopValues, Strides, advanced
-from hlo_tools.backend.cpu.contraction.microkernel import LhsBlock, RhsBlock
+from hlo_tools.backend.cpu.contraction.microkernel import (
+    CACHE_LINE_BYTES,
+    K_GROUP,
+    SEGMENT_BYTES,
+    LhsBlock,
+    NextBlock,
+    RhsBlock,
+)
 from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule
 from hlo_tools.backend.cpu.nest import emit_default_nest
 from hlo_tools.backend.emit.elements import number_element
@@ -28,7 +37,6 @@ from hlo_tools.backend.schedules import ScheduleError, require
 from hlo_tools.ir.sizes import ceil_div, round_up
 from hlo_tools.ir.types import ElementType
 
-_CACHE_LINE_BYTES = 64
 CONFLICT_STRIDE_BYTES = 512  # rows further apart than this crowd into a few cache sets, and outrun the prefetcher
 
 
@@ -39,13 +47,14 @@ def scratch_matrix(e: Emitter, type: ElementType, rows: int, columns: int) -> Ar
 
 def padded_row_stride(e: Emitter, type: ElementType, columns: int) -> int:
     """Rows are whole vectors. Long ones lie an odd number of cache lines apart, so that they use every cache set."""
-    line = _CACHE_LINE_BYTES // type.itemsize
+    line = CACHE_LINE_BYTES // type.itemsize
     if columns * type.itemsize <= CONFLICT_STRIDE_BYTES // 2:
         return round_up(columns, e.b.target.lanes(type.itemsize))
     return (ceil_div(columns, line) | 1) * line
 
 
-def lhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues) -> LhsBlock:
+def lhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues) -> tuple[LhsBlock, bool]:
+    """Also gives whether its elements are contiguous within each of the microkernel's groups along K."""
     lhs = gemm.contraction.lhs
     if schedule.lhs == "packed":
         pointer, strides = _pack_lhs(e, lhs, origin, gemm.m.extents | gemm.k.extents)
@@ -53,7 +62,10 @@ def lhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: Loo
         pointer, strides = _address_in_place(e, lhs, origin), found
     else:
         raise ScheduleError("the lhs must be packed: its cache blocks are not strided views of a parameter")
-    return LhsBlock(pointer, *(e.b.table(c_array("q", x.offsets(strides)).tobytes()) for x in (gemm.m, gemm.k)))
+    tables = (e.b.table(c_array("q", x.offsets(strides)).tobytes()) for x in (gemm.m, gemm.k))
+    run = gemm.k.contiguous_run(strides)
+    # A block that overlaps begins at a multiple of its inner loops, and so of any run that is shorter than it.
+    return LhsBlock(pointer, *tables), run == gemm.k.size or run % K_GROUP == 0
 
 
 def rhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues) -> RhsBlock:
@@ -75,6 +87,19 @@ def rhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: Loo
     if strides is None or (layout := layout_of(gemm, strides, lanes)) is None:
         raise ScheduleError(f"the rhs must be packed: its cache blocks do not have the layout {schedule.rhs}")
     return RhsBlock(_address_in_place(e, gemm.contraction.rhs, origin), *map(e.b.index, layout))
+
+
+def next_rhs_block(e: Emitter, gemm: BlockedGemm, origin: LoopValues) -> NextBlock:
+    """The memory from which the block at `origin` is read or packed. It is empty if that has no regular form."""
+    stored = layouts.before_conversion(gemm.contraction.rhs)
+    if (strides := layouts.strides_in_place(gemm, stored, gemm.k, gemm.n)) is None:
+        nothing = e.b.table(bytes(8))
+        return NextBlock(nothing, nothing, e.b.index(0))
+    itemsize = stored.source_type.itemsize
+    rows, columns = ({offset * itemsize // CACHE_LINE_BYTES for offset in x.offsets(strides)} for x in (gemm.k, gemm.n))
+    lines = np.unique(np.add.outer(list(rows), list(columns))).astype(np.int64) * CACHE_LINE_BYTES
+    segments = lines[np.unique(lines // SEGMENT_BYTES, return_index=True)[1]]
+    return NextBlock(_address_in_place(e, stored, origin), e.b.table(segments.tobytes()), e.b.index(len(segments)))
 
 
 def _address_in_place(e: Emitter, operand: GemmOperand, origin: LoopValues) -> Value:

@@ -49,3 +49,4 @@ class GemmSchedule(Schedule):
     accumulate_in_result: bool  # otherwise in scratch memory or the workspace, from where the epilogue reads the sums
     split_k: int  # into how many parts K is cut. A second phase adds their partial sums
     tasks: int  # among which the parts of all blocks of the result are divided
+    prefetch: bool = False  # while multiplying, fetch the next rows of the lhs and the next block of the rhs

@@ -77,6 +77,20 @@ RULES = Rules(FOLDING_RULES)
 
 
 @RULES.rule(ops.Dot)
+def dot_of_shared_matrix(instr: Instruction[ops.Dot], b: Builder) -> Instruction | None:
+    """dot(x, broadcast(w)) -> dot(x, w), where the broadcast gives each matrix of the batch the same w"""
+    (batch, free, _), y = dot_dimensions(instr, 0), dot_dimensions(instr, 1)
+    match instr.operands:
+        case [x, Instruction(ops.Broadcast(kept), [w]) as repeated] if batch and not instr.array.dynamic:
+            is_shared = list(kept) == sorted(y.free + y.summed) and repeated.array.permuted(kept).dims == w.array.dims
+            if is_shared and list(batch + free) == sorted(batch + free):
+                summed = tuple(map(kept.index, y.summed))
+                op = instr.op.replace(lhs_batch_dims=(), rhs_batch_dims=(), rhs_contracting_dims=summed)
+                return b.emit(op, x, w, shape=instr.shape)
+    return None
+
+
+@RULES.rule(ops.Dot)
 def dot_of_one_product(instr: Instruction[ops.Dot], b: Builder) -> Instruction | None:
     """A dot that sums one product -> x * y + 0. The sum starts from 0, which turns -0 into 0."""
     result = instr.array
