@@ -11,6 +11,7 @@ from hlo_tools.passes.registry import Pipeline, register
 PIPELINE = (
     "small-linear-algebra-marker",
     "c-call-layout-expander",
+    "lapack-call-marker",
     "prepare-for-codegen",
     "cse",  # inlining repeats much, and the passes below take longer over it than this one does
     "convolution-layout-assignment",
@@ -30,7 +31,7 @@ PIPELINE = (
     "copy-insertion",
 )
 # These suit the caches and the kernels of a CPU, and no other device.
-_CPU_ONLY = ("weight-packing", "algebra-marker", "convolution-layout-assignment")
+_CPU_ONLY = ("weight-packing", "-marker", "convolution-layout-assignment")
 _PORTABLE = tuple(spec for spec in PIPELINE if not spec.partition("{")[0].endswith(_CPU_ONLY))
 _PADDING_AT = _PORTABLE.index("tree_reduction_rewriter")
 DEVICE_PIPELINE = tuple("fusion{generates_ffts=false}" if spec == "fusion" else spec for spec in _PORTABLE)
@@ -109,6 +110,7 @@ ORDER = (
     ("spmd-partitioning", "sharding-remover", "the shardings are dropped once they have been used"),
     ("spmd-partitioning", "c-call-layout-expander", "a call is split along its logical dimensions"),
     ("small-linear-algebra-marker", "c-call-layout-expander", "a marked call is not given to jaxlib's LAPACK"),
+    ("c-call-layout-expander", "lapack-call-marker", "under JAX, jaxlib's LAPACK comes first"),
     ("c-call-layout-expander", "layout-remover", "jaxlib's LAPACK writes its results by their layouts"),
     ("layout-remover", "defuser", "a bitcast in a fusion is read by the layouts written there"),
     ("convert-async-to-sync", "all-reduce-expander", "only synchronous reductions are expanded"),

@@ -9,13 +9,15 @@ from hlo_tools.platforms.cpu import PLATFORM
 
 DTYPES = {"f32": np.float32, "f64": np.float64, "c64": np.complex64, "c128": np.complex128}
 _PREFIXES = dict(zip(DTYPES, "sdcz", strict=True))
-_COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd"}
+_COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "sytrd": "hetrd"}
 
 
-def _signature(routine, m, n, settings):
+def _signature(routine, m, n, settings, is_complex):
     """The operands, the results, and which of those are used. T is the element type and R its real type."""
     k, info, a = min(m, n), ("s32",), ("T", m, n)
     order = m if settings.get("side") == "L" or settings.get("left") == "true" else n
+    vectors = [("T", m, m), ("T", n, n)] if settings.get("mode") == "A" else [("T", m, k), ("T", k, n)]
+    spectrum = [("T", n)] * (1 if is_complex else 2)
     return {
         "potrf": ([a], [a, info], None),
         "getrf": ([a], [a, ("s32", k), info], None),
@@ -25,14 +27,21 @@ def _signature(routine, m, n, settings):
         "orgqr": ([a, ("T", max(n - m % 2, 1))], [a], None),
         "ormqr": ([("T", order, k), ("T", k), a], [a], None),
         "syevd": ([a], [a, ("R", n), info], (1, 2)),
-        "gesdd": ([a], [a, ("R", k), ("T", m, k), ("T", k, n), info], (1, 4)),
+        "gesdd": ([a], [a, ("R", k), *vectors, info], (1, 4)),
+        "gesvd": ([a], [a, ("R", k), *vectors, info], (1, 4)),
+        "geqp3": ([a, ("s32", n)], [a, ("s32", n), ("T", k)], None),
+        "geev": ([a], [*spectrum, ("C", n, n), ("C", n, n), info], None),
+        "gees": ([a], [a, a, *spectrum, info, info], None),
+        "gehrd": ([a], [a, ("T", n - 1), info], None),
+        "sytrd": ([a], [a, ("R", n), ("R", n - 1), ("T", n - 1), info], None),
     }[routine]
 
 
 def lapack_module(routine, type, batch, m, n, used=None, **settings):
-    """It returns the results with the numbers `used`; by default all but the vectors of a decomposition."""
-    operands, results, usual = _signature(routine, m, n, settings)
+    """It returns the results `used`, or all if that is empty; by default all but the vectors of a decomposition."""
+    operands, results, usual = _signature(routine, m, n, settings, type[0] == "c")
     types = {"T": type, "R": {"c64": "f32", "c128": "f64"}.get(type, type), "s32": "s32"}
+    types["C"] = "c64" if types["R"] == "f32" else "c128"
     operands, results = ([f"{types[t]}{[*batch, *dims]}" for t, *dims in side] for side in (operands, results))
     target = f"lapack_{_PREFIXES[type]}{_COMPLEX_NAMES.get(routine, routine) if type[0] == 'c' else routine}_ffi"
     config = ", ".join(f"{name} = {f'{ord(x)} : ui8' if len(x) == 1 else x}" for name, x in settings.items())
@@ -42,7 +51,7 @@ def lapack_module(routine, type, batch, m, n, used=None, **settings):
         f'custom-call({", ".join(f"x{i}" for i in range(len(operands)))}), custom_call_target="{target}", '
         f"api_version=API_VERSION_TYPED_FFI, backend_config={{{config}}}"
     )
-    if used := used or usual:
+    if used := usual if used is None else used:
         lines += [f"r{i} = {results[i]} get-tuple-element(call), index={i}" for i in used]
         lines.append(f"all = ({', '.join(results[i] for i in used)}) tuple({', '.join(f'r{i}' for i in used)})")
     return "HloModule m\nENTRY main {\n" + "\n".join([*lines[:-1], f"ROOT {lines[-1]}"]) + "\n}"
@@ -50,7 +59,7 @@ def lapack_module(routine, type, batch, m, n, used=None, **settings):
 
 def normal(rng, type, dims):
     real, imaginary = rng.standard_normal((2, *dims))
-    return np.asarray(real + 1j * imaginary if type[0] == "c" else real).astype(DTYPES[type])
+    return np.asarray(real + 1j * imaginary if type[0] == "c" else real).astype(DTYPES.get(type, np.int32))
 
 
 def arguments_for(routine, text, seed):

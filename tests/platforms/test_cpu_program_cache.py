@@ -188,3 +188,11 @@ def test_compiling_leaves_the_settings_of_python_as_they_were():
     finally:
         gc.set_threshold(*thresholds)
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("disabled", ["", ",lapack-call-marker"], ids=["from native code", "from Python"])
+def test_a_stored_program_calls_lapack(builds, disabled):
+    options = {"xla_disable_hlo_passes": f"small-linear-algebra-marker{disabled}"}
+    for _ in range(2):
+        np.testing.assert_allclose(compiled(**options).run([X])[0] ** 2, [[5, 0], [0.8, 10.2]], rtol=1e-6)
+    assert len(builds) == 1

@@ -115,7 +115,9 @@ def test_an_index_out_of_range_takes_the_last_branch(index, expected):
 
 def test_a_host_step_between_kernels():
     lines = "x = f32[2,2] parameter(0)\ny = f32[2,2] add(x, x)\nz = f32[2,2] cholesky(y), lower=true"
-    (result,) = compiled(f"ENTRY main {{\n{lines}\nROOT r = f32[2,2] negate(z)\n}}").run([np.float32([[2, 1], [1, 5]])])
+    module = hlo_tools.parse(f"ENTRY main {{\n{lines}\nROOT r = f32[2,2] negate(z)\n}}")
+    options = {"xla_disable_hlo_passes": "small-linear-algebra-marker,lapack-call-marker"}
+    (result,) = hlo_tools.compile(module, options=options).run([np.float32([[2, 1], [1, 5]])])
     np.testing.assert_allclose(result, [[-2, 0], [-1, -3]], rtol=1e-6)
 
 

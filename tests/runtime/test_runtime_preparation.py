@@ -36,7 +36,8 @@ def test_compiling_imports_scipy_and_neither_parsing_nor_running_does(line):
 
 def test_each_run_reads_its_own_arguments_and_writes_its_own_results():
     text = "HloModule m ENTRY e { x = f32[2,2] parameter(0) ROOT y = f32[2,2] cholesky(x), lower=true }"
-    executable = hlo_tools.compile(hlo_tools.parse(text), "cpu")
+    in_python = {"xla_disable_hlo_passes": "small-linear-algebra-marker,lapack-call-marker"}
+    executable = hlo_tools.compile(hlo_tools.parse(text), "cpu", options=in_python)
     identity = np.eye(2, dtype=np.float32)
     arguments = [identity * n * n for n in range(1, 41)]
     results = [executable.run([x])[0] for x in arguments * 2]

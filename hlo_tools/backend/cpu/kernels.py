@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hlo_tools.analysis.attention import attention_in
 from hlo_tools.analysis.convolutions import is_direct
+from hlo_tools.analysis.lapack_calls import calls_library
 from hlo_tools.backend.cpu.attention import AttentionSchedule, choose_attention, emit_attention
 from hlo_tools.backend.cpu.concatenate import (
     ConcatenateSchedule,
@@ -14,6 +15,7 @@ from hlo_tools.backend.cpu.concatenate import (
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
 from hlo_tools.backend.cpu.convolution import ConvolutionSchedule, choose_convolution, emit_convolution
 from hlo_tools.backend.cpu.fft import FftSchedule, choose_fft, emit_fft
+from hlo_tools.backend.cpu.lapack import LapackSchedule, choose_lapack, emit_lapack
 from hlo_tools.backend.cpu.linalg import LinalgSchedule, choose_linalg, emit_linalg
 from hlo_tools.backend.cpu.nest.kernel import choose_fusion_nest, choose_update, emit_fusion_nest, emit_update
 from hlo_tools.backend.cpu.nest.schedule import NestSchedule
@@ -89,11 +91,15 @@ HERO_KERNELS: dict[type[Op], KernelShape[Target, Kernel]] = {
 }
 _SHAPES = KernelShapeTable(_NEST, HERO_KERNELS)
 _ATTENTION = KernelShape((AttentionSchedule,), choose_attention, emit_attention)  # the one shape with two heroes
-SCHEDULE_KINDS = (*_SHAPES.kinds, AttentionSchedule)
+_LAPACK = KernelShape((LapackSchedule,), choose_lapack, emit_lapack)
+SCHEDULE_KINDS = (*_SHAPES.kinds, AttentionSchedule, LapackSchedule)
 
 
 def _shape_of(body: Computation) -> tuple[KernelShape[Target, Kernel], Instruction]:
-    return (_ATTENTION, attention.product) if (attention := attention_in(body)) else _SHAPES.find(body)
+    if attention := attention_in(body):
+        return _ATTENTION, attention.product
+    shape, hero = _SHAPES.find(body)
+    return _LAPACK if calls_library(hero) else shape, hero
 
 
 def choose_schedule(fusion: Instruction[ops.Fusion], target: Target) -> Schedule:

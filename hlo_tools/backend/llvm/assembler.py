@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -14,10 +15,11 @@ from hlo_tools.backend.loop_ir.nodes import Function, walk
 from hlo_tools.backend.target import Target
 from hlo_tools.backend.threads import CompilerThreads
 from hlo_tools.runtime.cpu import native
-from hlo_tools.runtime.cpu.linker import NativeCode
+from hlo_tools.runtime.cpu.linker import SCIPY_PREFIX, NativeCode
 
 _FIRST_BATCH_STATEMENTS = 30  # batches start small and grow, so that LLVM starts early and a small module has several
 _BATCH_STATEMENTS = 200  # enough to spread LLVM's cost for each module, and few enough to keep every core busy
+_LAPACK_ROUTINE = re.compile(rf"declare void @{re.escape(SCIPY_PREFIX)}(\w+)")
 
 _routine_objects: dict[tuple[Target, str], bytes] = {}  # each routine is compiled once in a process
 
@@ -36,6 +38,7 @@ class NativeAssembler:
         self._names: list[str] = []
         self._objects: list[Future[bytes]] = []
         self._routines: dict[str, Future[bytes] | None] = {}  # None for one that was compiled before
+        self._lapack: set[str] = set()
         self._batch: dict[str, Function] = {}
         self._batch_statements = 0
         self._runtime = threads.submit(runtime_object)
@@ -60,7 +63,8 @@ class NativeAssembler:
         target, runtime = self._target, self._runtime.result()
         _routine_objects.update({(target, name): code.result() for name, code in self._routines.items() if code})
         routines = {name: _routine_objects[target, name] for name in self._routines}
-        return NativeCode(toolchain(target), self._names, [code.result() for code in self._objects], routines, runtime)
+        objects = [code.result() for code in self._objects]
+        return NativeCode(toolchain(target), self._names, objects, routines, runtime, sorted(self._lapack))
 
     def _flush(self) -> None:
         if self._batch:
@@ -70,4 +74,6 @@ class NativeAssembler:
     def _submit(
         self, functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None
     ) -> Future[bytes]:
-        return self._threads.submit(object_code, module_text(functions, inlined), self._target)
+        text = module_text(functions, inlined)
+        self._lapack.update(_LAPACK_ROUTINE.findall(text))
+        return self._threads.submit(object_code, text, self._target)

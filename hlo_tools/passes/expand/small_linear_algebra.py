@@ -25,15 +25,19 @@ def mark_small_linear_algebra(module: Module) -> None:
 
     A small `cholesky` or `triangular-solve` becomes such a call. A decomposition whose vectors are used is not marked.
     """
+    for computation, instr in candidates(module):
+        if isinstance(instr.op, ops.CustomCall):
+            _mark(computation, instr)
+        elif _is_small(instr):
+            _mark(computation, as_lapack_call(computation, instr))
+
+
+def candidates(module: Module) -> list[tuple[Computation, Instruction]]:
+    """The custom calls, factorisations and solves that may be replaced, each with its computation."""
     found = [x for x in module.instructions() if isinstance(x.op, _CANDIDATES) and has_static_shapes(x)]
     wrapped = {x.op.calls for x in module.instructions() if isinstance(x.op, ops.AsyncStart)} if found else set()
-    for instr in found:
-        if not instr.parent or instr.parent in wrapped or instr.has_side_effect or instr.has_control_edges:
-            continue
-        if isinstance(instr.op, ops.CustomCall):
-            _mark(instr.parent, instr)
-        elif instr.array.size:
-            _replace_by_call(instr.parent, instr)
+    free = [x for x in found if x.parent not in wrapped and not x.has_side_effect and not x.has_control_edges]
+    return [(x.parent, x) for x in free if x.parent and (isinstance(x.op, ops.CustomCall) or x.array.size)]
 
 
 def _mark(computation: Computation, instr: Instruction[ops.CustomCall]) -> None:
@@ -55,19 +59,21 @@ def _uses_any(computation: Computation, instr: Instruction, call: LinalgCall) ->
     return bool(call.omitted_results) and (instr is computation.root or not all(map(is_harmless, instr.users)))
 
 
-def _replace_by_call(computation: Computation, instr: Instruction) -> None:
+def _is_small(instr: Instruction) -> bool:
+    *batch, rows, columns = instr.array.dims
+    if isinstance(instr.op, ops.Cholesky):
+        routine, settings = "potrf", {}
+    else:
+        routine, settings = "trsm", {"side": "L" if instr.op.left_side else "R"}
+    call = LinalgCall(routine, instr.array.type, settings, len(batch), math.prod(batch), rows, columns)
+    return is_worth_generating(call)
+
+
+def as_lapack_call(computation: Computation, instr: Instruction) -> Instruction[ops.CustomCall]:
+    """Replace a `cholesky` or a `triangular-solve`, and give the call that does its work."""
     from hlo_tools.passes.library.linalg import lapack
 
     b, op = Builder(computation, instr), instr.op
-    *batch, rows, columns = instr.array.dims
-    if isinstance(op, ops.Cholesky):
-        routine, settings = "potrf", {}
-    else:
-        routine, settings = "trsm", {"side": "L" if op.left_side else "R"}
-    if not is_worth_generating(
-        LinalgCall(routine, instr.array.type, settings, len(batch), math.prod(batch), rows, columns)
-    ):
-        return
     operands = [at_least_f32(b, x) for x in instr.operands]
     if isinstance(op, ops.Cholesky):
         factor, info = lapack.cholesky(b, operands[0], op.lower)
@@ -75,7 +81,7 @@ def _replace_by_call(computation: Computation, instr: Instruction) -> None:
     else:
         call = result = lapack.triangular_solve(b, operands, op)
     computation.replace(instr, b.convert(result, instr.array.type))
-    _mark(computation, call)
+    return call
 
 
 def _cleaned(b: Builder, factor: Instruction, info: Instruction, lower: bool) -> Instruction:

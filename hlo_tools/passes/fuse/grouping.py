@@ -13,6 +13,7 @@ from hlo_tools.analysis.affine import Index, Point, evaluations, fresh_point, in
 from hlo_tools.analysis.attention import Attention, attention_to_fuse
 from hlo_tools.analysis.fusions import is_fusible, is_hero, is_wide_concatenate, takes_epilogue, updated_operands
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
+from hlo_tools.analysis.lapack_calls import calls_library
 from hlo_tools.analysis.small_linalg import is_generated
 from hlo_tools.analysis.thin_dots import is_streamed
 from hlo_tools.ir import ops
@@ -172,7 +173,7 @@ class _Grouping:
         updated = group.updated = () if group.fill else updated_operands(instr)
         self._need(updated, group.position)
         for operand in instr.operands[len(updated) :]:
-            if isinstance(instr.op, ops.Fft) or self._is_stencil(operand, updated):
+            if isinstance(instr.op, ops.Fft) or calls_library(instr) or self._is_stencil(operand, updated):
                 self._need([operand], group.position)
                 continue
             if self.machine.copies_tiles and takes_epilogue(instr) and (stored := value_to_store(instr, operand)):

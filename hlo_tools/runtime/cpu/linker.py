@@ -12,6 +12,8 @@ import llvmlite.binding as llvm
 
 from hlo_tools.errors import InternalError
 
+SCIPY_PREFIX = "scipy."  # of the symbols of LAPACK's routines
+
 _library_numbers = itertools.count()
 _linking = threading.Lock()
 
@@ -24,6 +26,7 @@ class NativeCode(NamedTuple):
     objects: Sequence[bytes]
     routines: Mapping[str, bytes]  # shape-generic functions that those call, such as microkernels
     runtime: bytes  # `native.source`, compiled
+    lapack: Sequence[str] = ()  # the routines that `objects` call, such as `sgetrf`
 
 
 class Library:
@@ -59,6 +62,10 @@ def link(code: NativeCode) -> Library | None:
         if new := {name: x for name, x in code.routines.items() if name not in linked}:
             linked |= dict.fromkeys(new, Library(new.values(), new, _addresses(linked)))
         imports = _addresses(linked)
+    if code.lapack:
+        from hlo_tools.runtime.host.fortran import address_of_routine
+
+        imports |= {SCIPY_PREFIX + name: address_of_routine(name) for name in code.lapack}
     return Library(code.objects, code.names, imports) if code.names else None
 
 

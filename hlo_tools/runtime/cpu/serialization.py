@@ -23,7 +23,7 @@ def program_bytes(program: Program[NativeCode]) -> bytes:
     code = program.code
     routines = {name: len(blob) for name, blob in code.routines.items()}
     header = vars(program) | {
-        "code": (code.target, code.names, list(map(len, code.objects)), routines, len(code.runtime)),
+        "code": (code.target, code.names, list(map(len, code.objects)), routines, len(code.runtime), code.lapack),
         "constants": [x.nbytes for x in program.constants],
         "host_calls": [(_alone(call.instr).to_text(), call.slot) for call in program.host_calls],
         "results": [(shape.type.name, shape.dims) for shape in program.results],
@@ -36,10 +36,10 @@ def program_bytes(program: Program[NativeCode]) -> bytes:
 def read_program(data: bytes) -> Program[NativeCode]:
     stream = io.BytesIO(data)
     header: dict[str, Any] = json.loads(stream.readline())
-    target, names, object_lengths, routine_lengths, runtime_length = header["code"]
+    target, names, object_lengths, routine_lengths, runtime_length, lapack = header["code"]
     objects = list(map(stream.read, object_lengths))
     routines = {name: stream.read(length) for name, length in routine_lengths.items()}
-    header["code"] = NativeCode(target, names, objects, routines, stream.read(runtime_length))
+    header["code"] = NativeCode(target, names, objects, routines, stream.read(runtime_length), lapack)
     ends = itertools.accumulate(header["constants"], initial=stream.tell())
     header["constants"] = [np.frombuffer(data, np.uint8)[start:end] for start, end in itertools.pairwise(ends)]
     header["steps"], header["table"] = list(map(Step._make, header["steps"])), list(map(Slot._make, header["table"]))

@@ -62,7 +62,16 @@ def prepare(
                 outputs[position][index] = value
         return outputs
 
-    return run
+    def run_column_major(*arrays: Array) -> list[Array]:
+        given = [x.reshape(*batch, *reversed(x.shape[len(batch) :])) for x in arrays]
+        outputs = run(*(_transposed(x, len(batch)) for x in given))
+        return [_transposed(x, len(batch)).reshape(x.shape) for x in outputs]
+
+    return run_column_major if call.settings.get("column_major") == "true" else run
+
+
+def _transposed(x: Array, batch_rank: int) -> Array:
+    return x.mT if x.ndim == batch_rank + 2 else x
 
 
 def checked(

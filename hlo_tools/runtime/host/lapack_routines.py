@@ -13,7 +13,7 @@ from hlo_tools.ir.types import Array, ElementType
 Results = Sequence[Any]
 
 _BLOCK = 64  # workspace for each row or column, so that the blocked algorithms run
-_NOT_FINITE = -4  # the `info` with which JAX refuses a matrix on which LAPACK might not return
+NOT_FINITE = -4  # the `info` with which JAX refuses a matrix on which LAPACK might not return
 
 
 @cache
@@ -53,7 +53,7 @@ class LapackCall(NamedTuple):
         return self.settings["uplo"] == "L"
 
     def refused(self) -> Results:
-        return [*[None] * (len(self.result_dims) - 1), _NOT_FINITE]
+        return [*[None] * (len(self.result_dims) - 1), NOT_FINITE]
 
 
 class LapackRoutine(NamedTuple):

@@ -74,6 +74,10 @@ ENTRIES = {
           transpose_a=NO_TRANSPOSE""",
     "direct convolution": """x = f32[2,16,9,11] parameter(0)  w = f32[10,16,3,3] parameter(1)
         ROOT y = f32[2,10,9,11] convolution(x, w), window={size=3x3 pad=1_1x1_1}, dim_labels=bf01_oi01->bf01""",
+    "lapack": """x = f32[3,4,4] parameter(0)
+        c = (f32[3,4,4], f32[3,3], s32[3]) custom-call(x), custom_call_target="lapack_sgehrd_ffi",
+          backend_config={low = 1 : i32, high = 4 : i32}
+        ROOT y = f32[3,3] get-tuple-element(c), index=1""",
     "pooling": """x = f32[3,8,10] parameter(0)  s = f32[3,4,10] parameter(1)  z = f32[] parameter(2)
         ROOT y = f32[3,8,10] select-and-scatter(x, s, z), window={size=1x3x1 stride=1x2x1 pad=0_0x0_1x0_0},
           select=ge, scatter=minus""",
