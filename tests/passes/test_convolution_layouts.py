@@ -60,7 +60,7 @@ def test_any_assignment_keeps_the_values(seed, monkeypatch):
     module = hlo_tools.parse(random_network(rng))
     args = arguments(module)
     expected = hlo_tools.compile(module, platform="interpreter").run(args)
-    changed = hlo_tools.run_passes(module, "convolution-layout-assignment")
+    changed = hlo_tools.run_passes(module, ["convolution-layout-assignment"])
     for x, y in zip(hlo_tools.compile(changed, platform="interpreter").run(args), expected, strict=True):
         np.testing.assert_array_equal(x, y)
 
@@ -72,7 +72,7 @@ def test_transposes_around_each_convolution_cancel():
         v{next} = f32[1,64,8,8] tanh(u{n}) """
     layers = "".join(layer.format(n=n, next=n + 1) for n in range(4))
     text = f"HloModule m ENTRY main {{ v0 = f32[1,64,8,8] parameter(0)  w = f32[3,3,64,64] parameter(1)  {layers} }}"
-    module = hlo_tools.run_passes(hlo_tools.parse(text), "convolution-layout-assignment")
+    module = hlo_tools.run_passes(hlo_tools.parse(text), ["convolution-layout-assignment"])
     assert sum(isinstance(instr.op, ops.Transpose) for instr in module.entry) <= 2
 
 
