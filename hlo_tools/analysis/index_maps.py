@@ -153,14 +153,15 @@ def _pad(instr: Instruction[ops.Pad], point: Point, inner: Point) -> list[Read]:
 
 
 @functools.lru_cache(maxsize=4)  # a concatenate of thousands of operands is asked once for each
-def _operand_starts(operands: tuple[Instruction, ...], d: int) -> list[int]:
-    return [0, *itertools.accumulate(x.array.dims[d] for x in operands)]
+def _operand_starts(concatenate: Instruction[ops.Concatenate], version: int | None) -> list[int]:
+    """`version` is that of its computation, which stands for its operands and is quicker to hash."""
+    return [0, *itertools.accumulate(x.array.dims[concatenate.op.dimensions[0]] for x in concatenate.operands)]
 
 
 @_maps(ops.Concatenate)
 def _concatenate(instr: Instruction[ops.Concatenate], point: Point, inner: Point) -> list[Read]:
     (d,), reads = instr.op.dimensions, []
-    starts = _operand_starts(instr.operands, d)
+    starts = _operand_starts(instr, None if instr.parent is None else instr.parent.version)
     first, last = (
         bisect.bisect_right(starts, bound, hi=len(instr.operands)) for bound in (point[d].low, point[d].high)
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from hlo_tools.analysis.leaves import arrays_at
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.module import Module
+from hlo_tools.ir.shapes import Shape
 
 
 class ComputationRole(enum.Enum):
@@ -54,18 +56,20 @@ def donations(module: Module, entry: Dataflow) -> dict[int, int]:
         for output, number, index, _ in module.aliases
         for pair in zip(arrays_at(module.entry.root.shape, output), argument_leaves(number, index), strict=False)
     ]
-    wished += [
-        (result, argument)
-        for donor in module.donors
-        for argument in argument_leaves(*donor)
-        for result in range(len(shapes))
-    ]
     found: dict[int, int] = {}
     taken: set[int] = set()
     for result, argument in wished:
         is_free = result not in found and argument not in taken
         if is_free and shapes[result] is entry.parameters[argument].shape.without_layout():
             found[result] = argument
+            taken.add(argument)
+    unserved: dict[Shape, deque[int]] = defaultdict(deque)
+    for result, shape in enumerate(shapes):
+        if result not in found:
+            unserved[shape].append(result)
+    for argument in [leaf for donor in module.donors for leaf in argument_leaves(*donor)]:
+        if argument not in taken and (results := unserved[entry.parameters[argument].shape.without_layout()]):
+            found[results.popleft()] = argument
             taken.add(argument)
     return found
 
@@ -91,6 +95,7 @@ class Liveness(Dataflow):
     def __init__(self, computation: Computation, callees: Mapping[Computation, Liveness]) -> None:
         super().__init__(computation, callees)
         self._callees = callees
+        self._known_places: dict[Instruction, dict[HloValue, list[tuple[int, int]]]] = {}
         self.end = len(self.order)
         self.time = {instr: time for time, instr in enumerate(self.order)}
         self.time.update(dict.fromkeys(computation.parameters, -1))
@@ -115,13 +120,17 @@ class Liveness(Dataflow):
         """Whether an instruction can write one leaf of its result over a value that it reads."""
         op = instr.op
         if isinstance(op, ops.Fusion):
-            return all(may_overwrite(instr, leaf, i) for i, x in enumerate(instr.operands) if old in self.held[x])
+            return all(may_overwrite(instr, leaf, number) for number, _ in self._places(instr)[old])
         if isinstance(op, ops.Conditional):
-            branches = [self._callees[branch] for branch in op.branch_computations]
-            return all(
-                branch.may_follow(branch.chain[parameter], branch.chain[branch.results[leaf]])
-                for branch, operand in zip(branches, instr.operands[1:], strict=True)
-                for parameter, value in zip(branch.parameters, self.held[operand], strict=True)
-                if value is old
-            )
-        return isinstance(op, ops.Copy) and self.inputs(instr) == [old]  # a copy onto itself is skipped
+            reads = [(self._callees[op.branch_computations[n - 1]], at) for n, at in self._places(instr)[old] if n]
+            return all(x.may_follow(x.chain[x.parameters[at]], x.chain[x.results[leaf]]) for x, at in reads)
+        return isinstance(op, ops.Copy) and self.held[instr.operands[0]] == (old,)  # a copy onto itself is skipped
+
+    def _places(self, instr: Instruction) -> Mapping[HloValue, list[tuple[int, int]]]:
+        """Where an instruction reads each value: the operand's number, and the array leaf of that."""
+        if instr not in self._known_places:
+            places = self._known_places[instr] = defaultdict(list)
+            for number, operand in enumerate(instr.operands):
+                for leaf, value in enumerate(self.held[operand]):
+                    places[value].append((number, leaf))
+        return self._known_places[instr]

@@ -48,6 +48,13 @@ def _op_classes(computation: Computation) -> set[type[Op]]:
     return {type(instr.op) for instr in computation}
 
 
+def _substituted(operands: tuple[Instruction, ...], old: Instruction, new: Instruction) -> tuple[Instruction, ...]:
+    if len(operands) > 8 and operands.count(old) == 1:  # a tuple may have thousands, which are then replaced one by one
+        position = operands.index(old)
+        return (*operands[:position], new, *operands[position + 1 :])
+    return tuple([new if operand is old else operand for operand in operands])
+
+
 def _has_own_side_effect(computation: Computation) -> bool:
     return any(instr.op.has_side_effect for instr in computation)
 
@@ -264,12 +271,29 @@ class Computation:
                     relaid = self.add(Instruction(OPCODES["copy"](), (new,), old.shape))
                     relaid.metadata, relaid.place = old.metadata, old.place
                 seen = relaid
-            user.operands = tuple([seen if operand is old else operand for operand in user.operands])
+            user.operands = _substituted(user.operands, old, seen)
             seen.users[user] = None
             del old.users[user]
             self._note(user)
         if old is self._root:
             self.root = new
+
+    def replace_all_uses(self, replacements: Mapping[Instruction, Instruction]) -> None:
+        """`replace_uses` for each pair, with one edit of each user. No new value may be an old one, or use its own."""
+        alike = {old: new for old, new in replacements.items() if new.shape is old.shape}
+        for old, new in replacements.items():
+            if old not in alike:
+                self.replace_uses(old, new)
+        users: dict[Instruction, None] = {}
+        for old, new in alike.items():
+            users |= old.users
+            new.users |= old.users
+            old.users = {}
+        for user in users:
+            user.operands = tuple([alike.get(operand, operand) for operand in user.operands])
+            self._note(user)
+        if self._root in alike:
+            self.root = alike[self.root]
 
     def replace(self, old: Instruction, new: Instruction) -> None:
         """Put `new` in the place of `old`, which goes, along with whatever only it used."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +18,8 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
+
+_MOST_TRIED_INPUTS = 32  # for each result, since a conditional may have thousands of both
 
 
 class BufferKind(enum.Enum):
@@ -110,24 +114,32 @@ class BufferAssignment:
         # The caller of a branch has already relied on the time at which each result is first written.
         closed = set(results) if role is ComputationRole.BRANCH else set()
         for instr in reversed(live.defined):
+            inputs = _inputs_by_size(live, instr)
             for value in live.defined[instr]:
                 chain = live.chain[value]
                 if value not in self.buffers:
                     kind = BufferKind.TEMPORARY if chain.head.is_computed else BufferKind.CONSTANT
                     self._place(chain, Buffer(kind, value.nbytes))
                 if value is chain.head and (buffer := self.buffers[value]) not in closed:
-                    self._share_with_an_input(live, chain, occupants.get(buffer))
+                    self._share_with_an_input(live, chain, occupants.get(buffer), inputs.get(value.nbytes))
         for instr in live.defined:
             self._bind_callees(live, instr)
 
-    def _share_with_an_input(self, live: Liveness, chain: Chain, occupant: Chain | None) -> None:
+    def _share_with_an_input(
+        self, live: Liveness, chain: Chain, occupant: Chain | None, candidates: deque[HloValue] | None
+    ) -> None:
         """Let an input that dies here live where the output will. It saves memory, and the lines are in the cache."""
-        for value in live.inputs(chain.head.instr):
+        if not candidates:
+            return
+        for value in itertools.islice(candidates, _MOST_TRIED_INPUTS):
             earlier = live.chain[value]
-            is_free = value not in self.buffers and earlier.head.is_computed
+            is_free = value not in self.buffers
             if is_free and live.may_follow(earlier, chain) and (not occupant or live.may_follow(occupant, earlier)):
                 self._place(earlier, self.buffers[chain.head])
+                candidates.remove(value)
                 return
+        if len(candidates) > _MOST_TRIED_INPUTS:
+            candidates.rotate(-1)  # results tend to come in the order of the inputs that they replace
 
     def _place(self, chain: Chain, buffer: Buffer) -> None:
         if chain.head not in self.buffers:
@@ -155,6 +167,15 @@ class BufferAssignment:
                     known = found.get(buffer, (first, last))
                     found[buffer] = min(known[0], first), max(known[1], last)
         return found
+
+
+def _inputs_by_size(live: Liveness, instr: Instruction) -> dict[int, deque[HloValue]]:
+    """Those that are computed here, and so may move."""
+    found: dict[int, deque[HloValue]] = defaultdict(deque)
+    for value in dict.fromkeys(live.inputs(instr)):
+        if live.chain[value].head.is_computed:
+            found[value.nbytes].append(value)
+    return found
 
 
 def _spans(liveness: Mapping[Computation, Liveness]) -> dict[Instruction, tuple[int, int]]:

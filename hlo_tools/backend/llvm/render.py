@@ -30,6 +30,7 @@ from hlo_tools.errors import InternalError
 _FLOAT_NAMES = {("f", 16): "half", ("bf", 16): "bfloat", ("f", 32): "float", ("f", 64): "double"}
 _INSTRUCTIONS = {"add", "sub", "mul", "div", "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr"}
 _INTRINSIC_NAMES = {"popcount": "ctpop", "clz": "ctlz", "rotl": "fshl"}
+_LONGEST_BLOCK = 400  # lines; the code generator's time is quadratic in the length of a basic block
 
 
 def module_text(functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None) -> str:
@@ -37,7 +38,8 @@ def module_text(functions: Mapping[str, Function], inlined: Mapping[str, Functio
     declarations: dict[str, str] = {}
     defined = {**functions, **(inlined or {})}
     definitions = [
-        Renderer(declarations).function(name, legalized(x), name not in functions) for name, x in defined.items()
+        Renderer(declarations, splits_blocks=not inlined).function(name, legalized(x), name not in functions)
+        for name, x in defined.items()
     ]
     return "\n".join([*definitions, *(text for name, text in declarations.items() if name not in defined), ""])
 
@@ -69,17 +71,22 @@ def constant_text(type: Type, value: float | tuple[float, ...]) -> str:
 
 
 class Renderer:
-    """Renders one legalised function. What it needs at module level goes into `declarations`, by name."""
+    """Renders one legalised function. What it needs at module level goes into `declarations`, by name.
 
-    def __init__(self, declarations: dict[str, str]) -> None:
-        self.declarations = declarations
+    `splits_blocks` is not for code that IR passes will see: they could neither inline it nor promote its stack.
+    """
+
+    def __init__(self, declarations: dict[str, str], *, splits_blocks: bool = False) -> None:
+        self.declarations, self.splits_blocks = declarations, splits_blocks
+        self.function_name = ""
+        self.block_start = 0  # the line at which the current basic block began
         self.lines: list[str] = []
         self.names: dict[Value, str] = {}  # of constants and globals; any other value is named by its number
         self.label = "entry"
         self.labels = 0
 
     def function(self, name: str, function: Function, is_inlined: bool) -> str:
-        results = function.body.yields
+        self.function_name, results = name, function.body.yields
         signature = f"{type_text(results[0].type) if results else 'void'} @{name}({self.typed(*function.parameters)}"
         head = f"define internal {signature}{ALWAYS_INLINE}" if is_inlined else f"define {signature}) nounwind {{"
         return self.definition(head, function)
@@ -101,6 +108,8 @@ class Renderer:
 
     def block(self, block: Block) -> None:
         for statement in block.statements:
+            if self.splits_blocks and len(self.lines) > self.block_start + _LONGEST_BLOCK:
+                self.split_block()
             if isinstance(statement, Assign):
                 self.assign(statement.result, statement.op)
             elif isinstance(statement, For):
@@ -118,7 +127,15 @@ class Renderer:
 
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
-        self.label = label
+        self.label, self.block_start = label, len(self.lines)
+
+    def split_block(self) -> None:
+        """Go on in a new basic block. Its address is taken, or else the code generator would merge the two again."""
+        (label,) = self.new_labels("more")
+        self.lines.append(f"br label %{label}")
+        self.start(label)
+        name = f"{self.function_name}.{label}"
+        self.declarations[name] = f"@{name} = private constant ptr blockaddress(@{self.function_name}, %{label})"
 
     def phis(self, results: Sequence[Value], *edges: tuple[Sequence[Value], str]) -> list[str]:
         return [

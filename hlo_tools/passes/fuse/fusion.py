@@ -69,7 +69,7 @@ def fuse(
         members = {member for group in groups for member in group.members}
         for old, new in stored.items():
             new.sharding = old.sharding
-            computation.replace_uses(old, new)
+        computation.replace_all_uses(stored)
         for instr in reversed(computation.post_order()):
             if instr in members and instr.parent and not instr.users and instr is not computation.root:
                 computation.remove(instr)

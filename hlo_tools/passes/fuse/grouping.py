@@ -26,11 +26,12 @@ from hlo_tools.passes.fuse.estimates import (
     is_worth_repeating,
 )
 from hlo_tools.passes.fuse.gemm_operands import value_to_store
-from hlo_tools.passes.fuse.groups import FusionGroup, Points
+from hlo_tools.passes.fuse.groups import FusionGroup, Points, is_long_reduction
 
 _HERO_REPEATS = 4  # a hero may read an element of its operand several times
 _SEARCHED = 100  # instructions
 _LEAST_COPIED = 1024  # elements; to copy fewer costs less than another kernel
+_NESTING = (*REDUCTIONS, ops.Gather, ops.DynamicSlice, ops.DynamicUpdateSlice)
 
 Reads = dict[FusionGroup, Points]
 
@@ -227,8 +228,10 @@ class _Grouping:
 
     def _join(self, instr: Instruction, group: FusionGroup, points: Points) -> None:
         group.members[instr] = self.positions[instr]
-        group.has_reductions |= isinstance(instr.op, REDUCTIONS)
-        nests = isinstance(instr.op, (*REDUCTIONS, ops.Gather, ops.DynamicSlice, ops.DynamicUpdateSlice))
+        if isinstance(instr.op, REDUCTIONS):
+            group.has_reductions = True
+            group.long_reductions += is_long_reduction(instr)
+        nests = isinstance(instr.op, _NESTING)
         unread = set(instr.operands)
         for point, nesting in points.items():
             inner = inner_point(dims, point)[0] if (dims := reduction_sizes(instr)) else ()

@@ -21,9 +21,15 @@ Points = dict[Point, int]
 
 _MAX_MEMBERS = 1500  # LLVM's time grows faster than the size of a block
 _MAX_OUTPUTS = 12
+_MAX_LONG_REDUCTIONS = 32  # each has loops to compile, while in kernels of their own the equal ones share their code
+_LONG_REDUCTION = 16  # terms
 _MAX_NESTING = 12  # each reduction or gather takes a few frames of Python's stack to emit
 _MAX_INDEX_LENGTH = 100  # each reshape of a transposed array can multiply it
 _SLICING = (ops.Slice, ops.DynamicSlice, ops.Gather, ops.Reshape, ops.Transpose)
+
+
+def is_long_reduction(instr: Instruction) -> bool:
+    return math.prod(reduction_sizes(instr)) >= _LONG_REDUCTION
 
 
 @dataclass(eq=False)
@@ -41,6 +47,7 @@ class FusionGroup:
     updated: tuple[Instruction, ...] = ()  # the arrays that the hero changes in place
     fill: Instruction | None = None  # the constant array that a scatter starts from instead, if that is fused
     has_reductions: bool = False
+    long_reductions: int = 0
     written: Point | None = None  # where a dynamic-update-slice writes
     row_vars: frozenset[Var] | None = None  # in attention, those of the loops over the rows of the scores
     absorbed_by: FusionGroup | None = None
@@ -65,6 +72,8 @@ class FusionGroup:
     def _accepts_reduction(self, instr: Instruction, points: Points) -> bool:
         steps = math.prod(reduction_sizes(instr))
         if self.hero is not None and not isinstance(self.hero.op, ops.DynamicUpdateSlice):
+            return False
+        if self.long_reductions >= _MAX_LONG_REDUCTIONS and is_long_reduction(instr):
             return False
         if any(points.values()) and steps > 1 and instr.operands[0].array.size > self.machine.serial_work:
             # Inside another reduction it would run on as few threads as that one has results.
@@ -150,6 +159,7 @@ class FusionGroup:
         self.outputs += other.outputs
         self.members |= other.members
         self.has_reductions |= other.has_reductions
+        self.long_reductions += other.long_reductions
         self.deadline = min(self.deadline, other.deadline)
         other.absorbed_by = self
 

@@ -32,6 +32,7 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
 
 _SPLIT_NODES = 60  # how much code index-set splitting may add to remove the guards of pads and concatenates
+_MANY_SPLITS, _LEAST_SHARED_PIECE = 64, 128  # a piece, in elements, is what lies between two splits
 _WORTH_UNROLLING = 2_000_000  # simple operations; less does not repay four times the code
 _MOST_UNROLLED_WORK = 400  # at one point
 _MOST_INTERLEAVED = 6
@@ -109,8 +110,8 @@ def _choose_loops(target: Target, space: IterationSpace, *, parallel: bool, repe
     if interleaved:
         steps[interleaved] = interleaved.size
     tasks = choose_task_count(space.cost(vector, interleaved=bool(interleaved)), target) if parallel else 1
-    task_sizes = _task_sizes(target, space, steps, tasks, vector if band else None)
     splits = _splits(space, vector)
+    task_sizes = _task_sizes(target, space, steps, tasks, vector if band else None, splits)
     loops = (
         Loop(
             axis=number,
@@ -199,13 +200,20 @@ def _is_column_reduction(space: IterationSpace, vector: LoopAxis | None) -> bool
 
 
 def _task_sizes(
-    target: Target, space: IterationSpace, steps: dict[LoopAxis, int], tasks: int, columns: LoopAxis | None
+    target: Target,
+    space: IterationSpace,
+    steps: dict[LoopAxis, int],
+    tasks: int,
+    columns: LoopAxis | None,
+    splits: dict[LoopAxis, tuple[int, ...]],
 ) -> dict[LoopAxis, int]:
     """Divide the outermost axes first, until there are about that many tasks."""
-    sizes, parallel_depth = {}, _parallel_depth(space)
+    sizes, parallel_depth, elements = {}, _parallel_depth(space), math.prod(axis.size for axis in space.axes)
     for depth, axis in enumerate(space.axes):
         iterations = ceil_div(axis.size, steps[axis])
         parts = min(iterations, max(tasks, 1)) if depth < parallel_depth else 1
+        if len(splits[axis]) > _MANY_SPLITS and elements < _LEAST_SHARED_PIECE * len(splits[axis]):
+            parts = 1  # finding its part of each piece would take a task longer than computing the piece
         if axis is columns:
             parts = min(parts, max(target.cores, axis.size // _LEAST_TASK_COLUMNS))
         sizes[axis] = min(ceil_div(iterations, parts) * steps[axis], axis.size)

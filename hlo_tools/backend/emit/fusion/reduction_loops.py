@@ -18,6 +18,7 @@ from hlo_tools.ir.graph import Instruction
 _UNROLLED_NODES = 40  # a reduction that computes at most this many values in all is fully unrolled
 _REGISTERS = 4  # of accumulators, which hide the latency of the reducer where the terms are cheap
 _ORDERED_REGISTERS = 2  # for a reducer that may not commute; four run a little faster, but take longer to compile
+_FEW_RESULTS = 4  # more hide the latency among themselves, and would run out of registers
 _MAX_LANES = 64
 
 
@@ -52,7 +53,7 @@ def choose_reduction_loops(instr: Instruction, space: IterationSpace, *, vectori
     if vector is None:
         return ReductionLoops(extents, None, 1, 1, unrolled)
     registers, most = 1, (_REGISTERS if may_reorder else _ORDERED_REGISTERS) if space.is_cheap else 1
-    while registers < most and 4 * registers * space.lanes <= vector.size:
+    while registers < most and len(instr.shape.arrays()) <= _FEW_RESULTS and 4 * registers * space.lanes <= vector.size:
         registers *= 2
     return ReductionLoops(extents, space.axes.index(vector), min(space.lanes, vector.size), registers, unrolled)
 

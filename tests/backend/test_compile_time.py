@@ -1,0 +1,132 @@
+"""The work of a compilation grows linearly with operands, outputs and loop state. It is counted, never timed."""
+
+import cProfile
+import re
+
+import numpy as np
+import pytest
+
+import hlo_tools
+from hlo_tools.backend.stages import stage_text
+from hlo_tools.options import Options
+from hlo_tools.platforms.cpu import HOST, PLATFORM
+
+ARRAY = "f32[16]"
+ADD = "add {\n a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] add(a, b)\n}"
+
+
+def each(n, line, separator="\n"):
+    return separator.join(line.format(i=i, next=i + 1, ring=(i + 1) % n, a=ARRAY) for i in range(n))
+
+
+def names(n, stem):
+    return each(n, stem + "{i}", ", ")
+
+
+def parameters(n):
+    return each(n, "p{i} = {a} parameter({i})")
+
+
+def state(n):
+    return f"({each(n, '{a}', ', ')})"
+
+
+def on_state(name, n, step):
+    return f"""{name} {{
+      s = {state(n)} parameter(0)
+      {each(n, "g{i} = {a} get-tuple-element(s), index={i}")}
+      {each(n, "q{i} = {a} " + step)}
+      ROOT r = {state(n)} tuple({names(n, "q")})
+    }}"""
+
+
+def concatenate(n):
+    return f"""ENTRY main {{
+      {parameters(n)}
+      {each(n, "q{i} = {a} multiply(p{i}, p{i})")}
+      ROOT r = f32[{16 * n}] concatenate({names(n, "q")}), dimensions={{0}}
+    }}"""
+
+
+def clipped_update(n):
+    return f"""HloModule m, buffer_donor={{{each(n, "({i}, {{}})", ", ")}}}
+    {ADD}
+    ENTRY main {{
+      {parameters(n)}
+      t0 = f32[] constant(0)
+      {each(n, "n{i} = f32[] reduce(p{i}, t0), dimensions={{0}}, to_apply=add t{next} = f32[] add(t{i}, n{i})")}
+      norm = {ARRAY} broadcast(t{n}), dimensions={{}}
+      {each(n, "q{i} = {a} divide(p{i}, norm)")}
+      ROOT r = {state(n)} tuple({names(n, "q")})
+    }}"""
+
+
+def loop(n):
+    return f"""{on_state("body", n, "add(g{i}, g{ring})")}
+    test {{
+      s = {state(n)} parameter(0)
+      g = {ARRAY} get-tuple-element(s), index=0
+      first = f32[1] slice(g), slice={{[0:1]}}
+      x = f32[] reshape(first)
+      limit = f32[] constant(100)
+      ROOT r = pred[] compare(x, limit), direction=LT
+    }}
+    ENTRY main {{
+      {parameters(n)}
+      t = {state(n)} tuple({names(n, "p")})
+      ROOT w = {state(n)} while(t), condition=test, body=body
+    }}"""
+
+
+def conditional(n):
+    return f"""{on_state("kept", n, "abs(g{i})")}
+    {on_state("turned", n, "negate(g{ring})")}
+    ENTRY main {{
+      {parameters(n)}
+      which = s32[] parameter({n})
+      {each(n, "x{i} = {a} multiply(p{i}, p{i})")}
+      t = {state(n)} tuple({names(n, "x")})
+      ROOT r = {state(n)} conditional(which, t, t), branch_computations={{kept, turned}}
+    }}"""
+
+
+def lowered(text):
+    module = PLATFORM.optimize(hlo_tools.parse(text), Options())
+    return module, HOST.lower(module, Options())
+
+
+def calls_to_lower(text):
+    with cProfile.Profile() as profile:
+        lowered(text)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+def llvm_text(text):
+    module, low = lowered(text)
+    return stage_text("llvm-before-optimizations", module, HOST.backend_for(Options()), low)
+
+
+@pytest.mark.parametrize("program", [concatenate, clipped_update, loop, conditional])
+def test_four_times_the_arrays_take_four_times_the_calls(program):
+    lowered(program(2))  # imports
+    assert calls_to_lower(program(160)) < 4.15 * calls_to_lower(program(40))
+
+
+def test_equal_reductions_share_their_code():
+    assert llvm_text(clipped_update(200)).count("shufflevector") == llvm_text(clipped_update(50)).count("shufflevector")
+
+
+def test_no_basic_block_is_long_and_the_pieces_run_as_one():
+    """The code generator takes time quadratic in the length of a block."""
+    blocks = re.split(r"(?m)^ *\w+:$", llvm_text(concatenate(150)))
+    assert len(blocks) > 2 and max(block.count("\n") for block in blocks) < 420
+    args = list(np.random.default_rng(0).random((150, 16), np.float32))
+    (got,) = hlo_tools.compile(hlo_tools.parse(concatenate(150))).run(args)
+    np.testing.assert_array_equal(got, np.square(args).ravel())
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_wide_conditional_writes_over_no_input_that_it_still_needs(which):
+    args = np.random.default_rng(0).random((40, 16), np.float32)
+    got = hlo_tools.compile(hlo_tools.parse(conditional(40))).run([*args, np.int32(which)])
+    np.testing.assert_array_equal(got, -np.roll(args * args, -1, 0) if which else args * args)
