@@ -33,7 +33,7 @@ def is_fusible(instr: Instruction) -> bool:
 
 
 def is_hero(instr: Instruction) -> bool:
-    """Whether it needs a kernel shape of its own. A fusion holds at most one hero; with none, it is a loop nest."""
+    """Whether it needs a kernel shape of its own. A fusion with none is a loop nest, and only attention has two."""
     if instr.op.traits & Trait.ELEMENTWISE:
         return False
     if isinstance(instr.op, ops.Dot | ops.Convolution):
