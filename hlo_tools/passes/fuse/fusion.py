@@ -6,6 +6,7 @@ from hlo_tools.analysis.accesses import stage_rows
 from hlo_tools.analysis.call_graph import control_flow_callees
 from hlo_tools.analysis.fusions import takes_epilogue
 from hlo_tools.analysis.index_maps import REDUCTIONS
+from hlo_tools.analysis.polynomials import CONTRACTED, is_horner_product
 from hlo_tools.analysis.small_linalg import is_generated
 from hlo_tools.analysis.thin_dots import is_marked_thin, mark_thin, streamed_operand
 from hlo_tools.ir import ops
@@ -127,6 +128,8 @@ def _body(group: FusionGroup, members: list[Instruction]) -> tuple[Computation, 
         copy.backend_config = member.backend_config if is_generated(member) or is_marked_thin(member) else ""
         if member in group.rows:
             stage_rows(copy, group.rows[member])
+        elif member not in group.outputs and is_horner_product(member):
+            copy.backend_config = CONTRACTED  # decided here, where all its users are seen, so that every copy agrees
     results = [inside[output] for output in group.outputs]
     if isinstance(group.root.shape, TupleShape) and group.hero is None:
         parts = [b.element(results[0], n) for n in range(len(group.root.shape.elements))]

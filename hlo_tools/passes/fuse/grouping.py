@@ -115,6 +115,8 @@ class _Grouping:
     def _is_worth_fusing(self, instr: Instruction, reads: Reads) -> bool:
         if isinstance(instr.op, ops.Concatenate) and not all(g.accepts_concatenate(instr, p) for g, p in reads.items()):
             return False
+        if isinstance(instr.op, ops.Broadcast) and instr.operands[0].array.size < instr.array.size:
+            return True  # if anything is worth storing, it is the smaller operand
         points = [point for group_points in reads.values() for point in group_points]
         size, count = math.prod(dims_of(instr)), sum(map(evaluations, points))
         if len(points) <= 1 and count <= size:

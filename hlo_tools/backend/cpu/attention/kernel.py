@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from hlo_tools.analysis.accesses import Node
-from hlo_tools.analysis.affine import ZERO, Index, Point, fixed, flattened
+from hlo_tools.analysis.accesses import Node, Trace
+from hlo_tools.analysis.affine import ZERO, Index, Point, Var, fixed, flattened, index_of
 from hlo_tools.analysis.attention import Attention, attention_in
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.backend.cpu.attention.schedule import AttentionSchedule, PanelTile
@@ -31,10 +31,12 @@ from hlo_tools.backend.emit.fusion.iteration_space import ElementStore, output_s
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import require, require_range
+from hlo_tools.ir import ops
 from hlo_tools.ir.builder import DraftBuilder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div
 
+_CACHE_LINE_BYTES = 64
 _MAX_BLOCK_ELEMENTS = 1 << 22  # bounds the memory that a schedule can ask for
 
 
@@ -169,11 +171,34 @@ class _AttentionPhase:
         self._multiply(queries, keys, scores, sizes.depth)
         with e.loop(rows) as row:
             self._bind(attention.scores, scores, lambda point: (row, attention.key_of(point)))
+            if self.schedule.prefetch:
+                self._prefetch(matrix, first + row)
             weight = attention.weight
             emit_default_nest(
                 e, [sizes.terms], lambda at: self._store(weight(matrix, first + row, *at), weights, (row, *at))
             )
         return weights
+
+    def _prefetch(self, matrix: Index, row: Index) -> None:
+        """This row of the result, and one row of each input of the next matrix.
+
+        A head has a few cache lines in each row of these arrays, which is too few for the hardware's prefetcher.
+        """
+        e, attention, sizes = self.e, self.attention, self.sizes
+        following, depth, column = e.capped(matrix + 1, sizes.batch), Var(sizes.depth), Var(sizes.columns)
+        inputs = [
+            attention.query(following, row, index_of(depth)),
+            attention.key(following, index_of(depth), row * sizes.keys // sizes.rows),
+            attention.value(following, row * sizes.terms // sizes.rows, index_of(column)),
+        ]
+        accesses = (x for x in Trace(inputs, e.is_known).accesses if isinstance(x.instr.op, ops.Parameter))
+        places = [(e.operand(x.instr), x.offset) for x in accesses if not row.vars.isdisjoint(x.offset.vars)]
+        written = flattened(attention.result_point(matrix, row, index_of(column)), attention.result.array.dims)
+        for array, offset in [*places, *((result, written) for result in e.results(self.body))]:
+            for var in (depth, column):
+                if offset.stride(var) == 1:
+                    for n in range(0, var.size, _CACHE_LINE_BYTES // array.type.itemsize):
+                        self.b.prefetch(e.address(array, offset - index_of(var) + n)[0], level=2)
 
     def _epilogue(self, matrix: Index, first: Index, sums: Array) -> None:
         """Fusion lets an epilogue read the product only at the point that is being stored."""

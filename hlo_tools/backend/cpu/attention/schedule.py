@@ -38,6 +38,7 @@ class AttentionSchedule(Schedule):
     product_tile: PanelTile
     parts: int  # into how many work items the blocks of one matrix are divided. Each packs the keys and the values
     task_size: int
+    prefetch: bool  # whether the inputs of the next matrix are fetched during the work on this one's rows
 
 
 def choose_attention(body: Computation, hero: Instruction, target: Target) -> AttentionSchedule:
@@ -47,7 +48,7 @@ def choose_attention(body: Computation, hero: Instruction, target: Target) -> At
     lanes = target.lanes(itemsize)
     tiles = [_tile(ceil_div(columns, lanes), target) for columns in (sizes.keys, sizes.columns)]
     cost = sizes.rows * (sizes.keys * (sizes.depth + _ROW_WORK) + sizes.terms * sizes.columns) / lanes
-    wanted = min(2 * TASKS_PER_CORE * target.cores, choose_task_count(sizes.batch * cost, target))
+    wanted = min(TASKS_PER_CORE * target.cores, choose_task_count(sizes.batch * cost, target))
     parts = ceil_div(wanted, sizes.batch) if target.cores > 1 else 1
     row_block = _row_block(sizes, tiles, target.l2_bytes // (4 * itemsize), ceil_div(target.cores, sizes.batch))
     parts = min(parts, ceil_div(sizes.rows, row_block))
@@ -58,6 +59,7 @@ def choose_attention(body: Computation, hero: Instruction, target: Target) -> At
         product_tile=tiles[1],
         parts=parts,
         task_size=choose_task_size(sizes.batch * parts, cost / parts, target),
+        prefetch=parts == 1 and sizes.batch * sizes.rows * sizes.depth * itemsize > target.l1_bytes,
     )
 
 

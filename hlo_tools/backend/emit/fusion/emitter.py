@@ -10,11 +10,13 @@ from itertools import islice
 from hlo_tools.analysis.accesses import Node, live_reads, staged_row_dims
 from hlo_tools.analysis.affine import Point
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, has_index_map
+from hlo_tools.analysis.polynomials import CONTRACTED
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, flatten, literal_element, part_count, select_element, stored_type
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops
 from hlo_tools.backend.emit.fusion.reductions import ElementReader, emit_reduction
+from hlo_tools.backend.emit.fusion.softmax import softmax_step
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import Block, Value
 from hlo_tools.errors import UnsupportedError
@@ -147,7 +149,18 @@ class Emitter(ElementReader):
             raise UnsupportedError(problem, place=instr.place)
         if op.traits & Trait.MOVES_DATA:
             return self._select_by_guards(reads, values)
+        if isinstance(op, ops.Add) and (contracted := self._multiply_add(instr, point, values)):
+            return contracted
+        if isinstance(op, ops.Exponential | ops.Divide) and (shorter := softmax_step(self.b, instr, values)):
+            return shorter
         return arithmetic.apply(self.b, op, instr.array.type, [x.array.type for x in instr.operands], values)
+
+    def _multiply_add(self, add: Instruction, point: Point, values: list[Element]) -> Element | None:
+        for product, (addend, *_) in zip(add.operands, reversed(values), strict=True):
+            if product.backend_config == CONTRACTED:
+                (x,), (y,) = (self.read(factor, point) for factor in product.operands)
+                return (self.b.fma(x, y, addend),)
+        return None
 
     def _loop(self, op: ops.While, initial: Element) -> Element:
         """A loop on scalars. It runs until every lane has finished, and those that finish early keep their state."""

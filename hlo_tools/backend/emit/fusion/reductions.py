@@ -18,11 +18,12 @@ from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element, flatten, number_element, regroup, select_element
 from hlo_tools.backend.emit.fusion.indexing import Indexer
 from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops, choose_reduction_loops, reduction_space
+from hlo_tools.backend.emit.math.primitives import from_bits, mantissa_bits, shift_right, to_bits
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order
-from hlo_tools.ir.types import ElementType
+from hlo_tools.ir.types import F32, PRED, ElementType, integer_type
 
 Accumulators = list[Element]  # an element for each array that is reduced
 
@@ -108,6 +109,49 @@ class SumOfProducts(Reduction):
         return [self._read_or(read, zero, self.type) for read in operand_reads(self.instr, self.point, inner)]
 
 
+class KeyedExtreme(Reduction):
+    """A float maximum or minimum, as the maximum of integer keys in which every NaN comes last.
+
+    IEEE's `maximum` is a chain of five instructions on x86. Here only one depends on the accumulator.
+    """
+
+    def __init__(self, e: ElementReader, instr: Instruction, point: Point, extreme: Monoid) -> None:
+        keys = integer_type(extreme.type.bits, signed=True)
+        super().__init__(e, instr, point, Monoid(ops.Maximum(), keys, keys.limits[0]))
+        self.type, self.is_minimum = extreme.type, isinstance(extreme.op, ops.Minimum)
+
+    def _widened(self, state: Accumulators) -> Accumulators:
+        (x,) = arithmetic.convert(self.b, state[0], self.instr.operands[0].array.type, self.type)
+        return [(self._ordered(to_bits(x)) - self._nans(x),)]  # the NaNs that came first wrap around
+
+    def result(self, state: Accumulators) -> Accumulators:
+        ((key,),) = state
+        bits = key + self._nans(key)
+        x = from_bits(self._flipped(bits ^ -1 if self.is_minimum else bits))
+        return [arithmetic.convert(self.b, (x,), self.type, self.instr.array.type)]
+
+    def _ordered(self, bits: Value) -> Value:
+        return self._flipped(bits) ^ -1 if self.is_minimum else self._flipped(bits)
+
+    @staticmethod
+    def _flipped(bits: Value) -> Value:
+        """Between sign and magnitude, and two's complement. It is its own inverse."""
+        return bits ^ (shift_right(bits, bits.type.bits - 1, signed=True) & (1 << bits.type.bits - 1) - 1)
+
+    @staticmethod
+    def _nans(x: Value) -> int:
+        """How many there are of each sign."""
+        return (1 << mantissa_bits(x.type)) - 1
+
+
+def _with_integer_keys(reduction: Reduction) -> Reduction:
+    """For one whose lanes are combined at the end, which waits for each step of the reducer in turn."""
+    monoid, is_x86 = reduction.monoid, reduction.b.target.triple.startswith("x86_64")
+    if not (is_x86 and monoid and monoid.type is F32 and isinstance(monoid.op, ops.Maximum | ops.Minimum)):
+        return reduction
+    return KeyedExtreme(reduction.e, reduction.instr, reduction.point, monoid)
+
+
 def reduction_at(e: ElementReader, instr: Instruction, point: Point) -> Reduction:
     if isinstance(instr.op, ops.Dot | ops.Convolution):
         return SumOfProducts(e, instr, point)
@@ -128,7 +172,9 @@ def emit_reduction(e: ElementReader, instr: Instruction, point: Point, loops: Re
         terms = live_reads(instr, point, inner_point(dims, ())[0])
         _hoist_reductions(e, Trace([read[:2] for read in terms], e.is_known))
     if lanes == 1 and loops.vector_axis is not None:
-        return reduction.result((_vectorized if reduction.monoid else _vectorized_in_order)(reduction, loops, state))
+        reduction = _with_integer_keys(reduction)
+        vectorized = _vectorized if reduction.monoid else _vectorized_in_order
+        return reduction.result(vectorized(reduction, loops, reduction.initial()))
     if loops.unrolled:
         for inner in itertools.product(*map(range, dims)):
             state = reduction.step(state, tuple(map(fixed, inner)))
@@ -241,6 +287,8 @@ def _horizontal(reduction: Reduction, state: Accumulators, lanes: int) -> Accumu
     """Reduce the lanes to one. Combining halves is cheaper than combining neighbours, but reorders the terms."""
     b, left_over = reduction.b, []
     state = splat_accumulators(b, state, lanes)
+    if reduction.monoid and reduction.monoid[:2] == (ops.Or(), PRED) and lanes in (8, 16, 32, 64):
+        return [(b.any_lane(state[0][0]),)]
 
     def picked(pattern: Sequence[int]) -> Accumulators:
         return [tuple(b.shuffle(part, part, pattern) for part in element) for element in state]

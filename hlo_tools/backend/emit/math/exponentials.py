@@ -31,6 +31,7 @@ from hlo_tools.backend.loop_ir.nodes import Value
 LN2 = math.log(2)
 # ln 2 as a sum. The first part is short, so that its product with any exponent is exact.
 LN2_PARTS = {32: (0.693145751953125, 1.4286068203094173e-06), 64: (0.6931471803691238, 1.9082149292705877e-10)}
+_HEADROOM = 65  # more than a mantissa's bits, and odd, so that `nearest_multiple` rounds ties as it does in `exp`
 
 
 def exp(x: Value, *, tail: Value | None = None, doublings: int = 0) -> Value:
@@ -38,6 +39,14 @@ def exp(x: Value, *, tail: Value | None = None, doublings: int = 0) -> Value:
     limit = 2 * exponent_bias(x.type)
     x = at_least(at_most(x, (limit - doublings) * LN2), (-limit - doublings) * LN2)
     return _exp_within_limits(x, tail, doublings)
+
+
+def exp_of_nonpositive(x: Value) -> Value:
+    """With no overflow to reach, one factor is enough for the subnormals: the polynomial is scaled down instead."""
+    offset = exponent_bias(x.type) + _HEADROOM
+    r, exponent = _reduce(at_least(x, -offset * LN2), offset)
+    scaled = [c * 2.0**-_HEADROOM for c in (1, 1, *coefficients.EXP[x.type.bits])]
+    return polynomial(r, scaled) * power_of_two(exponent)
 
 
 def _exp_within_limits(x: Value, tail: Value | None = None, doublings: int = 0) -> Value:
