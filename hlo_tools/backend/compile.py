@@ -18,7 +18,6 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.sizes import round_up
-from hlo_tools.runtime.host.functions import HostFunction
 from hlo_tools.runtime.program import ALIGNMENT, Code, Program
 
 Kernels = Mapping[Instruction, NamedKernel]
@@ -144,6 +143,8 @@ def _check_host_calls(module: Module) -> None:
     """Report an operation that cannot run, before any time is spent on kernels."""
     for computation in roles(module):
         for instr in filter(runs_on_host, computation):
+            from hlo_tools.runtime.host.functions import HostFunction
+
             HostFunction(instr)
 
 

@@ -71,10 +71,13 @@ class Collector(Generic[Code]):
 
 class Backend(abc.ABC, Generic[Code]):
     target: Target
-    schedule_kinds: Sequence[type[Schedule]]  # all that `choose_schedule` can give
     alignment: int = ALIGNMENT  # of each buffer in the arena
     has_tight_loops: bool = False  # whether a loop of tiny kernels becomes one function
     merges_launches: bool = False  # whether `merge_launches` is called
+
+    @abc.abstractmethod
+    def schedule_kinds(self) -> Sequence[type[Schedule]]:
+        """All that `choose_schedule` can give."""
 
     @abc.abstractmethod
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:

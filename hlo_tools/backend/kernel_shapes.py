@@ -28,13 +28,17 @@ class KernelShape(NamedTuple, Generic[_Machine, _Kernel]):
         self.emit(kernel, body, hero, schedule)
 
 
+LazyShape = Callable[[], KernelShape[_Machine, _Kernel]]  # it imports the shape's code
+
+
 class KernelShapeTable(NamedTuple, Generic[_Machine, _Kernel]):
     nest: KernelShape[_Machine, _Kernel]  # for a fusion with no hero
-    heroes: Mapping[type[Op], KernelShape[_Machine, _Kernel]]
+    heroes: Mapping[type[Op], KernelShape[_Machine, _Kernel] | LazyShape[_Machine, _Kernel]]
 
     @property
     def kinds(self) -> tuple[type[Schedule], ...]:
-        return tuple(dict.fromkeys(kind for shape in (self.nest, *self.heroes.values()) for kind in shape.kinds))
+        shapes = self.nest, *map(self._row, self.heroes)
+        return tuple(dict.fromkeys(kind for shape in shapes for kind in shape.kinds))
 
     def find(self, body: Computation) -> tuple[KernelShape[_Machine, _Kernel], Instruction]:
         """The kernel shape of a fusion, and the instruction that its functions take as the hero."""
@@ -43,4 +47,8 @@ class KernelShapeTable(NamedTuple, Generic[_Machine, _Kernel]):
             return self.nest, body.root
         if type(hero.op) not in self.heroes:
             raise InternalError(f"{hero.op.opcode} is a hero, but this target's HERO_KERNELS has no row for it")
-        return self.heroes[type(hero.op)], hero
+        return self._row(type(hero.op)), hero
+
+    def _row(self, op_class: type[Op]) -> KernelShape[_Machine, _Kernel]:
+        row = self.heroes[op_class]
+        return row if isinstance(row, KernelShape) else row()

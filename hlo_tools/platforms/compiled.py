@@ -81,7 +81,7 @@ def _given_schedules(options: Options, backend: Backend[Any]) -> Mapping[str, Sc
     from hlo_tools.backend.schedules import read_schedules
 
     file = options.schedules
-    return read_schedules(file.text, file.name, backend.schedule_kinds) if file else {}
+    return read_schedules(file.text, file.name, backend.schedule_kinds()) if file else {}
 
 
 def _divides(module: Module) -> bool:

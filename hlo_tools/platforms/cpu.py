@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from hlo_tools.backend.llvm import cache
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
@@ -13,7 +14,6 @@ from hlo_tools.passes.pipelines import PIPELINE
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
 from hlo_tools.platforms.executable import Executable
-from hlo_tools.platforms.program_cache import cached_program
 from hlo_tools.runtime.cpu.executor import CpuExecutor
 
 if TYPE_CHECKING:
@@ -33,8 +33,10 @@ class _HostPlatform(CompiledPlatform):
     def _compile(
         self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
     ) -> Executable:
-        if observers or not may_store(self, options):
+        if observers or not may_store(self, options) or cache.folder() is None:
             return super()._compile(module, options, observers, dump)
+        from hlo_tools.platforms.program_cache import cached_program
+
         program = cached_program(
             module, options, lambda: HOST.program(module, options, lambda x: self.optimize(x, options))
         )

@@ -23,8 +23,10 @@ from hlo_tools.runtime.cpu.linker import NativeCode
 @dataclass
 class CpuBackend(Backend[NativeCode]):
     target: Target
-    schedule_kinds = kernels.SCHEDULE_KINDS
     has_tight_loops = True
+
+    def schedule_kinds(self) -> Sequence[type[Schedule]]:
+        return kernels.schedule_kinds()
 
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
         return kernels.choose_schedule(fusion, self.target)

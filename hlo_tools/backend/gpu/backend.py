@@ -21,12 +21,14 @@ from hlo_tools.runtime.program import Code
 
 
 class _GridBackend(Backend[Code]):
-    schedule_kinds = kernels.SCHEDULE_KINDS
     alignment = 128  # a warp's 32 words come in one transaction only if they start on a cache line
     merges_launches = True
 
     def __init__(self, device: GpuModel) -> None:
         self.device, self.target = device, device.target
+
+    def schedule_kinds(self) -> Sequence[type[Schedule]]:
+        return kernels.SCHEDULE_KINDS
 
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
         return kernels.choose_schedule(fusion, self.device)

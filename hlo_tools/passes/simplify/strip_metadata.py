@@ -18,7 +18,8 @@ from hlo_tools.ir.strings import is_dictionary
 from hlo_tools.ir.unknowns import remarks_on_unknowns
 from hlo_tools.passes.registry import module_pass
 
-_PUBLIC_TARGET = re.compile(
+# Every compilation imports this file, so its patterns are compiled only when they are used.
+_PUBLIC_TARGET = (
     r"(lapack_|blas_|cpu_csr_|(cu|hip)(solver|sparse|blas|dnn)?_|__(cublas|cudnn|cusolver|cub|onednn|gpu|xla|op)"
     r"|xla\.(sdy|gpu)\.|xla_(ffi_)?python_|te_|mhlo\.|stablehlo\.|mosaic_gpu)[\w.$]*"
     r"|Sharding|SPMD(FullToShard|ShardToFull)Shape|CustomSPMDPartitioning|(Approx)?TopK|PartialReduce|MoveTo(Host|Device)"
@@ -27,22 +28,22 @@ _PUBLIC_TARGET = re.compile(
     r"|(cu|hip)hybrid_\w+|oneapi(solver|sparse)?_\w+|chlo\.\w+|cpu_(l|di)gamma_ffi|(dynamic_)?ducc_fft|dce_sink"
     r"|tridiagonal_solve_perturbed_ffi"
 )
-_PUBLIC_ATTRIBUTE = re.compile(r"_xla_\w+|xla\.sdy\.\w+|_scheduling_group_id|inlineable|num_batch_dims|composite\.\w+")
-_PUBLIC_VALUE = re.compile(
+_PUBLIC_ATTRIBUTE = r"_xla_\w+|xla\.sdy\.\w+|_scheduling_group_id|inlineable|num_batch_dims|composite\.\w+"
+_PUBLIC_VALUE = (
     r'[-+\d.,:\s"{}\[\]]*|"(true|false|(un)?pinned_host|device|host|dense|sparse|\d+ : i\d+|(chlo|stablehlo)\.\w+)"'
 )
-_PUBLIC_SETTING = re.compile(
+_PUBLIC_SETTING = (
     r'\s*"?(known_(trip_count|init_step|induction_variable)|dynamic_variables|outer_dimension_partitions|row_dims|sizes'
     r"|(wait_on_)?operation_queue(s|_id)|force_earliest_schedule|reification_cost|device_type|\w+_backend_config"
     r'|(fusion|onednn_\w+|window|barrier|megacore)_config|(flag|scoped_memory|used_scoped_memory)_configs)"?\s*[:=]'
 )
-_PUBLIC_OPAQUE = re.compile(r"unspecified_dims=\[[\d,]*\]|\d+|[01],[01],\d+,[-+.\de]+")  # the last is Eigh's
+_PUBLIC_OPAQUE = r"unspecified_dims=\[[\d,]*\]|\d+|[01],[01],\d+,[-+.\de]+"  # the last is Eigh's
 _PUBLIC_THREADS = ("main", "host", "parallel", "sparsecore")
-_PUBLIC_HEADER = re.compile(r"alias_passthrough_params|allow_spmd_sharding_propagation_to_\w+")
+_PUBLIC_HEADER = r"alias_passthrough_params|allow_spmd_sharding_propagation_to_\w+"
 # Their strings name enumerators.
-_CHOICE_KEYS = re.compile(r"kind|epilogue|algorithm|transpose_a|\w+_(mode|type|precision)")
-_CONFIG_TOKEN = re.compile(r'(?P<key>"\w+"|\b\w+)\s*(?::(?!\s*[a-z]+\d+\b)|=)|(?P<string>"(?:[^"\\]|\\.)*+")')
-_NUMBER = re.compile(r'"(-?\d+(\.\d+)?(e[-+]?\d+)?|true|false)"')
+_CHOICE_KEYS = r"kind|epilogue|algorithm|transpose_a|\w+_(mode|type|precision)"
+_CONFIG_TOKEN = r'(?P<key>"\w+"|\b\w+)\s*(?::(?!\s*[a-z]+\d+\b)|=)|(?P<string>"(?:[^"\\]|\\.)*+")'
+_NUMBER = r'"(-?\d+(\.\d+)?(e[-+]?\d+)?|true|false)"'
 
 
 @module_pass("strip-metadata", value_preserving=False)
@@ -84,7 +85,7 @@ class _Stripper:
         kept = [
             (name, text)
             for name, text in module.extras
-            if _PUBLIC_HEADER.fullmatch(name) or name not in HEADER_ATTRIBUTES
+            if re.fullmatch(_PUBLIC_HEADER, name) or name not in HEADER_ATTRIBUTES
         ]
         attributes = self._frontend_attributes(module.frontend_attributes)
         return (*kept, ("frontend_attributes", f"{{{attributes}}}")) if attributes else tuple(kept)
@@ -100,7 +101,7 @@ class _Stripper:
         if not isinstance(instr.op, ops.CustomCall):
             instr.backend_config = _config(instr.backend_config, any_key=False)
         elif not self._keep_custom_calls:
-            is_public = _PUBLIC_TARGET.fullmatch(instr.op.custom_call_target)
+            is_public = re.fullmatch(_PUBLIC_TARGET, instr.op.custom_call_target)
             instr.backend_config = _config(instr.backend_config, any_key=True) if is_public else ""
 
     def op(self, op: Op) -> Op:
@@ -108,7 +109,7 @@ class _Stripper:
             return op.replace(known=op.known and self.op(op.known))
         changes: dict[str, Any] = {}
         for name, value in vars(op).items():
-            if name == "custom_call_target" and not (self._keep_custom_calls or _PUBLIC_TARGET.fullmatch(value)):
+            if name == "custom_call_target" and not (self._keep_custom_calls or re.fullmatch(_PUBLIC_TARGET, value)):
                 changes[name] = self._alias("target_", value)
             elif name in ("infeed_config", "outfeed_config"):
                 changes[name] = ""
@@ -123,13 +124,13 @@ class _Stripper:
     def _frontend_attributes(self, text: str) -> str:
         entries = frontend_entries(text)
         return ",".join(
-            f"{key}={self._value(key, value)}" for key, value in entries if _PUBLIC_ATTRIBUTE.fullmatch(key)
+            f"{key}={self._value(key, value)}" for key, value in entries if re.fullmatch(_PUBLIC_ATTRIBUTE, key)
         )
 
     def _value(self, key: str, value: str) -> str:
         if key == "composite.attributes":
             return _config(value, any_key=False) or "{}"
-        if _PUBLIC_VALUE.fullmatch(value):
+        if re.fullmatch(_PUBLIC_VALUE, value):
             return value
         if key.startswith("xla.sdy.") and "#sdy" in value:
             return self._shardy.plain(value)
@@ -144,9 +145,9 @@ class _Stripper:
 def _config(text: str, *, any_key: bool) -> str:
     """A backend_config with only XLA's own settings, or with `any_key` all of them, and with no free text."""
     if not is_dictionary(text := text.strip()):
-        return text if _PUBLIC_OPAQUE.fullmatch(text) else ""
+        return text if re.fullmatch(_PUBLIC_OPAQUE, text) else ""
     entries = split_entries(text[1:-1])
-    kept = [_without_text(entry) for entry in entries if any_key or _PUBLIC_SETTING.match(entry)]
+    kept = [_without_text(entry) for entry in entries if any_key or re.match(_PUBLIC_SETTING, entry)]
     return f"{{{','.join(kept)}}}" if kept or not entries else ""
 
 
@@ -158,7 +159,7 @@ def _without_text(entry: str) -> str:
         if found["key"]:
             key = found["key"].strip('"')
             return found[0]
-        is_choice = _CHOICE_KEYS.fullmatch(key) and re.fullmatch(r'"(__[\w$]+|[A-Z][A-Z\d_]*|k[A-Z]\w+)"', found[0])
-        return found[0] if is_choice or _NUMBER.fullmatch(found[0]) else '""'
+        is_choice = re.fullmatch(_CHOICE_KEYS, key) and re.fullmatch(r'"(__[\w$]+|[A-Z][A-Z\d_]*|k[A-Z]\w+)"', found[0])
+        return found[0] if is_choice or re.fullmatch(_NUMBER, found[0]) else '""'
 
-    return _CONFIG_TOKEN.sub(cleaned, entry)
+    return re.sub(_CONFIG_TOKEN, cleaned, entry)

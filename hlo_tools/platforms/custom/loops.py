@@ -52,10 +52,12 @@ class _ScalarBackend(Backend[LoopCode]):
     """The kernels of a CPU that has no vectors."""
 
     target = Target("generic", "generic", frozenset(), vector_bits=0, vector_registers=16)
-    schedule_kinds = kernels.SCHEDULE_KINDS
 
     def __init__(self, renderers: Renderers) -> None:
         self._renderers = renderers
+
+    def schedule_kinds(self) -> Sequence[type[Schedule]]:
+        return kernels.schedule_kinds()
 
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
         return kernels.choose_schedule(fusion, self.target)

@@ -16,12 +16,12 @@ from hlo_tools.runtime.cpu.native import PAUSED, address_of, runtime_from
 from hlo_tools.runtime.cpu.stopwatch import Stopwatch
 from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.feeds import Feeds
-from hlo_tools.runtime.host.functions import HostFunction
 from hlo_tools.runtime.memory import bytes_at, memory_bytes
 from hlo_tools.runtime.program import FINISHED, Action, Program
 
 if TYPE_CHECKING:
     from hlo_tools.runtime.cpu.handler_steps import HandlerSteps
+    from hlo_tools.runtime.host.functions import HostFunction
 
 _BRIEF_SECONDS = 0.2  # Ctrl-C may wait for so long
 
@@ -35,7 +35,7 @@ class CpuExecutor:
     def __init__(self, program: Program[NativeCode]) -> None:
         self._library, self._runtime = link(program.code), runtime_from(program.code.runtime)
         addresses = {name: self._library.address(name) for name in program.code.names} if self._library else {}
-        self._host_functions = [(HostFunction(call.instr), call.slot) for call in program.host_calls]
+        self._host_functions = _host_functions(program)
         self._handlers = _handler_steps(program, [function for function, _ in self._host_functions])
         self._is_parallel = any(step.action == Action.LAUNCH for step in program.steps)
         self.stopwatch = Stopwatch(program.timed)
@@ -158,6 +158,15 @@ class CpuExecutor:
         needed = f"{self._needed_bytes() / 2**30:,.1f} GiB"
         problem = f"{self._name} needs {needed} for its results and temporaries, which is more than is available"
         return OutOfMemoryError(problem)
+
+
+def _host_functions(program: Program[Any]) -> list[tuple[HostFunction, int]]:
+    """Each with its first slot. Most programs have none, and are spared the import."""
+    if not program.host_calls:
+        return []
+    from hlo_tools.runtime.host.functions import HostFunction
+
+    return [(HostFunction(call.instr), call.slot) for call in program.host_calls]
 
 
 def _handler_steps(program: Program[Any], functions: Sequence[HostFunction]) -> HandlerSteps | None:

@@ -14,7 +14,7 @@ import hlo_tools
 from hlo_tools.backend.cpu.backend import CpuBackend
 from hlo_tools.backend.cpu.contraction import GemmSchedule
 from hlo_tools.backend.cpu.fft import FftSchedule
-from hlo_tools.backend.cpu.kernels import SCHEDULE_KINDS, choose_schedule, emit_kernel
+from hlo_tools.backend.cpu.kernels import choose_schedule, emit_kernel, schedule_kinds
 from hlo_tools.backend.cpu.nest.schedule import Loop, LoopNest
 from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops
 from hlo_tools.backend.llvm.host import host_target
@@ -221,7 +221,7 @@ def test_printed_schedules_give_the_same_code_and_edited_ones_do_not(name, tmp_p
 
 def test_the_modules_cover_each_kind_and_strategy():
     schedules = {name: chosen(text, vector_bits=256) for name, text in MODULES.items()}
-    assert {FftSchedule, GemmSchedule, *map(type, schedules.values())} == set(SCHEDULE_KINDS)
+    assert {FftSchedule, GemmSchedule, *map(type, schedules.values())} == set(schedule_kinds())
     assert [loop.kind for loop in schedules["transpose"].loops] == ["tile", "vector"]
     assert [(loop.kind, loop.step) for loop in schedules["interleave"].loops] == [("vector", 8), ("serial", 3)]
     assert schedules["pad"].loops[-1].splits == (3, 73)

@@ -97,8 +97,8 @@ def next_rhs_block(e: Emitter, gemm: BlockedGemm, origin: LoopValues) -> NextBlo
         return NextBlock(nothing, nothing, e.b.index(0))
     itemsize = stored.source_type.itemsize
     rows, columns = ({offset * itemsize // CACHE_LINE_BYTES for offset in x.offsets(strides)} for x in (gemm.k, gemm.n))
-    lines = np.unique(np.add.outer(list(rows), list(columns))).astype(np.int64) * CACHE_LINE_BYTES
-    segments = lines[np.unique(lines // SEGMENT_BYTES, return_index=True)[1]]
+    lines = np.sort(np.add.outer(list(rows), list(columns)), None).astype(np.int64) * CACHE_LINE_BYTES
+    segments = lines[np.append(True, np.diff(lines // SEGMENT_BYTES) > 0)]  # np.unique would import numpy.ma
     return NextBlock(_address_in_place(e, stored, origin), e.b.table(segments.tobytes()), e.b.index(len(segments)))
 
 
