@@ -26,7 +26,7 @@ _LONGEST_SUM = 1024  # terms in one lane
 
 # Along N
 _MOST_TERMS = 32  # in a block; prefetchers follow no more streams than this
-_MOST_SPREAD_ROWS = 16  # with more, gathering their terms costs more than longer streams gain
+_MOST_SPREAD_ROWS = 8  # with more, gathering their terms costs more than longer streams gain
 _MOST_SPLIT_K = 16
 _TERMS_PER_PARTIAL_SUM = 24  # for each row, so that the partial sums are few beside the weights
 _SPLIT_ROW_BYTES = 128 * 1024  # longer rows of weights give every core a long stream without split-K
@@ -100,8 +100,9 @@ def _tiles_along_k(product: ThinProduct, target: Target) -> Iterator[_Tile]:
 
 def _along_n(product: ThinProduct, target: Target) -> ThinSchedule:
     (batch, m, n, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
-    k_block = min(_STREAMS * power_below(max(m // 4, 1)), _MOST_TERMS)
     spread = m <= _MOST_SPREAD_ROWS
+    # Narrow weights leave memory time to spare, so it counts for more that the sums are updated seldom.
+    k_block = _STREAMS * (1 + (product.source_itemsize < itemsize)) if spread else _MOST_TERMS
     limits = (
         _MOST_SPLIT_K // batch,
         k // max(m * _TERMS_PER_PARTIAL_SUM, k_block),
@@ -109,7 +110,7 @@ def _along_n(product: ThinProduct, target: Target) -> ThinSchedule:
         _SPLIT_ROW_BYTES // (n * product.source_itemsize),
     )
     schedule = _schedule(min(_tiles_along_n(product, target)), k_block, along="n", spread=spread)
-    return dataclasses.replace(schedule, split_k=power_below(max(min(limits), 1)) if spread else 1)
+    return dataclasses.replace(schedule, split_k=power_below(max(min(limits), 1)))
 
 
 def _tiles_along_n(product: ThinProduct, target: Target) -> Iterator[_Tile]:
@@ -118,7 +119,8 @@ def _tiles_along_n(product: ThinProduct, target: Target) -> Iterator[_Tile]:
         most_rows = max((target.vector_registers - 1) // vectors - 1, 1)
         row_tiles = ceil_div(m, most_rows)
         rows, columns, staged = ceil_div(m, row_tiles), vectors * lanes, bool(product.decoding) and row_tiles > 1
-        step = _step_cycles(rows * vectors, rows + vectors, 0 if staged else vectors * product.decoding)
+        loads = rows + vectors * (1 if row_tiles == 1 else 3)  # weights that are read again come from the L2 cache
+        step = _step_cycles(rows * vectors, loads, 0 if staged else vectors * product.decoding)
         cycles = row_tiles * step / columns + staged * _staging_cycles(product) / lanes
         # Columns that do not fill the tiles are left to two blocks that overlap.
         computed = n if n % columns == 0 else round_up(n, 2 * columns)
@@ -136,6 +138,7 @@ def _schedule(tile: _Tile, k_block: int, *, along: str, spread: bool) -> ThinSch
         spread=spread,
         staged=tile.staged,
         prefetch_bytes=_PREFETCH_BYTES,
+        prefetch_level=1 if spread else 2,  # neighbouring rows tend to share the sets of the L1 cache
         split_k=1,
         tasks=1,
     )

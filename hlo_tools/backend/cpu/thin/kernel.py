@@ -61,6 +61,7 @@ def _check(product: ThinProduct, s: ThinSchedule, target: Target) -> None:
     require_range("tile_columns", s.tile_columns, 1, s.n_block)
     require(s.n_block % s.tile_columns == 0, "n_block must be a multiple of tile_columns")
     require_range("prefetch_bytes", s.prefetch_bytes, 0, _MAX_PREFETCH_BYTES)
+    require_range("prefetch_level", s.prefetch_level, 1, 2)
     require_power_of_two("k_lanes", s.k_lanes, lanes if s.along == "k" else 1)
     require_range("tile_rows", s.tile_rows, 1, lanes if s.along == "k" else MOST_ROWS)
     if s.along == "k":

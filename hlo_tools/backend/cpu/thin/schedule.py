@@ -25,5 +25,6 @@ class ThinSchedule(Schedule):
     spread: bool  # whether a tile's columns (along K) or a block's terms (along N) lie far apart, or are neighbours
     staged: bool  # whether a tile's weights are decoded into scratch memory, or straight into registers
     prefetch_bytes: int  # at least how far ahead of each stream, or 0
+    prefetch_level: int  # into which cache
     split_k: int  # into how many work items the blocks of K are divided. A second phase adds their partial sums
     tasks: int

@@ -65,7 +65,7 @@ class WorkItem:
         if access := next((x for x in trace.accesses if x.instr is source), None):
             pointer = e.address(e.operand(source), access.offset)[0]
             for distance in distances:
-                self.b.prefetch(self.b.offset(pointer, distance))
+                self.b.prefetch(self.b.offset(pointer, distance), self.schedule.prefetch_level)
 
     def share_of_prefetches(self, count: int, row_tile: Index) -> list[Value]:
         """The numbers below `count` that fall to one tile of rows. Taking turns keeps the memory evenly busy."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow, widen
+from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow, truncate_to_bf16, widen
 from hlo_tools.backend.emit.elements import Element, from_stored, held_type, stored_type, to_stored
-from hlo_tools.backend.emit.math.primitives import at_least, at_most, copysign, is_nan, less, magnitude, mantissa_bits
+from hlo_tools.backend.emit.math.primitives import at_least, at_most, copysign, is_nan, less, magnitude, mantissa_bits, to_bits
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, I32, Conversion, Type, Value
-from hlo_tools.ir.types import PRED, ElementType
+from hlo_tools.ir.types import BF16, PRED, ElementType
 
 
 def convert(b: LoopBuilder, x: Element, source: ElementType, target: ElementType) -> Element:
@@ -59,6 +59,8 @@ def _integer_to_float(b: LoopBuilder, x: Value, source: ElementType, target: Ele
     name: Conversion = "sitofp" if source.is_signed else "uitofp"
     if target.bits >= 32:
         return b.cast(name, x, held_type(target))
+    if target is BF16 and source.bits <= 8 and not b.target.has_bf16_instructions:  # there is nothing to round
+        return truncate_to_bf16(b, to_bits(b.cast(name, x, FLOAT)))
     if source.bits < 24 or target.format.bias < 24:  # whatever f32 would round overflows the target
         return narrow(b, target, b.cast(name, x, FLOAT), any_nan=True)
     if source.bits == 64:
