@@ -114,15 +114,16 @@ class _AlongK:
         return b.choose(self._is_last(block), partial_step, lambda: sums) if rest else sums
 
     def _prefetch(self, column: Index, k: Index, row_tile: Index) -> None:
-        """Weights that are read more than once, or ahead of the steps, must have arrived a whole tile earlier."""
         item, s = self.item, self.schedule
         column_bytes = item.source_bytes(item.product.n_stride)
         stream_bytes, tile_bytes = (self.tiles * column_bytes, column_bytes)
         if not s.spread:
             stream_bytes, tile_bytes = column_bytes, s.tile_columns * column_bytes
-        ahead = s.prefetch_bytes
-        if s.staged or item.row_tiles > 1 or not s.spread:
-            ahead = round_up(ahead, max(tile_bytes, 1))
+        ahead, run_bytes = s.prefetch_bytes, max(item.source_bytes(item.product.k_stride * s.k_block), 1)
+        # Weights that are read more than once, or before the steps, must have arrived a whole tile earlier. And what
+        # follows a short run may belong to another matrix.
+        if s.staged or item.row_tiles > 1 or run_bytes < min(2 * ahead, tile_bytes):
+            ahead = ceil_div(ahead, run_bytes) * tile_bytes
         item.prefetch(column, k, (j * stream_bytes + ahead for j in item.share_of_prefetches(s.tile_columns, row_tile)))
 
     def _add_to_sums(self, accumulators: Sequence[Value], block: Index, tile: Index, row_tile: Index) -> None:

@@ -25,8 +25,11 @@ _STAGED_BYTES = 24 * 1024
 _LONGEST_SUM = 1024  # terms in one lane
 
 # Along N
-_MOST_TERMS = 32  # in a block; prefetchers follow no more streams than this
-_MOST_SPREAD_ROWS = 8  # with more, gathering their terms costs more than longer streams gain
+_MOST_STREAMS = 32  # that prefetchers follow
+_BLOCK_BYTES, _MOST_TERMS = 32 * 1024, 128  # short rows of weights share pages, so a block may have more of them
+_MOST_SPREAD_ROWS, _COLUMNS_PER_SPREAD_ROW = 4, 32  # otherwise gathering the terms costs more than long streams gain
+_CACHED_BYTES = 512 * 1024  # weights this small may well stay in the cache
+_NARROW_ROW_BYTES = 1024  # too few columns to share among cores
 _MOST_SPLIT_K = 16
 _TERMS_PER_PARTIAL_SUM = 24  # for each row, so that the partial sums are few beside the weights
 _SPLIT_ROW_BYTES = 128 * 1024  # longer rows of weights give every core a long stream without split-K
@@ -90,7 +93,8 @@ def _tiles_along_k(product: ThinProduct, target: Target) -> Iterator[_Tile]:
             spare = 1 if staged else spare
             columns = min(_STREAMS, n, (target.vector_registers - spare) // vectors - 1)
             # The packed rows come from the L2 cache, and so do weights that many tiles of rows read whole vectors of.
-            loads = 2 * vectors + columns * (1 + (row_tiles > 1) * k_lanes / lanes)
+            # The last term is for the prefetches.
+            loads = 2 * vectors + columns * (1 + (row_tiles > 1) * k_lanes / lanes) + columns / row_tiles / 2
             step = _step_cycles(vectors * columns, int(loads), 0 if staged else columns * product.decoding)
             reduction = 1.5 * (vectors + k_lanes.bit_length()) / k
             cycles = row_tiles * (step / columns / k_lanes + reduction) + staged * _staging_cycles(product) / lanes
@@ -100,14 +104,18 @@ def _tiles_along_k(product: ThinProduct, target: Target) -> Iterator[_Tile]:
 
 def _along_n(product: ThinProduct, target: Target) -> ThinSchedule:
     (batch, m, n, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
-    spread = m <= _MOST_SPREAD_ROWS
-    # Narrow weights leave memory time to spare, so it counts for more that the sums are updated seldom.
-    k_block = _STREAMS * (1 + (product.source_itemsize < itemsize)) if spread else _MOST_TERMS
+    row_bytes = math.ceil(product.k_stride * product.source_itemsize) or itemsize
+    spread = m <= min(_MOST_SPREAD_ROWS, n // _COLUMNS_PER_SPREAD_ROW) and batch * n * k * itemsize > _CACHED_BYTES
+    if spread:  # narrow weights leave memory time to spare, so it counts for more that the sums are updated seldom
+        k_block = _STREAMS * (1 + (product.source_itemsize < itemsize))
+    else:
+        k_block = min(max(power_below(max(_BLOCK_BYTES // row_bytes, 1)), _MOST_STREAMS), power_below(k), _MOST_TERMS)
     limits = (
         _MOST_SPLIT_K // batch,
         k // max(m * _TERMS_PER_PARTIAL_SUM, k_block),
-        n * k * itemsize // _LEAST_ITEM_BYTES,
-        _SPLIT_ROW_BYTES // (n * product.source_itemsize),
+        n * k * itemsize // (2 * _LEAST_ITEM_BYTES),
+        (_SPLIT_ROW_BYTES if batch * n * k * itemsize > _CACHED_BYTES else _NARROW_ROW_BYTES)
+        // (n * product.source_itemsize),
     )
     schedule = _schedule(min(_tiles_along_n(product, target)), k_block, along="n", spread=spread)
     return dataclasses.replace(schedule, split_k=power_below(max(min(limits), 1)))

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from hlo_tools.backend.emit.arithmetic.narrow_floats import narrow, truncate_to_bf16, widen
 from hlo_tools.backend.emit.elements import Element, from_stored, held_type, stored_type, to_stored
-from hlo_tools.backend.emit.math.primitives import at_least, at_most, copysign, is_nan, less, magnitude, mantissa_bits, to_bits
+from hlo_tools.backend.emit.math.primitives import (
+    at_least,
+    at_most,
+    copysign,
+    is_nan,
+    less,
+    magnitude,
+    mantissa_bits,
+    to_bits,
+)
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, I32, Conversion, Type, Value
 from hlo_tools.ir.types import BF16, PRED, ElementType

@@ -180,10 +180,18 @@ class Indexer:
                 continue
             if (value := self.value(index)).lanes == 1:
                 inside[d] = self._clamped(index, size)
+            elif not b.target.is_gpu and self._is_aligned_vector(index, size, value.lanes):
+                lanes = self.lanes(value.lanes)
+                inside[d] = self._clamped(index - lanes, size) + lanes
             else:
                 fits = b.compare("ule", value, min(size - 1, max(index.high, 0)))
                 mask = fits if mask is None else mask & fits
         return tuple(inside), mask
+
+    def _is_aligned_vector(self, index: Index, size: int, lanes: int) -> bool:
+        """Whether its lanes are neighbours that leave the range only together. Few processors can mask narrow loads."""
+        first = index - self.lanes(lanes)
+        return self.lanes_at((first,)) == 1 and math.gcd(size, first.constant, *first.terms.values()) % lanes == 0
 
     def _clamped(self, index: Index, size: int) -> Index:
         """`4 * i + 1` becomes `4 * clamp(i) + 1`, so that adjacent elements stay adjacent and aligned."""
