@@ -7,6 +7,7 @@ same in each iteration, it can be stored as panels of a few columns, which the k
 from __future__ import annotations
 
 from hlo_tools.analysis.dimensions import DotDimensions, dot_dimensions
+from hlo_tools.analysis.thin_dots import streamed_operand
 from hlo_tools.analysis.trip_counts import trip_count
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
@@ -16,13 +17,14 @@ from hlo_tools.passes.loops import state
 from hlo_tools.passes.loops.callers import Claim, visit
 from hlo_tools.passes.loops.hoisting import carry
 from hlo_tools.passes.loops.state import Loop
-from hlo_tools.passes.memory.panels import as_panels, free_size, may_pack, multiply_by_panels
+from hlo_tools.passes.memory.panels import as_panels, free_size, is_better_streamed, may_pack, multiply_by_panels
 from hlo_tools.passes.registry import Permit, module_pass
 
 _LEAST_TRIPS = 4
 _MOST_ROWS = 48  # with more, packing in each iteration is a small part of the work
 _LEAST_COLUMNS = 64
 _LEAST_BYTES = 1 << 16  # a smaller matrix stays in the cache in any form
+_CACHED_BYTES = 1 << 21  # so much stays in the cores' L2 caches from one iteration to the next
 _MOST_BYTES = 1 << 24
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Convert)
 
@@ -62,6 +64,17 @@ def _is_fixed(x: Instruction, slots: set[int]) -> bool:
     return state.slot_read(x) in slots
 
 
+def _is_converted(x: Instruction) -> bool:
+    """Panels of narrow weights would be a wider copy of them."""
+    while isinstance(x.op, _VIEWS) and not isinstance(x.op, ops.Convert):
+        x = x.operands[0]
+    return isinstance(x.op, ops.Convert)
+
+
 def _pays(dot: Instruction[ops.Dot], side: int) -> bool:
+    if is_better_streamed(dot, side, _CACHED_BYTES) or (
+        _is_converted(dot.operands[side]) and streamed_operand(dot) == side
+    ):
+        return False
     is_thin = free_size(dot, 1 - side) <= _MOST_ROWS and free_size(dot, side) >= _LEAST_COLUMNS
     return is_thin and _LEAST_BYTES <= dot.operands[side].array.nbytes <= _MOST_BYTES

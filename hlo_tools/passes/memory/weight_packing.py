@@ -14,10 +14,18 @@ from hlo_tools.ir.builder import Builder, DraftBuilder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.types import Array
-from hlo_tools.passes.memory.panels import as_panels, free_size, may_pack, multiply_by_panels, panel_width
+from hlo_tools.passes.memory.panels import (
+    as_panels,
+    free_size,
+    is_better_streamed,
+    may_pack,
+    multiply_by_panels,
+    panel_width,
+)
 from hlo_tools.passes.registry import Permit, computation_pass
 
 _LEAST_BYTES = 1 << 14  # a smaller matrix stays in the L1 cache in any form
+_CACHED_BYTES = 1 << 19  # a larger one is seldom still in the L2 cache from the run before
 _FEW_ROWS = 64
 _LEAST_PADDED_PANELS = 4
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse)
@@ -49,6 +57,8 @@ def _is_weights(gemm: Instruction, side: int) -> bool:
 
 def _dot_gains(dot: Instruction[ops.Dot], side: int) -> bool:
     """With many rows, weights on the left are read in place anyway, and padded panels would cost the epilogue."""
+    if is_better_streamed(dot, side, _CACHED_BYTES):
+        return False
     panels, rest = divmod(free_size(dot, side), panel_width(dot.operands[side]))
     if free_size(dot, 1 - side) > _FEW_ROWS:
         return side == 1 and rest == 0

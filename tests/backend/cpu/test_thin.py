@@ -122,3 +122,18 @@ def test_a_matrix_that_is_never_in_memory_stays_in_a_loop_nest():
         a = f32[400,400] broadcast(p), dimensions={0}  b = f32[400,400] broadcast(p), dimensions={1}  k = subtract(a, b)
         ROOT y = f32[400] dot(k, v), lhs_contracting_dims={1}, rhs_contracting_dims={0}""")
     assert choose_schedule(fusion, host_target()).kind == "nest"
+
+
+@pytest.mark.parametrize(("weights", "n"), [("s8", 512), ("f32", 2048)])
+def test_a_loop_keeps_no_copy_of_narrow_or_large_weights(weights, n):
+    state = f"(s32[], f32[4,512], {weights}[512,{n}])"
+    parsed = hlo_tools.parse(f"""HloModule m
+    more {{ p = {state} parameter(0)  i = get-tuple-element(p), index=0  n = s32[] constant(9)
+        ROOT less = compare(i, n), direction=LT }}
+    step {{ p = {state} parameter(0)  i = get-tuple-element(p), index=0  one = s32[] constant(1)  j = add(i, one)
+        x = get-tuple-element(p), index=1  w = get-tuple-element(p), index=2  v = f32[512,{n}] convert(w)
+        d = f32[4,{n}] dot(x, v), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+        y = slice(d), slice={{[0:4], [0:{n}:{n // 512}]}}  ROOT next = tuple(j, y, w) }}
+    ENTRY main {{ p = {state} parameter(0)  l = while(p), condition=more, body=step
+        ROOT y = get-tuple-element(l), index=1 }}""")
+    assert hlo_tools.compile(parsed, platform="cpu").executor.program.arena_bytes < 512 * n
