@@ -24,6 +24,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div, power_below
 
 _MOST_LANES = 64
+_CACHE_WAY_BYTES, _CACHE_WAYS = 4096, 8  # of a usual L1 cache
 _OPERATION_COST = 4  # of one multiply-add of vectors in a rolled loop, with its loads and its store
 
 # Each takes a workspace, the settings, and a matrix for each operand and each result.
@@ -58,6 +59,8 @@ def choose_linalg(body: Computation, hero: Instruction, target: Target) -> Linal
     if side_lanes >= max(lanes, 2):
         items, cost = call.batch * ceil_div(call.right_hand_sides, side_lanes), call.work / call.right_hand_sides
         return LinalgSchedule("right-hand sides", side_lanes, choose_task_size(items, _OPERATION_COST * cost, target))
+    if call.elements * call.type.itemsize % _CACHE_WAY_BYTES == 0:  # then all lanes of a gather share one set
+        lanes = min(lanes, _CACHE_WAYS)
     cost = _OPERATION_COST * call.work + lanes * call.elements
     return LinalgSchedule("batch", lanes, choose_task_size(ceil_div(call.batch, lanes), cost, target))
 

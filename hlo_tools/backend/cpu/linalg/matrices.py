@@ -50,7 +50,8 @@ class Workspace:
 
     def matrix(self, rows: int, columns: int, *, is_real: bool = False) -> Matrix:
         b, lanes, parts = self.b, self.lanes, 1 if is_real else len(self.zero.parts)
-        base, stride = b.scratch(rows * columns * parts * lanes * self.real.bits // 8), columns * parts * lanes
+        stride = (columns | 1) * parts * lanes  # with a power of two, a column would crowd a few sets of the cache
+        base = b.scratch(rows * stride * self.real.bits // 8)
 
         def addresses(i: Position, j: Position) -> tuple[list[Value], Value | None]:
             row, pointer, offsets = b.index(i), base, None
