@@ -10,22 +10,34 @@ from hlo_tools.errors import HloError
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
+from hlo_tools.ir.sizes import power_below
 from hlo_tools.ir.types import ElementType
 
 GENERATED = "generated = true"  # in the backend_config of a call that is to become a kernel
 
-# The most multiply-adds for one matrix at which a kernel is quicker than LAPACK: with one lane, and with each lane.
-_MOST_WORK = {
-    "potrf": (3000, 30000),
-    "getrf": (3000, 30000),
-    "trsm": (3000, 30000),
-    "gtsv": (30000, 30000),
-    "geqrf": (3000, 30000),
-    "orgqr": (3000, 30000),
-    "ormqr": (3000, 30000),
-    "syevd": (3000, 30000),
-    "gesdd": (3000, 30000),
-    "gesvd": (3000, 30000),
+_VECTOR_BYTES = 32  # a pass does not know the target
+_LANE_GAIN = 0.7  # the power of the number of lanes by which the order grows at which LAPACK catches up
+
+
+class _Costs(NamedTuple):
+    """Measured beside OpenBLAS. The order of a rectangle is that of a square with as many elements."""
+
+    steps: float  # multiply-adds for each element, divided by the order
+    scalar_order: int  # the greatest at which a kernel with one lane is the quicker
+    vector_order: int  # the same with any number of lanes, which then outgrow the cache
+
+
+_COSTS = {
+    "potrf": _Costs(1 / 6, 16, 48),
+    "getrf": _Costs(1 / 2, 16, 48),
+    "trsm": _Costs(1 / 2, 24, 32),
+    "gtsv": _Costs(0, 16, 64),
+    "geqrf": _Costs(1, 16, 40),
+    "orgqr": _Costs(1, 16, 40),
+    "ormqr": _Costs(2, 12, 24),
+    "syevd": _Costs(16, 6, 20),
+    "gesdd": _Costs(16, 6, 20),
+    "gesvd": _Costs(16, 6, 20),
 }
 
 
@@ -61,14 +73,12 @@ class LinalgCall(NamedTuple):
     @property
     def work(self) -> int:
         """Roughly, the multiply-adds and the copies of real numbers for one matrix."""
-        return self.elements * (2 + int(self._steps)) * (3 if self.type.is_complex else 1)
+        steps = int(self.order * _COSTS[self.routine].steps)
+        return self.elements * (2 + steps) * (3 if self.type.is_complex else 1)
 
     @property
-    def _steps(self) -> float:
-        """For each element."""
-        order = min(self.rows, self.columns) if self.sides_axis is None else self.elements // self.right_hand_sides
-        share = {"potrf": 1 / 6, "getrf": 1 / 2, "trsm": 1 / 2, "gtsv": 0, "syevd": 16, "gesdd": 16, "gesvd": 16}
-        return order * share.get(self.routine, 1)
+    def order(self) -> float:
+        return math.sqrt(self.elements) if self.sides_axis is None else self.elements // self.right_hand_sides
 
 
 def is_generated(instr: Instruction) -> bool:
@@ -83,7 +93,7 @@ def linalg_call(instr: Instruction) -> LinalgCall | None:
     if not isinstance(op, ops.CustomCall) or op.custom_call_target not in lapack.TARGETS:
         return None
     routine = lapack.TARGETS[op.custom_call_target][0].name.partition("|")[0]
-    if routine not in _MOST_WORK or len(operands) != len(instr.operands) or any(x.size == 0 for x in operands):
+    if routine not in _COSTS or len(operands) != len(instr.operands) or any(x.size == 0 for x in operands):
         return None
     try:
         batch, settings = lapack.checked(op.custom_call_target, operands, instr.shape.arrays(), instr.backend_config)
@@ -113,5 +123,6 @@ def _has_kernel(call: LinalgCall, cores: list[tuple[int, ...]]) -> bool:
 
 
 def is_worth_generating(call: LinalgCall) -> bool:
-    alone, each = _MOST_WORK[call.routine]
-    return call.work // call.right_hand_sides <= min(each, alone * max(call.batch, call.right_hand_sides))
+    costs, lanes = _COSTS[call.routine], max(call.batch, call.right_hand_sides)
+    lanes = power_below(min(lanes, _VECTOR_BYTES // call.type.real.itemsize))
+    return bool(call.order <= min(costs.scalar_order * lanes**_LANE_GAIN, costs.vector_order))

@@ -119,6 +119,6 @@ def random_call(seed):
     settings = {name: values[rng.integers(len(values))] for name, values in routines[routine].items()}
     type = list(DTYPES)[seed % (2 if routine == "gtsv" else 4)]
     batch = [[], [1], [3], [19], [5, 7], [2, 1, 8]][rng.integers(6)]
-    m, n = rng.integers(1, 4 if routine in ("syevd", "gesdd") and len(batch) < 2 else 8, 2).tolist()
+    m, n = rng.integers(1, 7, 2).tolist()
     m, n = (m, m) if routine in ("potrf", "syevd") else (max(m, n), min(m, n)) if routine == "orgqr" else (m, n)
     return routine, lapack_module(routine, type, batch, m, n, **settings), len(batch)

@@ -24,6 +24,7 @@ def mark_small_linear_algebra(module: Module) -> None:
     """Mark the `lapack_*_ffi` calls on small matrices, so that they become kernels. They keep their meaning.
 
     A small `cholesky` or `triangular-solve` becomes such a call. A decomposition whose vectors are used is not marked.
+    One whose vectors are unused stops asking for them, at any size.
     """
     for computation, instr in candidates(module):
         if isinstance(instr.op, ops.CustomCall):
@@ -42,11 +43,15 @@ def candidates(module: Module) -> list[tuple[Computation, Instruction]]:
 
 def _mark(computation: Computation, instr: Instruction[ops.CustomCall]) -> None:
     call = None if is_generated(instr) else linalg_call(instr)
-    if call is None or not is_worth_generating(call) or _uses_any(computation, instr, call):
+    if call is None or _uses_any(computation, instr, call):
         return
-    settings = re.sub(r"\bmode\s*=\s*\d+", f"mode = {ord('N')}", instr.backend_config).strip("{} ")
-    instr.backend_config = "{" + ", ".join(filter(None, (GENERATED, settings))) + "}"
-    computation.update(instr, op=instr.op.replace(operand_layout_constraints=None, output_to_operand_aliasing=()))
+    op, config = instr.op, re.sub(r"\bmode\s*=\s*\w+(\s*:\s*\w+)?", f"mode = {ord('N')} : ui8", instr.backend_config)
+    if is_worth_generating(call):
+        op = op.replace(operand_layout_constraints=None, output_to_operand_aliasing=())
+        config = "{" + ", ".join(filter(None, (GENERATED, config.strip("{} ")))) + "}"
+    if config != instr.backend_config:
+        instr.backend_config = config
+        computation.update(instr, op=op)
 
 
 def _uses_any(computation: Computation, instr: Instruction, call: LinalgCall) -> bool:

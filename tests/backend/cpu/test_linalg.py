@@ -80,6 +80,13 @@ def test_vectors_and_large_matrices_are_left_to_lapack():
     assert host_calls(lapack_module("getrf", "f32", [], 200, 200))
 
 
+def test_a_large_decomposition_computes_no_unused_vectors():
+    text = lapack_module("syevd", "f64", [], 40, 40, uplo="L", mode="V")
+    module, arguments = hlo_tools.parse(text), arguments_for("syevd", text, 0)
+    assert f"mode = {ord('N')} : ui8" in str(PLATFORM.optimize(module, Options()))
+    assert_close(*(hlo_tools.compile(module, platform=x).run(arguments) for x in ("cpu", "interpreter")), 0)
+
+
 def test_a_call_with_wrong_sizes_is_refused():
     text = lapack_module("getrf", "f32", [], 3, 3).replace("s32[3]", "s32[4]")
     with pytest.raises(hlo_tools.HloError, match="sizes"):
