@@ -3,7 +3,9 @@
 import numpy as np
 
 import hlo_tools
-from hlo_tools.analysis.fusions import runs_on_host
+from hlo_tools.analysis.lapack_calls import calls_library
+from hlo_tools.analysis.small_linalg import is_generated
+from hlo_tools.ir import ops
 from hlo_tools.options import Options
 from hlo_tools.platforms.cpu import PLATFORM
 
@@ -73,15 +75,17 @@ def arguments_for(routine, text, seed):
     return [a, *others]
 
 
-def host_calls(text):
+def library_calls(text):
+    """The calls of the optimised module that are not generated code."""
     module = PLATFORM.optimize(hlo_tools.parse(text), Options())
-    return [instr for instr in module.entry if runs_on_host(instr)]
+    solvers = (ops.CustomCall, ops.Cholesky, ops.TriangularSolve)
+    return [x for x in module.instructions() if isinstance(x.op, solvers) and (calls_library(x) or not is_generated(x))]
 
 
 def runners(text, options=None):
-    """Ours, which must need no host call, and the interpreter's, which calls LAPACK."""
+    """Ours, which must call no library, and the interpreter's, which calls LAPACK."""
     module = hlo_tools.parse(text)
-    assert not host_calls(text)
+    assert not library_calls(text)
     return hlo_tools.compile(module, options=options).run, hlo_tools.compile(module, platform="interpreter").run
 
 

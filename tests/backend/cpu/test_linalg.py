@@ -12,8 +12,8 @@ from tests.backend.linalg_cases import (
     DTYPES,
     arguments_for,
     assert_close,
-    host_calls,
     lapack_module,
+    library_calls,
     normal,
     random_call,
     runners,
@@ -75,15 +75,15 @@ def test_a_batch_is_shared_among_tasks():
 
 
 def test_vectors_and_large_matrices_are_left_to_lapack():
-    assert host_calls(lapack_module("syevd", "f32", [100], 3, 3, used=(0, 1), uplo="L", mode="V"))
-    assert host_calls(lapack_module("gesdd", "f32", [100], 3, 3, used=(1, 3), mode="S"))
-    assert host_calls(lapack_module("getrf", "f32", [], 200, 200))
+    assert library_calls(lapack_module("syevd", "f32", [100], 3, 3, used=(0, 1), uplo="L", mode="V"))
+    assert library_calls(lapack_module("gesdd", "f32", [100], 3, 3, used=(1, 3), mode="S"))
+    assert library_calls(lapack_module("getrf", "f32", [], 200, 200))
 
 
 def test_a_large_decomposition_computes_no_unused_vectors():
     text = lapack_module("syevd", "f64", [], 40, 40, uplo="L", mode="V")
     module, arguments = hlo_tools.parse(text), arguments_for("syevd", text, 0)
-    assert f"mode = {ord('N')} : ui8" in str(PLATFORM.optimize(module, Options()))
+    assert f"mode = {ord('N')} : ui8" in library_calls(text)[0].backend_config
     assert_close(*(hlo_tools.compile(module, platform=x).run(arguments) for x in ("cpu", "interpreter")), 0)
 
 
