@@ -24,7 +24,8 @@ from hlo_tools.ir.op import Trait
 _MOST_ROW_WORK = 100  # instructions between the dots
 _MOST_NODES = 400  # values that they compute for one weight
 _WIDEST_HEAD = 256  # beyond it the products take so long that storing the scores costs next to nothing
-_LEAST_ROWS = 16  # with fewer, the scores are smaller than the keys, which would have to be packed for them
+# With few rows the scores are smaller than the keys, and packing those costs more than it saves unless they are few.
+_LEAST_ROWS, _FEW_ROWS = 16, 64
 _MOVEMENT = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Pad, ops.Concatenate, ops.Reverse)
 
 
@@ -37,6 +38,11 @@ class AttentionSizes(NamedTuple):
     keys: int
     terms: int  # as many as there are keys, unless the row work pads or slices its rows
     columns: int
+
+    @property
+    def packed(self) -> int:
+        """The elements of the keys and the values of one matrix."""
+        return self.depth * self.keys + self.terms * self.columns
 
 
 class Attention(NamedTuple):
@@ -151,6 +157,8 @@ def attention_to_fuse(scores: Instruction, row_bytes: int) -> Attention | None:
         return None
     sizes, itemsize = found.sizes, accumulator_type(scores.array.type).itemsize
     if sizes.rows < _LEAST_ROWS or sizes.columns > _WIDEST_HEAD or max(sizes.keys, sizes.terms) * itemsize > row_bytes:
+        return None
+    if sizes.rows <= _FEW_ROWS and sizes.packed * itemsize > row_bytes:
         return None
     # Two layers of a perceptron have this structure too. But they have no pass over memory between the GEMMs to save.
     return found if sizes.batch > 1 or any(isinstance(x.op, ops.Reduce) for x in found.row_work) else None

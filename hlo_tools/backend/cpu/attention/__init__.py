@@ -1,7 +1,8 @@
 """The attention kernel: two dots and the work on the rows between them (see `analysis/attention.py`).
 
-A task packs the keys and the values of one matrix, and then takes a block of queries at a time through all three
-steps. A block holds whole rows of scores, so a softmax is computed as written, with no online rescaling.
+The keys and the values are packed as panels for the GEMM's microkernel. Then a block of queries at a time goes
+through all three steps. A block holds whole rows of scores, so a softmax is computed as written, with no online
+rescaling.
 
 `schedule` lists the choices and makes them. `kernel` applies them.
 """

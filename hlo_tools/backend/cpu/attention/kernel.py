@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from array import array as c_array
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Node, Trace
@@ -13,16 +14,20 @@ from hlo_tools.analysis.attention import Attention, attention_in
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.backend.cpu.attention.schedule import AttentionSchedule, PanelTile
 from hlo_tools.backend.cpu.contraction.microkernel import (
+    CACHE_LINE_BYTES,
+    SEGMENT_BYTES,
     LhsBlock,
     Microkernel,
+    NextBlock,
     OutputBlock,
+    Prefetches,
     RhsBlock,
     TiledRegion,
     call_microkernel,
 )
 from hlo_tools.backend.cpu.contraction.packing import scratch_matrix
 from hlo_tools.backend.cpu.nest import emit_default_nest
-from hlo_tools.backend.cpu.tasks import ParallelLoop
+from hlo_tools.backend.cpu.tasks import ParallelLoop, choose_task_size
 from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import number_element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
@@ -36,7 +41,6 @@ from hlo_tools.ir.builder import DraftBuilder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div
 
-_CACHE_LINE_BYTES = 64
 _MAX_BLOCK_ELEMENTS = 1 << 22  # bounds the memory that a schedule can ask for
 
 
@@ -46,51 +50,87 @@ def emit_attention(kernel: Kernel, body: Computation, hero: Instruction, schedul
     sizes, registers = attention.sizes, kernel.target.vector_registers
     require_range("row_block", schedule.row_block, 1, min(sizes.rows, _MAX_BLOCK_ELEMENTS // max(sizes[2:])))
     require_range("term_block", schedule.term_block, 1, sizes.terms)
-    require_range("parts", schedule.parts, 1, ceil_div(sizes.rows, schedule.row_block))
     for tile in (schedule.score_tile, schedule.product_tile):
         fits = tile.rows >= 1 and tile.vectors >= 1 and tile.rows * tile.vectors <= registers
         require(fits, f"a tile must have from 1 to {registers} accumulators")
-    _AttentionPhase(kernel, body, attention, schedule).emit()
+    phase = _AttentionPhase(kernel, body, attention, schedule)
+    if not schedule.shared_panels:
+        phase.pack_and_attend()
+        return
+    offset = kernel.reserve_workspace(sizes.batch * phase.packed_bytes)
+    phase.pack(offset)
+    _AttentionPhase(kernel, body, attention, schedule).attend(offset)
 
 
 class _Panels(NamedTuple):
-    """A packed matrix: element (k, n) is at (n // width, k, n % width) of the array."""
+    """A packed matrix: element (k, n) is at (n // width, k, n % width) of an array."""
 
-    array: Array
+    height: int
     columns: int
+    width: int
     tile: PanelTile
+
+    @property
+    def dims(self) -> tuple[int, int, int]:
+        return ceil_div(self.columns, self.width), self.height, self.width
 
 
 class _AttentionPhase:
+    """Builds one phase. There are two if the panels are shared, and otherwise one."""
+
     def __init__(self, kernel: Kernel, body: Computation, attention: Attention, schedule: AttentionSchedule) -> None:
         self.b = PhaseBuilder(kernel)
         self.e = Emitter(self.b)
         self.body, self.attention, self.sizes, self.schedule = body, attention, attention.sizes, schedule
         self.type = accumulator_type(attention.product.array.type)
         self.lanes = kernel.target.lanes(self.type.itemsize)
+        sizes, score_tile, product_tile = self.sizes, schedule.score_tile, schedule.product_tile
+        self.keys = _Panels(sizes.depth, sizes.keys, score_tile.vectors * self.lanes, score_tile)
+        self.values = _Panels(sizes.terms, sizes.columns, product_tile.vectors * self.lanes, product_tile)
+        self.packed_bytes = (math.prod(self.keys.dims) + math.prod(self.values.dims)) * self.type.itemsize
+        self.blocks = ceil_div(sizes.rows, schedule.row_block)
         self._widened: dict[Instruction, Instruction] = {}
 
-    def emit(self) -> None:
-        e, attention, sizes, schedule = self.e, self.attention, self.sizes, self.schedule
-        items = ParallelLoop([sizes.batch, schedule.parts], schedule.task_size)
-        with items.points(e) as (matrix, part):
-            key, value = attention.key, attention.value
-            keys = self._pack(lambda k, n: key(matrix, k, n), sizes.depth, sizes.keys, schedule.score_tile)
-            values = self._pack(lambda k, n: value(matrix, k, n), sizes.terms, sizes.columns, schedule.product_tile)
-            with self._blocks(part) as first:
-                weights = self._weights(matrix, first, keys)
-                sums = scratch_matrix(e, self.type, schedule.row_block, sizes.columns)
-                self._multiply(weights, values, sums, schedule.term_block)
-                self._epilogue(matrix, first, sums)
+    def pack_and_attend(self) -> None:
+        items = ParallelLoop([self.sizes.batch], self.schedule.task_size)
+        with items.points(self.e) as (matrix,):
+            packed = self._arrays_at(self.b.scratch(self.packed_bytes))
+            with self.e.loop(self.keys.dims[0]) as panel:
+                self._pack(matrix, panel, *packed)
+            with self.e.loop(self.blocks) as block:
+                self._attend(matrix, block, *packed)
         self.b.add_phase(items.tasks)
 
-    @contextmanager
-    def _blocks(self, part: Index) -> Iterator[Index]:
-        """A loop over the blocks of one part of a matrix, which gives the first row of each."""
-        e, rows, block, parts = self.e, self.sizes.rows, self.schedule.row_block, self.schedule.parts
-        count = ceil_div(rows, block)
-        with self.b.loop(e.value(part * count // parts), e.value((part + 1) * count // parts)) as counter:
-            yield e.capped(e.variable(counter, count) * block, rows - block + 1)
+    def pack(self, offset: int) -> None:
+        """The first of two phases leaves the panels in the workspace, at this offset."""
+        dims = self.sizes.batch, self.keys.dims[0]
+        cost = self.packed_bytes / self.type.itemsize / dims[1]
+        items = ParallelLoop(dims, choose_task_size(math.prod(dims), cost, self.b.target))
+        with items.points(self.e) as (matrix, panel):
+            self._pack(matrix, panel, *self._shared_arrays(offset, matrix))
+        self.b.add_phase(items.tasks)
+
+    def attend(self, offset: int) -> None:
+        items = ParallelLoop([self.sizes.batch, self.blocks], self.schedule.task_size)
+        with items.points(self.e) as (matrix, block):
+            self._attend(matrix, block, *self._shared_arrays(offset, matrix))
+        self.b.add_phase(items.tasks)
+
+    def _shared_arrays(self, offset: int, matrix: Index) -> tuple[Array, Array]:
+        return self._arrays_at(self.b.offset(self.b.workspace(offset), self.e.value(matrix * self.packed_bytes)))
+
+    def _arrays_at(self, pointer: Value) -> tuple[Array, Array]:
+        """The keys of one matrix, and then its values."""
+        second = self.b.offset(pointer, math.prod(self.keys.dims), stored_type(self.type))
+        return Array(pointer, self.type, self.keys.dims), Array(second, self.type, self.values.dims)
+
+    def _attend(self, matrix: Index, block: Index, keys: Array, values: Array) -> None:
+        rows = self.schedule.row_block
+        first = self.e.capped(block * rows, self.sizes.rows - rows + 1)
+        weights = self._weights(matrix, first, keys)
+        sums = scratch_matrix(self.e, self.type, rows, self.sizes.columns)
+        self._multiply(weights, self.values, values, sums, self.schedule.term_block)
+        self._epilogue(matrix, first, sums)
 
     def _store(self, node: Node, to: Array, at: Point) -> list[ElementStore]:
         """Of an operand's element, in the type that is multiplied."""
@@ -99,53 +139,75 @@ class _AttentionPhase:
             self._widened[instr] = DraftBuilder().convert(instr, self.type)
         return [ElementStore(self._widened[instr], point, to, at)]
 
+    # Packing
+
+    def _pack(self, matrix: Index, panel: Index, keys: Array, values: Array) -> None:
+        """One panel of the keys, and as large a share of the rows of the values."""
+        e, b, count, terms = self.e, self.b, self.keys.dims[0], self.sizes.terms
+        whole, rest = divmod(self.keys.columns, self.keys.width)
+        if whole:
+            with b.when(b.compare("slt", e.value(panel), whole)):
+                self._pack_keys(matrix, e.capped(panel, whole), self.keys.width, keys)
+        if rest:
+            with b.when(b.compare("eq", e.value(panel), whole)):
+                self._pack_keys(matrix, fixed(whole), rest, keys)
+        with b.loop(e.value(panel * terms // count), e.value((panel + 1) * terms // count)) as counter:
+            self._pack_values(matrix, e.variable(counter, terms), values)
+
+    def _pack_keys(self, matrix: Index, panel: Index, count: int, to: Array) -> None:
+        def stores(at: Point) -> list[ElementStore]:
+            return self._store(self.attention.key(matrix, at[0], panel * self.keys.width + at[1]), to, (panel, *at))
+
+        if count % self.lanes:
+            with self.e.loop(self.keys.height) as k:
+                self._clear_last_vector(self.keys, to, k)
+        emit_default_nest(self.e, [self.keys.height, count], stores)
+
+    def _pack_values(self, matrix: Index, term: Index, to: Array) -> None:
+        def stores(first_panel: int, at: Point) -> list[ElementStore]:
+            panel, column = at[0] + first_panel, at[1]
+            return self._store(self.attention.value(matrix, term, panel * width + column), to, (panel, term, column))
+
+        width = self.values.width
+        whole, rest = divmod(self.values.columns, width)
+        if rest % self.lanes:
+            self._clear_last_vector(self.values, to, term)
+        emit_default_nest(self.e, [whole, width], partial(stores, 0))
+        emit_default_nest(self.e, [1, rest], partial(stores, whole))
+
+    def _clear_last_vector(self, panels: _Panels, array: Array, k: Index) -> None:
+        """Nothing uses the sums of the last lanes, but a subnormal that was left in one could slow the whole vector."""
+        panel, column = divmod(panels.columns - panels.columns % self.lanes, panels.width)
+        point = fixed(panel), k, self.e.lanes(self.lanes) + column
+        self.e.store(array, point, number_element(self.b, self.type, 0))
+
     # The two GEMMs
 
-    def _pack(self, element: Callable[[Index, Index], Node], height: int, columns: int, tile: PanelTile) -> _Panels:
-        e, width = self.e, tile.vectors * self.lanes
-        dims = (ceil_div(columns, width), height, width)
-        array = Array(self.b.scratch(dims[0] * height * width * self.type.itemsize), self.type, dims)
-
-        def copy(panel: Index, count: int) -> None:
-            emit_default_nest(
-                e, [height, count], lambda at: self._store(element(at[0], panel * width + at[1]), array, (panel, *at))
-            )
-
-        whole, rest = divmod(columns, width)
-        if whole:
-            with e.loop(whole) as panel:
-                copy(panel, width)
-        if rest % self.lanes:
-            # Nothing uses the sums of the last lanes, but a subnormal that was left in one could slow the whole vector.
-            with e.loop(height) as k:
-                last = e.lanes(self.lanes) + (rest - rest % self.lanes)
-                e.store(array, (fixed(whole), k, last), number_element(self.b, self.type, 0))
-        if rest:
-            copy(fixed(whole), rest)
-        return _Panels(array, columns, tile)
-
-    def _multiply(self, lhs: Array, rhs: _Panels, sums: Array, k_block: int) -> None:
+    def _multiply(self, lhs: Array, panels: _Panels, rhs: Array, sums: Array, k_block: int) -> None:
         """A block of a panel stays in the L1 cache while all rows are multiplied by it."""
-        e, b, rows, (_, height, width) = self.e, self.b, self.schedule.row_block, rhs.array.dims
+        e, b, rows, (height, columns, width, tile) = self.e, self.b, self.schedule.row_block, panels
         offsets = self._table(range(0, rows * lhs.dims[1], lhs.dims[1])), self._table(range(k_block))
+        vector, streams = stored_type(self.type).vector(self.lanes), self.schedule.prefetch_panels
+        segments = range(0, k_block * width * self.type.itemsize, SEGMENT_BYTES)
 
         def multiply_panel(panel: Index, vectors: int) -> None:
-            microkernel = Microkernel(
-                stored_type(self.type).vector(self.lanes), rhs.tile.rows, vectors, False, is_contiguous=True
-            )
-            region = TiledRegion(range(0, rows, rhs.tile.rows), range(0, vectors, vectors))
+            microkernel = Microkernel(vector, tile.rows, vectors, False, is_contiguous=True, prefetches=streams)
+            region = TiledRegion(range(0, rows, tile.rows), range(0, vectors, vectors))
             output = OutputBlock(self._address(sums, (ZERO, panel * width)), b.index(sums.dims[1]))
             with e.loop(ceil_div(height, k_block)) as number:
                 k = number * k_block
                 left = LhsBlock(self._address(lhs, (ZERO, k)), *offsets)
-                right = RhsBlock(self._address(rhs.array, (panel, k, ZERO)), b.index(width), b.index(height))
-                count = b.op("smin", e.value(height - k), k_block)
-                call_microkernel(b, microkernel, region, left, right, output, count, e.value(number))
+                right = RhsBlock(self._address(rhs, (panel, k, ZERO)), b.index(width), b.index(height))
+                count, ahead = b.op("smin", e.value(height - k), k_block), None
+                if streams:
+                    following = b.offset(right.pointer, count * width, vector)
+                    ahead = Prefetches(NextBlock(following, self._table(segments), b.index(len(segments))), output)
+                call_microkernel(b, microkernel, region, left, right, output, count, e.value(number), ahead)
 
-        whole, rest = divmod(ceil_div(rhs.columns, self.lanes), rhs.tile.vectors)
+        whole, rest = divmod(ceil_div(columns, self.lanes), tile.vectors)
         if whole:
             with e.loop(whole) as panel:
-                multiply_panel(panel, rhs.tile.vectors)
+                multiply_panel(panel, tile.vectors)
         if rest:
             multiply_panel(fixed(whole), rest)
 
@@ -157,7 +219,7 @@ class _AttentionPhase:
 
     # The work on rows
 
-    def _weights(self, matrix: Index, first: Index, keys: _Panels) -> Array:
+    def _weights(self, matrix: Index, first: Index, keys: Array) -> Array:
         """A block of them. Each row takes the place of the scores of the row before, which are still in the cache."""
         e, attention, sizes, rows = self.e, self.attention, self.sizes, self.schedule.row_block
         queries = scratch_matrix(e, self.type, rows, sizes.depth)
@@ -168,10 +230,10 @@ class _AttentionPhase:
             )
         weights = scratch_matrix(e, self.type, rows + 1, max(sizes.keys, sizes.terms))
         scores = Array(self._address(weights, (fixed(1), ZERO)), self.type, (rows, weights.dims[1]))
-        self._multiply(queries, keys, scores, sizes.depth)
+        self._multiply(queries, self.keys, keys, scores, sizes.depth)
         with e.loop(rows) as row:
             self._bind(attention.scores, scores, lambda point: (row, attention.key_of(point)))
-            if self.schedule.prefetch:
+            if self.schedule.prefetch_inputs:
                 self._prefetch(matrix, first + row)
             weight = attention.weight
             emit_default_nest(
@@ -197,7 +259,7 @@ class _AttentionPhase:
         for array, offset in [*places, *((result, written) for result in e.results(self.body))]:
             for var in (depth, column):
                 if offset.stride(var) == 1:
-                    for n in range(0, var.size, _CACHE_LINE_BYTES // array.type.itemsize):
+                    for n in range(0, var.size, CACHE_LINE_BYTES // array.type.itemsize):
                         self.b.prefetch(e.address(array, offset - index_of(var) + n)[0], level=2)
 
     def _epilogue(self, matrix: Index, first: Index, sums: Array) -> None:

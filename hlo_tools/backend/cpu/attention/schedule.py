@@ -15,6 +15,7 @@ from hlo_tools.ir.sizes import ceil_div, round_up
 _TILE_ROWS, _NARROW_TILE_ROWS = 6, 8  # two FMA units with a latency of four cycles need eight accumulators
 _LEAST_BLOCK, _MOST_BLOCK = 24, 96  # rows; each block reads all keys and values again
 _TERM_BLOCK = 128
+_LEAST_PREFETCHED_BYTES = 1 << 17
 _ROW_WORK = 40  # about how many simple operations a softmax takes for each score
 
 
@@ -36,9 +37,11 @@ class AttentionSchedule(Schedule):
     term_block: int  # how many terms of the second dot are summed before they are added to the earlier ones
     score_tile: PanelTile
     product_tile: PanelTile
-    parts: int  # into how many work items the blocks of one matrix are divided. Each packs the keys and the values
+    # Whether a first phase packs all keys and values, and a work item is a block. Otherwise it is a whole matrix.
+    shared_panels: bool
     task_size: int
-    prefetch: bool  # whether the inputs of the next matrix are fetched during the work on this one's rows
+    prefetch_inputs: bool  # those of the next matrix, during the work on this one's rows
+    prefetch_panels: bool  # the next one, in the microkernel
 
 
 def choose_attention(body: Computation, hero: Instruction, target: Target) -> AttentionSchedule:
@@ -47,19 +50,22 @@ def choose_attention(body: Computation, hero: Instruction, target: Target) -> At
     sizes, itemsize = attention.sizes, accumulator_type(hero.array.type).itemsize
     lanes = target.lanes(itemsize)
     tiles = [_tile(ceil_div(columns, lanes), target) for columns in (sizes.keys, sizes.columns)]
-    cost = sizes.rows * (sizes.keys * (sizes.depth + _ROW_WORK) + sizes.terms * sizes.columns) / lanes
-    wanted = min(TASKS_PER_CORE * target.cores, choose_task_count(sizes.batch * cost, target))
-    parts = ceil_div(wanted, sizes.batch) if target.cores > 1 else 1
-    row_block = _row_block(sizes, tiles, target.l2_bytes // (4 * itemsize), ceil_div(target.cores, sizes.batch))
-    parts = min(parts, ceil_div(sizes.rows, row_block))
+    cost = sizes.batch * sizes.rows * (sizes.keys * (sizes.depth + _ROW_WORK) + sizes.terms * sizes.columns) / lanes
+    streams = sizes.packed * itemsize > target.l2_bytes // 2  # each block then fetches the panels from afar
+    is_shared = streams or sizes.batch < min(TASKS_PER_CORE * target.cores, choose_task_count(cost, target))
+    fitting = target.l2_bytes // (4 * itemsize * max(sizes.keys, sizes.terms))
+    most = min(2 * max(fitting, _LEAST_BLOCK) if streams else max(fitting, _LEAST_BLOCK), _MOST_BLOCK)
+    row_block = _row_block(sizes, tiles, most, ceil_div(target.cores, sizes.batch) if is_shared else 1)
+    items = sizes.batch * (ceil_div(sizes.rows, row_block) if is_shared else 1)
     return AttentionSchedule(
         row_block=row_block,
         term_block=ceil_div(sizes.terms, ceil_div(sizes.terms, _TERM_BLOCK)),
         score_tile=tiles[0],
         product_tile=tiles[1],
-        parts=parts,
-        task_size=choose_task_size(sizes.batch * parts, cost / parts, target),
-        prefetch=parts == 1 and sizes.batch * sizes.rows * sizes.depth * itemsize > target.l1_bytes,
+        shared_panels=is_shared,
+        task_size=choose_task_size(items, cost / items, target),
+        prefetch_inputs=not is_shared and sizes.batch * sizes.packed * itemsize > _LEAST_PREFETCHED_BYTES,
+        prefetch_panels=streams,
     )
 
 
@@ -72,9 +78,8 @@ def _tile(vectors: int, target: Target) -> PanelTile:
     )
 
 
-def _row_block(sizes: AttentionSizes, tiles: list[PanelTile], elements: int, least_count: int) -> int:
-    """The block of about so many elements that wastes least on overlapping blocks and overhanging tiles."""
-    most = min(max(elements // max(sizes.keys, sizes.terms), _LEAST_BLOCK), _MOST_BLOCK)
+def _row_block(sizes: AttentionSizes, tiles: list[PanelTile], most: int, least_count: int) -> int:
+    """The block of up to so many rows that wastes least on overlapping blocks and overhanging tiles."""
     most = min(most, ceil_div(sizes.rows, least_count) + _TILE_ROWS, sizes.rows)
 
     def work(block: int) -> int:
