@@ -19,7 +19,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.builder import DraftBuilder
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.types import ElementType
+from hlo_tools.ir.types import BF16, F32, S8, S16, U8, U32, ElementType
 
 Loops = tuple[Var, ...]
 
@@ -157,6 +157,44 @@ def _padded_image(instr: Instruction[ops.Convolution], image: Instruction) -> In
         padding[d] = PadDim(window.low, window.high, window.lhs_dilate - 1)
     b = DraftBuilder()
     return b.pad(image, b.constant(image.array.type, 0), padding)
+
+
+def narrow_type(x: Instruction) -> ElementType | None:
+    """The first of s8, u8, s16 and bf16 that is known to hold every value of an operand, however it was widened."""
+    while isinstance(x.op, _CONVERTS_OR_MOVES) and _keeps_values(x):
+        x = x.operands[0]
+    type = x.array.type
+    return next((narrow for narrow in (S8, U8, S16, BF16) if _holds(narrow, type)), None)
+
+
+def _keeps_values(x: Instruction) -> bool:
+    if isinstance(x.op, ops.Pad):
+        fill = x.operands[1].op
+        return isinstance(fill, ops.Constant) and fill.literal.is_known and not fill.literal.values().any()
+    return _holds(x.array.type, x.operands[0].array.type)
+
+
+def _holds(wide: ElementType, narrow: ElementType) -> bool:
+    """It does not look for integers among floats."""
+    if wide.is_integer and narrow.is_integer:
+        return wide.limits[0] <= narrow.limits[0] and narrow.limits[1] <= wide.limits[1]
+    return wide is narrow or (wide is F32 and narrow is BF16)
+
+
+def with_words(x: Instruction, d: int, bits: int) -> Instruction:
+    """A draft in which each element joins the low `bits` of neighbours along dimension `d`, the first one lowest.
+
+    The operand holds integers. The words have its type if that has 32 bits, and zeros fill the last one.
+    """
+    b, count = DraftBuilder(), U32.bits // bits
+    x = b.convert(x, x.array.type if x.array.type.bits == U32.bits else U32)
+    padding = [PadDim(0, -size % count * (n == d), 0) for n, size in enumerate(x.array.dims)]
+    x = b.pad(x, b.constant(x.array.type, 0), padding)
+    *others, words = (b.slice(x, d, first, x.array.dims[d], count) for first in range(count))
+    for part in reversed(others):
+        low = b.emit(ops.And(), part, b.full(part.array, (1 << bits) - 1))
+        words = b.emit(ops.Or(), b.emit(ops.ShiftLeft(), words, b.full(words.array, bits)), low)
+    return words
 
 
 def substituted(point: Point, values: dict[Var, Index]) -> Point:

@@ -45,19 +45,24 @@ def _nest() -> _Shape:
 
 
 def _dot() -> _Shape:
+    from hlo_tools.backend.cpu.amx import AmxSchedule, choose_amx, emit_amx
     from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
     from hlo_tools.backend.cpu.thin import ThinSchedule, choose_thin, emit_thin
 
     def choose(body: Computation, hero: Instruction, target: Target) -> Schedule:
-        return choose_thin(hero, target) or choose_contraction(body, hero, target)
+        return choose_amx(hero, target) or choose_thin(hero, target) or choose_contraction(body, hero, target)
 
-    def emit(kernel: Kernel, body: Computation, hero: Instruction, schedule: GemmSchedule | ThinSchedule) -> None:
-        if isinstance(schedule, ThinSchedule):
+    def emit(
+        kernel: Kernel, body: Computation, hero: Instruction, schedule: GemmSchedule | ThinSchedule | AmxSchedule
+    ) -> None:
+        if isinstance(schedule, AmxSchedule):
+            emit_amx(kernel, body, hero, schedule)
+        elif isinstance(schedule, ThinSchedule):
             emit_thin(kernel, body, hero, schedule)
         else:
             emit_contraction(kernel, body, hero, schedule)
 
-    return KernelShape((GemmSchedule, ThinSchedule), choose, emit)
+    return KernelShape((GemmSchedule, ThinSchedule, AmxSchedule), choose, emit)
 
 
 def _convolution() -> _Shape:

@@ -25,8 +25,12 @@ _X86_LEVELS = {
     "AVX": ("x86-64-v2", _AVX),
     "AVX2": ("x86-64-v3", _AVX2),
     "AVX512": ("x86-64-v4", _AVX512),
+    "AVX512_VNNI": ("x86-64-v4", _AVX512 | {"avx512vnni"}),
+    "AVX512_BF16": ("x86-64-v4", _AVX512 | {"avx512vnni", "avx512bf16"}),
 }
-_OTHER_LEVELS = ("AVX512_VNNI", "AVX512_BF16", "AMX", "AMX_FP16", "NEON", "SVE", "SVE2")  # these narrow nothing we use
+_OTHER_LEVELS = ("AMX", "AMX_FP16", "NEON", "SVE", "SVE2")  # these narrow nothing we use
+
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's numbers on x86-64
 
 _LINUX_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _PLAUSIBLE_CACHE_BYTES = range(8 * 1024, 64 * 1024 * 1024)  # virtual machines sometimes report nonsense
@@ -47,6 +51,8 @@ def host_target(max_isa: str = "") -> Target:
     features = frozenset(name for name, is_on in host_features().items() if is_on)
     if level in _X86_LEVELS and features >= _X86_LEVELS[level][1]:
         cpu, features = _X86_LEVELS[level]
+    if "amx-tile" in features and not _may_use_amx():
+        features = frozenset(name for name in features if not name.startswith("amx"))
     l1, l2 = macos_cache_sizes(_sysctl) if sys.platform == "darwin" else linux_cache_sizes(_LINUX_CACHES)
     return dataclasses.replace(
         target_for(triple, cpu, features),
@@ -54,6 +60,12 @@ def host_target(max_isa: str = "") -> Target:
         l2_bytes=l2 if l2 in _PLAUSIBLE_CACHE_BYTES else Target.l2_bytes,
         cores=core_count(),
     )
+
+
+def _may_use_amx() -> bool:
+    """Linux ends a process that uses the tile registers without having asked for them."""
+    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)
 
 
 def target_for(triple: str, cpu: str, features: frozenset[str]) -> Target:

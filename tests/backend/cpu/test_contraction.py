@@ -15,7 +15,7 @@ import hlo_tools
 from hlo_tools.analysis import contractions
 from hlo_tools.analysis.fusions import hero_of
 from hlo_tools.backend.cpu.backend import CpuBackend
-from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, pmaddwd
+from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, narrow_integers
 from hlo_tools.backend.cpu.contraction.cost_model import OperandReads
 from hlo_tools.backend.cpu.contraction.layouts import with_affine_k
 from hlo_tools.backend.cpu.contraction.schedule import LhsLayout, RegisterTile, RhsLayout
@@ -66,15 +66,17 @@ def random_schedules(rng, fusion, default):
         return size, contractions.trip_count(loops) // size
 
     c, swap = with_affine_k(contractions.contraction_of(hero_of(fusion.op.calls))), rng.random() < 0.5
-    if default.pmaddwd:
-        c = pmaddwd.with_packed_halves(c, pmaddwd.packable_loop(c))
+    if count := 2 * default.pmaddwd + 4 * default.vnni:
+        c = narrow_integers.with_packed_words(c, narrow_integers.packable_loop(c, count), count)
     (m, rows), (n, columns), (k, most_splits) = map(block, (c.n, c.m, c.k) if swap else (c.m, c.n, c.k))
     split_k = rng.choice([1, rng.randint(1, most_splits)])
     tasks = rng.randint(1, rows * columns * split_k)
     tiles = (RegisterTile(6, 2, rng.choice([0, 4])), RegisterTile(8, 1, rng.choice([0, 4, 6])))
     layouts = itertools.product([True, False], get_args(RhsLayout), shuffled(rng, get_args(LhsLayout)))
     for in_result, rhs, lhs in layouts:
-        yield GemmSchedule(default.pmaddwd, swap, m, n, k, tiles, lhs, rhs, in_result, split_k, tasks, tasks % 2 == 1)
+        yield GemmSchedule(
+            default.pmaddwd, swap, m, n, k, tiles, lhs, rhs, in_result, split_k, tasks, tasks % 2 == 1, default.vnni
+        )
 
 
 def recurrence(rows, size, product, type="f32", transposed=False):
@@ -166,12 +168,15 @@ def test_weights_that_are_packed_before_a_loop(rows, size, type, operands, summe
     assert_agrees(recurrence(rows, size, product, type, transposed=operands == "w, h"))
 
 
-@pytest.mark.parametrize("narrow", ["s4", "s8", "u8", "s16", "u16"])
-def test_narrow_integers_over_their_whole_range(narrow):
-    text, rng = matmul(33, 67, 40, types=(narrow, "s32")), np.random.default_rng(0)
+@pytest.mark.parametrize("types", ["s4 s4", "s8 s8", "u8 u8", "s8 u8", "u8 s8", "s16 s16", "u16 u16"])
+def test_narrow_integers_over_their_whole_range(types):
+    left, right = types.split()
+    text, rng = matmul(33, 67, 40, types=(left, "s32")), np.random.default_rng(0)
+    text = text.replace(f"{left}[67,40]", f"{right}[67,40]")
     arrays = [p.array for p in hlo_tools.parse(text).entry.parameters]
+    assert [array.type.name for array in arrays] == [left, right]
     x, y = (rng.integers(*array.type.limits, array.dims, endpoint=True).astype(array.type.dtype) for array in arrays)
-    x[0], y[:, 0] = arrays[0].type.limits[0], arrays[0].type.limits[0]
+    x[0], y[:, 0] = arrays[0].type.limits[0], arrays[1].type.limits[0]
     assert_agrees(text, [x, y])
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import hlo_tools
+from hlo_tools.backend.cpu.amx import AmxSchedule
 from hlo_tools.backend.cpu.backend import CpuBackend
 from hlo_tools.backend.cpu.contraction import GemmSchedule
 from hlo_tools.backend.cpu.fft import FftSchedule
@@ -82,6 +83,9 @@ ENTRIES = {
         ROOT y = f32[3,8,10] select-and-scatter(x, s, z), window={size=1x3x1 stride=1x2x1 pad=0_0x0_1x0_0},
           select=ge, scatter=minus""",
 }
+if "amx-int8" in host_target().features:
+    ENTRIES["amx"] = """x = s8[90,150] parameter(0)  w = s8[150,100] parameter(1)
+        ROOT y = s32[90,100] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}"""
 LESS = ["r = pred[] compare(a0, b0), direction=LT"]
 MODULES = {name: f"{REDUCERS}ENTRY main {{ {entry} }}" for name, entry in ENTRIES.items()} | {
     "scan of rows": scan_module("s32", [3, 70], 1, True, "add", "0"),
@@ -207,6 +211,8 @@ def test_printed_schedules_give_the_same_code_and_edited_ones_do_not(name, tmp_p
         last["loops"][0]["splits"] = [1]
     elif "prefetch_bytes" in last:
         last["prefetch_bytes"] = 0
+    elif "k_steps" in last:
+        last["k_steps"] = 1
     elif "halos" in last:
         last["k_block"] = 16
     elif "segments" in last:
@@ -221,7 +227,7 @@ def test_printed_schedules_give_the_same_code_and_edited_ones_do_not(name, tmp_p
 
 def test_the_modules_cover_each_kind_and_strategy():
     schedules = {name: chosen(text, vector_bits=256) for name, text in MODULES.items()}
-    assert {FftSchedule, GemmSchedule, *map(type, schedules.values())} == set(schedule_kinds())
+    assert {AmxSchedule, FftSchedule, GemmSchedule, *map(type, schedules.values())} == set(schedule_kinds())
     assert [loop.kind for loop in schedules["transpose"].loops] == ["tile", "vector"]
     assert [(loop.kind, loop.step) for loop in schedules["interleave"].loops] == [("vector", 8), ("serial", 3)]
     assert schedules["pad"].loops[-1].splits == (3, 73)

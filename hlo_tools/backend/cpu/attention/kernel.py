@@ -191,7 +191,7 @@ class _AttentionPhase:
         segments = range(0, k_block * width * self.type.itemsize, SEGMENT_BYTES)
 
         def multiply_panel(panel: Index, vectors: int) -> None:
-            microkernel = Microkernel(vector, tile.rows, vectors, False, is_contiguous=True, prefetches=streams)
+            microkernel = Microkernel(vector, tile.rows, vectors, is_contiguous=True, prefetches=streams)
             region = TiledRegion(range(0, rows, tile.rows), range(0, vectors, vectors))
             output = OutputBlock(self._address(sums, (ZERO, panel * width)), b.index(sums.dims[1]))
             with e.loop(ceil_div(height, k_block)) as number:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from hlo_tools.analysis.affine import flattened
 from hlo_tools.analysis.contractions import Contraction, Loops, contraction_of
-from hlo_tools.backend.cpu.contraction import layouts, pmaddwd
+from hlo_tools.backend.cpu.contraction import layouts, narrow_integers
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock
 from hlo_tools.backend.cpu.contraction.cost_model import (
     MOST_BLOCK_BYTES,
@@ -68,16 +68,14 @@ class _Candidate(NamedTuple):
 
 
 def choose_contraction(body: Computation, hero: Instruction, target: Target) -> GemmSchedule:
-    c = layouts.with_affine_k(contraction_of(hero))
-    halved = pmaddwd.packable_loop(c) if target.triple.startswith("x86_64") else None
-    if halved is not None:
-        c = pmaddwd.with_packed_halves(c, halved)
+    c, packed = _with_packed_words(layouts.with_affine_k(contraction_of(hero)), target)
     portable = _choose_summation_order(c, hero, target)
     _, tasks, split_k, gemm, model = _fit_to_target(portable, target)
     gemm = _with_unpacked_rhs(gemm, model)
     tile_vectors = _tile_vectors(target)
     return GemmSchedule(
-        pmaddwd=halved is not None,
+        pmaddwd=packed == narrow_integers.HALVES,
+        vnni=packed == narrow_integers.BYTES,
         swap_operands=gemm.contraction is not c,
         m_block=gemm.m.size,
         n_block=gemm.n.size,
@@ -90,6 +88,15 @@ def choose_contraction(body: Computation, hero: Instruction, target: Target) -> 
         tasks=min(tasks, gemm.output_blocks * split_k),
         prefetch=_is_worth_prefetching(gemm, target),
     )
+
+
+def _with_packed_words(c: Contraction, target: Target) -> tuple[Contraction, int]:
+    """With as many neighbours along K in each element as the target multiplies at once, and their number."""
+    counts = [narrow_integers.BYTES] * narrow_integers.has_vnni(target) + [narrow_integers.HALVES]
+    for count in counts if target.triple.startswith("x86_64") else ():
+        if (loop := narrow_integers.packable_loop(c, count)) is not None:
+            return narrow_integers.with_packed_words(c, loop, count), count
+    return c, 1
 
 
 # Register tiles

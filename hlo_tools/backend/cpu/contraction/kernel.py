@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from hlo_tools.analysis.affine import ZERO, Index, Point, flattened, unflattened
 from hlo_tools.analysis.contractions import contraction_of, loops_in, substituted
-from hlo_tools.backend.cpu.contraction import layouts, packing, pmaddwd
+from hlo_tools.backend.cpu.contraction import layouts, narrow_integers, packing
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock, LoopValues, advanced
 from hlo_tools.backend.cpu.contraction.microkernel import (
     Microkernel,
@@ -36,7 +36,7 @@ _MAX_PARTIAL_SUMS = 1 << 26
 
 
 def emit_contraction(kernel: Kernel, body: Computation, hero: Instruction, schedule: GemmSchedule) -> None:
-    gemm = _blocked_gemm(hero, schedule)
+    gemm = _blocked_gemm(hero, schedule, kernel.target)
     _check(gemm, schedule, kernel.target)
     first = _GemmPhase(kernel, body, hero, gemm, schedule)
     if schedule.split_k == 1:
@@ -47,20 +47,36 @@ def emit_contraction(kernel: Kernel, body: Computation, hero: Instruction, sched
     _GemmPhase(kernel, body, hero, gemm, schedule).add_partial_sums(offset)
 
 
-def _blocked_gemm(hero: Instruction, schedule: GemmSchedule) -> BlockedGemm:
+def _blocked_gemm(hero: Instruction, schedule: GemmSchedule, target: Target) -> BlockedGemm:
     c = layouts.with_affine_k(contraction_of(hero))
-    if schedule.pmaddwd:
-        if (loop := pmaddwd.packable_loop(c)) is None:
-            raise ScheduleError("pmaddwd needs 32-bit sums of 16-bit integers, and a loop of K that can be halved")
-        c = pmaddwd.with_packed_halves(c, loop)
+    if schedule.vnni:
+        require(
+            narrow_integers.has_vnni(target) and not schedule.pmaddwd,
+            "vnni needs a processor that has it, and no pmaddwd",
+        )
+    if schedule.pmaddwd or schedule.vnni:
+        name, count = ("vnni", narrow_integers.BYTES) if schedule.vnni else ("pmaddwd", narrow_integers.HALVES)
+        if (loop := narrow_integers.packable_loop(c, count)) is None:
+            operands = f"{32 // count}-bit integers"
+            raise ScheduleError(f"{name} needs 32-bit sums of {operands}, and a loop of K that takes {count} at a time")
+        c = narrow_integers.with_packed_words(c, loop, count)
     if schedule.swap_operands:
         c = c.swapped()
+    if narrow_integers.is_biased(_words(hero, schedule)):
+        c = narrow_integers.with_biased_lhs(c)
     return BlockedGemm(
         c,
         CacheBlock.of_size(c.m, schedule.m_block, "m_block"),
         CacheBlock.of_size(c.n, schedule.n_block, "n_block"),
         CacheBlock.of_size(c.k, schedule.k_block, "k_block"),
     )
+
+
+def _words(hero: Instruction, schedule: GemmSchedule) -> narrow_integers.Words | None:
+    if not schedule.vnni:
+        return "halves" if schedule.pmaddwd else None
+    c = contraction_of(hero)
+    return narrow_integers.bytes_of(c.swapped() if schedule.swap_operands else c)
 
 
 def _check(gemm: BlockedGemm, schedule: GemmSchedule, target: Target) -> None:
@@ -182,7 +198,9 @@ class _GemmPhase:
             if schedule.prefetch:
                 ahead = Prefetches(self._next_block(block, number), self._destination(origin) or sums)
             for region in tiled_regions(schedule.tiles, gemm.m.size, ceil_div(gemm.n.size, self.lanes)):
-                tile = Microkernel(scalar.vector(self.lanes), region.rows.step, region.vectors.step, schedule.pmaddwd)
+                tile = Microkernel(
+                    scalar.vector(self.lanes), region.rows.step, region.vectors.step, _words(self.hero, schedule)
+                )
                 if schedule.rhs == "prepacked_panels" and gemm.n.innermost_extent < tile.vectors * self.lanes:
                     tile = tile._replace(panel_vectors=gemm.n.innermost_extent // self.lanes)
                 tile = tile._replace(is_contiguous=is_contiguous, prefetches=ahead is not None)

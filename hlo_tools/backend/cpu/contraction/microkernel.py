@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from hlo_tools.backend.cpu.contraction.pmaddwd import multiply_add_halves
+from hlo_tools.backend.cpu.contraction import narrow_integers
 from hlo_tools.backend.cpu.contraction.schedule import RegisterTile
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
@@ -49,11 +49,11 @@ class OutputBlock(NamedTuple):
 
 
 class NextBlock(NamedTuple):
-    """Memory to prefetch: a segment at each of the `count` offsets from `pointer`. The table holds bytes, as I64."""
+    """Memory to prefetch: `segments` pieces, each at its offset from `pointer`. The table holds bytes, as I64."""
 
     pointer: Value
     offsets: Value
-    count: Value
+    segments: Value
 
 
 class Prefetches(NamedTuple):
@@ -74,17 +74,16 @@ class Microkernel(NamedTuple):
     vector: Type
     rows: int
     vectors: int
-    pmaddwd: bool
+    words: narrow_integers.Words | None = None  # if an element holds several narrow integers
     panel_vectors: int = 0  # if a tile spans several panels of the rhs, the vectors in each
     is_contiguous: bool = False  # within each group along K, the offsets of the lhs go up by one
     prefetches: bool = False
 
     @property
     def name(self) -> str:
-        panels = f".panels{self.panel_vectors}" if self.panel_vectors else ""
-        variant = (
-            f"{'.pairs' * self.pmaddwd}{panels}{'.contiguous' * self.is_contiguous}{'.prefetching' * self.prefetches}"
-        )
+        panels = self.panel_vectors and f"panels{self.panel_vectors}"
+        parts = self.words, panels, self.is_contiguous and "contiguous", self.prefetches and "prefetching"
+        variant = "".join(f".{part}" for part in parts if part)
         return f"multiply{variant}.{self.vector}.{self.rows}x{self.vectors}"
 
 
@@ -150,9 +149,11 @@ def _microkernel_function(target: Target, microkernel: Microkernel) -> Function:
         offsets = [b.load(b.offset(lhs.m_offsets, row, I64), I64, invariant=True) for row in rows]
         return [b.offset(lhs.pointer, offset, vector) for offset in offsets]
 
-    with b.loop(0, m, microkernel.rows) as top, b.loop(0, n, width) as column:
+    def panel_at(column: Value) -> RhsBlock:
+        return rhs._replace(pointer=b.offset(rhs.pointer, rhs.column_stride * column, vector))
+
+    def multiply_tile(top: Value, column: Value, initial: Sequence[Value]) -> None:
         rows = rows_from(top)
-        panel = rhs._replace(pointer=b.offset(rhs.pointer, rhs.column_stride * column, vector))
         outputs = [b.offset(b.offset(output.pointer, output.row_stride * row, vector), column, vector) for row in rows]
         prefetch = None
         if microkernel.prefetches:
@@ -164,10 +165,42 @@ def _microkernel_function(target: Target, microkernel: Microkernel) -> Function:
         else:
             for pointer in outputs:
                 b.prefetch(pointer)
-        sums = _k_loop(b, microkernel, addresses(rows), lhs.k_offsets, panel, k, prefetch)
+        sums = _k_loop(b, microkernel, addresses(rows), lhs.k_offsets, panel_at(column), k, initial, prefetch)
         pointers = [b.offset(row, j * vector.lanes, vector) for row in outputs for j in range(microkernel.vectors)]
         _store_tile(b, pointers, sums, accumulate)
+
+    if narrow_integers.is_biased(microkernel.words):  # what the bias adds is the same for all rows
+        with b.loop(0, n, width) as column:
+            initial = [-x for x in _sums_of_bias(b, microkernel, panel_at(column), k)]
+            with b.loop(0, m, microkernel.rows) as top:
+                multiply_tile(top, column, initial)
+    else:
+        with b.loop(0, m, microkernel.rows) as top, b.loop(0, n, width) as column:
+            multiply_tile(top, column, [b.constant(vector, 0)] * microkernel.vectors)
     return b.finish()
+
+
+def _sums_of_bias(b: LoopBuilder, microkernel: Microkernel, panel: RhsBlock, k: Value) -> Sequence[Value]:
+    """The row of a tile whose lhs is all bias."""
+    vector, bias = microkernel.vector, b.constant(microkernel.vector, narrow_integers.BIAS)
+
+    def iteration(position: Value, before: Sequence[Value]) -> list[Value]:
+        ys = _rhs_row(b, microkernel, panel, b.offset(panel.pointer, position * panel.row_stride, vector))
+        return [_multiply_add(b, microkernel, bias, y, total) for y, total in zip(ys, before, strict=True)]
+
+    return b.for_loop(0, k, 1, [b.constant(vector, 0)] * microkernel.vectors, iteration)
+
+
+def _rhs_row(b: LoopBuilder, microkernel: Microkernel, panel: RhsBlock, row: Value) -> list[Value]:
+    vector = microkernel.vector
+    width = (microkernel.panel_vectors or microkernel.vectors) * vector.lanes
+    columns = [divmod(j * vector.lanes, width) for j in range(microkernel.vectors)]
+    offsets = [panel.column_stride * (number * width) + within for number, within in columns]
+    return [b.load(b.offset(row, offset, vector), vector) for offset in offsets]
+
+
+def _multiply_add(b: LoopBuilder, microkernel: Microkernel, x: Value, y: Value, total: Value) -> Value:
+    return narrow_integers.multiply_add(b, microkernel.words, x, y, total) if microkernel.words else b.fma(x, y, total)
 
 
 def _k_loop(
@@ -177,24 +210,20 @@ def _k_loop(
     k_offsets: Value,
     panel: RhsBlock,
     k: Value,
+    initial_row: Sequence[Value],
     prefetch: Callable[[Value, Value], None] | None,
 ) -> Sequence[Value]:
     """The accumulators of one tile, row by row. Each iteration adds an outer product to them."""
     vector = microkernel.vector
-    multiply_add: Callable[[Value, Value, Value], Value]
-    multiply_add = partial(multiply_add_halves, b) if microkernel.pmaddwd else b.fma
-    width = (microkernel.panel_vectors or microkernel.vectors) * vector.lanes
-    columns = [divmod(j * vector.lanes, width) for j in range(microkernel.vectors)]
-    rhs_offsets = [panel.column_stride * (number * width) + within for number, within in columns]
 
     def iteration(offset: Value, carried: Sequence[Value]) -> list[Value]:
         rhs_row, *before = carried
-        ys = [b.load(b.offset(rhs_row, column, vector), vector) for column in rhs_offsets]
+        ys = _rhs_row(b, microkernel, panel, rhs_row)
         after: list[Value] = []
         for lhs_row in lhs_rows:
             x = b.load(b.offset(lhs_row, offset, vector), vector.scalar)
             for y in ys:
-                after.append(multiply_add(x, y, before[len(after)]))
+                after.append(_multiply_add(b, microkernel, x, y, before[len(after)]))
         return [b.offset(rhs_row, panel.row_stride, vector), *after]
 
     def offset_at(position: Value) -> Value:
@@ -211,7 +240,7 @@ def _k_loop(
             return b.for_loop(offset, offset + count, 1, carried, iteration)
         return b.for_loop(first, first + count, 1, carried, by_table)
 
-    initial = [panel.pointer, *[b.constant(vector, 0)] * (microkernel.rows * microkernel.vectors)]
+    initial = [panel.pointer, *[*initial_row] * microkernel.rows]
     if prefetch or microkernel.is_contiguous:
         return b.for_loop(0, k, K_GROUP, initial, group)[1:]
     return b.for_loop(0, k, 1, initial, by_table)[1:]
@@ -219,7 +248,7 @@ def _k_loop(
 
 def _share(b: LoopBuilder, block: NextBlock, first: Value) -> NextBlock:
     """The segments from that number on."""
-    return block._replace(offsets=b.offset(block.offsets, first, I64), count=block.count - first)
+    return block._replace(offsets=b.offset(block.offsets, first, I64), segments=block.segments - first)
 
 
 def _prefetch(
@@ -234,7 +263,7 @@ def _prefetch(
 
     for row in next_rows:
         fetch(b.offset(row, offset, vector), K_GROUP * vector.bits // 8)
-    with b.when(b.compare("slt", group, rhs.count)):
+    with b.when(b.compare("slt", group, rhs.segments)):
         fetch(b.offset(rhs.pointer, b.load(b.offset(rhs.offsets, group, I64), I64)), SEGMENT_BYTES)
     with b.when(b.compare("slt", group, microkernel.rows)):
         row_bytes = microkernel.vectors * vector.lanes * vector.bits // 8

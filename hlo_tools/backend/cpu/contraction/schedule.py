@@ -50,3 +50,4 @@ class GemmSchedule(Schedule):
     split_k: int  # into how many parts K is cut. A second phase adds their partial sums
     tasks: int  # among which the parts of all blocks of the result are divided
     prefetch: bool = False  # while multiplying, fetch the next rows of the lhs and the next block of the rhs
+    vnni: bool = False  # multiply 8-bit integers four at a time, which quarters K
