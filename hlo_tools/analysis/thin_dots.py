@@ -15,6 +15,7 @@ from hlo_tools.ir.shapes import ArrayShape
 
 MOST_ROWS = 64
 _MOST_INTEGER_ROWS = 4  # with more, the GEMM's instructions for narrow integers gain more than packing costs
+_FEW_ROWS, _EXTENT_PER_ROW = 16, 6  # with more rows a GEMM is quicker, unless N and K are both far longer than M
 _LEAST_EXTENT = 32  # of N and of K
 _LEAST_MATRIX, _LEAST_WEIGHTS = 1 << 13, 1 << 16  # elements, in each matrix of a batch and in all
 _MOST_K_PER_COLUMN = 64  # a longer sum has too few results for threads to share
@@ -35,6 +36,7 @@ def streamed_operand(instr: Instruction) -> int | None:
     *free, k = gemm_sizes(instr)
     m, n = sorted(free)
     is_thin = 0 < m <= min(MOST_ROWS if type.is_float else _MOST_INTEGER_ROWS, n // 4)
+    is_thin = is_thin and (m <= _FEW_ROWS or m * _EXTENT_PER_ROW <= min(n, k))
     is_large = min(n, k) >= _LEAST_EXTENT and n * k >= _LEAST_MATRIX
     is_wide = k <= _MOST_K_PER_COLUMN * weights.array.size // k
     return side if is_thin and is_large and is_wide and _is_decoded_from_memory(weights) else None

@@ -52,6 +52,11 @@ CASES = {
         s = f32[260] parameter(2)  scales = f32[260,256] broadcast(s), dimensions={0}  p = multiply(v, scales)
         t = f32[256,260] transpose(p), dimensions={1,0}
         ROOT d = f32[3,260] dot(x, t), lhs_contracting_dims={1}, rhs_contracting_dims={0}""",
+    "low halves of the bytes, then high ones": """x = f32[1,256] parameter(0)  w = u8[260,128] parameter(1)
+        c = u8[] constant(4)  cs = u8[260,128] broadcast(c), dimensions={}  up = shift-left(w, cs)
+        low = shift-right-logical(up, cs)  high = shift-right-logical(w, cs)
+        u = concatenate(low, high), dimensions={1}  v = f32[260,256] convert(u)
+        ROOT d = f32[1,260] dot(x, v), lhs_contracting_dims={1}, rhs_contracting_dims={1}""",
     "heads of one layer of a stack": """x = f32[2,1,200] parameter(0)  w = f32[3,7,200,48] parameter(1)
         i = s32[] parameter(2)  z = s32[] constant(0)
         l = f32[1,7,200,48] dynamic-slice(w, i, z, z, z), dynamic_slice_sizes={1,7,200,48}  r = f32[7,200,48] reshape(l)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hlo_tools.analysis.thin_dots import is_marked_thin, streamed_operand
 from hlo_tools.backend.cpu.thin.product import LEAST_RUN, ThinProduct
@@ -30,13 +30,15 @@ _BLOCK_BYTES, _MOST_TERMS = 32 * 1024, 128  # short rows of weights share pages,
 _MOST_SPREAD_ROWS, _COLUMNS_PER_SPREAD_ROW = 4, 32  # otherwise gathering the terms costs more than long streams gain
 _CACHED_BYTES = 512 * 1024  # weights this small may well stay in the cache
 _NARROW_ROW_BYTES = 1024  # too few columns to share among cores
-_MOST_SPLIT_K = 16
+_MOST_SPLIT_K, _LEAST_PART_BYTES = 16, 256 * 1024
 _TERMS_PER_PARTIAL_SUM = 24  # for each row, so that the partial sums are few beside the weights
 _SPLIT_ROW_BYTES = 128 * 1024  # longer rows of weights give every core a long stream without split-K
 
 # Work items
 _LEAST_ITEM_BYTES = 128 * 1024  # of weights as wide as the sums
-_LEAST_PACKING_COLUMNS = 512  # each item packs the rows again
+_ROWS_PER_FETCH = 8  # multiplying so many takes as long as fetching the weights
+_PACKING_COLUMNS_PER_ROW, _LEAST_PACKING_COLUMNS = 64, 512  # so many repay packing the rows again
+_SUMS_IN_L2, _MOST_COLUMNS = 8, 8192  # the cache has room for so many blocks of sums
 _LEAST_STREAM_BYTES = 8192
 _ITEMS_PER_CORE = 8
 
@@ -54,12 +56,11 @@ def choose_thin(hero: Instruction, target: Target) -> ThinSchedule | None:
     if not is_marked_thin(hero) and streamed_operand(hero) is None:
         return None
     product = ThinProduct.of(hero)
-    c, m = product.contraction, product.sizes[1]
-    if 0 < product.n_stride <= 1 and c.n[-1].size >= LEAST_RUN:
-        return _with_work_items(_along_n(product, target), product, target)
-    if m == 1 or (0 < product.k_stride <= 1 and c.k[-1].size >= LEAST_RUN):
-        return _with_work_items(_along_k(product, target), product, target)
-    return None
+    along_n = product.n_stride < product.k_stride
+    stride, run = (product.n_stride, product.n_run) if along_n else (product.k_stride, product.k_run)
+    if product.sizes[1] > 1 and not (0 < stride <= 1 and run >= LEAST_RUN):
+        return None
+    return _with_work_items((_along_n if along_n else _along_k)(product, target), product, target)
 
 
 def _step_cycles(accumulators: int, loads: int, other_operations: float) -> float:
@@ -72,6 +73,11 @@ def _staging_cycles(product: ThinProduct) -> float:
     return product.decoding / 2 + 1
 
 
+def _most_decoded(product: ThinProduct) -> int:
+    """Vectors of weights in a step. If decoding them sets the pace, more would only take longer to compile."""
+    return _FMA_LATENCY if product.decoding > _FMA_LATENCY and product.sizes[1] <= 2 else _STREAMS
+
+
 def _along_k(product: ThinProduct, target: Target) -> ThinSchedule:
     (_, m, _, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
     tile, lanes = min(_tiles_along_k(product, target)), target.lanes(itemsize)
@@ -79,7 +85,7 @@ def _along_k(product: ThinProduct, target: Target) -> ThinSchedule:
     if tile.staged:
         longest = min(longest, _STAGED_BYTES // (tile.columns * itemsize))
     k_block = round_up(ceil_div(k, ceil_div(k, longest)), lanes)
-    return _schedule(tile, k_block, along="k", spread=True)
+    return _schedule("k", tile, k_block, spread=True)
 
 
 def _tiles_along_k(product: ThinProduct, target: Target) -> Iterator[_Tile]:
@@ -91,7 +97,7 @@ def _tiles_along_k(product: ThinProduct, target: Target) -> Iterator[_Tile]:
             row_tiles = ceil_div(m, rows)
             staged = bool(product.decoding) and (row_tiles > 1 or k_lanes < lanes)
             spare = 1 if staged else spare
-            columns = min(_STREAMS, n, (target.vector_registers - spare) // vectors - 1)
+            columns = min(_most_decoded(product), n, (target.vector_registers - spare) // vectors - 1)
             # The packed rows come from the L2 cache, and so do weights that many tiles of rows read whole vectors of.
             # The last term is for the prefetches.
             loads = 2 * vectors + columns * (1 + (row_tiles > 1) * k_lanes / lanes) + columns / row_tiles / 2
@@ -104,26 +110,26 @@ def _tiles_along_k(product: ThinProduct, target: Target) -> Iterator[_Tile]:
 
 def _along_n(product: ThinProduct, target: Target) -> ThinSchedule:
     (batch, m, n, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
-    row_bytes = math.ceil(product.k_stride * product.source_itemsize) or itemsize
-    spread = m <= min(_MOST_SPREAD_ROWS, n // _COLUMNS_PER_SPREAD_ROW) and batch * n * k * itemsize > _CACHED_BYTES
+    is_cached = batch * n * k * itemsize <= _CACHED_BYTES
+    spread = m <= min(_MOST_SPREAD_ROWS, n // _COLUMNS_PER_SPREAD_ROW) and not is_cached
     if spread:  # narrow weights leave memory time to spare, so it counts for more that the sums are updated seldom
         k_block = _STREAMS * (1 + (product.source_itemsize < itemsize))
     else:
-        k_block = min(max(power_below(max(_BLOCK_BYTES // row_bytes, 1)), _MOST_STREAMS), power_below(k), _MOST_TERMS)
-    limits = (
+        nearby = _BLOCK_BYTES // (product.k_stride * product.source_itemsize)
+        k_block = power_below(min(max(nearby, _MOST_STREAMS), k, _MOST_TERMS))
+    split_k = min(
         _MOST_SPLIT_K // batch,
         k // max(m * _TERMS_PER_PARTIAL_SUM, k_block),
-        n * k * itemsize // (2 * _LEAST_ITEM_BYTES),
-        (_SPLIT_ROW_BYTES if batch * n * k * itemsize > _CACHED_BYTES else _NARROW_ROW_BYTES)
-        // (n * product.source_itemsize),
+        n * k * itemsize // _LEAST_PART_BYTES,
+        (_NARROW_ROW_BYTES if is_cached else _SPLIT_ROW_BYTES) // (n * product.source_itemsize),
     )
-    schedule = _schedule(min(_tiles_along_n(product, target)), k_block, along="n", spread=spread)
-    return dataclasses.replace(schedule, split_k=power_below(max(min(limits), 1)))
+    schedule = _schedule("n", min(_tiles_along_n(product, target)), k_block, spread=spread)
+    return dataclasses.replace(schedule, split_k=power_below(max(split_k, 1)))
 
 
 def _tiles_along_n(product: ThinProduct, target: Target) -> Iterator[_Tile]:
     (_, m, n, _), lanes = product.sizes, target.lanes(product.contraction.accumulator.itemsize)
-    for vectors in range(1, min(_STREAMS, max(n // lanes, 1)) + 1):
+    for vectors in range(1, min(_most_decoded(product), max(n // lanes, 1)) + 1):
         most_rows = max((target.vector_registers - 1) // vectors - 1, 1)
         row_tiles = ceil_div(m, most_rows)
         rows, columns, staged = ceil_div(m, row_tiles), vectors * lanes, bool(product.decoding) and row_tiles > 1
@@ -135,9 +141,9 @@ def _tiles_along_n(product: ThinProduct, target: Target) -> Iterator[_Tile]:
         yield _Tile(cycles * computed / n, rows, columns, 1, staged)
 
 
-def _schedule(tile: _Tile, k_block: int, *, along: str, spread: bool) -> ThinSchedule:
+def _schedule(along: Literal["k", "n"], tile: _Tile, k_block: int, *, spread: bool) -> ThinSchedule:
     return ThinSchedule(
-        along="k" if along == "k" else "n",
+        along=along,
         k_lanes=tile.k_lanes,
         tile_rows=tile.rows,
         tile_columns=tile.columns,
@@ -154,18 +160,18 @@ def _schedule(tile: _Tile, k_block: int, *, along: str, spread: bool) -> ThinSch
 
 def _with_work_items(s: ThinSchedule, product: ThinProduct, target: Target) -> ThinSchedule:
     """Wide blocks of columns have long streams and pack the rows seldom. Narrower ones keep all cores busy."""
-    (batch, m, n, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
-    others, worthwhile = batch * s.split_k, max(batch * n * k * itemsize * ceil_div(m, 8) // _LEAST_ITEM_BYTES, 1)
-    narrowest = (
-        _LEAST_STREAM_BYTES // product.source_itemsize if s.along == "n" else min(_LEAST_PACKING_COLUMNS, 64 * m)
-    )
-    per_core = min(_ITEMS_PER_CORE, others * n // narrowest // target.cores, worthwhile // target.cores)
-    items = min(worthwhile, target.cores * max(per_core, 1))
-    widest = max(target.l2_bytes // 8 // (max(m, 8) * itemsize), s.tile_columns)
-    blocks = max(ceil_div(items, others), ceil_div(n, widest))
-    if others * blocks > target.cores:  # whole rounds, so that no core waits for the last one
-        blocks = round_up(blocks, target.cores // math.gcd(others, target.cores)) if others < items else blocks
+    (batch, m, n, k), itemsize, cores = product.sizes, product.contraction.accumulator.itemsize, target.cores
+    worthwhile = max(batch * n * k * itemsize * ceil_div(m, _ROWS_PER_FETCH) // _LEAST_ITEM_BYTES, 1)
+    parts, narrowest = batch * s.split_k, min(_PACKING_COLUMNS_PER_ROW * m, _LEAST_PACKING_COLUMNS)
+    if s.along == "n":
+        narrowest = _LEAST_STREAM_BYTES // product.source_itemsize
+    rounds = min(_ITEMS_PER_CORE, parts * n // narrowest // cores, worthwhile // cores)
+    items = min(worthwhile, cores * max(rounds, 1))
+    widest = min(target.l2_bytes // _SUMS_IN_L2 // (m * itemsize), _MOST_COLUMNS)
+    blocks = max(ceil_div(items, parts), ceil_div(n, max(widest, s.tile_columns)))
+    if parts < items and parts * blocks > cores:  # whole rounds, so that no core waits for the last one
+        blocks = round_up(blocks, cores // math.gcd(parts, cores))
     while (n_block := round_up(ceil_div(n, blocks), s.tile_columns)) > n:
         blocks += 1
-    tasks = min(others * ceil_div(n, n_block), worthwhile, _ITEMS_PER_CORE * target.cores)
+    tasks = min(parts * ceil_div(n, n_block), worthwhile, _ITEMS_PER_CORE * cores)
     return dataclasses.replace(s, n_block=n_block, tasks=tasks)

@@ -21,6 +21,9 @@ class ThinProduct(NamedTuple):
     # By how many elements of it the next column and the next term lie further on. Packed weights share an element.
     n_stride: Fraction
     k_stride: Fraction
+    # For how many columns, and for how many terms, those strides hold.
+    n_run: int
+    k_run: int
     decoding: float  # simple operations for each weight
 
     @staticmethod
@@ -32,7 +35,7 @@ class ThinProduct(NamedTuple):
         decoding = sum(trace.work.values())
         matrices = [x for x in trace.accesses if _varies(x, c.n) and _varies(x, c.k)]
         if not matrices:
-            return ThinProduct(c, None, Fraction(0), Fraction(0), decoding)
+            return ThinProduct(c, None, Fraction(0), Fraction(0), 1, 1, decoding)
         source, _, offset = max(matrices, key=lambda x: x.instr.array.size)
         strides = {loop: abs(_stride(offset, loop)) for loop in c.n + c.k}
         n, k = (tuple(sorted(loops, key=lambda loop: -strides[loop] or -source.array.size)) for loops in (c.n, c.k))
@@ -40,7 +43,8 @@ class ThinProduct(NamedTuple):
         run = _evenly_spaced(n, strides)
         outer = n[: -len(run)] if trip_count(run) >= LEAST_RUN else ()
         c = c._replace(batch=c.batch + outer, k=k, rhs=c.rhs._replace(free=n[len(outer) :]))
-        return ThinProduct(c, source, strides[n[-1]], strides[k[-1]], decoding)
+        runs = trip_count(run), trip_count(_evenly_spaced(k, strides))
+        return ThinProduct(c, source, strides[n[-1]], strides[k[-1]], *runs, decoding)
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
