@@ -32,6 +32,7 @@ CASES = {
     "Bluestein": ([2, 2 * 4099], 1),
     "Bluestein down columns": ([131, 18], 2),
     "three dimensions": ([2, 12, 20, 33], 3),
+    "one pass in place": ([5, 12], 2),
     "a last length of 1": ([600, 1], 2),
 }
 
@@ -92,7 +93,7 @@ def test_a_mutated_schedule_is_refused_or_right(seed):
     ],
 )
 def test_a_refusal_says_what_is_wrong(changes, problem):
-    axis = dataclasses.replace(AxisSchedule((), (4, 3), 1, 1, False, 1), **changes)
+    axis = dataclasses.replace(AxisSchedule((), (4, 3), 1, 1, 1, False, 1), **changes)
     with pytest.raises(ScheduleError, match=problem):
         emit_kernel(fusion_of(fft_module("FFT", 32, [5, 12], 1)), FftSchedule((axis,)), host_target())
 

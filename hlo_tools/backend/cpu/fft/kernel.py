@@ -65,7 +65,7 @@ def _emit_phases(
             chunk = b.op("udiv", item, step.parts) if chunks.parts > 1 else b.index(0)
             start, count = chunks.part(b, chunk)
             pointers = [b.offset(places[x](b), start * n) for x, n in zip((source, to), step.nbytes, strict=True)]
-            step.emit(Work(b, pointers[0], pointers[1], count, item - chunk * step.parts))
+            step.emit(Work(b, pointers[0], pointers[1], count, item - chunk * step.parts, places[source] is places[to]))
 
 
 def _emit_fused(
@@ -78,7 +78,7 @@ def _emit_fused(
         pointers += [b.scratch(nbytes * count.most) for nbytes in _temporary_bytes(route)]
         for step, source, to in route:
             with b.reused_scratch(), b.loop(0, step.parts) as part:
-                step.emit(Work(b, pointers[source], pointers[to], count, part))
+                step.emit(Work(b, pointers[source], pointers[to], count, part, source == to))
 
 
 @contextmanager

@@ -41,7 +41,9 @@ class _Planner:
             f"the product of the radices must be {length}, or from {2 * length - 1} to {8 * length}",
         )
         require(axis.inner == 1 or not schedule.first_radices, "only a contiguous dimension can have first_radices")
-        require_range("width", schedule.width, 1, self.padded * axis.inner)
+        first = math.prod(schedule.first_radices)
+        require_range("first_width", schedule.first_width, 1, self.padded // first)
+        require_range("width", schedule.width, 1, first * axis.inner)
         require_range("chunk", schedule.chunk, 1, axis.outer)
         require_range("tasks", schedule.tasks, 1, MAX_TASKS)
 
@@ -58,23 +60,25 @@ class _Planner:
             case FftType.IRFFT if is_even:
                 return [steps.Untangle(*vector, half, 1), *self._complex(1, 1 / length)]
             case FftType.RFFT:
-                widen = steps.Convert(*vector, length, length, 1, "from_real")
-                return [widen, *self._complex(-1, 1), steps.HalfSpectrum(*vector, length, half + 1, 1, 1)]
+                widen = steps.Convert(*vector, length, length, "from_real")
+                return [widen, *self._complex(-1, 1), steps.HalfSpectrum(*vector, length, half + 1, 1)]
         # A coefficient and its missing conjugate add up to twice the real part of its term. The mean has no partner.
-        narrow = steps.Convert(*vector, length, length, 1, "to_real")
-        return [steps.HalfSpectrum(*vector, half + 1, length, 1, 0.5), *self._complex(1, 2 / length), narrow]
+        narrow = steps.Convert(*vector, length, length, "to_real")
+        return [steps.HalfSpectrum(*vector, half + 1, length, 0.5), *self._complex(1, 2 / length), narrow]
 
     def _complex(self, sign: int, scale: float) -> list[Step]:
         vector, length, padded, inner = self.vector, self.axis.complex_length, self.padded, self.axis.inner
         if padded == length:
             return self._factored(sign, scale)
         chirp = tables.chirp(length, sign)
+        if inner > 1:
+            return [steps.ChirpColumns(*vector, self.schedule.radices, -1, scale, inner, self.schedule.width, chirp)]
         return [
-            steps.Multiply(*vector, length, padded, inner, chirp),
+            steps.Multiply(*vector, length, padded, chirp),
             *self._factored(-1, 1),
-            steps.Multiply(*vector, padded, padded, inner, tables.chirp_spectrum(chirp, padded)),
+            steps.Multiply(*vector, padded, padded, tables.chirp_spectrum(chirp, padded)),
             *self._factored(1, 1),
-            steps.Multiply(*vector, padded, length, inner, chirp * scale),
+            steps.Multiply(*vector, padded, length, chirp * scale),
         ]
 
     def _factored(self, sign: int, scale: float) -> list[Step]:
@@ -86,8 +90,8 @@ class _Planner:
         )
         if first:
             return [
-                steps.TwiddledColumns(*vector, first, sign, 1, math.prod(radices), width),
-                steps.Columns(*vector, radices, sign, scale, math.prod(first), width),
+                steps.TwiddledColumns(*vector, first, sign, scale, math.prod(radices), self.schedule.first_width),
+                steps.Columns(*vector, radices, sign, 1, math.prod(first), width),
             ]
         if self.axis.inner == 1 and self.schedule.chunk > 1:
             return [steps.Rows(*vector, radices, sign, scale)]

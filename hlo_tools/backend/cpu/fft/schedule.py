@@ -17,6 +17,7 @@ from hlo_tools.ir.sizes import ceil_div, power_above, power_below
 
 _LONGEST_BATCHED = 256  # a longer row has enough columns of its own for the lanes
 _WIDE_BYTES = 256  # of a block's row, where the array is not in the cache
+_SERIAL_BYTES = 1 << 17
 _SPLIT_COST = 3  # of twiddling and transposing an element, where a pass of radix 4 costs 2
 _CALL_COST = 24
 
@@ -27,7 +28,8 @@ class AxisSchedule:
 
     first_radices: tuple[int, ...]  # of the first half of the four-step algorithm, or none without it
     radices: tuple[int, ...]
-    width: int  # columns in a cache block
+    first_width: int  # columns in a cache block, for each half
+    width: int
     chunk: int  # how much of the outer dimensions a work item takes
     fused: bool  # a work item takes its chunk through all steps; otherwise each step is a phase
     tasks: int  # at most, in each phase
@@ -85,20 +87,22 @@ def _choose_axis(axis: Axis, itemsize: int, target: Target) -> AxisSchedule:
         chunk = max(lanes, power_below(chunk))
     elif axis.inner == first == 1:
         chunk = 1
-    is_parallel = axis.outer >= min(tasks, TASKS_PER_CORE * target.cores) or axis.outer % target.cores == 0
-    fused = nbytes <= target.l2_bytes // 4 and (is_parallel or nbytes <= target.l1_bytes)
-    rows, columns = (first, length // first) if first > 1 else (length, axis.inner)
-    width = _choose_width(rows, columns, itemsize, target)
-    return AxisSchedule(_radices(first), _radices(length // first), width, min(chunk, axis.outer), fused, tasks)
+    # Phases hand their arrays from core to core, which pays only if those are large or there are too few chunks.
+    least_chunks = min(tasks, target.cores) if nbytes <= target.l2_bytes // 4 else TASKS_PER_CORE * target.cores
+    fused = nbytes <= _SERIAL_BYTES or (nbytes <= target.l2_bytes and axis.outer >= least_chunks)
+    second = length // first
+    first_width = _choose_width(first, second, itemsize, target) if first > 1 else 1
+    width = _choose_width(second, first * axis.inner, itemsize, target)
+    return AxisSchedule(_radices(first), _radices(second), first_width, width, min(chunk, axis.outer), fused, tasks)
 
 
 def _choose_width(rows: int, columns: int, itemsize: int, target: Target) -> int:
     """Two blocks should fit in the L1 cache, but narrow ones read memory badly."""
     if rows * columns * itemsize <= target.l1_bytes // 2:
-        return max(rows, columns)
-    fitting, wide = (power_below(cache // (rows * itemsize)) for cache in (target.l1_bytes // 2, target.l2_bytes // 4))
+        return columns
+    fitting, wide = (power_below(cache // (rows * itemsize)) for cache in (target.l1_bytes // 3, target.l2_bytes // 8))
     least = min(wide, _WIDE_BYTES // itemsize) if rows * columns * itemsize > target.l2_bytes // 2 else 1
-    return min(max(fitting, least, target.lanes(itemsize)), max(rows, columns))
+    return min(max(fitting, least, target.lanes(itemsize)), columns)
 
 
 def _padded_length(length: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +56,7 @@ class Work(NamedTuple):
     to: Value
     chunk: Extent
     part: Value
+    is_in_place: bool
 
 
 @dataclass
@@ -78,6 +79,7 @@ class Step(abc.ABC):
 
     @property
     def works_in_place(self) -> bool:
+        """At no further cost. Any step that is a whole plan also can at some cost."""
         return False
 
     @abc.abstractmethod
@@ -176,23 +178,28 @@ class Columns(_Stockham):
 
     @property
     def works_in_place(self) -> bool:
-        return True
+        """A lone pass on the whole matrix would have to go through scratch memory."""
+        return self.parts > 1 or len(self.radices) > 1
 
     def emit(self, work: Work) -> None:
-        b, stride = work.b, self.columns * self.itemsize
+        b = work.b
         start, width = self._partition.part(b, work.part)
         blocks = self._blocks(b, width)
         with b.loop(0, work.chunk.value) as outer:
             source, to = (b.offset(pointer, outer * self.nbytes[0]) for pointer in (work.source, work.to))
-            if self.parts > 1 or not self.radices:
-                source, columns = blocks[0], b.offset(source, start * self.itemsize)
-                self._copy(b, (columns, stride, source, width.value * self.itemsize, self.length), width)
-            self._finish(work._replace(source=source, to=to), start, width, blocks)
+            self._emit_block(work._replace(source=source, to=to), start, width, blocks)
+
+    def _emit_block(self, work: Work, start: Value, width: Extent, blocks: list[Value]) -> None:
+        if self.parts > 1 or not self.radices:
+            columns, stride = work.b.offset(work.source, start * self.itemsize), self.columns * self.itemsize
+            self._copy(work.b, (columns, stride, blocks[0], width.value * self.itemsize, self.length), width)
+            work = work._replace(source=blocks[0])
+        self._finish(work, start, width, blocks)
 
     def _finish(self, work: Work, start: Value, width: Extent, blocks: list[Value]) -> None:
         """From a contiguous block, which is in scratch memory unless it is the whole matrix."""
         b = work.b
-        is_direct = self.parts == 1 and self.scale == 1 and len(self.radices) > 1
+        is_direct = self.parts == 1 and self.scale == 1 and len(self.radices) > work.is_in_place
         result = self._transform(b, work.source, width, blocks, work.to if is_direct else None)
         if self.parts > 1:
             to, stride = b.offset(work.to, start * self.itemsize), self.columns * self.itemsize
@@ -204,7 +211,7 @@ class Columns(_Stockham):
 
 @dataclass
 class TwiddledColumns(Columns):
-    """The first half of the four-step algorithm: the transformed columns are twiddled, and stored as rows."""
+    """The first half of the four-step algorithm: the transformed columns are twiddled, scaled, and stored as rows."""
 
     @property
     def works_in_place(self) -> bool:
@@ -216,7 +223,7 @@ class TwiddledColumns(Columns):
         twiddled = _other(blocks, result)
         # A table of every factor would be as large as the array. Each is that of the first block times one for its row.
         rows, order = np.arange(length), length * self.columns
-        table = self._table(b, tables.twiddle_matrix(rows, np.arange(width.most), order, self.sign))
+        table = self._table(b, tables.twiddle_matrix(rows, np.arange(width.most), order, self.sign) * self.scale)
         of_rows = self._table(b, tables.twiddle_matrix(np.arange(self.parts) * self.width, rows, order, self.sign))
         multiply = routine(b, moves.multiply, self._vector(b, width.least), "both" if self.parts > 1 else "columns")
         factors = table, width.most * self.itemsize, b.offset(of_rows, work.part * (length * self.itemsize))
@@ -227,24 +234,50 @@ class TwiddledColumns(Columns):
 
 
 @dataclass
-class _Resizing(Step):
-    """From [source_length, inner] to [length, inner]. It drops the rows that are too many, or adds rows of zeros."""
+class ChirpColumns(Columns):
+    """Bluestein's algorithm down the columns of a matrix, which are shorter than the radices' transform."""
 
-    source_length: int
-    length: int
-    inner: int
+    chirp: Array
 
     @property
     def nbytes(self) -> tuple[int, int]:
-        return self.source_length * self.inner * self.itemsize, self.length * self.inner * self.itemsize
+        return (len(self.chirp) * self.columns * self.itemsize,) * 2
+
+    def _emit_block(self, work: Work, start: Value, width: Extent, blocks: list[Value]) -> None:
+        b, vector, rows = work.b, self._vector(work.b, width.least), len(self.chirp)
+        wide, stride = self.columns * self.itemsize, width.value * self.itemsize
+
+        def multiply(ends: Sequence[Value | int], factors: Array) -> None:
+            table = self._table(b, factors)
+            routine(b, moves.multiply, vector, "rows")(*ends, len(factors), width.value, table, 0, table)
+
+        multiply((b.offset(work.source, start * self.itemsize), wide, blocks[0], stride), self.chirp)
+        routine(b, moves.clear, vector)(b.offset(blocks[0], stride * rows), stride, self.length - rows, width.value)
+        spectrum = self._transform(b, blocks[0], width, blocks, None)
+        filtered = _other(blocks, spectrum)
+        multiply((spectrum, stride, filtered, stride), tables.chirp_spectrum(self.chirp, self.length))
+        result = replace(self, sign=-self.sign)._transform(b, filtered, width, blocks, None)
+        multiply((result, stride, b.offset(work.to, start * self.itemsize), wide), self.chirp * self.scale)
+
+
+@dataclass
+class _Resizing(Step):
+    """From rows of `source_length` to rows of `length`. It drops the elements that are too many, or adds zeros."""
+
+    source_length: int
+    length: int
+
+    @property
+    def nbytes(self) -> tuple[int, int]:
+        return self.source_length * self.itemsize, self.length * self.itemsize
 
     @property
     def _kept(self) -> Partition:
-        return Partition(min(self.source_length, self.length), max(1, _PART // self.inner), self.lanes)
+        return Partition(min(self.source_length, self.length), _PART, self.lanes)
 
     @property
     def _added(self) -> Partition:
-        return Partition(max(0, self.length - self.source_length) * self.inner, _PART, self.lanes)
+        return Partition(max(0, self.length - self.source_length), _PART, self.lanes)
 
     @property
     def parts(self) -> int:
@@ -253,7 +286,7 @@ class _Resizing(Step):
     def emit(self, work: Work) -> None:
         b = work.b
         with b.when(b.compare("slt", work.part, self._kept.parts)):
-            self._emit_rows(work, *self._kept.part(b, work.part))
+            self._emit_kept(work, *self._kept.part(b, work.part))
         if self._added.total:
             with b.when(b.compare("slt", work.part, self._added.parts)):
                 start, size = self._added.part(b, work.part)
@@ -261,32 +294,27 @@ class _Resizing(Step):
                 routine(b, moves.clear, self._vector(b, size.least))(to, self.nbytes[1], work.chunk.value, size.value)
 
     @abc.abstractmethod
-    def _emit_rows(self, work: Work, start: Value, rows: Extent) -> None: ...
+    def _emit_kept(self, work: Work, start: Value, size: Extent) -> None: ...
 
 
 @dataclass
 class Multiply(_Resizing):
-    """Each row by its factor."""
+    """Each row by the same factors."""
 
     factors: Array
 
-    def _emit_rows(self, work: Work, start: Value, rows: Extent) -> None:
-        b, stride = work.b, self.inner * self.itemsize
-        table = b.offset(self._table(b, self.factors), start * self.itemsize)
-        source, to = b.offset(work.source, start * stride), b.offset(work.to, start * stride)
-        if self.inner == 1:
-            multiply = routine(b, moves.multiply, self._vector(b, rows.least), "columns")
-            multiply(source, self.nbytes[0], to, self.nbytes[1], work.chunk.value, rows.value, table, 0, table)
-            return
-        with b.loop(0, work.chunk.value) as outer:
-            source, to = b.offset(source, outer * self.nbytes[0]), b.offset(to, outer * self.nbytes[1])
-            multiply = routine(b, moves.multiply, self._vector(b, self.inner), "rows")
-            multiply(source, stride, to, stride, rows.value, self.inner, table, 0, table)
+    def _emit_kept(self, work: Work, start: Value, size: Extent) -> None:
+        b = work.b
+        source, to, table = (
+            b.offset(x, start * self.itemsize) for x in (work.source, work.to, self._table(b, self.factors))
+        )
+        multiply = routine(b, moves.multiply, self._vector(b, size.least), "columns")
+        multiply(source, self.nbytes[0], to, self.nbytes[1], work.chunk.value, size.value, table, 0, table)
 
 
 @dataclass
 class Convert(_Resizing):
-    """Between real and complex elements, with no inner dimension."""
+    """Between real and complex elements."""
 
     conversion: moves.Conversion
 
@@ -299,11 +327,11 @@ class Convert(_Resizing):
     def _itemsizes(self) -> tuple[int, int]:
         return self.itemsize >> (self.conversion == "from_real"), self.itemsize >> (self.conversion == "to_real")
 
-    def _emit_rows(self, work: Work, start: Value, rows: Extent) -> None:
+    def _emit_kept(self, work: Work, start: Value, size: Extent) -> None:
         b = work.b
         source, to = b.offset(work.source, start * self._itemsizes[0]), b.offset(work.to, start * self._itemsizes[1])
-        copy = routine(b, moves.copy, self._vector(b, rows.least), self.conversion)
-        copy(source, self.nbytes[0], to, self.nbytes[1], work.chunk.value, rows.value, b.constant(self.real, 1))
+        copy = routine(b, moves.copy, self._vector(b, size.least), self.conversion)
+        copy(source, self.nbytes[0], to, self.nbytes[1], work.chunk.value, size.value, b.constant(self.real, 1))
 
 
 @dataclass
@@ -312,10 +340,10 @@ class HalfSpectrum(_Resizing):
 
     mean_scale: float
 
-    def _emit_rows(self, work: Work, start: Value, rows: Extent) -> None:
+    def _emit_kept(self, work: Work, start: Value, size: Extent) -> None:
         b = work.b
         source, to = b.offset(work.source, start * self.itemsize), b.offset(work.to, start * self.itemsize)
-        self._copy(b, (source, self.nbytes[0], to, self.nbytes[1], work.chunk.value), rows)
+        self._copy(b, (source, self.nbytes[0], to, self.nbytes[1], work.chunk.value), size)
         with b.when(b.compare("eq", start, 0)), b.loop(0, work.chunk.value) as outer:
             mean = b.offset(to, outer * self.nbytes[1])
             _store_parts(b, mean, b.load(mean, self.real) * self.mean_scale, b.constant(self.real, 0))
