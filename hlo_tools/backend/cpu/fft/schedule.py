@@ -16,7 +16,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div, power_above, power_below
 
 _LONGEST_BATCHED = 256  # a longer row has enough columns of its own for the lanes
-_WIDE_BYTES = 256  # of a block's row, where the array is not in the cache
+_LINE_BYTES, _WIDE_BYTES = 64, 256  # the bounds of a block's row, where the array is not in the cache
 _SERIAL_BYTES = 1 << 17
 _SPLIT_COST = 3  # of twiddling and transposing an element, where a pass of radix 4 costs 2
 _CALL_COST = 24
@@ -101,7 +101,11 @@ def _choose_width(rows: int, columns: int, itemsize: int, target: Target) -> int
     if rows * columns * itemsize <= target.l1_bytes // 2:
         return columns
     fitting, wide = (power_below(cache // (rows * itemsize)) for cache in (target.l1_bytes // 3, target.l2_bytes // 8))
-    least = min(wide, _WIDE_BYTES // itemsize) if rows * columns * itemsize > target.l2_bytes // 2 else 1
+    least = (
+        min(max(wide, _LINE_BYTES // itemsize), _WIDE_BYTES // itemsize)
+        if rows * columns * itemsize > target.l2_bytes // 2
+        else 1
+    )
     return min(max(fitting, least, target.lanes(itemsize)), columns)
 
 
@@ -109,7 +113,7 @@ def _padded_length(length: int) -> int:
     """Its own, or that of Bluestein's convolution if it has a large prime factor."""
     if math.prod(_radices(length)) == length:
         return length
-    return min(odd * power_above(ceil_div(2 * length - 1, odd)) for odd in (1, 3, 5))
+    return min(odd * power_above(ceil_div(2 * length - 1, odd)) for odd in (1, 3, 5, 9))
 
 
 def _radices(length: int) -> tuple[int, ...]:
