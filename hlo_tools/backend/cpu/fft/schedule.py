@@ -97,8 +97,8 @@ def _choose_axis(axis: Axis, itemsize: int, target: Target) -> AxisSchedule:
 
 
 def _choose_width(rows: int, columns: int, itemsize: int, target: Target) -> int:
-    """Two blocks should fit in the L1 cache, but narrow ones read memory badly."""
-    if rows * columns * itemsize <= target.l1_bytes // 2:
+    """Two blocks should fit in the L1 cache, but narrow ones read memory badly, and a whole matrix needs no copies."""
+    if rows * columns * itemsize <= 2 * target.l1_bytes:
         return columns
     fitting, wide = (power_below(cache // (rows * itemsize)) for cache in (target.l1_bytes // 3, target.l2_bytes // 8))
     least = (
