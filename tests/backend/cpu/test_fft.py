@@ -116,7 +116,7 @@ def test_a_nan_fills_its_own_transform_and_no_other(kind):
     assert np.isnan(y[4]).all() and np.isfinite(np.delete(y, 4, 0)).all()
 
 
-@pytest.mark.parametrize("dims", [[2**14 * 9], [300, 120]])
+@pytest.mark.parametrize("dims", [[2**13], [2**14 * 9], [300, 120]])
 def test_the_result_does_not_depend_on_the_machine(dims):
     module = hlo_tools.parse(fft_module("RFFT", 32, dims, 1))
     machines = [{"cores": 1, "l1_bytes": 1 << 13, "l2_bytes": 1 << 16}, {"cores": 96, "l2_bytes": 1 << 24}]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hlo_tools.backend.cpu.fft.passes import MAX_RADIX, UNROLLED_RADICES
@@ -17,7 +17,7 @@ from hlo_tools.ir.sizes import ceil_div, power_above, power_below
 
 _LONGEST_BATCHED = 256  # a longer row has enough columns of its own for the lanes
 _LINE_BYTES, _WIDE_BYTES = 64, 256  # the bounds of a block's row, where the array is not in the cache
-_SERIAL_BYTES = 1 << 17
+_SERIAL_BYTES = 200_000  # of one transform, which is then left to one core
 _SPLIT_COST = 3  # of twiddling and transposing an element, where a pass of radix 4 costs 2
 _CALL_COST = 24
 
@@ -91,7 +91,9 @@ def _choose_axis(axis: Axis, itemsize: int, target: Target) -> AxisSchedule:
     least_chunks = min(tasks, target.cores) if nbytes <= target.l2_bytes // 4 else TASKS_PER_CORE * target.cores
     fused = nbytes <= _SERIAL_BYTES or (nbytes <= target.l2_bytes and axis.outer >= least_chunks)
     second = length // first
-    first_width = _choose_width(first, second, itemsize, target) if first > 1 else 1
+    # The first half's twiddle factors are products of those of a block, so its width too decides the rounding.
+    typical = replace(target, l1_bytes=Target.l1_bytes, l2_bytes=Target.l2_bytes)
+    first_width = _choose_width(first, second, itemsize, typical) if first > 1 else 1
     width = _choose_width(second, first * axis.inner, itemsize, target)
     return AxisSchedule(_radices(first), _radices(second), first_width, width, min(chunk, axis.outer), fused, tasks)
 
