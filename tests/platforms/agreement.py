@@ -61,7 +61,7 @@ def assert_agree(cls, actual, expected):
         actual, expected = (x.astype(np.complex128 if type.is_complex else np.float64) for x in (actual, expected))
         if cls is ops.Atan2 and type.is_complex:  # on the branch cut, a rounding decides between pi and -pi
             actual = np.where(np.isclose(abs(actual.real - expected.real), 2 * np.pi), -actual.conj(), actual)
-        if cls is ops.TriangularSolve:  # BLAS's blocks depend on the size, and decide between NaN and infinity
+        if cls in (ops.TriangularSolve, ops.Fft):  # BLAS's blocks, or the radices, decide between NaN and infinity
             actual, expected = (np.where(np.isfinite(x), x, np.nan) for x in (actual, expected))
         allowed, wrong = slack(cls, type, expected), np.zeros(actual.shape, bool)
         for x, y in ((actual.real, expected.real), (actual.imag, expected.imag)):

@@ -79,7 +79,7 @@ class Step(abc.ABC):
 
     @property
     def works_in_place(self) -> bool:
-        """At no further cost. Any step that is a whole plan also can at some cost."""
+        """Whether that costs nothing. A step that is a whole plan must be able to in any case."""
         return False
 
     @abc.abstractmethod
