@@ -64,7 +64,7 @@ def random_schedule(rng, c):
     block = rng.choice([inner[0], rng.randint(1, inner[0])]) * math.prod(inner[1:])
     k_block = rng.choice([trip_count(c.k), 16, rng.randint(1, trip_count(c.k))])
     halos, rows, tail = rng.randint(0, 2), rng.choice([1, 2, 4]), rng.random() < 0.5
-    return ConvolutionSchedule(block, halos, k_block, rows, 2, tail, rng.randint(1, 3), rng.randint(1, 3))
+    return ConvolutionSchedule(block, halos, k_block, rows, 2, tail, True, rng.randint(1, 3), rng.random() < 0.5, 2)
 
 
 def schedules_that_agree(module, args=None, rng=None):

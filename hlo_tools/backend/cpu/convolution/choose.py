@@ -26,8 +26,9 @@ _LEAST_ACCUMULATORS = 8  # two FMA units with a latency of four cycles
 _K_BLOCK = 512
 # In vectors, since processors with wider ones have larger caches.
 _PATCH_VECTORS = 8192  # the patch is read again for each tile's features, from the L2 cache
-_SUM_VECTORS = 416  # the sums, and a patch that is read only once, stay in the L1 cache
+_SUM_VECTORS = 256  # the sums, and a patch that is read only once, stay in the L1 cache
 _BLOCK_VECTORS = (256, 128, 64, 32, 16, 8, 4, 2)  # the candidates are the blocks of pixels near these sizes
+_LEAST_PREFETCHED_BYTES = 1 << 18  # a smaller result is likely to be in the L2 cache
 
 # In cycles
 _VECTOR_COPY = 2.5
@@ -67,7 +68,9 @@ def choose_convolution(hero: Instruction, target: Target) -> ConvolutionSchedule
         rows=rows,
         vectors=vectors,
         tail=best.tail,
+        prefetch=hero.array.nbytes >= _LEAST_PREFETCHED_BYTES,
         feature_parts=parts,
+        parts_outermost=hero.operands[1].array.size > hero.operands[0].array.size + hero.array.size,
         task_size=choose_task_size(blocks * parts, best.filling + best.multiplying / parts, target),
     )
 

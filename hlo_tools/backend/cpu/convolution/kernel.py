@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from array import array as c_array
 
-from hlo_tools.analysis.affine import ZERO, Index, Point, Var, flattened
+from hlo_tools.analysis.accesses import Trace
+from hlo_tools.analysis.affine import ZERO, Index, Point, Var, flattened, index_of
 from hlo_tools.analysis.contractions import contraction_of, loops_in, substituted, trip_count
 from hlo_tools.analysis.convolutions import can_be_direct
 from hlo_tools.backend.cpu.contraction.blocks import CacheBlock, LoopValues, advanced
 from hlo_tools.backend.cpu.convolution.microkernel import (
     Products,
     Rows,
-    Stream,
     multiply_column,
     multiply_tiles,
     tile_runs,
 )
 from hlo_tools.backend.cpu.convolution.patches import Patch, windowed_loops
+from hlo_tools.backend.cpu.convolution.prefetching import Stream, list_lines, stream_of
 from hlo_tools.backend.cpu.convolution.schedule import ConvolutionSchedule
 from hlo_tools.backend.cpu.convolution.weights import WeightRows, in_weight_order, weight_rows
 from hlo_tools.backend.cpu.nest.choose import choose_nest
@@ -31,6 +32,7 @@ from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, Value
 from hlo_tools.backend.schedules import require, require_range
 from hlo_tools.backend.target import Target
+from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div
 
@@ -87,65 +89,84 @@ class _ConvolutionPhase:
 
     def emit(self) -> None:
         e, c, patch, parts = self.e, self.c, self.patch, self.schedule.feature_parts
-        items = ParallelLoop([parts, *(loop.size for loop in c.batch), patch.block.count], self.schedule.task_size)
+        outer = parts if self.schedule.parts_outermost else 1
+        dims = [*(loop.size for loop in c.batch), outer, patch.block.count, parts // outer]
+        items = ParallelLoop(dims, self.schedule.task_size)
         features = CacheBlock.of(dict.fromkeys(c.n, self.schedule.rows))
-        array = patch.allocate(e)
-        with items.points(e) as (part, *group, block):
+        image = patch.allocate(e, has_spare_lanes=patch.positions % patch.lanes > self.tail)
+        with items.points(e) as (*group, outer_part, block, inner_part):
             origin = dict(zip(c.batch, group, strict=True)) | patch.block.origin(e, block)[0] | dict.fromkeys(c.k, ZERO)
-            patch.fill(e, array, origin)
-            self._gather_tail(array)
+            patch.fill(e, image, origin)
+            self._gather_tail(image.pointer)
+            part = outer_part + inner_part
             first, end = (e.value(x * features.count // parts) for x in (part, part + 1))
             with self.b.loop(first, end) as counter:
                 origin |= features.origin(e, e.variable(counter, features.count))[0]
-                self._multiply(array, self.weights.address(e, origin))
-                self._epilogue(origin, patch.block.extents | features.extents)
+                extents = patch.block.extents | features.extents
+                self._multiply(image.pointer, self.weights.address(e, origin), self._epilogue_streams(origin, extents))
+                self._epilogue(origin, extents)
         self.b.add_phase(items.tasks)
 
-    def _gather_tail(self, array: Array) -> None:
+    def _gather_tail(self, image: Value) -> None:
         """Copy the elements that each pixel of the tail reads into one contiguous column."""
         b, e = self.b, self.e
         if not self.tail:
             return
         with e.loop(self.k) as number:
             offset = b.resize(b.load(b.offset(self.offsets, e.value(number), I32), I32), I64, signed=True)
-            first = b.offset(array.pointer, offset + (self.patch.positions - self.tail), self.vector)
+            first = b.offset(image, offset + (self.patch.positions - self.tail), self.vector)
             for pixel in range(self.tail):
                 x = b.load(b.offset(first, pixel, self.vector), self.vector.scalar)
                 e.store(self.columns, (ZERO + pixel, number), (x,))
 
-    def _multiply(self, array: Array, weights: Value) -> None:
-        """The sums of one tile's features, for all pixels of the block. Meanwhile the next weights are prefetched."""
-        b, vector, schedule, row_stride = self.b, self.vector, self.schedule, self.weights.row_stride
-        runs = tile_runs(ceil_div(self.patch.positions - self.tail, vector.lanes), schedule.vectors)
-        step = ceil_div(schedule.rows * self.c.accumulator.itemsize, max(sum(count for _, count in runs), 1))
-        sums = Rows(self.sums.pointer, b.index(self.patch.sums_pitch))
-        with b.loop(0, self.k, schedule.k_block) as start:
-            k, offsets = b.op("smin", b.index(self.k) - start, schedule.k_block), b.offset(self.offsets, start, I32)
-            products = Products(Rows(b.offset(weights, start, vector), b.index(row_stride)), sums, k, start)
-            column, ahead = 0, b.offset(weights, (start + row_stride) * schedule.rows, vector)
+    def _multiply(self, image: Value, weights: Value, streams: list[Stream]) -> None:
+        """The sums of one tile's features for the whole block. Meanwhile the next weights and `streams` arrive."""
+        b, vector, rows = self.b, self.vector, self.schedule.rows
+        runs = tile_runs(ceil_div(self.patch.positions - self.tail, vector.lanes), self.schedule.vectors)
+        tiles, next_weights = sum(count for _, count in runs), b.offset(weights, rows * self.weights.row_stride, vector)
+        streams = [Stream(next_weights, rows * self.k * self.c.accumulator.itemsize), *streams]
+        prefetches = list_lines(self.e, streams, tiles * self.k)
+        weight_rows = Rows.strided(b, weights, rows, self.weights.row_stride)
+        sums = Rows.strided(b, self.sums.pointer, rows, self.patch.sums_pitch)
+        with b.loop(0, self.k, self.schedule.k_block) as start:
+            k, offsets = (
+                b.op("smin", b.index(self.k) - start, self.schedule.k_block),
+                b.offset(self.offsets, start, I32),
+            )
+            products = Products(weight_rows.advanced(b, start, vector), sums, k, start)
+            column, ahead = 0, prefetches.after(b, start * tiles)
             for width, count in runs:
-                here, pixels = (
-                    products._replace(sums=sums.advanced(b, column, vector)),
-                    b.offset(array.pointer, column, vector),
-                )
-                stream = Stream(ahead, b.index(step))
-                multiply_tiles(b, vector, (schedule.rows, width), count, here, pixels, offsets, stream)
-                column, ahead = column + count * width * vector.lanes, b.offset(ahead, k * (count * step))
+                pixels = b.offset(image, column, vector)
+                multiply_tiles(b, vector, (rows, width), count, products.at(b, column, vector), pixels, offsets, ahead)
+                column, ahead = column + count * width * vector.lanes, ahead.after(b, k * count)
             if self.tail:
                 with b.loop(0, self.tail) as pixel:
-                    here = products._replace(sums=sums.advanced(b, pixel + column, vector))
                     elements = b.offset(self.columns.pointer, pixel * self.k + start, vector)
-                    multiply_column(b, vector, schedule.rows, here, elements)
+                    multiply_column(b, vector, rows, products.at(b, pixel + column, vector), elements)
+
+    def _stores(self, origin: LoopValues, steps: LoopValues) -> list[ElementStore]:
+        point = substituted(self.c.result, advanced(origin, steps))
+        return output_stores(self.body, self.e.results(self.body), point, self.hero.array.dims)
+
+    def _epilogue_streams(self, origin: LoopValues, extents: dict[Var, int]) -> list[Stream]:
+        """What the epilogue reads, such as a residual, and what it writes."""
+        e, steps = self.e, {loop: Var(extent) for loop, extent in extents.items() if extent > 1}
+        stores = self._stores(origin, {loop: index_of(step) for loop, step in steps.items()})
+        reads = Trace([store[:2] for store in stores], lambda instr, point: instr is self.hero).accesses
+        accesses = [(e.operand(x.instr), x.offset) for x in reads if isinstance(x.instr.op, ops.Parameter)]
+        accesses += [(store.to, flattened(store.at, store.to.dims)) for store in stores]
+        streams = (stream_of(e, array, offset, list(steps.values())) for array, offset in accesses)
+        return [stream for stream in streams if stream] if self.schedule.prefetch else []
 
     def _epilogue(self, origin: LoopValues, extents: dict[Var, int]) -> None:
         """Round the sums, and run the hero's users on them."""
         e, c, hero = self.e, self.c, self.hero
-        loops, results = [loop for loop in loops_in(c.result) if loop in extents], e.results(self.body)
+        loops = [loop for loop in loops_in(c.result) if loop in extents]
         steps: LoopValues = {}
 
         def stores(point: Point) -> list[ElementStore]:
             steps.update(zip(loops, point, strict=True))
-            return output_stores(self.body, results, substituted(c.result, advanced(origin, steps)), hero.array.dims)
+            return self._stores(origin, steps)
 
         def in_sums() -> tuple[Index, Index]:
             return steps[c.n[0]] if c.n else ZERO, self.patch.position(steps)

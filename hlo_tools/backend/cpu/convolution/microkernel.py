@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from array import array as c_array
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from hlo_tools.backend.cpu.convolution.prefetching import Prefetches
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, PTR, Function, Type, Value
@@ -13,16 +15,23 @@ from hlo_tools.backend.target import Target
 
 
 class Rows(NamedTuple):
-    """Of weights or of sums: one for each feature, `stride` elements apart."""
+    """Of weights or of sums, one for each feature. `offsets` is a table of I64.
+
+    Given a stride instead, LLVM would compute each row's address from the one before in every iteration.
+    """
 
     pointer: Value
-    stride: Value
+    offsets: Value
+
+    @staticmethod
+    def strided(b: LoopBuilder, pointer: Value, count: int, stride: int) -> Rows:
+        return Rows(pointer, b.table(c_array("q", [row * stride for row in range(count)]).tobytes()))
 
     def advanced(self, b: LoopBuilder, count: Value | int, element: Type) -> Rows:
         return self._replace(pointer=b.offset(self.pointer, count, element))
 
     def pointers(self, b: LoopBuilder, count: int, element: Type) -> list[Value]:
-        return [b.offset(self.pointer, self.stride * row, element) for row in range(count)]
+        return [b.offset(self.pointer, b.load(b.offset(self.offsets, row, I64), I64), element) for row in range(count)]
 
 
 class Products(NamedTuple):
@@ -37,19 +46,15 @@ class Products(NamedTuple):
     def of(values: Sequence[Value]) -> Products:
         return Products(Rows(*values[:2]), Rows(*values[2:4]), *values[4:6])
 
+    def at(self, b: LoopBuilder, position: Value | int, element: Type) -> Products:
+        return self._replace(sums=self.sums.advanced(b, position, element))
+
     @property
     def values(self) -> tuple[Value, ...]:
         return (*self.weights, *self.sums, self.k, self.accumulate)
 
 
-class Stream(NamedTuple):
-    """Memory that will be needed next. It is prefetched during the products, `step` bytes further at each."""
-
-    pointer: Value
-    step: Value
-
-
-_PRODUCTS = (PTR, I64, PTR, I64, I64, I64)
+_PRODUCTS = (PTR, PTR, PTR, PTR, I64, I64)
 
 
 def tile_runs(vectors: int, widest: int) -> list[tuple[int, int]]:
@@ -67,7 +72,7 @@ def multiply_tiles(
     products: Products,
     patch: Value,
     offsets: Value,
-    ahead: Stream,
+    ahead: Prefetches,
 ) -> None:
     """`count` tiles side by side, each of `tile` rows and vectors. `offsets` is a table of I32 into the patch."""
     name = f"convolve.{vector}.{tile[0]}x{tile[1]}"
@@ -85,14 +90,13 @@ def multiply_column(b: PhaseBuilder, vector: Type, rows: int, products: Products
 def _tiles_function(target: Target, vector: Type, rows: int, vectors: int) -> Function:
     b = LoopBuilder(target, (*_PRODUCTS, PTR, PTR, I64, PTR, I64))
     weights, sums, k, accumulate = Products.of(b.parameters)
-    patch, offsets, count, ahead, step = b.parameters[len(_PRODUCTS) :]
+    patch, offsets, count, addresses, shift = b.parameters[len(_PRODUCTS) :]
     weight_rows, columns = weights.pointers(b, rows, vector), range(0, vectors * vector.lanes, vector.lanes)
     with b.loop(0, count) as tile:
-        first = tile * columns.stop
+        first, wanted = tile * columns.stop, b.offset(addresses, b.op("lshr", tile * k, shift), PTR)
 
-        def iteration(number: Value, carried: Sequence[Value]) -> list[Value]:
-            wanted, *before = carried
-            b.prefetch(wanted, level=2)
+        def iteration(number: Value, before: Sequence[Value]) -> list[Value]:
+            b.prefetch(b.load(b.offset(wanted, b.op("lshr", number, shift), PTR), PTR), level=2)
             offset = b.resize(b.load(b.offset(offsets, number, I32), I32), I64, signed=True)
             pixels = b.offset(b.offset(patch, first, vector), offset, vector)
             xs = [b.load(b.offset(pixels, column, vector), vector) for column in columns]
@@ -101,10 +105,10 @@ def _tiles_function(target: Target, vector: Type, rows: int, vectors: int) -> Fu
                 weight = b.load(b.offset(row, number, vector), vector.scalar)
                 for x in xs:
                     after.append(b.fma(weight, x, before[len(after)]))
-            return [b.offset(wanted, step), *after]
+            return after
 
         zeros = [b.constant(vector, 0)] * (rows * vectors)
-        totals = b.for_loop(0, k, 1, [b.offset(ahead, tile * k * step), *zeros], iteration)[1:]
+        totals = b.for_loop(0, k, 1, zeros, iteration)
         sum_rows = sums.advanced(b, first, vector).pointers(b, rows, vector)
         _store(b, [b.offset(row, column, vector) for row in sum_rows for column in columns], totals, accumulate)
     return b.finish()

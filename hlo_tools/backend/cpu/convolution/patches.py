@@ -95,11 +95,11 @@ class Patch:
             offsets = [offset + x for offset in offsets for x in own]
         return offsets
 
-    def allocate(self, e: Emitter) -> Array:
+    def allocate(self, e: Emitter, *, has_spare_lanes: bool) -> Array:
         """Nothing uses the sums of the lanes past a plane's end, but a subnormal there could slow the whole vector."""
         type = self.contraction.accumulator
         array = Array(e.b.scratch(self.size * type.itemsize), type, (self.plane_count, self.pitch))
-        if self.positions % self.lanes:
+        if has_spare_lanes:
             first = self.plane_size // self.lanes
             with e.loop(self.plane_count) as plane, e.loop(self.pitch // self.lanes - first) as vector:
                 e.store(

@@ -20,5 +20,7 @@ class ConvolutionSchedule(Schedule):
     rows: int
     vectors: int
     tail: bool  # whether the pixels that fill no whole vector are dot products, with their vectors along K
+    prefetch: bool  # whether what the epilogue reads and writes is prefetched during the products
     feature_parts: int  # a work item is one of this many ranges of features, for one block of pixels of one group
+    parts_outermost: bool  # whether each thread begins with a share of the features, or else of the pixels
     task_size: int
