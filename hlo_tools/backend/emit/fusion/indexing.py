@@ -166,11 +166,29 @@ class Indexer:
     def load(self, array: Array, point: Point) -> Element:
         if 0 in array.dims:
             return number_element(self.b, array.type, 0)
+        if lane := self._strided_past_edge(array, point):
+            return self._load_every_nth(array, point, lane)
         point, mask = self._in_bounds(point, array.dims)
         pointer, varying = self.address(array, flattened(point, array.dims))
         scalar = stored_type(array.type)
         parts = (self.b.offset(pointer, part, scalar) for part in range(part_count(array.type)))
         return tuple(from_stored(self.b, array.type, self._load(array, part, varying, mask)) for part in parts)
+
+    def _strided_past_edge(self, array: Array, point: Point) -> Var | None:
+        """The lane variable, if it takes short strides along the last dimension alone, and may leave the array."""
+        if not point or point[-1].within(array.dims[-1]) or array.type.is_complex or self.lanes_at(point[:-1]) > 1:
+            return None
+        lane, *others = [var for var in point[-1].vars if self._values[var].lanes > 1] or [None]
+        if others or lane is None or lane is not self._lane_vars.get(lane.size) or lane.size < 4:
+            return None
+        return lane if 1 < (point[-1].stride(lane) or 0) <= MAX_SHUFFLED_STRIDE else None
+
+    def _load_every_nth(self, array: Array, point: Point, lane: Var) -> Element:
+        """Two masked loads and a shuffle, as for a strided window over padding, are quicker than a masked gather."""
+        stride = point[-1].terms[lane]
+        first, width = point[-1] - index_of(lane) * stride, power_below(stride * (lane.size - 1))
+        front, back = (self.load(array, (*point[:-1], first + start + self.lanes(width))) for start in (0, width))
+        return tuple(self.b.shuffle(x, y, range(0, stride * lane.size, stride)) for x, y in zip(front, back, strict=True))
 
     def _in_bounds(self, point: Point, dims: Sequence[int]) -> tuple[Point, Value | None]:
         """Clamp the scalar indices that may be out of range, and mask the lanes of the others."""
