@@ -13,15 +13,19 @@ _LANES = 16  # the same for every processor, so that they all sum in one layout
 _LEAST_PRODUCTS = 1 << 17  # fewer do not repay the time to compile a direct kernel
 _MOST_PLANES, _MOST_TERMS = 8192, 1 << 16  # of a direct kernel's patch, and of its table of offsets
 _LEAST_USES = 10  # of each element of the image; fewer do not repay its copy
+_GEMM_BLOCK = 1024  # pixels, for each block of which a GEMM packs its weights again
+_TAIL_PIXEL = 0.1  # of a vector: a pixel that the direct kernel computes as a dot product
 _WIDE_ROW = 64  # pixels; the taps of such a row share one copy of it
 
 # In cycles
 TRANSPOSED_ELEMENT = 0.8
 _FMA = 0.5
-_GEMM_FMA = 0.54
 _LOADED_FMA = 1.3  # if it needs a load of its own
 _NEST_FMA = 3.5  # in a loop nest, which also tests for padding
 _VECTOR_COPY = 2.5
+_GATHERED_ELEMENT = 1.5
+_PLANAR_ELEMENT = 0.4  # more for a channels-first result, of which a block is many short runs of memory
+_STREAMED_WEIGHT = 0.2  # more for a GEMM, which fetches whole vectors of them
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse)
 
@@ -74,19 +78,27 @@ class ConvolutionWork(NamedTuple):
         terms = self.groups * self.channels * self.taps
         if not self.suits_direct_kernel:
             return terms * self.features * self.pixels / self.row * ceil_div(self.row, _LANES) * _NEST_FMA
-        products = terms * ceil_div(self.pixels, _LANES) * max(self.features * _FMA, _LOADED_FMA)
+        vectors, rest = divmod(self.pixels, _LANES)
+        products = terms * (vectors + min(rest * _TAIL_PIXEL, 1)) * max(self.features * _FMA, _LOADED_FMA)
         is_in_rows = all(size == 1 for size in self._weights.array.dims[: self.instr.op.dim_labels.kernel_output])
-        return products + self._patches() + (0 if is_in_rows else self._weights.array.size * TRANSPOSED_ELEMENT)
+        packing = 0 if is_in_rows else self._weights.array.size * TRANSPOSED_ELEMENT
+        return products + packing + self._patches() + self.instr.array.size * _PLANAR_ELEMENT
 
     def along_features(self) -> float:
         terms = self.groups * self.channels * self.taps
         if self.features == 1:  # a loop nest, whose vectors run along the groups or the channels
             return terms * self.pixels / min(max(self.groups, self.channels), _LANES) * _NEST_FMA
-        products = terms * self.pixels * max(ceil_div(self.features, _LANES) * _GEMM_FMA, _LOADED_FMA)
-        weights = self._weights.array
-        is_innermost = all(size == 1 for size in weights.dims[self.instr.op.dim_labels.kernel_output + 1 :])
-        packing = _VECTOR_COPY / _LANES if is_innermost else TRANSPOSED_ELEMENT
-        return products + (0 if _is_constant(self._weights) else weights.size * packing)
+        products = terms * self.pixels * max(ceil_div(self.features, _LANES) * _FMA, _LOADED_FMA)
+        packing = self._gemm_packing() * ceil_div(self.pixels, _GEMM_BLOCK)
+        return products + self._weights.array.size * (_STREAMED_WEIGHT + packing)
+
+    def _gemm_packing(self) -> float:
+        """Of one weight."""
+        if _is_constant(self._weights):
+            return 0
+        if all(size == 1 for size in self._weights.array.dims[self.instr.op.dim_labels.kernel_output + 1 :]):
+            return _VECTOR_COPY / _LANES
+        return TRANSPOSED_ELEMENT if self.taps == 1 else _GATHERED_ELEMENT
 
     @property
     def _weights(self) -> Instruction:

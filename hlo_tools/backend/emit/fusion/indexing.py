@@ -178,17 +178,19 @@ class Indexer:
         """The lane variable, if it takes short strides along the last dimension alone, and may leave the array."""
         if not point or point[-1].within(array.dims[-1]) or array.type.is_complex or self.lanes_at(point[:-1]) > 1:
             return None
-        lane, *others = [var for var in point[-1].vars if self._values[var].lanes > 1] or [None]
-        if others or lane is None or lane is not self._lane_vars.get(lane.size) or lane.size < 4:
-            return None
-        return lane if 1 < (point[-1].stride(lane) or 0) <= MAX_SHUFFLED_STRIDE else None
+        match [var for var in point[-1].vars if self._values[var].lanes > 1]:
+            case [lane] if lane is self._lane_vars.get(lane.size) and lane.size >= 4:
+                return lane if 1 < (point[-1].stride(lane) or 0) <= MAX_SHUFFLED_STRIDE else None
+        return None
 
     def _load_every_nth(self, array: Array, point: Point, lane: Var) -> Element:
         """Two masked loads and a shuffle, as for a strided window over padding, are quicker than a masked gather."""
         stride = point[-1].terms[lane]
         first, width = point[-1] - index_of(lane) * stride, power_below(stride * (lane.size - 1))
         front, back = (self.load(array, (*point[:-1], first + start + self.lanes(width))) for start in (0, width))
-        return tuple(self.b.shuffle(x, y, range(0, stride * lane.size, stride)) for x, y in zip(front, back, strict=True))
+        return tuple(
+            self.b.shuffle(x, y, range(0, stride * lane.size, stride)) for x, y in zip(front, back, strict=True)
+        )
 
     def _in_bounds(self, point: Point, dims: Sequence[int]) -> tuple[Point, Value | None]:
         """Clamp the scalar indices that may be out of range, and mask the lanes of the others."""
