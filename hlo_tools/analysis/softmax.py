@@ -12,10 +12,19 @@ _VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose)
 
 
 def is_never_positive(instr: Instruction) -> bool:
-    """Whether it is `x - max(x)`, where each element is among the terms of the maximum that is taken from it."""
-    if not isinstance(instr.op, ops.Subtract) or not instr.array.type.is_float:
-        return False
-    x, peak = instr.operands
+    """It may be NaN."""
+    match instr:
+        case Instruction(ops.Negate(), [Instruction(ops.Abs())]):
+            return True
+        case Instruction(ops.Negate(), [Instruction(ops.Multiply(), [x, y])]):
+            return x is y
+        case Instruction(ops.Subtract(), [x, peak]):
+            return _is_maximum_over(peak, x)
+    return False
+
+
+def _is_maximum_over(peak: Instruction, x: Instruction) -> bool:
+    """Whether each element of `x` is among the terms of the maximum that `peak` has in its place."""
     point = at = fresh_point(x.array.dims)[0]
     while isinstance(peak.op, _VIEWS):
         peak, at, _ = operand_reads(peak, at)[0]
@@ -25,6 +34,6 @@ def is_never_positive(instr: Instruction) -> bool:
     return at == kept and isinstance(commutative_op(peak.op.to_apply), ops.Maximum)
 
 
-def is_shifted_exponential(instr: Instruction) -> bool:
-    """Whether it is `exp(x - max(x))`, whose elements are NaN or from +0 to 1."""
-    return isinstance(instr.op, ops.Exponential) and is_never_positive(instr.operands[0])
+def is_bounded_exponential(instr: Instruction) -> bool:
+    """Whether it is `exp(x - max(x))`, `exp(-x * x)` or the like, whose elements are NaN or from +0 to 1."""
+    return isinstance(instr.op, ops.Exponential) and instr.array.type.is_float and is_never_positive(instr.operands[0])

@@ -100,6 +100,16 @@ def test_one_kernel_gives_the_interpreters_numbers_nans_and_infinities(name, typ
             np.testing.assert_allclose(x.astype(float), y.astype(float), rtol=tolerance, atol=tolerance)
 
 
+def test_a_masked_value_that_is_not_finite_still_spoils_every_row():
+    module = module_of(FUSED["causal"].replace("37", "200").replace("70", "203"))
+    assert '"skip_zeros": true' in PLATFORM.stages["schedules"](PLATFORM.optimize(module, Options()), Options())
+    arguments = [np.random.default_rng(0).normal(size=x.array.dims).astype("f4") for x in module.entry.parameters]
+    arguments[2][1, 190, 19] = np.inf
+    (ours,), (judged,) = (hlo_tools.compile(module, platform=name).run(arguments) for name in ("cpu", "interpreter"))
+    assert np.isnan(judged[1, :190, 19]).all()
+    np.testing.assert_allclose(ours, judged, rtol=2e-5, atol=2e-5)
+
+
 @pytest.mark.parametrize("name", APART)
 def test_dots_stay_apart_unless_the_work_between_them_goes_by_rows(name):
     assert not any(map(attention_in, kernels(module_of(APART[name]))))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hlo_tools
-from hlo_tools.analysis.softmax import is_shifted_exponential
+from hlo_tools.analysis.softmax import is_bounded_exponential
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.ir import ops
 from tests.generators.programs import assert_same
@@ -41,7 +41,7 @@ def test_a_softmax_has_the_bits_of_the_general_exponential_and_division(type):
         d = subtract(x, ms)  e = exponential(d)  ys = {WHOLE} broadcast(y), dimensions={{0}}  ROOT q = divide(e, ys)""",
         type,
     )
-    assert any(map(is_shifted_exponential, softmax.entry))
+    assert any(map(is_bounded_exponential, softmax.entry))
     with np.errstate(all="ignore"):
         (e,) = run(module_of(f"x = {WHOLE} parameter(0)  ROOT e = exponential(x)", type), x - x.max(1, keepdims=True))
         assert_same(run(softmax, x, divisors), [e / divisors[:, None]])
@@ -53,7 +53,7 @@ def test_another_difference_may_be_positive(reducer, kept):
         f"""x = T[9,9] parameter(0)  z = T[] parameter(1)  m = T[9] reduce(x, z), dimensions={{1}}, to_apply={reducer}
         ms = T[9,9] broadcast(m), dimensions={{{kept}}}  d = subtract(x, ms)  ROOT e = exponential(d)"""
     )
-    assert not is_shifted_exponential(module.entry.root)
+    assert not is_bounded_exponential(module.entry.root)
 
 
 @pytest.mark.parametrize("type", ["f32", "bf16"])

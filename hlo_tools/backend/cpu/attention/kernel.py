@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array as c_array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -29,12 +29,13 @@ from hlo_tools.backend.cpu.contraction.packing import scratch_matrix
 from hlo_tools.backend.cpu.nest import emit_default_nest
 from hlo_tools.backend.cpu.tasks import ParallelLoop, choose_task_size
 from hlo_tools.backend.emit import arithmetic
-from hlo_tools.backend.emit.elements import number_element, stored_type
+from hlo_tools.backend.emit.elements import Element, number_element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.iteration_space import ElementStore, output_stores
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
-from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.backend.emit.math.primitives import to_bits
+from hlo_tools.backend.loop_ir.nodes import BOOL, Value
 from hlo_tools.backend.schedules import require, require_range
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import DraftBuilder
@@ -54,6 +55,7 @@ def emit_attention(kernel: Kernel, body: Computation, hero: Instruction, schedul
         fits = tile.rows >= 1 and tile.vectors >= 1 and tile.rows * tile.vectors <= registers
         require(fits, f"a tile must have from 1 to {registers} accumulators")
     phase = _AttentionPhase(kernel, body, attention, schedule)
+    require(not schedule.skip_zeros or sizes.terms >= phase.lanes, f"skip_zeros needs at least {phase.lanes} terms")
     if not schedule.shared_panels:
         phase.pack_and_attend()
         return
@@ -129,7 +131,8 @@ class _AttentionPhase:
         first = self.e.capped(block * rows, self.sizes.rows - rows + 1)
         weights = self._weights(matrix, first, keys)
         sums = scratch_matrix(self.e, self.type, rows, self.sizes.columns)
-        self._multiply(weights, self.values, values, sums, self.schedule.term_block)
+        terms = self._live_terms(weights, values) if self.schedule.skip_zeros else fixed(self.sizes.terms)
+        self._multiply(weights, self.values, values, sums, terms, self.schedule.term_block)
         self._epilogue(matrix, first, sums)
 
     def _store(self, node: Node, to: Array, at: Point) -> list[ElementStore]:
@@ -183,7 +186,7 @@ class _AttentionPhase:
 
     # The two GEMMs
 
-    def _multiply(self, lhs: Array, panels: _Panels, rhs: Array, sums: Array, k_block: int) -> None:
+    def _multiply(self, lhs: Array, panels: _Panels, rhs: Array, sums: Array, terms: Index, k_block: int) -> None:
         """A block of a panel stays in the L1 cache while all rows are multiplied by it."""
         e, b, rows, (height, columns, width, tile) = self.e, self.b, self.schedule.row_block, panels
         offsets = self._table(range(0, rows * lhs.dims[1], lhs.dims[1])), self._table(range(k_block))
@@ -194,11 +197,12 @@ class _AttentionPhase:
             microkernel = Microkernel(vector, tile.rows, vectors, is_contiguous=True, prefetches=streams)
             region = TiledRegion(range(0, rows, tile.rows), range(0, vectors, vectors))
             output = OutputBlock(self._address(sums, (ZERO, panel * width)), b.index(sums.dims[1]))
-            with e.loop(ceil_div(height, k_block)) as number:
+            with b.loop(0, e.value((terms + (k_block - 1)) // k_block)) as counter:
+                number = e.variable(counter, ceil_div(height, k_block))
                 k = number * k_block
                 left = LhsBlock(self._address(lhs, (ZERO, k)), *offsets)
                 right = RhsBlock(self._address(rhs, (panel, k, ZERO)), b.index(width), b.index(height))
-                count, ahead = b.op("smin", e.value(height - k), k_block), None
+                count, ahead = b.op("smin", e.value(terms - k), k_block), None
                 if streams:
                     following = b.offset(right.pointer, count * width, vector)
                     ahead = Prefetches(NextBlock(following, self._table(segments), b.index(len(segments))), output)
@@ -210,6 +214,34 @@ class _AttentionPhase:
                 multiply_panel(panel, tile.vectors)
         if rest:
             multiply_panel(fixed(whole), rest)
+
+    def _live_terms(self, weights: Array, values: Array) -> Index:
+        """Without the last ones that add nothing, as under a causal mask: their weights are 0, their values finite."""
+        e, b, lanes, terms, width = self.e, self.b, self.lanes, self.sizes.terms, self.values.width
+        vector, vectors = stored_type(self.type).vector(lanes), ceil_div(self.sizes.columns, lanes)
+
+        def any_set(count: int, bits_at: Callable[[Index], Value]) -> Value:
+            def step(counter: Value, found: Sequence[Value]) -> list[Value]:
+                return [found[0] | bits_at(e.variable(counter, count))]
+
+            (found,) = b.for_loop(0, count, 1, [b.constant(vector.as_integer.vector(lanes), 0)], step)
+            return b.any_lane(b.compare("ne", found << 1, 0))  # -0 is 0 too
+
+        def can_drop(end: Sequence[Value]) -> Value:
+            first = e.variable(end[0] - lanes, terms - lanes + 1)
+
+            def weight(row: Index) -> Value:
+                return to_bits(e.load(weights, (row, first + e.lanes(lanes)))[0])
+
+            def value_times_zero(n: Index) -> Value:
+                column = n // lanes * lanes
+                at = self._address(values, (column // width, first + n % lanes, column % width))
+                return to_bits(b.load(at, vector) * 0)
+
+            is_live = any_set(self.schedule.row_block, weight) | any_set(vectors * lanes, value_times_zero)
+            return b.select(is_live, b.constant(BOOL, 0), b.compare("sge", end[0], 2 * lanes))
+
+        return e.variable(b.while_loop([b.index(terms)], can_drop, lambda end: [end[0] - lanes])[0], terms + 1)
 
     def _table(self, offsets: range) -> Value:
         return self.b.table(c_array("q", offsets).tobytes())
@@ -230,7 +262,7 @@ class _AttentionPhase:
             )
         weights = scratch_matrix(e, self.type, rows + 1, max(sizes.keys, sizes.terms))
         scores = Array(self._address(weights, (fixed(1), ZERO)), self.type, (rows, weights.dims[1]))
-        self._multiply(queries, self.keys, keys, scores, sizes.depth)
+        self._multiply(queries, self.keys, keys, scores, fixed(sizes.depth), sizes.depth)
         with e.loop(rows) as row:
             self._bind(attention.scores, scores, lambda point: (row, attention.key_of(point)))
             if self.schedule.prefetch_inputs:
@@ -278,4 +310,11 @@ class _AttentionPhase:
     def _bind(self, dot: Instruction, sums: Array, place: Callable[[Point], Point]) -> None:
         """Take the elements of a dot from its sums, rounded."""
         e, type = self.e, dot.array.type
-        e.bind(dot, lambda point: arithmetic.convert(self.b, e.load(sums, place(point)), self.type, type))
+
+        def rounded(point: Point) -> Element:
+            (x,) = e.load(sums, place(point))
+            if self.schedule.skip_zeros and dot is self.attention.product:
+                x += 0  # or the sign of a sum that underflows would depend on how many zeros its block has skipped
+            return arithmetic.convert(self.b, (x,), self.type, type)
+
+        e.bind(dot, rounded)

@@ -15,6 +15,7 @@ from hlo_tools.ir.sizes import ceil_div, round_up
 _TILE_ROWS, _NARROW_TILE_ROWS = 6, 8  # two FMA units with a latency of four cycles need eight accumulators
 _LEAST_BLOCK, _MOST_BLOCK = 24, 96  # rows; each block reads all keys and values again
 _TERM_BLOCK = 128
+_LEAST_SKIPPING = 192  # rows and terms; a smaller triangle has too few blocks to repay the search
 _LEAST_PREFETCHED_BYTES = 1 << 17
 _ROW_WORK = 40  # about how many simple operations a softmax takes for each score
 
@@ -40,6 +41,7 @@ class AttentionSchedule(Schedule):
     # Whether a first phase packs all keys and values, and a work item is a block. Otherwise it is a whole matrix.
     shared_panels: bool
     task_size: int
+    skip_zeros: bool  # whether the second dot ends where all further weights of the block are zero
     prefetch_inputs: bool  # those of the next matrix, during the work on this one's rows
     prefetch_panels: bool  # the next one, in the microkernel
 
@@ -64,6 +66,7 @@ def choose_attention(body: Computation, hero: Instruction, target: Target) -> At
         product_tile=tiles[1],
         shared_panels=is_shared,
         task_size=choose_task_size(items, cost / items, target),
+        skip_zeros=min(sizes.rows, sizes.terms) >= _LEAST_SKIPPING,
         prefetch_inputs=not is_shared and sizes.batch * sizes.packed * itemsize > _LEAST_PREFETCHED_BYTES,
         prefetch_panels=streams,
     )

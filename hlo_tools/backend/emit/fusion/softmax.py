@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlo_tools.analysis.softmax import is_shifted_exponential
+from hlo_tools.analysis.softmax import is_bounded_exponential
 from hlo_tools.backend.emit.elements import Element
 from hlo_tools.backend.emit.math.exponentials import exp_of_nonpositive
 from hlo_tools.backend.emit.math.primitives import exponent_bias, less, mantissa_bits, to_bits
@@ -23,7 +23,7 @@ def softmax_step(b: LoopBuilder, instr: Instruction, operands: Sequence[Element]
     """The value of an elementwise instruction, if it is one of those two."""
     if b.target.is_gpu or instr.array.type not in (F32, F64):
         return None
-    if is_shifted_exponential(instr):
+    if is_bounded_exponential(instr):
         return (exp_of_nonpositive(operands[0][0]),)
     if isinstance(instr.op, ops.Divide) and instr.array.type is F32 and b.target.vector_bits >= _SLOW_DIVIDER_BITS:
         (x,), (y,) = operands
@@ -31,7 +31,7 @@ def softmax_step(b: LoopBuilder, instr: Instruction, operands: Sequence[Element]
             y.lanes == 1
             and x.lanes >= b.target.lanes(4)
             and b.target.has_fma
-            and is_shifted_exponential(instr.operands[0])
+            and is_bounded_exponential(instr.operands[0])
         ):
             return (_quotient_by_reciprocal(b, x, y),)
     return None
