@@ -99,10 +99,13 @@ def _outline(
 
 
 def _without_outer_tuples(group: FusionGroup) -> list[Instruction]:
-    """The members, each after its operands. Taking apart a tuple that another kernel made is no work."""
+    """The members, each after its operands. Taking apart a tuple that another kernel made is no work.
+
+    The order follows from the group's graph alone, so equal groups number their parameters alike and share a kernel.
+    """
     return [
         member
-        for member in sorted(group.members, key=group.members.__getitem__)
+        for member in post_order(group.outputs, lambda instr: [x for x in instr.operands if x in group.members])
         if not isinstance(member.op, ops.GetTupleElement) or member.operands[0] in group.members
     ]
 
