@@ -14,6 +14,8 @@ from hlo_tools.ir.graph import Instruction, post_order
 from hlo_tools.ir.op import Trait
 
 Node = tuple[Instruction, Point]
+_GUARDED = (ops.Pad, ops.Concatenate, ops.DynamicUpdateSlice)
+_DIVISIONS = (ops.Divide, ops.Remainder, ops.Sqrt, ops.Rsqrt)
 
 
 class Access(NamedTuple):
@@ -29,13 +31,13 @@ def element_cost(instr: Instruction) -> float:
     op = instr.op
     if isinstance(op, REDUCTIONS):
         return sum(map(element_cost, op.callees[0])) if op.callees else 1
-    if isinstance(op, ops.Pad | ops.Concatenate | ops.DynamicUpdateSlice):
+    if isinstance(op, _GUARDED):
         return 2
     if op.traits & Trait.MOVES_DATA or not op.traits & Trait.ELEMENTWISE:
         return 0
     type = instr.operands[-1].array.type
     cost = 1
-    if isinstance(op, ops.Divide | ops.Remainder | ops.Sqrt | ops.Rsqrt):
+    if isinstance(op, _DIVISIONS):
         cost = 6 if type.is_inexact and not isinstance(op, ops.Remainder) else 20
     elif op.traits & Trait.TRANSCENDENTAL:
         cost = 20

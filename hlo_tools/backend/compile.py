@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from hlo_tools.analysis.accesses import element_cost
 from hlo_tools.analysis.fingerprint import op_key
-from hlo_tools.analysis.fusions import runs_on_host
+from hlo_tools.analysis.fusions import is_hero, runs_on_host
 from hlo_tools.analysis.liveness import roles
 from hlo_tools.backend.buffers.assignment import BufferAssignment
 from hlo_tools.backend.emit.kernel import NamedKernel
@@ -21,6 +22,7 @@ from hlo_tools.ir.sizes import round_up
 from hlo_tools.runtime.program import ALIGNMENT, Code, Program
 
 Kernels = Mapping[Instruction, NamedKernel]
+_HERO_SIZE = 200  # in simple operations
 
 
 def compile_module(
@@ -40,9 +42,8 @@ def compile_module(
         tight = find_tight_loops(module) if backend.has_tight_loops else {}
         # 2. Choose a schedule for each distinct fusion, and 3. apply it, which gives loop IR.
         held: list[Unit] = []  # until it is known which are still launched by themselves
-        kernels = emit_kernels(
-            module, backend, schedules, tight, held.append if backend.merges_launches else assembler.add
-        )
+        submit = held.append if backend.merges_launches else assembler.add
+        kernels = emit_kernels(module, backend, schedules, tight, submit, largest_first=backend.assembles_early)
         # 4. Assign buffers. This comes after the kernels, since each says how much workspace it needs.
         buffers = assign_buffers(module, backend, kernels)
         # 5. Wrap each loop of tiny kernels in one function, or merge launches. Both need to know the buffers.
@@ -79,11 +80,14 @@ def emit_kernels(
     schedules: Mapping[str, Schedule],
     tight: Iterable[Instruction],
     submit: Callable[[Unit], None],
+    *,
+    largest_first: bool = False,
 ) -> Kernels:
     """The kernel of each fusion. Equal fusions share one. Those inside the `tight` loops are submitted with them."""
     inlined = {instr for loop in tight for instr in inner_instructions(loop)}
     kernels: dict[Instruction, NamedKernel] = {}
-    for number, fusions in enumerate(_equal_fusions(module, schedules)):
+    groups = _equal_fusions(module, schedules)
+    for number, fusions in sorted(enumerate(groups), key=lambda x: -_code_size(x[1][0]) if largest_first else 0):
         fusion = fusions[0]
         schedule = schedules.get(fusion.name) or backend.choose_schedule(fusion)
         try:
@@ -95,7 +99,12 @@ def emit_kernels(
         if users := [x for x in fusions if x not in inlined]:
             for name, phase in named.phases:
                 submit(Unit(name, phase, users, kernel.workspace_bytes, kernel.scratch_bytes, kernel.routines))
-    return kernels
+    return {fusion: kernels[fusion] for fusions in groups for fusion in fusions}
+
+
+def _code_size(fusion: Instruction[ops.Fusion]) -> float:
+    """A rough guess."""
+    return sum(_HERO_SIZE if is_hero(x) else element_cost(x) for x in fusion.op.calls)
 
 
 def assign_buffers(module: Module, backend: Backend[Any], kernels: Kernels) -> BufferAssignment:

@@ -73,6 +73,7 @@ class Backend(abc.ABC, Generic[Code]):
     target: Target
     alignment: int = ALIGNMENT  # of each buffer in the arena
     has_tight_loops: bool = False  # whether a loop of tiny kernels becomes one function
+    assembles_early: bool = False  # whether it compiles during emission, so that the smallest kernels should come last
     merges_launches: bool = False  # whether `merge_launches` is called
 
     @abc.abstractmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 import numpy.typing as npt
 
@@ -13,6 +14,8 @@ from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape
 from hlo_tools.ir.types import ElementType
+
+_parameter_op = lru_cache(1024)(ops.Parameter)  # each fusion has a few, and a shared op is quicker to make and compare
 
 
 class Builder:
@@ -28,7 +31,7 @@ class Builder:
         self._has_adopted = False
 
     def parameter(self, shape: Shape, name: str | None = None) -> Instruction:
-        return self.emit(ops.Parameter(self.computation.parameter_count), shape=shape, name=name)
+        return self.emit(_parameter_op(self.computation.parameter_count), shape=shape, name=name)
 
     def constant(self, type: ElementType, values: npt.ArrayLike) -> Instruction:
         return self.literal(Literal.of(type, values))

@@ -66,6 +66,8 @@ class Op:
     `ArrayShape`, which must be arrays. Both methods refuse anything else before their own code runs.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_hash")  # the dictionary holds the fields and nothing else
+
     opcode: ClassVar[str]
     traits: ClassVar[int] = 0
     callee_fields: ClassVar[tuple[str, ...]] = ()
@@ -76,6 +78,7 @@ class Op:
         # `dataclass` would compile these methods anew for each opcode, which takes longer than compiling a module.
 
         def __init__(self, *args, **keywords):
+            _set_hash(self, None)
             values = vars(self)
             values.update(self._defaults)
             if len(args) == len(values) == len(self.__match_args__) and not keywords:
@@ -91,14 +94,27 @@ class Op:
         def __setattr__(self, name, value):
             raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
 
+        def __hash__(self):
+            if self._hash is None:
+                _set_hash(self, hash(tuple(self.__dict__.values())))
+            return self._hash
+
+        def __getstate__(self):
+            return (vars(self),)  # without the hash, which differs from one process to the next
+
+        def __setstate__(self, state):
+            _set_hash(self, None)
+            vars(self).update(*state)
+
     def __post_init__(self) -> None:
         """An op may complete its fields here."""
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and self.__dict__ == other.__dict__
 
-    def __hash__(self) -> int:
-        return hash(tuple(self.__dict__.values()))
+    if TYPE_CHECKING:
+
+        def __hash__(self) -> int: ...
 
     def __init_subclass__(cls) -> None:
         for name in ("infer", "check"):
@@ -147,6 +163,7 @@ class Op:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
+_set_hash = vars(Op)["_hash"].__set__
 _Handler = TypeVar("_Handler")
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
-import pkgutil
+import os
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +21,7 @@ Permit = Callable[[str, Instruction], bool]
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 _SUPPLIED = ("options", "permit")
-_BACKEND_PACKAGES = (".expand", ".loops", ".fuse", ".memory", ".library")
+_DECLARATION = re.compile(rb'_pass\(\s*"([\w-]+)"')
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,15 +132,36 @@ def pass_names(value_preserving: bool = False) -> list[str]:
 
 
 def find_pass(name: str) -> Pass | Pipeline:
-    # The commonest passes come first, so that a short run need not import the backends', nor those the partitioner.
-    for package in (".pipelines", ".simplify.algebraic", ".simplify", *_BACKEND_PACKAGES, ""):
-        if (entry := _TABLE.get(canonical(name))) is not None and not _plugin_of(entry):
-            return entry
-        _import_passes(f"hlo_tools.passes{package}")
-    if (entry := _TABLE.get(canonical(name))) is None:
-        names = [known.name if canonical(known.name) == key else key for key, known in _TABLE.items()]
+    """Importing every pass takes longer than most runs do, so the file that seems to declare it is tried first."""
+    key = canonical(name)
+    if not _is_ours(key):
+        importlib.import_module("hlo_tools.passes.pipelines")
+    if not _is_ours(key) and key in _declaring_files():
+        importlib.import_module(_declaring_files()[key])
+    if not _is_ours(key):
+        _import_passes()
+    if (entry := _TABLE.get(key)) is None:
+        names = [known.name if canonical(known.name) == x else x for x, known in _TABLE.items()]
         raise HloError(f"unknown pass {name!r}", hint=nearest_hint(name, names))
     return entry
+
+
+def _is_ours(key: str) -> bool:
+    return key in _TABLE and not _plugin_of(_TABLE[key])
+
+
+@cache
+def _declaring_files() -> dict[str, str]:
+    """The module of each pass, by its canonical name, as far as a search of the source text tells."""
+    found, root = {}, os.path.dirname(__file__)
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        package = "hlo_tools.passes" + folder.removeprefix(root).replace(os.sep, ".")
+        for name in (x for x in names if x.endswith(".py")):
+            with contextlib.suppress(OSError), open(folder + os.sep + name, "rb", buffering=0) as source:
+                for declared in _DECLARATION.findall(source.read()):
+                    found[canonical(declared.decode())] = f"{package}.{name.removesuffix('.py')}"
+    return found
 
 
 def spellings(entry: Pass | Pipeline) -> list[str]:
@@ -149,6 +172,8 @@ def spellings(entry: Pass | Pipeline) -> list[str]:
 @cache
 def _import_passes(package: str = "hlo_tools.passes") -> None:
     """Import each file of a package, or those that its `PASS_FILES` names."""
+    import pkgutil
+
     parent = importlib.import_module(package)
     if hasattr(parent, "__path__"):
         for name in getattr(parent, "PASS_FILES", (x.name for x in pkgutil.iter_modules(parent.__path__))):

@@ -1,7 +1,10 @@
 """The work of a compilation grows linearly with operands, outputs and loop state. It is counted, never timed."""
 
 import cProfile
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -107,9 +110,19 @@ def llvm_text(text):
 
 
 @pytest.mark.parametrize("program", [concatenate, clipped_update, loop, conditional])
-def test_four_times_the_arrays_take_four_times_the_calls(program):
+def test_further_arrays_take_no_more_calls_than_earlier_ones(program):
     lowered(program(2))  # imports
-    assert calls_to_lower(program(160)) < 4.15 * calls_to_lower(program(40))
+    few, more, most = (calls_to_lower(program(n)) for n in (35, 70, 105))
+    assert most - more < 1.02 * (more - few)
+
+
+def test_a_first_compilation_imports_no_kernel_or_pass_that_it_does_not_use():
+    script = "import sys, hlo_tools as h; h.compile(h.parse(sys.stdin.read())); print(*sys.modules)"
+    command, off = [sys.executable, "-c", script], os.environ | {"HLO_TOOLS_CACHE": "off"}
+    modules = subprocess.run(command, input=loop(2), env=off, capture_output=True, text=True, check=True).stdout.split()
+    assert "hlo_tools.passes.fuse.fusion" in modules
+    unused = r"\.backend\.cpu\.(contraction|fft|linalg|sort)|\.passes\.(spmd|library|collectives)|^scipy|^numpy\.ma$"
+    assert not [name for name in modules if re.search(unused, name)]
 
 
 def test_equal_reductions_share_their_code():

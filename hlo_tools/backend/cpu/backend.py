@@ -23,7 +23,7 @@ from hlo_tools.runtime.cpu.linker import NativeCode
 @dataclass
 class CpuBackend(Backend[NativeCode]):
     target: Target
-    has_tight_loops = True
+    has_tight_loops = assembles_early = True
 
     def schedule_kinds(self) -> Sequence[type[Schedule]]:
         return kernels.schedule_kinds()

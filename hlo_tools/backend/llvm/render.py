@@ -65,6 +65,8 @@ def _number(type: Type, value: float) -> str:
 
 def constant_text(type: Type, value: float | tuple[float, ...]) -> str:
     element = type_text(type.scalar)
+    if isinstance(value, tuple) and type.kind == "i":  # most are the patterns of shuffles
+        return f"<{element} {f', {element} '.join(map(str, value))}>"
     if isinstance(value, tuple):
         return f"<{', '.join(f'{element} {_number(type, lane)}' for lane in value)}>"
     return _number(type, value) if type.lanes == 1 else f"splat ({element} {_number(type, value)})"

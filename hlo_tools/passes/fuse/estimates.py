@@ -61,18 +61,19 @@ def _is_one_element(shape: Shape) -> bool:
 
 
 def estimates(order: Iterable[Instruction], machine: MachineModel) -> dict[Instruction, Estimate]:
+    """Of the scalar constants, and of all that is fusible and no hero."""
     found: dict[Instruction, Estimate] = {}
+    load = Estimate(machine.memory_cost, 0, machine.memory_cost)
     for instr in order:
-        if is_fusible(instr) and not is_hero(instr):
-            found[instr] = _estimate(instr, found, machine)
-        elif is_scalar_constant(instr):
+        if is_scalar_constant(instr):
             found[instr] = Estimate(0, 0, 0)
+        elif is_fusible(instr) and not is_hero(instr):
+            found[instr] = _estimate(instr, found, load)
     return found
 
 
-def _estimate(instr: Instruction, found: dict[Instruction, Estimate], machine: MachineModel) -> Estimate:
-    load = Estimate(machine.memory_cost, 0, machine.memory_cost)
-    size, steps = max(math.prod(dims_of(instr)), 1), math.prod(reduction_sizes(instr))
+def _estimate(instr: Instruction, found: dict[Instruction, Estimate], load: Estimate) -> Estimate:
+    size, steps = math.prod(dims_of(instr)), math.prod(reduction_sizes(instr))
     own = element_cost(instr)
     cost, code, loads = own * steps, int(own > 0 or isinstance(instr.op, ops.Gather)), 0.0
     for operand in set(instr.operands):

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from hlo_tools.analysis.affine import Index, Point, evaluations, fresh_point, inner_point
 from hlo_tools.analysis.attention import Attention, attention_to_fuse
-from hlo_tools.analysis.fusions import is_fusible, is_hero, is_wide_concatenate, takes_epilogue, updated_operands
+from hlo_tools.analysis.fusions import is_fusible, is_wide_concatenate, takes_epilogue, updated_operands
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
 from hlo_tools.analysis.lapack_calls import calls_library
 from hlo_tools.analysis.small_linalg import is_generated
@@ -60,11 +60,11 @@ class _Grouping:
             if is_scalar_constant(instr):
                 for group in reads:
                     group.members[instr] = self.positions[instr]
-            elif not is_fusible(instr) or self._is_left_to_host(instr):
+            elif instr not in self.estimates and (not is_fusible(instr) or self._is_left_to_host(instr)):
                 self._need(instr.operands, self.positions[instr])
             elif attention := self.attentions.get(instr):
                 self._place_in_attention(instr, attention, reads)
-            elif is_hero(instr):
+            elif instr not in self.estimates:  # a hero
                 self._place_hero(instr, reads)
             elif self.machine.copies_operands and is_wide_concatenate(instr) and self._are_mostly_stored(instr):
                 group = self._new_group(instr, reads)
