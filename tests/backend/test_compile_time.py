@@ -1,6 +1,5 @@
 """The work of a compilation grows linearly with operands, outputs and loop state. It is counted, never timed."""
 
-import cProfile
 import os
 import re
 import subprocess
@@ -98,10 +97,20 @@ def lowered(text):
     return module, HOST.lower(module, Options())
 
 
-def calls_to_lower(text):
-    with cProfile.Profile() as profile:
+def lines_to_lower(text):
+    count, previous = 0, sys.gettrace()
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
         lowered(text)
-    return sum(entry.callcount for entry in profile.getstats())
+    finally:
+        sys.settrace(previous)
+    return count
 
 
 def llvm_text(text):
@@ -110,10 +119,11 @@ def llvm_text(text):
 
 
 @pytest.mark.parametrize("program", [concatenate, clipped_update, loop, conditional])
-def test_further_arrays_take_no_more_calls_than_earlier_ones(program):
-    lowered(program(2))  # imports
-    few, more, most = (calls_to_lower(program(n)) for n in (35, 70, 105))
-    assert most - more < 1.02 * (more - few)
+def test_further_arrays_take_no_more_work_than_earlier_ones(program):
+    """All three sizes are past the limits at which the choice of kernels changes."""
+    lowered(program(66))  # imports and caches
+    few, more, most = (lines_to_lower(program(n)) for n in (70, 95, 120))
+    assert most - more < 1.005 * (more - few)
 
 
 def test_a_first_compilation_imports_no_kernel_or_pass_that_it_does_not_use():
