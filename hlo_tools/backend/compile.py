@@ -14,7 +14,7 @@ from hlo_tools.backend.emit.kernel import NamedKernel
 from hlo_tools.backend.interface import Backend, MergedLaunch, Unit
 from hlo_tools.backend.schedules import Schedule, ScheduleError, check_names
 from hlo_tools.backend.steps import StepTable
-from hlo_tools.backend.tight_loops import emit_tight_loops, find_tight_loops, inner_instructions
+from hlo_tools.backend.tight_loops import emit_tight_loops, find_tight_loops, inner_instructions, tight_loop_workspaces
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
@@ -39,13 +39,13 @@ def compile_module(
         # 1. Optimise. What is left is fusions, copies, control flow and host calls, in the order in which they run.
         module = run_passes(module)
         _check_host_calls(module)
-        tight = find_tight_loops(module) if backend.has_tight_loops else {}
+        tight = find_tight_loops(module) if backend.has_tight_loops else []
         # 2. Choose a schedule for each distinct fusion, and 3. apply it, which gives loop IR.
         held: list[Unit] = []  # until it is known which are still launched by themselves
         submit = held.append if backend.merges_launches else assembler.add
         kernels = emit_kernels(module, backend, schedules, tight, submit, largest_first=backend.assembles_early)
         # 4. Assign buffers. This comes after the kernels, since each says how much workspace it needs.
-        buffers = assign_buffers(module, backend, kernels)
+        buffers = assign_buffers(module, backend, kernels, tight)
         # 5. Wrap each loop of tiny kernels in one function, or merge launches. Both need to know the buffers.
         loops = emit_tight_loops(tight, kernels, buffers, backend.target, assembler.add)
         merged = merge_launches(module, backend, kernels, buffers, held, assembler.add)
@@ -107,8 +107,10 @@ def _code_size(fusion: Instruction[ops.Fusion]) -> float:
     return sum(_HERO_SIZE if is_hero(x) else element_cost(x) for x in fusion.op.calls)
 
 
-def assign_buffers(module: Module, backend: Backend[Any], kernels: Kernels) -> BufferAssignment:
-    workspaces = {fusion: x.kernel.workspace_bytes for fusion, x in kernels.items()}
+def assign_buffers(
+    module: Module, backend: Backend[Any], kernels: Kernels, tight: Iterable[Instruction] = ()
+) -> BufferAssignment:
+    workspaces = {fusion: x.kernel.workspace_bytes for fusion, x in kernels.items()} | tight_loop_workspaces(tight)
     buffers = BufferAssignment(module, workspaces, backend.alignment)
     distinct = {x.name: x.kernel for x in kernels.values()}
     data = {name: kernel.constant_bytes for name, kernel in distinct.items() if kernel.constants}

@@ -31,9 +31,9 @@ def lower(module: Module, backend: Backend[Any], schedules: Mapping[str, Schedul
     """Of a module that has been through the pipeline."""
     units: list[Unit] = []
     held: list[Unit] = []
-    tight = find_tight_loops(module) if backend.has_tight_loops else {}
+    tight = find_tight_loops(module) if backend.has_tight_loops else []
     kernels = emit_kernels(module, backend, schedules, tight, (held if backend.merges_launches else units).append)
-    buffers = assign_buffers(module, backend, kernels)
+    buffers = assign_buffers(module, backend, kernels, tight)
     emit_tight_loops(tight, kernels, buffers, backend.target, units.append)
     merged = merge_launches(module, backend, kernels, buffers, held, units.append)
     return Lowered(kernels, buffers, units, merged)

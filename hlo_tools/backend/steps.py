@@ -61,8 +61,11 @@ class StepTable:
         live = self._buffers.liveness[computation]
         for instr in live.order:
             if instr in self._tight_loops:
-                unit, buffers = self._tight_loops[instr]
-                self._pausing_loop(instr, unit.name, buffers)
+                unit, buffers, is_resumable = self._tight_loops[instr]
+                if is_resumable:
+                    self._resumable_loop(unit.name, buffers)
+                else:
+                    self._pausing_loop(instr, unit.name, buffers)
                 self._lap(instr)
             elif instr in self._merged:
                 self._merged_launch(instr, self._merged[instr])
@@ -138,6 +141,15 @@ class StepTable:
         self._add(Action.JUMP, target=top, amount=1 << 32)
         self._patch_jump(leave)
         self._nanoseconds += 1 << 14  # a guess, for the estimate of an enclosing loop
+
+    def _resumable_loop(self, function: str, buffers: Sequence[Buffer]) -> None:
+        """Its first buffer says whether it has paused. The number after its buffers tells it to go on from there."""
+        self._launch(slot := self._slots([*buffers, 0]), function, 1)
+        leave = self._add(Action.BRANCH, slot)
+        self._launch(self._slots([*buffers, 1]), function, 1)
+        self._add(Action.JUMP, target=leave, amount=1 << 32)
+        self._patch_jump(leave)
+        self._nanoseconds += 1 << 14
 
     def _test(self, op: ops.While) -> int:
         return self._add(Action.BRANCH, self._slots(self._buffers.of(self._buffers.liveness[op.condition].results)))

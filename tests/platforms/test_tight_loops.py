@@ -54,6 +54,37 @@ def test_state_survives_swaps_branches_and_pauses(turns, work_between_pauses, mo
         np.testing.assert_array_equal(actual, expected)
 
 
+def collatz_lengths():
+    """For each odd number of the argument, the steps to 1: a loop of unknown length, in a branch, in a loop."""
+    b = hlo_tools.Builder()
+
+    def collatz_step(b, state):
+        n = state[0]
+        return b.select(b.compare(b.and_(n, 1), 0, direction="EQ"), n / 2, n * 3 + 1), state[1] + 1
+
+    def length(b, n):
+        return b.while_((n, 0), condition=lambda b, state: state[0] > 1, body=collatz_step)[1] * 2 + n
+
+    def visit(b, state):
+        i, numbers = state[0], state[1]
+        n = b.reshape(b.dynamic_slice(numbers, i, dynamic_slice_sizes=[1]), shape="s32[]")
+        found = b.conditional(b.and_(n, 1), n, n, branch_computations=[lambda b, n: -n, length])
+        return i + 1, b.dynamic_update_slice(numbers, b.reshape(found + i, shape="s32[1]"), i), state[2] + found
+
+    return b.build(b.while_((0, b.parameter("s32[70]"), 0), condition=lambda b, state: state[0] < 70, body=visit))
+
+
+@pytest.mark.parametrize("work_between_pauses", [1, 40, 1 << 23])
+def test_inner_loops_of_unknown_length_go_on_where_they_paused(work_between_pauses, monkeypatch):
+    monkeypatch.setattr(tight_loops, "_WORK_BETWEEN_PAUSES", work_between_pauses)
+    module, numbers = collatz_lengths(), np.arange(70, dtype=np.int32) % 24
+    optimized = PLATFORM.optimize(collatz_lengths(), Options())
+    assert [loop.parent for loop in tight_loops.find_tight_loops(optimized)] == [optimized.entry]
+    results = (hlo_tools.compile(module, platform=name).run([numbers]) for name in ("cpu", "interpreter"))
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
 def test_no_call_and_no_stack_copy_is_left():
     module = PLATFORM.optimize(hlo_tools.parse(MODULE), Options())
     assert "alwaysinline" in PLATFORM.stage("llvm-before-optimizations")(module, Options())
