@@ -2,7 +2,8 @@
 
     python -m tools.cliff_hunt WORK [PATTERN...]
 
-A case is named FIELD.PROGRAM[.grad|.vmap].SIZE, and a pattern is a regular expression that is sought in that name.
+A case is named FIELD.PROGRAM[.VARIANT].SIZE, where a variant is grad, vmap, f64 or bf16.
+A pattern is a regular expression that is sought in that name.
 WORK keeps each case's module (.hlo), its arguments (.npz) and XLA's executable (.xla, a pickle, so use only a folder of
 your own). Delete a case's .xla after changing its program. Ratios are ours / XLA, of median calls with the arguments in
 place. Exits with 1 if a case fails, its results disagree, or its ratio is above the limit.

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import serialize_executable
 
@@ -43,7 +44,8 @@ class Case:
         """Keep the module, its arguments and XLA's executable, and leave ours in the disk cache."""
         if not self.path("xla").exists():
             function, *arguments = self.program.instance(SIZES[self.size])
-            lowered = jax.jit(lambda *args: jax.tree.leaves(function(*args)), keep_unused=True).lower(*arguments)
+            with jax.enable_x64(self.program.variant == "f64"):
+                lowered = jax.jit(lambda *args: jax.tree.leaves(function(*args)), keep_unused=True).lower(*arguments)
             self.path("hlo").write_text(hlo_tools.parse(lowered.as_text()).to_text())
             np.savez(self.path("npz"), *arguments)
             self.path("xla").write_bytes(pickle.dumps(serialize_executable.serialize(lowered.compile())))
@@ -52,8 +54,12 @@ class Case:
     def measure(self, seconds: float) -> tuple[float, float]:
         """Our time for a call, and XLA's. Both read the same memory."""
         _load_lapack()
-        with np.load(self.path("npz")) as saved:
-            on_device = [jax.numpy.array(x) for x in saved.values()]
+        with jax.enable_x64(self.program.variant == "f64"):
+            return self._measure(seconds)
+
+    def _measure(self, seconds: float) -> tuple[float, float]:
+        with np.load(self.path("npz")) as saved:  # the file does not name a type that NumPy lacks
+            on_device = [jnp.array(x.view(jnp.bfloat16) if x.dtype.kind == "V" else x) for x in saved.values()]
         arguments = list(map(np.asarray, on_device))
         ours = hlo_tools.compile(hlo_tools.load(self.path("hlo")))
         theirs = serialize_executable.deserialize_and_load(*pickle.loads(self.path("xla").read_bytes()))
@@ -65,7 +71,7 @@ class Case:
 @cache
 def _load_lapack() -> None:
     """jaxlib looks LAPACK up as it lowers a call, which a stored executable has behind it."""
-    jax.jit(jax.numpy.linalg.cholesky).lower(np.eye(2, dtype=np.float32))
+    jax.jit(jnp.linalg.cholesky).lower(np.eye(2, dtype=np.float32))
 
 
 def _median_time(call: Callable[[], object], seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""How a program is declared, and how its gradient, its `vmap` and its sizes follow from that."""
+"""How a program is declared, and how its gradient, its `vmap`, its types and its sizes follow from that."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from tools.cliff_hunt import fields
 
 SIZES = {"small": 1, "large": 10}
 _BATCH = 8  # of a small `vmap`, whose members each do an eighth of the work. A large one has ten times as many.
+_FLOAT_TYPES = {"f64": np.float64, "bf16": jnp.bfloat16}
+_BF16_TOLERANCE = 0.05
 _PROGRAMS: list[Program] = []
 
 
@@ -49,7 +51,7 @@ Maker = Callable[[Data], Instance]
 @dataclass(frozen=True)
 class Program:
     make: Maker
-    variant: str  # "", "grad" or "vmap"
+    variant: str  # "", "grad", "vmap", or a key of _FLOAT_TYPES
     tolerance: float | None
 
     @property
@@ -64,6 +66,8 @@ class Program:
         if self.variant == "grad":
             floats = [i for i, x in enumerate(arguments) if x.dtype.kind == "f"]
             return jax.grad(lambda *args: _loss(function(*args)), floats), *arguments
+        if type := _FLOAT_TYPES.get(self.variant):
+            arguments = [x.astype(type) if x.dtype.kind == "f" else x for x in arguments]
         return function, *arguments
 
 
@@ -75,7 +79,8 @@ def program(*variants: str, tolerance: float | None = None) -> Callable[[Maker],
     """A `tolerance` is for a program that amplifies rounding, or branches on it. It holds for integer results too."""
 
     def register(make: Maker) -> Maker:
-        _PROGRAMS.extend(Program(make, variant, tolerance) for variant in ("", *variants))
+        for variant in ("", *variants):
+            _PROGRAMS.append(Program(make, variant, _BF16_TOLERANCE if variant == "bf16" else tolerance))
         return make
 
     return register
