@@ -65,6 +65,7 @@ class Trace:
         self._is_known = is_known
         self._rows: dict[Node, Point] = {}
         self.accesses: list[Access] = []
+        self.row_offsets: list[Index] = []  # at which staged rows are read
         self.positions: list[Index] = []  # indices that are used as numbers: guards and iotas
         self.concat_guards: list[Index] = []  # the guards of concatenates
         self.work: dict[frozenset[Var], float] = {}  # by the variables that it depends on
@@ -93,6 +94,7 @@ class Trace:
             if (instr, row) not in self._rows:
                 self._rows[instr, row] = row + self._loop(dims_of(instr)[row_dims:], row)
             if point != self._rows[instr, row]:
+                self.row_offsets.append(flattened(point[row_dims:], dims_of(instr)[row_dims:]))
                 return [(instr, self._rows[instr, row])]
         if isinstance(instr.op, ops.Iota):
             self.positions.append(point[instr.op.iota_dimension])

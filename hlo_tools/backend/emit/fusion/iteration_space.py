@@ -60,6 +60,8 @@ class IterationSpace:
             roots, self.stores = body(reshaped(point, sizes, dims))
             self.trace = trace = Trace(roots, is_known)
             self.offsets = [access.offset for access in trace.accesses]
+            if target.has_vectors:  # a GPU reads a staged row at any stride
+                self.offsets += trace.row_offsets
             indices = [*self.offsets, *self.stores, *trace.positions, *trace.concat_guards]
             if (finer := _split(variables, indices)) == sizes:
                 break
