@@ -94,15 +94,25 @@ def _is_tight(loop: Instruction[ops.While]) -> bool:
     trips, code = trip_count(loop), 0
     if trips is not None and trips < _LEAST_TRIPS:
         return False
+    handed_on = _branch_copies(loop)
     for instr in inner_instructions(loop):
         code += len(instr.op.calls) if isinstance(instr.op, ops.Fusion) else 8 * bool(instr.op.callees)
-        if code > _MOST_INSTRUCTIONS or runs_on_host(instr) or most_elements(instr) > _MOST_ELEMENTS:
+        if code > _MOST_INSTRUCTIONS or runs_on_host(instr):
+            return False
+        if most_elements(instr) > _MOST_ELEMENTS and instr not in handed_on:
             return False
     fusions = (x for x in inner_instructions(loop) if isinstance(x.op, ops.Fusion))
     if sum(most_elements(x) > _VECTOR_ELEMENTS for x in fusions) > _MOST_ARRAY_KERNELS:
         return False
     loops = [loop, *(x for x in inner_instructions(loop) if isinstance(x.op, ops.While))]
     return len(loops) <= _MOST_LOOPS and not any(_long_loops(x.op.condition) for x in loops)
+
+
+def _branch_copies(loop: Instruction) -> set[Instruction]:
+    """The copies that branches make of their arguments. Most get their operand's buffer, and then do nothing."""
+    conditionals = (x for x in inner_instructions(loop) if isinstance(x.op, ops.Conditional))
+    copies = (x for instr in conditionals for branch in instr.op.callees for x in branch if isinstance(x.op, ops.Copy))
+    return {x for x in copies if isinstance(x.operands[0].op, ops.Parameter | ops.GetTupleElement)}
 
 
 def _long_loops(computation: Computation) -> list[Instruction]:
@@ -118,12 +128,6 @@ def _work(instr: Instruction) -> float:
         return most_elements(instr)
     trips = trip_count(instr) if isinstance(instr.op, ops.While) else 1
     return math.inf if trips is None else max(trips, 1) * (1 + sum(_work(x) for f in instr.op.callees for x in f))
-
-
-def _iteration_work(loop: Instruction[ops.While]) -> int:
-    """That of a long loop inside it counts in that loop's own iterations."""
-    works = (_work(x) for computation in loop.op.callees for x in computation)
-    return 1 + int(sum(work for work in works if work < _WORK_BETWEEN_PAUSES))
 
 
 def most_elements(instr: Instruction) -> int:
@@ -162,9 +166,21 @@ class _LoopFunction:
     def emit(self) -> Function:
         loop = self._outermost
         self._copy_in(self._homes)
-        self._loop(loop.op, max(1, _WORK_BETWEEN_PAUSES // _iteration_work(loop)))
+        self._loop(loop.op, max(1, _WORK_BETWEEN_PAUSES // self._iteration_work(loop)))
         self._copy_out(self._homes, {*self._held(loop), self._predicate(loop.op)} & self._written)
         return self._b.finish()
+
+    def _iteration_work(self, instr: Instruction) -> int:
+        """Of a loop or a conditional. A long loop inside it counts its own, and a copy onto itself is none."""
+        total = 1
+        for x in (x for callee in instr.op.callees for x in callee):
+            if isinstance(x.op, ops.Conditional):
+                total += self._iteration_work(x)
+            elif isinstance(x.op, ops.While) and _work(x) < _WORK_BETWEEN_PAUSES:
+                total += (trip_count(x) or 0) * self._iteration_work(x)
+            elif not isinstance(x.op, ops.Copy) or self._held(x) != self._held(x.operands[0]):
+                total += most_elements(x)
+        return total
 
     def _used_buffers(self, loop: Instruction[ops.While]) -> list[Buffer]:
         found = [self._predicate(loop.op)]
@@ -317,7 +333,7 @@ class _ResumableLoopFunction(_LoopFunction):
             )[0]
 
         def iterate(_: Sequence[Value]) -> list[Value]:
-            b.store(self._fuel, b.load(self._fuel, I64) - _iteration_work(loop))
+            b.store(self._fuel, b.load(self._fuel, I64) - self._iteration_work(loop))
             self._resumable(loop.op.body)
             return []
 

@@ -85,6 +85,22 @@ def test_inner_loops_of_unknown_length_go_on_where_they_paused(work_between_paus
         np.testing.assert_array_equal(actual, expected)
 
 
+def test_a_branch_that_hands_on_a_large_array_leaves_its_loop_tight():
+    b = hlo_tools.Builder()
+
+    def mark(b, state):
+        return b.dynamic_update_slice(state[1], b.constant("s32", [7]), state[0])
+
+    def visit(b, state):
+        marked = b.conditional(b.and_(state[0], 1), state[1], state, branch_computations=[lambda b, x: x, mark])
+        return state[0] + 1, marked
+
+    module = b.build(b.while_((0, b.parameter("s32[5000]")), condition=lambda b, state: state[0] < 5000, body=visit))
+    _, marked = hlo_tools.compile(module).run([np.zeros(5000, np.int32)])
+    assert marked.tolist() == [0, 7] * 2500
+    assert len(tight_loops.find_tight_loops(PLATFORM.optimize(module, Options()))) == 1
+
+
 def test_no_call_and_no_stack_copy_is_left():
     module = PLATFORM.optimize(hlo_tools.parse(MODULE), Options())
     assert "alwaysinline" in PLATFORM.stage("llvm-before-optimizations")(module, Options())
