@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hlo_tools
+from hlo_tools.backend.cpu.kernels import choose_schedule
 from hlo_tools.backend.llvm.host import target_for
 from hlo_tools.backend.llvm.render import module_text
 from hlo_tools.ir import ops
@@ -218,3 +219,24 @@ def test_a_reducer_that_does_not_commute_gets_its_terms_in_order(size):
     for i, k in np.ndindex(3, size):
         expected = expected * a[i, :, k] + b[i, :, k]
     np.testing.assert_array_equal(hlo_tools.compile(module, platform="cpu").run([a, b])[1], expected)
+
+
+def test_a_window_over_a_staged_row_needs_no_gather():
+    body = """
+  x = f32[16,21,21] parameter(0)
+  e = f32[16,21,21] exponential(x)
+  zero = f32[] constant(0)
+  ROOT y = f32[16,19,19] reduce-window(e, zero), window={size=1x3x3}, to_apply=add"""
+    (fusion,) = fusions_of(body)
+    assert [loop.extent for loop in choose_schedule(fusion, AVX2).loops] == [16, 19, 19]
+    assert "gather" not in llvm_of(fusion)
+    assert_agrees(body)
+
+
+def test_the_lanes_do_not_lie_across_stacked_columns():
+    columns = [f"c{n} = f32[300,1] parameter({n})" for n in range(8)]
+    stacked = f"s = f32[300,8] concatenate({', '.join(f'c{n}' for n in range(8))}), dimensions={{1}}"
+    body = "\n".join([*columns, stacked, "ROOT y = f32[300,8] tanh(s)"])
+    (fusion,) = fusions_of(body)
+    assert [loop.kind for loop in choose_schedule(fusion, AVX2).loops] == ["vector", "serial"]
+    assert_agrees(body)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hlo_tools.analysis.accesses import staged_row_dims
-from hlo_tools.analysis.affine import Index, Point, Var, flattened, index_of, vars_of
+from hlo_tools.analysis.affine import Point, Var, flattened, index_of, vars_of
 from hlo_tools.analysis.fusions import is_hero
 from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.backend.cpu.nest.columns import can_reduce_in_bands
@@ -234,21 +234,12 @@ def _parallel_depth(space: IterationSpace) -> int:
 def _splits(space: IterationSpace, vector: LoopAxis | None) -> dict[LoopAxis, tuple[int, ...]]:
     trace, found, copies = space.trace, {}, 1
     for axis in reversed(space.axes):
-        boundaries = _sign_changes(trace.concat_guards, axis)
+        boundaries = axis.sign_changes(trace.concat_guards)
         # Between two boundaries only one operand of a concatenate is left, so splitting there adds little code.
         size = len(trace.nodes) / (len(boundaries) + 1)
         most_nodes = min(len(trace.nodes) + _SPLIT_NODES, size * (MAX_BODY_COPIES // _MOST_INTERLEAVED))
-        both = boundaries | _sign_changes(trace.positions, axis) if axis is vector and axis.size >= 64 else boundaries
+        both = boundaries | axis.sign_changes(trace.positions) if axis is vector and axis.size >= 64 else boundaries
         splits = next((x for x in (both, boundaries) if copies * (len(x) + 1) * size <= most_nodes), set())
         copies *= len(splits) + 1
         found[axis] = tuple(sorted(splits))
     return found
-
-
-def _sign_changes(guards: Sequence[Index], axis: LoopAxis) -> set[int]:
-    """The positions along the axis at which a guard that depends on nothing else changes its sign."""
-    positions = set()
-    for guard in guards:
-        if len(axis.variables) == len(guard.terms) == 1 and (coefficient := guard.terms.get(axis.step)):
-            positions.add(-(guard.constant // coefficient) if coefficient > 0 else guard.constant // -coefficient + 1)
-    return {position for position in positions if 0 < position < axis.size}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -40,6 +41,14 @@ class LoopAxis(NamedTuple):
         """The innermost of its variables: the one that advances in every iteration."""
         return self.variables[-1]
 
+    def sign_changes(self, guards: Sequence[Index]) -> set[int]:
+        """The positions along it at which a guard that depends on nothing else changes its sign."""
+        positions = set()
+        for guard in guards:
+            if len(self.variables) == len(guard.terms) == 1 and (factor := guard.terms.get(self.step)):
+                positions.add(-(guard.constant // factor) if factor > 0 else guard.constant // -factor + 1)
+        return {position for position in positions if 0 < position < self.size}
+
 
 class IterationSpace:
     """The loops over some dimensions, the outermost first, which visit the points in row-major order."""
@@ -70,7 +79,9 @@ class IterationSpace:
             trace.work[frozenset(variables)] = trace.work.get(frozenset(variables), 0) + 1
         self.axes = _merged(variables, list(dict.fromkeys(indices)))
         self.lanes = target.lanes(_typical_itemsize(trace))
-        self._size_along = {var: axis.size for axis in self.axes for var in axis.variables}
+        guards = () if is_reduction else trace.concat_guards
+        shares = {axis: self._share([0, *sorted(axis.sign_changes(guards)), axis.size]) for axis in self.axes}
+        self._share_along = {var: share for axis, share in shares.items() for var in axis.variables}
 
     @property
     def is_cheap(self) -> bool:
@@ -108,9 +119,12 @@ class IterationSpace:
             choices = [vector.step]
         return most_runs(variables) * min((self._element_cost(offset, var) for var in choices), default=1)
 
+    def _share(self, bounds: Sequence[int]) -> float:
+        """Vectors for each element, in a loop that is split at these bounds, as between a concatenate's operands."""
+        return sum(math.ceil((stop - start) / self.lanes) for start, stop in itertools.pairwise(bounds)) / bounds[-1]
+
     def _element_cost(self, offset: Index | None, var: Var) -> float:
-        size = self._size_along.get(var, var.size)
-        share = math.ceil(size / self.lanes) / size
+        share = self._share_along.get(var) or self._share([0, var.size])
         stride = offset.stride(var) if offset else 0
         if stride is None or abs(stride) > MAX_SHUFFLED_STRIDE:
             return _GATHER_COST
