@@ -157,7 +157,8 @@ def test_the_files_and_targets_that_are_named_exist():
         "tools/check.py",
         "tools/bench.py",
     }  # the corpora's
-    paths |= {name.replace(".", "/") + ".py" for name in re.findall(r"python -m ((?:tests|tools)[\w.]+)", text)}
+    modules = {name.replace(".", "/") for name in re.findall(r"python -m ((?:tests|tools)[\w.]+)", text)}
+    paths |= {f"{path}/__main__.py" if (ROOT / path).is_dir() else f"{path}.py" for path in modules}
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "hlo_tools" / path).exists()] == []
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) == set(targets)
