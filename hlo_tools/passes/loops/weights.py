@@ -17,7 +17,7 @@ from hlo_tools.passes.loops import state
 from hlo_tools.passes.loops.callers import Claim, visit
 from hlo_tools.passes.loops.hoisting import carry
 from hlo_tools.passes.loops.state import Loop
-from hlo_tools.passes.memory.panels import as_panels, free_size, is_better_streamed, may_pack, multiply_by_panels
+from hlo_tools.passes.memory.panels import as_panels, free_size, may_pack, multiply_by_panels
 from hlo_tools.passes.registry import Permit, module_pass
 
 _LEAST_TRIPS = 4
@@ -25,6 +25,7 @@ _MOST_ROWS = 48  # with more, packing in each iteration is a small part of the w
 _LEAST_COLUMNS = 64
 _LEAST_BYTES = 1 << 16  # a smaller matrix stays in the cache in any form
 _CACHED_BYTES = 1 << 21  # so much stays in the cores' L2 caches from one iteration to the next
+_MOST_STREAMED_ROWS = 16  # up to so many, the kernel for thin dots fetches other weights faster than a GEMM
 _MOST_BYTES = 1 << 24
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Convert)
 
@@ -72,9 +73,9 @@ def _is_converted(x: Instruction) -> bool:
 
 
 def _pays(dot: Instruction[ops.Dot], side: int) -> bool:
-    if is_better_streamed(dot, side, _CACHED_BYTES) or (
-        _is_converted(dot.operands[side]) and streamed_operand(dot) == side
-    ):
+    weights = dot.operands[side]
+    is_cold = weights.array.nbytes > _CACHED_BYTES and free_size(dot, 1 - side) <= _MOST_STREAMED_ROWS
+    if (is_cold or _is_converted(weights)) and streamed_operand(dot) == side:
         return False
     is_thin = free_size(dot, 1 - side) <= _MOST_ROWS and free_size(dot, side) >= _LEAST_COLUMNS
     return is_thin and _LEAST_BYTES <= dot.operands[side].array.nbytes <= _MOST_BYTES

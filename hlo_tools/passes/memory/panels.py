@@ -10,7 +10,6 @@ import math
 from hlo_tools.analysis.contractions import PANEL_BYTES, is_worth_tiling
 from hlo_tools.analysis.dimensions import DotDimensions, dot_dimensions
 from hlo_tools.analysis.reducers import accumulator_type
-from hlo_tools.analysis.thin_dots import streamed_operand
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim
 from hlo_tools.ir.builder import Builder
@@ -18,8 +17,6 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
 from hlo_tools.passes.loops.callers import parent_of
 from hlo_tools.passes.patterns import has_static_shapes
-
-_MOST_STREAMED_ROWS = 16  # with more, arithmetic sets the pace
 
 
 def may_pack(gemm: Instruction, side: int) -> bool:
@@ -29,12 +26,6 @@ def may_pack(gemm: Instruction, side: int) -> bool:
         return False
     # The kernel reads in place only what has the type of its sums, and widening would take yet more memory.
     return gemm.operands[side].array.type is accumulator_type(gemm.array.type)
-
-
-def is_better_streamed(dot: Instruction[ops.Dot], side: int, cached_bytes: int) -> bool:
-    """The kernel for thin dots fetches weights that are not in the cache faster than a GEMM fetches panels."""
-    is_cold = dot.operands[side].array.nbytes > cached_bytes
-    return is_cold and free_size(dot, 1 - side) <= _MOST_STREAMED_ROWS and streamed_operand(dot) == side
 
 
 def free_size(dot: Instruction[ops.Dot], side: int) -> int:

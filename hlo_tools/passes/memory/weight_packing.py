@@ -9,23 +9,18 @@ import numpy as np
 
 from hlo_tools.analysis.convolutions import is_direct
 from hlo_tools.analysis.dimensions import DotDimensions, dot_dimensions, inverse
+from hlo_tools.analysis.thin_dots import streamed_operand
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder, DraftBuilder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.types import Array
-from hlo_tools.passes.memory.panels import (
-    as_panels,
-    free_size,
-    is_better_streamed,
-    may_pack,
-    multiply_by_panels,
-    panel_width,
-)
+from hlo_tools.passes.memory.panels import as_panels, free_size, may_pack, multiply_by_panels, panel_width
 from hlo_tools.passes.registry import Permit, computation_pass
 
 _LEAST_BYTES = 1 << 14  # a smaller matrix stays in the L1 cache in any form
 _CACHED_BYTES = 1 << 19  # a larger one is seldom still in the L2 cache from the run before
+_MOST_STREAMED_ROWS = 32  # with more, a GEMM on panels is quicker than the kernel for thin dots
 _FEW_ROWS = 64
 _LEAST_PADDED_PANELS = 4
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse)
@@ -35,10 +30,17 @@ _Packed = dict[tuple[Instruction, DotDimensions], Instruction]
 
 @computation_pass("constant-weight-packing")
 def pack_constant_weights(computation: Computation, *, permit: Permit) -> None:
-    """Store as panels each large constant by which a dot or a convolution multiplies."""
+    """Store as panels each large constant by which a dot or a convolution multiplies.
+
+    The weights of a thin dot are stored as [N, K] instead, which its kernel streams fastest.
+    """
     packed: _Packed = {}
+    transposed: _Packed = {}
     for instr in list(computation):
-        if isinstance(instr.op, ops.Dot):
+        if (side := streamed_operand(instr)) is not None and _is_better_streamed(instr, side):
+            if permit("pack_weights", instr):
+                _put_terms_innermost(computation, instr, side, transposed)
+        elif isinstance(instr.op, ops.Dot):
             side = next((side for side in (1, 0) if _is_weights(instr, side) and _dot_gains(instr, side)), None)
             if side is not None and permit("pack_weights", instr):
                 panels = _panels(Builder(computation, instr), instr.operands[side], dot_dimensions(instr, side), packed)
@@ -55,10 +57,22 @@ def _is_weights(gemm: Instruction, side: int) -> bool:
     return is_known and gemm.operands[side].array.nbytes >= _LEAST_BYTES and may_pack(gemm, side)
 
 
+def _is_better_streamed(dot: Instruction, side: int) -> bool:
+    is_large = dot.operands[side].array.nbytes > _CACHED_BYTES
+    return is_large and free_size(dot, 1 - side) <= _MOST_STREAMED_ROWS and _is_weights(dot, side)
+
+
+def _put_terms_innermost(computation: Computation, dot: Instruction[ops.Dot], side: int, transposed: _Packed) -> None:
+    b, operands, dims = Builder(computation, dot), list(dot.operands), dot_dimensions(dot, side)
+    weights, order = operands[side], dims.batch + dims.free + dims.summed
+    if (weights, dims) not in transposed:
+        transposed[weights, dims] = b.literal(Literal.viewing(_elements(weights).transpose(order), weights.array.type))
+    operands[side] = b.transpose(transposed[weights, dims], inverse(order))
+    computation.replace(dot, b.emit(dot.op, *operands, shape=dot.shape))
+
+
 def _dot_gains(dot: Instruction[ops.Dot], side: int) -> bool:
     """With many rows, weights on the left are read in place anyway, and padded panels would cost the epilogue."""
-    if is_better_streamed(dot, side, _CACHED_BYTES):
-        return False
     panels, rest = divmod(free_size(dot, side), panel_width(dot.operands[side]))
     if free_size(dot, 1 - side) > _FEW_ROWS:
         return side == 1 and rest == 0

@@ -13,6 +13,7 @@ from hlo_tools.runtime.memory import aligned_bytes
 from hlo_tools.runtime.program import ALIGNMENT
 
 _HUGE_PAGE_BYTES = 1 << 21
+_STRIP = 32  # columns
 
 
 def placed_constants(constants: Sequence[Array]) -> list[Array]:
@@ -21,5 +22,14 @@ def placed_constants(constants: Sequence[Array]) -> list[Array]:
     block = aligned_bytes(total, _HUGE_PAGE_BYTES if total >= _HUGE_PAGE_BYTES else ALIGNMENT)
     placed: list[Array] = [np.ndarray(x.shape, x.dtype, block, at) for x, at in zip(constants, offsets, strict=True)]
     for to, source in zip(placed, constants, strict=True):
-        np.copyto(to, source)
+        _copy(to, source)
     return placed
+
+
+def _copy(to: Array, source: Array) -> None:
+    """NumPy transposes without cache blocking, which takes up to five times as long."""
+    if source.ndim < 2 or abs(source.strides[-1]) <= source.itemsize or source.size < _STRIP * source.shape[-1]:
+        np.copyto(to, source)
+        return
+    for first in range(0, source.shape[-1], _STRIP):
+        np.copyto(to[..., first : first + _STRIP], source[..., first : first + _STRIP])
