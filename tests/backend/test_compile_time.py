@@ -131,7 +131,7 @@ def test_a_first_compilation_imports_no_kernel_or_pass_that_it_does_not_use():
     command, off = [sys.executable, "-c", script], os.environ | {"HLO_TOOLS_CACHE": "off"}
     modules = subprocess.run(command, input=loop(2), env=off, capture_output=True, text=True, check=True).stdout.split()
     assert "hlo_tools.passes.fuse.fusion" in modules
-    unused = r"\.backend\.cpu\.(contraction|fft|linalg|sort)|\.passes\.(spmd|library|collectives)|^scipy|^numpy\.ma$"
+    unused = r"\.backend\.cpu\.(convolution|fft|linalg|sort)|\.passes\.(spmd|library|collectives)|^scipy|^numpy\.ma$"
     assert not [name for name in modules if re.search(unused, name)]
 
 

@@ -1,6 +1,6 @@
 """A CPU kernel for each fusion. Its hero, if it has one, decides the kernel's shape.
 
-A shape's code is imported when a fusion first needs it: importing it all takes longer than compiling a small module.
+Most programs have loop nests and dots. Any other shape's code is imported when a fusion first needs it.
 """
 
 from __future__ import annotations
@@ -10,14 +10,17 @@ from functools import cache
 from hlo_tools.analysis.attention import attention_in
 from hlo_tools.analysis.convolutions import is_direct
 from hlo_tools.analysis.lapack_calls import calls_library
+from hlo_tools.backend.cpu.amx import AmxSchedule, choose_amx, emit_amx
 from hlo_tools.backend.cpu.concatenate import (
     ConcatenateSchedule,
     choose_concatenate,
     emit_concatenate,
     only_concatenates,
 )
+from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
 from hlo_tools.backend.cpu.nest.kernel import choose_fusion_nest, choose_update, emit_fusion_nest, emit_update
 from hlo_tools.backend.cpu.nest.schedule import NestSchedule
+from hlo_tools.backend.cpu.thin import ThinSchedule, choose_thin, emit_thin
 from hlo_tools.backend.emit.kernel import Kernel
 from hlo_tools.backend.kernel_shapes import KernelShape, KernelShapeTable, LazyShape
 from hlo_tools.backend.schedules import Schedule
@@ -45,9 +48,6 @@ def _nest() -> _Shape:
 
 
 def _dot() -> _Shape:
-    from hlo_tools.backend.cpu.amx import AmxSchedule, choose_amx, emit_amx
-    from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
-    from hlo_tools.backend.cpu.thin import ThinSchedule, choose_thin, emit_thin
 
     def choose(body: Computation, hero: Instruction, target: Target) -> Schedule:
         return choose_amx(hero, target) or choose_thin(hero, target) or choose_contraction(body, hero, target)
@@ -66,7 +66,6 @@ def _dot() -> _Shape:
 
 
 def _convolution() -> _Shape:
-    from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, emit_contraction
     from hlo_tools.backend.cpu.convolution import ConvolutionSchedule, choose_convolution, emit_convolution
 
     def choose(body: Computation, hero: Instruction, target: Target) -> Schedule:
