@@ -65,7 +65,9 @@ class Attention(NamedTuple):
 
     @property
     def inputs(self) -> tuple[Instruction, ...]:
-        return (*self.scores.operands, self.product.operands[1 - self.weight_side])
+        """The queries, the keys and the values."""
+        side = self.query_side
+        return self.scores.operands[side], self.scores.operands[1 - side], self.product.operands[1 - self.weight_side]
 
     @property
     def sizes(self) -> AttentionSizes:
@@ -83,10 +85,15 @@ class Attention(NamedTuple):
         return _operand(self.scores, self.query_side, self._score_point(matrix, row), depth)
 
     def key(self, matrix: Index, depth: Index, key: Index) -> Node:
-        side, any_row = 1 - self.query_side, fresh_point([self.sizes.rows])[0][0]
-        point, dims = list(self._score_point(matrix, any_row)), _free_dims(self.scores, side)
+        side = 1 - self.query_side
+        point, dims = list(self._score_point(matrix)), _free_dims(self.scores, side)
         point[_free_part(self.scores, side)] = unflattened(key, dims)
         return _operand(self.scores, side, tuple(point), depth)
+
+    def score_matrix(self, matrix: Index) -> Index:
+        """Its number in the batch of the scores, whose order may differ from that of the product."""
+        dims = _batch_dims(self.scores)
+        return flattened(self._score_point(matrix)[: len(dims)], dims)
 
     def key_of(self, score: Point) -> Index:
         """The column that a point of the scores lies in."""
@@ -113,7 +120,9 @@ class Attention(NamedTuple):
         term = fresh_point([self.sizes.terms])[0][0]
         return Trace([self.weight(matrix, row, term)], lambda instr, _: instr not in self.row_work)
 
-    def _score_point(self, matrix: Index, row: Index) -> Point:
+    def _score_point(self, matrix: Index, row: Index | None = None) -> Point:
+        """Of some score in that row, or in any row."""
+        row = fresh_point([self.sizes.rows])[0][0] if row is None else row
         return next(x.point for x in self.trace(matrix, row).accesses if x.instr is self.scores)
 
     def _product_point(self, matrix: Index, row: Index, column: Index) -> Point:

@@ -86,7 +86,12 @@ def kernels(module):
 
 @pytest.mark.parametrize(
     ("name", "type", "tolerance"),
-    [*((name, "f32", 2e-5) for name in FUSED), ("causal", "bf16", 2e-2), ("sink", "f64", 1e-13)],
+    [
+        *((name, "f32", 2e-5) for name in FUSED),
+        ("causal", "bf16", 2e-2),
+        ("grouped queries, bias, gate", "bf16", 2e-2),
+        ("sink", "f64", 1e-13),
+    ],
 )
 def test_one_kernel_gives_the_interpreters_numbers_nans_and_infinities(name, type, tolerance):
     module, rng = module_of(FUSED[name], type), np.random.default_rng(0)

@@ -27,9 +27,10 @@ from hlo_tools.ir.types import BF16, U8, U16, ElementType
 class TileOperand:
     """An operand as a batch of matrices, each `size` by K. Zeros follow it in both dimensions."""
 
-    def __init__(self, dot: Instruction, side: int, type: ElementType) -> None:
+    def __init__(self, dot: Instruction, side: int, type: ElementType, *, packed_as: int | None = None) -> None:
+        """`packed_as` is the side whose layout it gets, if not its own."""
         b, x, dims = DraftBuilder(), dot.operands[side], dot_dimensions(dot, side)
-        self.side, self.type = side, type
+        self.side, self.type = side if packed_as is None else packed_as, type
         self.batch, self.size, self._k = (math.prod(x.array.dims[d] for d in part) for part in dims)
         self.steps = ceil_div(self._k * type.itemsize, ROW_BYTES)
         self.panel_bytes = HEADER_BYTES + self.steps * STEP_BYTES

@@ -4,7 +4,7 @@ The keys and the values are packed as panels for the GEMM's microkernel. Then a 
 through all three steps. A block holds whole rows of scores, so a softmax is computed as written, with no online
 rescaling.
 
-`schedule` lists the choices and makes them. `kernel` applies them.
+`schedule` lists the choices and makes them. `kernel` applies them, and multiplies by one of the two kinds of `gemms`.
 """
 
 from hlo_tools.backend.cpu.attention.kernel import emit_attention

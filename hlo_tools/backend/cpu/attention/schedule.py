@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hlo_tools.analysis.attention import AttentionSizes, attention_in
+from hlo_tools.analysis.attention import Attention, AttentionSizes, attention_in
 from hlo_tools.analysis.reducers import accumulator_type
+from hlo_tools.backend.cpu.amx.microkernel import PANEL
+from hlo_tools.backend.cpu.amx.schedule import operand_types
 from hlo_tools.backend.cpu.tasks import TASKS_PER_CORE, choose_task_count, choose_task_size
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div, round_up
+from hlo_tools.ir.types import BF16
 
 _TILE_ROWS, _NARROW_TILE_ROWS = 6, 8  # two FMA units with a latency of four cycles need eight accumulators
 _LEAST_BLOCK, _MOST_BLOCK = 24, 96  # rows; each block reads all keys and values again
@@ -30,11 +33,12 @@ class PanelTile:
 
 @dataclass(frozen=True)
 class AttentionSchedule(Schedule):
-    """Only `term_block` changes the rounding of a result. The loop nests inside get the default schedule."""
+    """Only `amx` and `term_block` change the rounding of a result. The loop nests inside get the default schedule."""
 
     kind = "attention"
 
-    row_block: int  # how many rows of scores are held at a time. The last block overlaps the one before it
+    amx: bool  # multiply bf16 on the matrix unit, which has no use for `term_block`, the tiles and `prefetch_panels`
+    row_block: int  # how many rows of scores are held at a time
     term_block: int  # how many terms of the second dot are summed before they are added to the earlier ones
     score_tile: PanelTile
     product_tile: PanelTile
@@ -58,18 +62,25 @@ def choose_attention(body: Computation, hero: Instruction, target: Target) -> At
     fitting = target.l2_bytes // (4 * itemsize * max(sizes.keys, sizes.terms))
     most = min(2 * max(fitting, _LEAST_BLOCK) if streams else max(fitting, _LEAST_BLOCK), _MOST_BLOCK)
     row_block = _row_block(sizes, tiles, most, ceil_div(target.cores, sizes.batch) if is_shared else 1)
+    if amx := can_use_amx(attention, target) and min(sizes.rows, sizes.keys) >= PANEL:
+        row_block = PANEL * (1 + streams)
     items = sizes.batch * (ceil_div(sizes.rows, row_block) if is_shared else 1)
     return AttentionSchedule(
+        amx=amx,
         row_block=row_block,
         term_block=ceil_div(sizes.terms, ceil_div(sizes.terms, _TERM_BLOCK)),
         score_tile=tiles[0],
         product_tile=tiles[1],
         shared_panels=is_shared,
         task_size=choose_task_size(items, cost / items, target),
-        skip_zeros=min(sizes.rows, sizes.terms) >= _LEAST_SKIPPING,
+        skip_zeros=not amx and min(sizes.rows, sizes.terms) >= _LEAST_SKIPPING,
         prefetch_inputs=not is_shared and sizes.batch * sizes.packed * itemsize > _LEAST_PREFETCHED_BYTES,
         prefetch_panels=streams,
     )
+
+
+def can_use_amx(attention: Attention, target: Target) -> bool:
+    return all(operand_types(dot, target) == (BF16, BF16) for dot in (attention.scores, attention.product))
 
 
 def _tile(vectors: int, target: Target) -> PanelTile:
