@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import hlo_tools
 from hlo_tools.backend.llvm import machines
 from hlo_tools.backend.llvm.host import target_for
 from hlo_tools.ir import ops
@@ -59,3 +60,20 @@ def test_other_hosts_need_no_library(target):
         types = [F64] * (1 + issubclass(OPCODES[name], ops.Binary))
         assembly = machines.assembly(kernel_text(OPCODES[name](), F64, types, target.lanes(8), target), target)
         assert not {"bl", "call", "callq"} & set(assembly.split()), name
+
+
+@pytest.mark.parametrize("exponent", [3, 8])
+def test_a_small_constant_power_is_rounded_once(exponent):
+    edges = [0, -0.0, np.inf, -np.inf, np.nan, -1, 1e-45, -1e-14, 1e-5, -3e38, 6e12]
+    x = np.array([*edges, *np.random.default_rng(0).normal(0, 9, 89)], np.float32)
+    module = hlo_tools.parse(f"""HloModule m
+    ENTRY main {{
+      x = f32[100] parameter(0)
+      y = f32[] constant({exponent})
+      ys = f32[100] broadcast(y), dimensions={{}}
+      ROOT z = power(x, ys)
+    }}""")
+    (actual,) = hlo_tools.compile(module, platform="cpu").run([x])
+    with np.errstate(all="ignore"):
+        expected = (x.astype(np.float64) ** exponent).astype(np.float32)
+    assert list(map(repr, actual)) == list(map(repr, expected))

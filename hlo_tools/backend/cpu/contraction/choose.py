@@ -54,7 +54,7 @@ _LEAST_PREFETCHING_K = 64
 # The order of a sum may not depend on the target's cores, so it is chosen for all of these counts alike.
 _CORE_COUNTS = (1, 2, 4, 8, 16)
 # Blocks fitted to the target replace that choice only if this much quicker. Less is within the error of the estimates.
-_LEAST_GAIN = 1.05
+_LEAST_GAIN = 1.02
 
 
 class _Candidate(NamedTuple):

@@ -30,7 +30,7 @@ _FMA_LATENCY = 4
 _LEAST_TASK = 12_000  # less than this is done sooner than another thread can be handed it
 _SECOND_PHASE = 3_000  # to wait for every task of split-K
 
-_IMBALANCE = 0.4  # of a task: cores are never quite in step
+_IMBALANCE = 0.25  # of a task: cores are never quite in step
 _MAX_TASKS = 256
 MOST_BLOCK_BYTES = 320 * 1024  # a larger one saves little, and crowds out the next, which is being prefetched
 
@@ -106,13 +106,13 @@ class GemmCostModel:
         if self.lhs.is_view:
             # It is read in place, while the microkernel computes. Its rows serve one block of columns after another.
             is_cached = m * trip_count(self.contraction.k) * self.itemsize <= target.l2_bytes // 4
-            return cycles / 4 + (0 if is_cached else _STREAMED_BYTE * self.itemsize / 2)
+            return cycles / 10 + (0 if is_cached else _STREAMED_BYTE * self.itemsize / 2)
         if self.has_windows:
             return cycles / 2  # windows that overlap are packed once
         return cycles * 2 if m * k * self.itemsize > operand_budget(target) else cycles
 
     def _rhs_element(self, n: int, target: Target) -> float:
-        is_cached = self.contraction.rhs.instr.array.nbytes <= target.l2_bytes // 2
+        is_cached = self.contraction.rhs.instr.array.nbytes <= target.l2_bytes // 4
         strided = _TRANSPOSED_ELEMENT if min(self.rhs_k_run, n) >= self.lanes else _GATHERED_ELEMENT
         copy = _copy_cycles(self.rhs_n_run, n, self.lanes, strided) / (4 if self.is_prepacked else 1)
         return copy if is_cached else copy + _STREAMED_BYTE * self.rhs.type.itemsize

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from hlo_tools.backend.emit.math import coefficients
 from hlo_tools.backend.emit.math.exponentials import LN2, exp
 from hlo_tools.backend.emit.math.logarithms import log, log_in_two_parts, split, with_log_edges
@@ -27,6 +30,8 @@ from hlo_tools.backend.emit.math.primitives import (
 )
 from hlo_tools.backend.loop_ir.builder import builder_of
 from hlo_tools.backend.loop_ir.nodes import DOUBLE, FLOAT, Value
+
+_MULTIPLIED_EXPONENTS = range(3, 9)
 
 
 def rsqrt(x: Value) -> Value:
@@ -54,13 +59,21 @@ def power(x: Value, y: Value) -> Value:
 
     The exponential magnifies the logarithm's error by up to 700, so that is worked out in higher precision.
     """
-    size = magnitude(x)
     has_wider_type = x.type.bits == 32 and not builder_of(x).target.is_gpu  # most GPUs are very slow at f64
+    if has_wider_type and isinstance(y.constant, float) and y.constant in _MULTIPLIED_EXPONENTS:
+        return _product_in_f64(x, int(y.constant))
+    size = magnitude(x)
     result = _power_in_f64(size, y) if has_wider_type else _power_in_two_parts(size, y)
     is_whole = _is_whole(y)
     result = select(is_whole & ~_is_whole(y * 0.5), copysign(result, x), result)
     result = select(less(x, 0) & less(-INF, x) & ~is_whole, NAN, result)
     return select(equal(y, 0) | equal(x, 1) | (equal(x, -1) & is_infinite(y)), 1, result)
+
+
+def _product_in_f64(x: Value, exponent: int) -> Value:
+    """For f32. Only the last rounding counts, and f64 overflows or underflows only where f32 would."""
+    b = builder_of(x)
+    return b.cast("fptrunc", functools.reduce(operator.mul, [b.cast("fpext", x, DOUBLE)] * exponent), FLOAT)
 
 
 def _is_whole(x: Value) -> Value:
