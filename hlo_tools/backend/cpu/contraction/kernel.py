@@ -14,6 +14,7 @@ from hlo_tools.backend.cpu.contraction.microkernel import (
     NextBlock,
     OutputBlock,
     Prefetches,
+    TiledRegion,
     call_microkernel,
     tiled_regions,
 )
@@ -197,16 +198,19 @@ class _GemmPhase:
             ahead = None
             if schedule.prefetch:
                 ahead = Prefetches(self._next_block(block, number), self._destination(origin) or sums)
+            k, accumulate = gemm.k.size - skipped, e.value(number - first)
             for region in tiled_regions(schedule.tiles, gemm.m.size, ceil_div(gemm.n.size, self.lanes)):
-                tile = Microkernel(
-                    scalar.vector(self.lanes), region.rows.step, region.vectors.step, _words(self.hero, schedule)
-                )
-                if schedule.rhs == "prepacked_panels" and gemm.n.innermost_extent < tile.vectors * self.lanes:
-                    tile = tile._replace(panel_vectors=gemm.n.innermost_extent // self.lanes)
-                tile = tile._replace(is_contiguous=is_contiguous, prefetches=ahead is not None)
-                k, accumulate = gemm.k.size - skipped, e.value(number - first)
+                tile = self._microkernel(region)._replace(is_contiguous=is_contiguous, prefetches=ahead is not None)
                 call_microkernel(b, tile, region, lhs, rhs, sums, k, accumulate, ahead)
                 ahead = None  # the first region is the largest
+
+    def _microkernel(self, region: TiledRegion) -> Microkernel:
+        vector, vectors = stored_type(self.type).vector(self.lanes), region.vectors.step
+        panel_vectors = self.gemm.n.innermost_extent // self.lanes
+        spans_panels = self.schedule.rhs == "prepacked_panels" and panel_vectors < vectors
+        return Microkernel(
+            vector, region.rows.step, vectors, _words(self.hero, self.schedule), panel_vectors * spans_panels
+        )
 
     def _next_block(self, block: Index, k_block: Index) -> NextBlock:
         """Of the rhs. After its own task a thread mostly takes the next, so this looks beyond the task."""
