@@ -333,7 +333,8 @@ class _ResumableLoopFunction(_LoopFunction):
             )[0]
 
         def iterate(_: Sequence[Value]) -> list[Value]:
-            b.store(self._fuel, b.load(self._fuel, I64) - self._iteration_work(loop))
+            with b.when(self._is_running()):  # the way back in is free, so that each call gets somewhere
+                b.store(self._fuel, b.load(self._fuel, I64) - self._iteration_work(loop))
             self._resumable(loop.op.body)
             return []
 
