@@ -224,9 +224,10 @@ def test_a_reducer_that_does_not_commute_gets_its_terms_in_order(size):
 def test_a_window_over_a_staged_row_needs_no_gather():
     body = """
   x = f32[16,21,21] parameter(0)
-  e = f32[16,21,21] exponential(x)
+  d = f32[16,21,21] parameter(1)
+  q = f32[16,21,21] divide(x, d)
   zero = f32[] constant(0)
-  ROOT y = f32[16,19,19] reduce-window(e, zero), window={size=1x3x3}, to_apply=add"""
+  ROOT y = f32[16,19,19] reduce-window(q, zero), window={size=1x3x3}, to_apply=max"""
     (fusion,) = fusions_of(body)
     assert [loop.extent for loop in choose_schedule(fusion, AVX2).loops] == [16, 19, 19]
     assert "gather" not in llvm_of(fusion)
@@ -236,7 +237,7 @@ def test_a_window_over_a_staged_row_needs_no_gather():
 def test_the_lanes_do_not_lie_across_stacked_columns():
     columns = [f"c{n} = f32[300,1] parameter({n})" for n in range(8)]
     stacked = f"s = f32[300,8] concatenate({', '.join(f'c{n}' for n in range(8))}), dimensions={{1}}"
-    body = "\n".join([*columns, stacked, "ROOT y = f32[300,8] tanh(s)"])
+    body = "\n".join([*columns, stacked, "ROOT y = f32[300,8] sqrt(s)"])
     (fusion,) = fusions_of(body)
     assert [loop.kind for loop in choose_schedule(fusion, AVX2).loops] == ["vector", "serial"]
     assert_agrees(body)
