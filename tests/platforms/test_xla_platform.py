@@ -112,6 +112,26 @@ def test_despecializing_keeps_the_layouts_that_lapack_needs():
 
 
 @needs_xla
+def test_linear_algebra_that_was_optimised_for_the_cpu_runs():
+    solve = "left_side=true, lower=true, unit_diagonal=true, transpose_a=NO_TRANSPOSE"
+    module = hlo_tools.parse(f"""ENTRY main {{
+      a = f32[2,50,50] parameter(0)
+      b = f32[2,50,3] parameter(1)
+      c = f32[5,3,4] parameter(2)
+      large = f32[2,50,3] triangular-solve(a, b), {solve}
+      small = (f32[5,3,4], s32[5,3], s32[5]) custom-call(c), custom_call_target="lapack_sgetrf_ffi",
+        api_version=API_VERSION_TYPED_FFI
+      ROOT both = (f32[2,50,3], (f32[5,3,4], s32[5,3], s32[5])) tuple(large, small)
+    }}""")
+    text = registry.find("cpu").optimize(module, Options()).to_text()
+    assert (text.count("generated = true"), text.count("column_major = true")) == (2, 1)
+    random = np.random.default_rng(0)
+    args = [random.normal(0, 0.1, x.array.dims).astype(np.float32) for x in module.entry.parameters]
+    for got, expected in zip(built(text).run(args), hlo_tools.compile(module, "interpreter").run(args), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@needs_xla
 def test_temporary_memory_is_reported():
     dot = "dot({0}, {0}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"
     lines = f"x = f32[32,32] parameter(0)\ny = f32[32,32] {dot.format('x')}\nROOT z = f32[32,32] {dot.format('y')}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlo_tools.analysis.lapack_calls import COLUMN_MAJOR, library_call
+from hlo_tools.analysis.lapack_calls import COLUMN_MAJOR, calls_library, library_call
 from hlo_tools.analysis.small_linalg import GENERATED, is_generated
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
@@ -36,7 +36,7 @@ def _mark(computation: Computation, instr: Instruction[ops.CustomCall]) -> None:
     if (call := library_call(instr)) is None:
         return
     b, shape = Builder(computation, instr), instr.shape
-    operands = [b.reshape(_transposed(b, x, call.batch_rank), x.array.dims) for x in instr.operands]
+    operands = [_column_major(b, x, call.batch_rank) for x in instr.operands]
     old_value = b.emit(ops.Copy(), instr, shape=shape)  # it holds the users while the call changes in place
     computation.replace_uses(instr, old_value)
     settings = (GENERATED, COLUMN_MAJOR, instr.backend_config.strip("{} "))
@@ -45,6 +45,26 @@ def _mark(computation: Computation, instr: Instruction[ops.CustomCall]) -> None:
     computation.update(instr, op=op, operands=operands, shape=shape.without_layout())
     results = [_row_major(b, x, call.batch_rank) for x in parts_of(b, instr)]
     computation.replace(old_value, b.tuple_of(results) if isinstance(shape, TupleShape) else results[0])
+
+
+def unmark_lapack_calls(module: Module) -> None:
+    """Give each marked call the form that jaxlib's handlers take: column-major by its layouts, and with no mark."""
+    from hlo_tools.passes.library.linalg.lapack import column_major
+    from hlo_tools.runtime.host.lapack import batch_rank
+
+    for computation, instr in candidates(module):
+        if not isinstance(instr.op, ops.CustomCall) or not is_generated(instr):
+            continue
+        rank, is_stored = batch_rank(instr.op.custom_call_target, instr.operands[0].array.rank), calls_library(instr)
+        b, shapes = Builder(computation, instr), [column_major(x, rank) for x in instr.shape.arrays()]
+        operands = [_row_major(b, x, rank) if is_stored else x for x in instr.operands]
+        op = instr.op.replace(operand_layout_constraints=tuple(column_major(x.array, rank) for x in operands))
+        is_tuple = isinstance(instr.shape, TupleShape)
+        call = b.emit(op, *operands, shape=TupleShape(shapes) if is_tuple else shapes[0])
+        settings = (x.strip() for x in instr.backend_config.strip("{} ").split(","))
+        call.backend_config = "{" + ", ".join(x for x in settings if x not in (GENERATED, COLUMN_MAJOR)) + "}"
+        results = [_column_major(b, x, rank) if is_stored else x for x in parts_of(b, call)]
+        computation.replace(instr, b.tuple_of(results) if is_tuple else results[0])
 
 
 def _drop_unit_alpha(computation: Computation, instr: Instruction[ops.CustomCall]) -> None:
@@ -57,6 +77,10 @@ def _drop_unit_alpha(computation: Computation, instr: Instruction[ops.CustomCall
 
 def _transposed(b: Builder, x: Instruction, batch_rank: int) -> Instruction:
     return b.transpose(x, [*range(batch_rank), *reversed(range(batch_rank, x.array.rank))])
+
+
+def _column_major(b: Builder, x: Instruction, batch_rank: int) -> Instruction:
+    return b.reshape(_transposed(b, x, batch_rank), x.array.dims)
 
 
 def _row_major(b: Builder, x: Instruction, batch_rank: int) -> Instruction:

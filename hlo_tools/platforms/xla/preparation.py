@@ -15,6 +15,7 @@ from hlo_tools.ir.sharding_annotations import CONSTRAINT
 from hlo_tools.ir.types import S32
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import run_pipeline
+from hlo_tools.passes.expand.lapack_calls import unmark_lapack_calls
 from hlo_tools.passes.inlining import drop_unused_computations, inline
 from hlo_tools.passes.stablehlo.rewrites import exchange_stacked, exchanges_tuple, list_all_to_all_groups
 
@@ -36,6 +37,7 @@ def prepare(module: Module) -> list[str]:
         # Layouts stay: XLA assigns them anew, but that of a custom call's result says how its library writes it.
         run_pipeline(module, ["bitcast-decomposer", "despecializer"], Options())
         remarks.append(_DESPECIALIZED)
+    unmark_lapack_calls(module)
     parameters, result = module.entry.signature
     if not all(isinstance(x, ArrayShape) and not x.dynamic for _, x in TupleShape((*parameters, result)).leaves()):
         pass_static_arrays(module)

@@ -201,7 +201,7 @@ def hessenberg(call: LapackCall, a: Array) -> Results:
 
 @routine("sytrd|hetrd", "Tnn -> Tnn Rn Rk Tk I", uplo="L|U")
 def tridiagonalise(call: LapackCall, a: Array) -> Results:
-    return tuple(call(a, call.lower, _BLOCK * len(a))) if len(a) > 1 else (a, a[0].real, None, None, 0)
+    return tuple(call(a, call.lower, _BLOCK * len(a))) if len(a) > 1 else (a.real, a[0].real, None, None, 0)
 
 
 @routine("gtsv", "Tn Tn Tn Tnk -> Tn Tn Tn Tnk I")

@@ -21,15 +21,15 @@ def _call(
 ) -> list[Instruction]:
     """`cores` are the sizes of the results, without the batch. jaxlib's kernels need the layouts."""
     target, batch, results = declare(routine, [x.array for x in operands], cores)
-    constraints = tuple(_column_major(x.array, batch) for x in operands)
+    constraints = tuple(column_major(x.array, batch) for x in operands)
     op = ops.CustomCall(target, operand_layout_constraints=constraints, api_version=Verbatim("API_VERSION_TYPED_FFI"))
-    shapes = [_column_major(shape, batch) for shape in results]
+    shapes = [column_major(shape, batch) for shape in results]
     instr = b.emit(op, *operands, shape=TupleShape(shapes) if len(shapes) > 1 else shapes[0])
     instr.backend_config = "{" + ", ".join(f"{name} = {_attribute(x)}" for name, x in sorted(settings.items())) + "}"
     return parts_of(b, instr)
 
 
-def _column_major(shape: ArrayShape, batch_rank: int) -> ArrayShape:
+def column_major(shape: ArrayShape, batch_rank: int) -> ArrayShape:
     minor_to_major = (*range(batch_rank, shape.rank), *reversed(range(batch_rank)))
     return ArrayShape(shape.type, shape.dims, Layout(minor_to_major))
 
