@@ -19,6 +19,7 @@ _MOST_ELEMENTS = 1 << 28  # LAPACK counts in 32 bits, and its workspaces hold se
 
 class LibraryCall(NamedTuple):
     name: str  # such as `zheevd`
+    routine: str  # the name of its real form, such as `syevd`
     batch_rank: int
     batch: int  # how many matrices there are
     leaves: list[Leaf]
@@ -44,5 +45,6 @@ def library_call(instr: Instruction) -> LibraryCall | None:
     if 0 in batch or not all(0 < x.size <= _MOST_ELEMENTS for x in cores):
         return None
     leaves = [fortran.Leaf(*pair) for pair in enumerate(cores)]
-    form = fortran.CALLS[lapack.TARGETS[target][0].name.partition("|")[0]](settings, *leaves)
-    return form and LibraryCall(target.split("_")[1], len(batch), math.prod(batch), leaves, form)
+    routine = lapack.TARGETS[target][0].name.partition("|")[0]
+    form = fortran.CALLS[routine](settings, *leaves)
+    return form and LibraryCall(target.split("_")[1], routine, len(batch), math.prod(batch), leaves, form)

@@ -18,8 +18,19 @@ from hlo_tools.runtime.host.fortran import Leaf, Memory, Temporary, constant_of,
 from hlo_tools.runtime.host.lapack_routines import NOT_FINITE
 
 _MOST_TASKS = 32  # OpenBLAS has buffers for a limited number of callers
-_SERIAL_ELEMENTS = 96 * 96  # on a larger matrix, the library uses all the cores itself
 _CALL_COST = 1000
+
+# For the types s, d, c and z, the greatest order at which OpenBLAS was seen to leave its own threads asleep. Above it,
+# tasks would queue for those threads and spin against them, which takes several times as long as a single task does.
+_SERIAL_ORDERS = {
+    "potrf": (255, 127, 63, 63),
+    "getrf": (256, 141, 96, 96),
+    "trsm": (31, 31, 22, 22),
+    "syevd": (64, 64, 16, 16),
+    "gesdd": (40, 40, 40, 40),
+    "gesvd": (40, 40, 40, 40),
+}
+_OTHER_SERIAL_ORDERS = (91, 91, 40, 40)
 
 
 @dataclass(frozen=True)
@@ -38,8 +49,15 @@ def choose_lapack(body: Computation, hero: Instruction, target: Target) -> Lapac
 
 
 def _least_task_size(call: LibraryCall) -> int:
-    is_large = any(leaf.shape.size > _SERIAL_ELEMENTS for leaf in call.leaves)
-    return call.batch if is_large else ceil_div(call.batch, _MOST_TASKS)
+    return call.batch if _uses_library_threads(call) else ceil_div(call.batch, _MOST_TASKS)
+
+
+def _uses_library_threads(call: LibraryCall) -> bool:
+    """A rectangle counts as a square of as many elements. A triangular solve is split by its right-hand sides."""
+    if call.routine == "gtsv":  # it calls no BLAS
+        return False
+    order = _SERIAL_ORDERS.get(call.routine, _OTHER_SERIAL_ORDERS)["sdcz".index(call.name[0])]
+    return any(leaf.shape.size > order**2 for leaf in (call.leaves[-1:] if call.routine == "trsm" else call.leaves))
 
 
 def emit_lapack(kernel: Kernel, body: Computation, hero: Instruction, schedule: LapackSchedule) -> None:

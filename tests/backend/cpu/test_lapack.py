@@ -5,12 +5,15 @@ import pytest
 
 import hlo_tools
 from hlo_tools.analysis.lapack_calls import calls_library
+from hlo_tools.backend.cpu.lapack import choose_lapack
+from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.ir import ops
 from hlo_tools.options import Options
 from hlo_tools.platforms.cpu import PLATFORM
 from tests.backend.linalg_cases import DTYPES, arguments_for, assert_close, lapack_module, random_call
 
 NO_SMALL = {"xla_disable_hlo_passes": "small-linear-algebra-marker"}
+SOLVE = {"side": "L", "uplo": "L", "trans_x": "N", "diag": "N"}
 
 
 def check(text, arguments, batch_rank):
@@ -67,6 +70,28 @@ def test_a_large_cholesky_has_zeros_in_the_other_triangle_and_nan_where_it_fails
     a = np.array([np.eye(130) * 4 + 0.01, -np.eye(130)], DTYPES["f32"])
     (factors,) = check(text, [a], 1)
     assert np.isnan(factors[1, 0]).all() and not np.tril(factors, -1).any()
+
+
+@pytest.mark.parametrize(
+    ("routine", "type", "m", "n", "settings", "is_split"),
+    [
+        ("trsm", "f32", 64, 64, SOLVE, False),
+        ("trsm", "f32", 200, 1, SOLVE, True),
+        ("potrf", "f32", 128, 128, {"uplo": "L"}, True),
+        ("potrf", "f64", 128, 128, {"uplo": "L"}, False),
+        ("syevd", "c64", 30, 30, {"mode": "V", "uplo": "L"}, False),
+        ("gtsv", "f32", 20000, 1, {}, True),
+    ],
+)
+def test_a_batch_is_split_unless_the_library_uses_its_own_threads(routine, type, m, n, settings, is_split):
+    module = hlo_tools.parse(lapack_module(routine, type, [64], m, n, used=(), **settings))
+    (call,) = filter(calls_library, PLATFORM.optimize(module, Options.of(NO_SMALL)).instructions())
+    assert (choose_lapack(call.parent, call, host_target()).task_size < 64) == is_split
+
+
+def test_a_tridiagonal_form_of_one_complex_element_is_real():
+    module = hlo_tools.parse(lapack_module("sytrd", "c64", [], 1, 1, used=(), uplo="L"))
+    assert hlo_tools.compile(module, "interpreter").run([np.complex64([[2 + 3j]])])[0].tolist() == [[2]]
 
 
 def test_sizes_that_would_overrun_are_not_given_to_native_code():
