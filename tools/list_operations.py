@@ -91,6 +91,8 @@ def on_interpreter(instr: Instruction) -> str:
 
 def on_cpu(instr: Instruction) -> str:
     op = instr.op
+    if isinstance(op, ops.Cholesky | ops.TriangularSolve):
+        return "own kernel"
     if isinstance(op, HOST_OPS) and not isinstance(op, ops.Fft):
         return "host"
     if _is_exchange(instr):
@@ -141,7 +143,7 @@ def _target_rows() -> list[tuple[str, str]]:
     lapack = [f"lapack_[{''.join(letters[name])}]{name}" for name in sorted(letters)]
     return [
         (_quoted(BUILT_IN_TARGETS), "NumPy on the interpreter; rewritten as plain ops for cpu"),
-        (", ".join(f"`{name}`" for name in lapack), "host, through SciPy's LAPACK"),
+        (", ".join(f"`{name}`" for name in lapack), "SciPy's LAPACK on the host; own kernel for cpu"),
         (_quoted(target for target in TARGETS if not target.startswith("lapack_")), "host"),
     ]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+from hlo_tools.analysis.small_linalg import is_generated
 from hlo_tools.errors import HloError
-from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.shapes import ArrayShape
 
@@ -27,7 +27,7 @@ class LibraryCall(NamedTuple):
 
 
 def calls_library(instr: Instruction) -> bool:
-    return isinstance(instr.op, ops.CustomCall) and COLUMN_MAJOR in instr.backend_config
+    return is_generated(instr) and COLUMN_MAJOR in instr.backend_config
 
 
 def library_call(instr: Instruction) -> LibraryCall | None:
@@ -36,6 +36,8 @@ def library_call(instr: Instruction) -> LibraryCall | None:
 
     target, operands = instr.op.custom_call_target, [x.shape for x in instr.operands if isinstance(x.shape, ArrayShape)]
     if not target.startswith("lapack_") or target not in lapack.TARGETS or len(operands) != len(instr.operands):
+        return None
+    if any(len(index) > 1 for index, _ in instr.shape.leaves()):  # a kernel's results are one flat tuple
         return None
     try:
         batch, settings = lapack.checked(target, operands, instr.shape.arrays(), instr.backend_config)

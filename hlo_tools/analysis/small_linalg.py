@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from hlo_tools.ir.types import ElementType
 
 GENERATED = "generated = true"  # in the backend_config of a call that is to become a kernel
 
+_TARGET = re.compile(r"lapack_[sdcz]\w+_ffi")
 _VECTOR_BYTES = 32  # a pass does not know the target
 _LANE_GAIN = 0.7  # the power of the number of lanes by which the order grows at which LAPACK catches up
 
@@ -81,8 +83,13 @@ class LinalgCall(NamedTuple):
         return math.sqrt(self.elements) if self.sides_axis is None else self.elements // self.right_hand_sides
 
 
+def is_lapack_call(instr: Instruction) -> bool:
+    return isinstance(instr.op, ops.CustomCall) and _TARGET.fullmatch(instr.op.custom_call_target) is not None
+
+
 def is_generated(instr: Instruction) -> bool:
-    return isinstance(instr.op, ops.CustomCall) and GENERATED in instr.backend_config
+    """The attributes of any other target are its own, whatever their names."""
+    return is_lapack_call(instr) and GENERATED in instr.backend_config
 
 
 def linalg_call(instr: Instruction) -> LinalgCall | None:

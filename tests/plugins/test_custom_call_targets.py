@@ -109,3 +109,14 @@ def test_a_missing_library_or_symbol_is_named(library):
         plugins.register_c_custom_call("f", library, symbol="absent")
     with pytest.raises(HloError, match=r"absent\.so"):
         plugins.register_c_custom_call("f", library.with_name("absent.so"))
+
+
+def test_attributes_that_look_like_the_marks_of_lapack_calls_are_the_targets_own():
+    plugins.register_custom_call("twice")(lambda x, **_: 2 * x)
+    text = """ENTRY main {
+      x = f32[2,2] parameter(0)
+      ROOT y = f32[2,2] custom-call(x), custom_call_target="twice", api_version=API_VERSION_TYPED_FFI,
+        backend_config={auto_generated = true, column_major = true}
+    }"""
+    (result,) = hlo_tools.compile(hlo_tools.parse(text)).run([np.float32([[1, 2], [3, 4]])])
+    assert result.tolist() == [[2, 4], [6, 8]]

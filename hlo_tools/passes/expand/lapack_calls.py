@@ -23,15 +23,11 @@ def mark_lapack_calls(module: Module) -> None:
     """
     for computation, instr in candidates(module):
         call = instr if isinstance(instr.op, ops.CustomCall) else as_lapack_call(computation, instr)
-        if call.op.custom_call_target.startswith("lapack_") and not is_generated(call):
+        if not is_generated(call) and COLUMN_MAJOR not in call.backend_config:
             _mark(computation, call)
 
 
 def _mark(computation: Computation, instr: Instruction[ops.CustomCall]) -> None:
-    from hlo_tools.runtime.host.libraries import FOREIGN_TARGETS
-
-    if instr.op.custom_call_target in FOREIGN_TARGETS:
-        return
     _drop_unit_alpha(computation, instr)
     if (call := library_call(instr)) is None:
         return
@@ -53,7 +49,7 @@ def unmark_lapack_calls(module: Module) -> None:
     from hlo_tools.runtime.host.lapack import batch_rank
 
     for computation, instr in candidates(module):
-        if not isinstance(instr.op, ops.CustomCall) or not is_generated(instr):
+        if not is_generated(instr):
             continue
         rank, is_stored = batch_rank(instr.op.custom_call_target, instr.operands[0].array.rank), calls_library(instr)
         b, shapes = Builder(computation, instr), [column_major(x, rank) for x in instr.shape.arrays()]

@@ -5,7 +5,14 @@ from __future__ import annotations
 import math
 import re
 
-from hlo_tools.analysis.small_linalg import GENERATED, LinalgCall, is_generated, is_worth_generating, linalg_call
+from hlo_tools.analysis.small_linalg import (
+    GENERATED,
+    LinalgCall,
+    is_generated,
+    is_lapack_call,
+    is_worth_generating,
+    linalg_call,
+)
 from hlo_tools.ir import ops
 from hlo_tools.ir.arithmetic import equal, select
 from hlo_tools.ir.attributes import Direction
@@ -15,8 +22,6 @@ from hlo_tools.ir.module import Module
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.registry import module_pass
 from hlo_tools.passes.shorthands import at_least_f32
-
-_CANDIDATES = (ops.CustomCall, ops.Cholesky, ops.TriangularSolve)
 
 
 @module_pass("small-linear-algebra-marker")
@@ -34,11 +39,15 @@ def mark_small_linear_algebra(module: Module) -> None:
 
 
 def candidates(module: Module) -> list[tuple[Computation, Instruction]]:
-    """The custom calls, factorisations and solves that may be replaced, each with its computation."""
-    found = [x for x in module.instructions() if isinstance(x.op, _CANDIDATES) and has_static_shapes(x)]
+    """The LAPACK calls, factorisations and solves that may be replaced, each with its computation."""
+    found = [x for x in module.instructions() if _is_candidate(x) and has_static_shapes(x)]
     wrapped = {x.op.calls for x in module.instructions() if isinstance(x.op, ops.AsyncStart)} if found else set()
     free = [x for x in found if x.parent not in wrapped and not x.has_side_effect and not x.has_control_edges]
     return [(x.parent, x) for x in free if x.parent and (isinstance(x.op, ops.CustomCall) or x.array.size)]
+
+
+def _is_candidate(instr: Instruction) -> bool:
+    return is_lapack_call(instr) or isinstance(instr.op, ops.Cholesky | ops.TriangularSolve)
 
 
 def _mark(computation: Computation, instr: Instruction[ops.CustomCall]) -> None:

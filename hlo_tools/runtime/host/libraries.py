@@ -1,4 +1,4 @@
-"""The operations that every platform hands to a library on the host: FFT, factorisations and custom calls."""
+"""The operations that a platform without kernels for them hands to the host: FFT, factorisations and custom calls."""
 
 from __future__ import annotations
 

@@ -94,6 +94,16 @@ def test_a_tridiagonal_form_of_one_complex_element_is_real():
     assert hlo_tools.compile(module, "interpreter").run([np.complex64([[2 + 3j]])])[0].tolist() == [[2]]
 
 
+@pytest.mark.parametrize(
+    ("shape", "setting"), [("((f32[30,30]), s32[])", ""), ("(f32[30,30], s32[])", "column_major = true, ")]
+)
+def test_a_call_in_an_unusual_form_keeps_its_meaning(shape, setting):
+    call = f'custom-call(x), custom_call_target="lapack_spotrf_ffi", backend_config={{{setting}uplo = 76 : ui8}}'
+    module = hlo_tools.parse(f"ENTRY main {{ x = f32[30,30] parameter(0)  ROOT y = {shape} {call} }}")
+    a = np.float32(9 * np.eye(30) + np.tri(30) / 4)
+    assert_close(hlo_tools.compile(module).run([a]), hlo_tools.compile(module, "interpreter").run([a]), 0)
+
+
 def test_sizes_that_would_overrun_are_not_given_to_native_code():
     text = lapack_module("getrf", "f32", [], 4, 4).replace("s32[4]", "s32[2]")
     with pytest.raises(hlo_tools.HloError, match=r"has the sizes \[4\], not \[2\]"):
