@@ -24,6 +24,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import PRED
+from hlo_tools.runtime.program import ALIGNMENT
 
 _MOST_ELEMENTS = 1024  # in a kernel; a larger one takes far longer than calling it does
 _MOST_INSTRUCTIONS, _MOST_LOOPS = 2000, 32
@@ -211,9 +212,17 @@ class _LoopFunction:
         homes, room = {}, _STACK_BYTES
         for buffer in self.buffers:
             if 0 < buffer.nbytes <= _REGISTER_BYTES <= room:
-                homes[buffer], self._at[buffer] = self._at[buffer], self._b.stack(buffer.nbytes)
+                homes[buffer], self._at[buffer] = self._at[buffer], self._padded_stack(buffer.nbytes)
                 room -= max(buffer.nbytes, 64)
         return homes
+
+    def _padded_stack(self, nbytes: int) -> Value:
+        """LLVM may widen a load into the padding. Stale bytes there would read as subnormals, which are slow."""
+        b, padding = self._b, -nbytes % ALIGNMENT
+        place = b.stack(nbytes + padding)
+        if padding:
+            b.store(b.offset(place, nbytes), b.constant(I8.vector(padding), 0))
+        return place
 
     def _copy_in(self, sources: Mapping[Buffer, Value]) -> None:
         for buffer, source in sources.items():

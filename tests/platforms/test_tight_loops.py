@@ -101,6 +101,16 @@ def test_a_branch_that_hands_on_a_large_array_leaves_its_loop_tight():
     assert len(tight_loops.find_tight_loops(PLATFORM.optimize(module, Options()))) == 1
 
 
+def test_the_stack_beyond_an_odd_vector_holds_zeros():
+    b = hlo_tools.Builder()
+    loop = b.while_(
+        (0, b.parameter("f32[41]")), condition=lambda b, s: s[0] < 99, body=lambda b, s: (s[0] + 1, b.sqrt(s[1]))
+    )
+    text = PLATFORM.stage("llvm")(PLATFORM.optimize(b.build(loop), Options()), Options())
+    assert "alloca [192 x i8]" in text
+    assert "store <28 x i8> zeroinitializer" in text
+
+
 def test_no_call_and_no_stack_copy_is_left():
     module = PLATFORM.optimize(hlo_tools.parse(MODULE), Options())
     assert "alwaysinline" in PLATFORM.stage("llvm-before-optimizations")(module, Options())
