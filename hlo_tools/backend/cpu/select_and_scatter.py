@@ -1,13 +1,16 @@
 """Select-and-scatter, the gradient of max pooling.
 
 Windows overlap, so they are visited in order. A dimension in which the window is trivial has no such conflicts: one
-of them may be vectorised, and the others are divided among tasks.
+of them may be vectorised, and the others are divided among tasks. Otherwise the lanes select for neighbouring windows,
+which then scatter one by one.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from hlo_tools.analysis.affine import Index, Point, Var, flattened, index_of
 from hlo_tools.backend.cpu.nest.choose import choose_nest
@@ -70,7 +73,7 @@ def _trivial_dimensions(hero: Instruction) -> list[int]:
 def choose_select_and_scatter(body: Computation, hero: Instruction, target: Target) -> SelectAndScatterSchedule:
     _, source, initial = hero.operands
     dims, places = hero.array.dims, source.array.dims
-    vector = next((d for d in _trivial_dimensions(hero)[-1:] if math.prod(dims[d + 1 :]) == 1), None)
+    vector = next((d for d in _trivial_dimensions(hero)[-1:] if math.prod(dims[d + 1 :]) == 1 < dims[d]), None)
     loops = _WindowLoops(hero, vector)
     item = [index_of(Var(max(dims[d], 1))) for d in loops.parallel]
 
@@ -105,6 +108,20 @@ def _scatter(window: SelectionWindow, result: Array, chosen: Value) -> None:
             e.store(result, point, select_element(b, is_chosen, combined(old), old))
 
 
+def _scatter_row(
+    e: Emitter, hero: Instruction, result: Array, place: Callable[[Index], Point], size: int, lanes: int
+) -> None:
+    """For `size` windows that may overlap. A selection is a long chain of dependent steps, which the lanes share."""
+    b = e.b
+    for index in vector_loop(e, size, lanes):
+        window, count = SelectionWindow(e, hero, place(index)), e.lanes_at((index,))
+        choices = b.scratch(8 * count)
+        b.store(choices, b.splat(window.select(), count))
+        with e.loop(count) as lane:
+            chosen = b.load(b.offset(choices, e.value(lane), window.tap_type), window.tap_type)
+            _scatter(SelectionWindow(e, hero, place(index - e.lanes(count) + lane)), result, chosen)
+
+
 def emit_select_and_scatter(
     kernel: Kernel, body: Computation, hero: Instruction, schedule: SelectAndScatterSchedule
 ) -> None:
@@ -122,7 +139,11 @@ def emit_select_and_scatter(
             return [ElementStore(initial, (), result, loops.point(*item, *point))]
 
         emit_nest(e, loops.slice_dims, fill, schedule.fill)
-        if 0 not in places:
+        if 0 not in places and loops.ordered and not loops.vector:
+            *outer, last = (places[d] for d in loops.ordered)
+            with serial_loops(e, outer) as inner:
+                _scatter_row(e, hero, result, partial(loops.point, *item, *inner), last, schedule.lanes)
+        elif 0 not in places:
             with serial_loops(e, [places[d] for d in loops.ordered]) as inner:
                 for index in vector_loop(e, math.prod(dims[d] for d in loops.vector), schedule.lanes):
                     window = SelectionWindow(e, hero, loops.point(*item, *inner, index))
