@@ -185,3 +185,66 @@ def adam_step(d: Data) -> Instance:
 
     n = d.size(100000)
     return run, d.normal(n), d.normal(n), d.normal(n), d.uniform(n)
+
+
+@program()
+def several_histograms(d: Data) -> Instance:
+    n = d.size(60000)
+    return lambda *columns: [jnp.bincount(x, length=1000) for x in columns], *(d.integers(1000, n) for _ in range(4))
+
+
+@program()
+def conjugate_transpose(d: Data) -> Instance:
+    n = d.size(300, 2)
+    return lambda z: z + z.T.conj(), (d.normal(n, n) + 1j * d.normal(n, n)).astype(np.complex64)
+
+
+@program()
+def power_of_two_transpose(d: Data) -> Instance:
+    return lambda x: x.T, d.integers(999, 1024, 256 * d.size(1)).astype(np.int16)
+
+
+@program("grad")
+def embedding_rows(d: Data) -> Instance:
+    return lambda table, i: table[i], d.normal(4000, 256), d.integers(4000, d.size(1000))
+
+
+@program()
+def append_rows(d: Data) -> Instance:
+    n = d.size(1000)
+    return lambda x, y: jnp.concatenate([x[1:], y], 0), d.normal(n, 300), d.normal(n, 300)
+
+
+@program()
+def replace_rows(d: Data) -> Instance:
+    n = d.size(1000)
+    return (
+        lambda x, i, rows: x.at[i].set(rows),
+        d.normal(n, 300),
+        d.rng.permutation(n)[::2].astype(np.int32),
+        d.normal(n // 2, 300),
+    )
+
+
+@program("grad")
+def pooling_of_planes(d: Data) -> Instance:
+    def run(x):
+        return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3), (1, 2, 2), "SAME")
+
+    return run, d.normal(d.size(32), 56, 56)
+
+
+@program()
+def power_iteration(d: Data) -> Instance:
+    def step(v, a):
+        w = a.T @ (a @ v)
+        return w / jnp.linalg.norm(w)
+
+    n = d.size(250, 2)
+    return lambda a: lax.fori_loop(0, 20, lambda _, v: step(v, a), a[0]), d.uniform(n, n)
+
+
+@program()
+def sums_of_a_matrix(d: Data) -> Instance:
+    n = d.size(700, 2)
+    return lambda x: (x.sum(0), x.sum(1), x.max()), d.uniform(n, n)

@@ -189,3 +189,45 @@ def hand_written_cholesky(d: Data) -> Instance:
 
     n = d.size(140, 3)
     return run, d.uniform(n, n) + n * np.eye(n, dtype=np.float32)
+
+
+@program()
+def two_way_smoothing(d: Data) -> Instance:
+    def step(level, x):
+        level += 0.1 * (x - level)
+        return level, level
+
+    return lambda x: lax.scan(step, 0.0, x)[1] + lax.scan(step, 0.0, x, reverse=True)[1], d.normal(d.size(50000))
+
+
+@program()
+def running_extremes(d: Data) -> Instance:
+    def step(state, x):
+        high, low = jnp.maximum(0.999 * state[0], x), jnp.minimum(0.999 * state[1], x)
+        return (high, low), jnp.clip(x, 0.5 * low, 0.5 * high)
+
+    return lambda x: lax.scan(step, (0.0, 0.0), x)[1], d.normal(d.size(50000))
+
+
+@program()
+def pendulum(d: Data) -> Instance:
+    steps = d.size(10000)
+
+    def step(_, state):
+        speed = state[1] - 1e-4 * jnp.sin(state[0]) * jnp.exp(-state[0]) * (2 + state[0]) ** 0.3
+        return state[0] + 1e-4 * speed, speed
+
+    return lambda angle: lax.fori_loop(0, steps, step, (angle, 0.0)), d.uniform(low=0.5)
+
+
+@program()
+def insertion_sort(d: Data) -> Instance:
+    def insert(i, x):
+        def shift(state):
+            return state[0].at[state[1]].set(state[0][state[1] - 1]), state[1] - 1
+
+        key = x[i]
+        x, j = lax.while_loop(lambda state: (state[1] > 0) & (state[0][state[1] - 1] > key), shift, (x, i))
+        return x.at[j].set(key)
+
+    return lambda x: lax.fori_loop(1, len(x), insert, x), d.normal(d.size(400, 2))
