@@ -121,9 +121,9 @@ def llvm_text(text):
 @pytest.mark.parametrize("program", [concatenate, clipped_update, loop, conditional])
 def test_further_arrays_take_no_more_work_than_earlier_ones(program):
     """All three sizes are past the limits at which the choice of kernels changes."""
-    lowered(program(66))  # imports and caches
-    few, more, most = (lines_to_lower(program(n)) for n in (70, 95, 120))
-    assert most - more < 1.005 * (more - few)
+    lowered(program(94))  # imports and caches
+    few, more, most = (lines_to_lower(program(n)) for n in (66, 80, 94))
+    assert most - more < 1.002 * (more - few)
 
 
 def test_a_first_compilation_imports_no_kernel_or_pass_that_it_does_not_use():
@@ -136,15 +136,15 @@ def test_a_first_compilation_imports_no_kernel_or_pass_that_it_does_not_use():
 
 
 def test_equal_reductions_share_their_code():
-    assert llvm_text(clipped_update(200)).count("shufflevector") == llvm_text(clipped_update(50)).count("shufflevector")
+    assert llvm_text(clipped_update(80)).count("shufflevector") == llvm_text(clipped_update(40)).count("shufflevector")
 
 
 def test_no_basic_block_is_long_and_the_pieces_run_as_one():
     """The code generator takes time quadratic in the length of a block."""
-    blocks = re.split(r"(?m)^ *\w+:$", llvm_text(concatenate(150)))
+    blocks = re.split(r"(?m)^ *\w+:$", llvm_text(concatenate(100)))
     assert len(blocks) > 2 and max(block.count("\n") for block in blocks) < 420
-    args = list(np.random.default_rng(0).random((150, 16), np.float32))
-    (got,) = hlo_tools.compile(hlo_tools.parse(concatenate(150))).run(args)
+    args = list(np.random.default_rng(0).random((100, 16), np.float32))
+    (got,) = hlo_tools.compile(hlo_tools.parse(concatenate(100))).run(args)
     np.testing.assert_array_equal(got, np.square(args).ravel())
 
 

@@ -105,3 +105,10 @@ def test_damaged_text_is_refused_or_still_round_trips():
 def test_a_named_sharding_is_checked_when_read(sharding, message):
     with pytest.raises(HloError, match=message):
         hlo_tools.parse(f"ENTRY e {{ p = f32[4] parameter(0), sharding={sharding} }}")
+
+
+def test_an_unknown_kind_of_alias_is_named_with_its_place():
+    text = "HloModule m, input_output_alias={{}: (0, {}, might-alias)}\nENTRY e { ROOT p = f32[] parameter(0) }"
+    with pytest.raises(hlo_tools.HloError, match="expected may-alias or must-alias") as caught:
+        hlo_tools.parse(text)
+    assert text[caught.value.place.start : caught.value.place.end] == "might-alias"

@@ -81,6 +81,8 @@ class Renderer:
     def __init__(self, declarations: dict[str, str], *, splits_blocks: bool = False) -> None:
         self.declarations, self.splits_blocks = declarations, splits_blocks
         self.function_name = ""
+        self.permuted_type: Type | None = None  # of which any shuffle of two vectors is one instruction
+        self.shuffled: set[str] = set()
         self.block_start = 0  # the line at which the current basic block began
         self.lines: list[str] = []
         self.names: dict[Value, str] = {}  # of constants and globals; any other value is named by its number
@@ -89,6 +91,7 @@ class Renderer:
 
     def function(self, name: str, function: Function, is_inlined: bool) -> str:
         self.function_name, results = name, function.body.yields
+        self.permuted_type = nodes.FLOAT.vector(16) if function.target.vector_bits == 512 else None
         signature = f"{type_text(results[0].type) if results else 'void'} @{name}({self.typed(*function.parameters)}"
         head = f"define internal {signature}{ALWAYS_INLINE}" if is_inlined else f"define {signature}) nounwind {{"
         return self.definition(head, function)
@@ -231,7 +234,8 @@ class Renderer:
                 return f"fneg {self.typed(op.x)}" if op.name == "neg" else self.intrinsic(op.name, type, (op.x,))
             case nodes.Shuffle(x, y, lanes):
                 pattern = Type("i", 32, type.lanes)
-                return f"shufflevector {self.typed(x, y)}, {type_text(pattern)} {constant_text(pattern, lanes)}"
+                text = f"shufflevector {self.typed(x, y)}, {type_text(pattern)} {constant_text(pattern, lanes)}"
+                return self.fenced(text, type, name) if type == self.permuted_type and self.is_stage(op, name) else text
             case nodes.Splat(x):
                 vector = type_text(type)
                 self.lines.append(f"{name}.one = insertelement {vector} poison, {self.typed(x)}, i64 0")
@@ -253,6 +257,18 @@ class Renderer:
             case nodes.Call():
                 return self.call_operation(type_text(type), op)
         raise InternalError(f"this target has no {op.__class__.__name__}")
+
+    def is_stage(self, op: nodes.Shuffle, name: str) -> bool:
+        """Whether it mixes the results of two other shuffles, as the later stages of a transpose do."""
+        self.shuffled.add(name)
+        return op.x is not op.y and self.shuffled.issuperset((self.name(op.x), self.name(op.y)))
+
+    def fenced(self, text: str, type: Type, name: str) -> str:
+        """A fence gives no code. It ends LLVM's long and vain search for a way to combine such shuffles."""
+        self.lines.append(f"{name}.unfenced = {text}")
+        return self.call(
+            type_text(type), f"llvm.arithmetic.fence.{_suffix(type)}", [f"{type_text(type)} {name}.unfenced"]
+        )
 
     def effect(self, op: Effect) -> None:
         match op:

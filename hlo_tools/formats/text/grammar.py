@@ -48,6 +48,10 @@ _EXPECTED_AFTER = {
 }
 _EXPECTED_AFTER["PLAIN"] = _EXPECTED_AFTER["CALL"]
 _PLAIN_ARRAY = r"[a-z]\w*+\[[\d,]*+\](?:\{[\d,]*+\})?"
+_SIZES = r"(?:[0-9]{1,9}(?:,[0-9]{1,9})*+)?"
+_PLAIN_INTEGERS = re.compile(rf"\{{{_SIZES}\}}")
+_PLAIN_ARRAY_PARTS = re.compile(rf"(\w++)\[({_SIZES})\](?:\{{({_SIZES})\}})?")
+_ARRAY_TEXT = re.compile(_PLAIN_ARRAY, re.ASCII)
 _FLAT_TUPLE = re.compile(rf"\((?:{_PLAIN_ARRAY}(?:, (?:/\*index=\d++\*/)?(?=[a-z])|(?=\))))*+\)", re.ASCII)
 _LAYOUT = re.compile(r"\{((?:\d{1,9}(?:,\d{1,9})*)?)(?::((?:(?:D|T|L|#|\*|E|S|SC|P|M)\(.*\))?))?\}")
 
@@ -224,7 +228,11 @@ def parse_structure(rule: str, text: str, tokens: Iterable[Token]) -> Any:
 
 
 def parse_piece(rule: str, text: str) -> Any:
-    """The value of a shape or an attribute."""
+    """The value of a shape or an attribute. The commonest forms need no parser."""
+    if rule == "integers" and _PLAIN_INTEGERS.fullmatch(text):
+        return _integers(text[1:-1])
+    if rule == "shape" and (shape := _plain_array(text)):
+        return shape
     with suppress(TextError):  # the parser gives the same error, with its place
         if rule == "shape" and _FLAT_TUPLE.fullmatch(text):
             return TupleShape(_flat_shapes(text))
@@ -235,10 +243,23 @@ def parse_piece(rule: str, text: str) -> Any:
     return _parsed_piece(rule, text)
 
 
+def _integers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(","))) if text else ()
+
+
+def _plain_array(text: str) -> Shape | None:
+    if not (found := _PLAIN_ARRAY_PARTS.fullmatch(text)) or found[1] not in ELEMENT_TYPES:
+        return None
+    dims, layout = _integers(found[2]), None if found[3] is None else Layout(_integers(found[3]))
+    if len(dims) > MAX_RANK or (layout and len(layout.minor_to_major) != len(dims)):
+        return None
+    return ArrayShape(ELEMENT_TYPES[found[1]], dims, layout)
+
+
 def _flat_shapes(text: str) -> tuple[Shape, ...]:
     """A loop's state or an entry's parameters repeat a few shapes hundreds of times. Each is parsed once."""
-    written = re.findall(_PLAIN_ARRAY, text)
-    shapes = {shape: _parsed_piece("shape", shape) for shape in set(written)}
+    written = _ARRAY_TEXT.findall(text)
+    shapes = {shape: parse_piece("shape", shape) for shape in set(written)}
     return tuple(map(shapes.__getitem__, written))
 
 

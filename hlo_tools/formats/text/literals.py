@@ -83,7 +83,7 @@ def _array(text: str, shape: ArrayShape) -> Literal:
         count = len(words) // (1 + type.is_complex)
         hint = "a complex number looks like (1, 2)" if type.is_complex else None
         raise TextError(f"the literal has {count} elements, but {shape} has {shape.size}", 0, len(text), hint=hint)
-    if re.sub(r"[\s,]+", "", _ELEMENT.sub("x", text)) != _skeleton(shape, len(text)):
+    if "".join(_ELEMENT.sub("x", text).replace(",", " ").split()) != _skeleton(shape, len(text)):
         hint = "write one pair of braces for each dimension, as in { { 1, 2 }, { 3, 4 } }"
         raise TextError(f"the literal's brackets do not fit {shape}", 0, len(text), hint=hint)
     try:

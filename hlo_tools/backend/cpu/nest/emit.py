@@ -164,6 +164,11 @@ class _NestEmitter:
             yield self.e.variable(b.op("udiv", task_start, step), iterations) * step
             return
 
+        if iterations == 1 and loop.tasks > 1 and loop is self.loops[0]:  # no other task computes its invariants
+            with b.when(b.compare("ult", first - task_start, loop.task_size)):
+                yield fixed(first)
+            return
+
         def count_before(position: Value) -> Value:
             return b.op("smin", b.op("udiv", b.op("smax", position + (step - 1 - first), 0), step), iterations)
 
