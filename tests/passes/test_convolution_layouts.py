@@ -8,7 +8,9 @@ import pytest
 import hlo_tools
 from hlo_tools.analysis.cuts import weighted_source_side
 from hlo_tools.ir import ops
+from hlo_tools.options import Options
 from hlo_tools.passes.memory import convolution_costs, convolution_layouts
+from hlo_tools.platforms.cpu import PLATFORM
 from tests.backend.contraction_cases import arguments
 from tests.backend.indexed_cases import seeds
 
@@ -80,3 +82,13 @@ def test_a_weighted_cut_is_the_cheapest():
     edges = {("s", "a"): 10, ("a", "b"): 3, ("b", "a"): 50, ("s", "b"): 1, ("b", "t"): 9, ("a", "t"): 2}
     assert weighted_source_side(edges, "s", "t") == {"s", "a"}
     assert weighted_source_side(edges | {("s", "a"): 4}, "s", "t") == {"s"}
+
+
+def test_the_weights_of_a_channels_last_depthwise_layer_are_transposed_once():
+    module = hlo_tools.parse("""HloModule m ENTRY main { x = f32[1,14,14,96] parameter(0)  w = f32[96,1,3,3] parameter(1)
+        ROOT y = f32[1,14,14,96] convolution(x, w), window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_oi01->b01f,
+          feature_group_count=96 }""")
+    fusions = [x.array.dims for x in PLATFORM.optimize(module, Options()).entry if isinstance(x.op, ops.Fusion)]
+    assert fusions == [(3, 3, 1, 96), (1, 14, 14, 96)]
+    runs = [hlo_tools.compile(module, platform=name).run(arguments(module)) for name in ("cpu", "interpreter")]
+    np.testing.assert_array_equal(*runs)

@@ -94,7 +94,7 @@ class _Grouping:
     def _place(self, instr: Instruction, reads: Reads) -> None:
         is_needed = instr in self.needed or not reads
         allowed = all(group.accepts(instr, points) for group, points in reads.items())
-        allowed = allowed and not _is_read_after_update(instr, reads)
+        allowed = allowed and not _is_read_after_update(instr, reads) and not _is_transposed_filter(instr)
         if (
             allowed
             and (not is_needed or self.estimates[instr].is_free(self.machine))
@@ -255,6 +255,14 @@ def _attentions(order: Sequence[Instruction], machine: MachineModel) -> dict[Ins
         if x and x.product not in found:
             found |= dict.fromkeys((x.scores, *x.row_work, x.product, *x.views), x)
     return found
+
+
+def _is_transposed_filter(instr: Instruction) -> bool:
+    """Fused into the loop nest of a depthwise convolution, it would be gathered again for every pixel."""
+    if not isinstance(instr.op, ops.Transpose):
+        return False
+    users = (x for x in instr.users if isinstance(x.op, ops.Convolution) and x.operands[1] is instr)
+    return any(x.op.feature_group_count == x.array.dims[x.op.dim_labels.output_feature] > 1 for x in users)
 
 
 def _is_read_after_update(instr: Instruction, reads: Reads) -> bool:

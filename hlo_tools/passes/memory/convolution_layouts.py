@@ -59,6 +59,8 @@ def assign_convolution_layouts(module: Module, *, keep_layouts: bool = False, pe
             layers = _layers(computation, keep_layouts)
             if layers and permit("assign_layouts", layers[0].work.instr):
                 _assign(computation, layers)
+                for instr in filter(_gathers_weights, list(computation)):
+                    _transpose_weights(computation, instr)
 
 
 def _layers(computation: Computation, keep_layouts: bool) -> list[_Layer]:
@@ -152,3 +154,23 @@ def _transpose_convolution(
         new = b.emit(instr.op.replace(dim_labels=labels), *operands, shape=shape, name=instr.name)
         new.frontend_attributes = instr.frontend_attributes
         replace_by_transposed(computation, instr, new, result)
+
+
+def _gathers_weights(instr: Instruction) -> bool:
+    """Whether it is a large depthwise convolution whose vectors run along the channels, across its weights."""
+    if not can_be_direct(instr) or is_direct(instr) or not is_plain(instr):
+        return False
+    work, labels = ConvolutionWork.of(instr), instr.op.dim_labels
+    is_depthwise = work.is_large and work.features == work.channels == 1 < instr.op.feature_group_count
+    is_strided = any(size > 1 for size in instr.operands[1].array.dims[labels.kernel_output + 1 :])
+    return is_depthwise and is_strided and labels.output_feature == instr.array.rank - 1
+
+
+def _transpose_weights(computation: Computation, instr: Instruction[ops.Convolution]) -> None:
+    b, labels = Builder(computation, instr), instr.op.dim_labels
+    order, rank = (*labels.kernel_spatial, labels.kernel_input, labels.kernel_output), len(labels.kernel_spatial)
+    op = instr.op.replace(
+        dim_labels=labels._replace(kernel_spatial=tuple(range(rank)), kernel_input=rank, kernel_output=rank + 1)
+    )
+    weights = b.transpose(instr.operands[1], order)
+    computation.replace(instr, b.emit(op, instr.operands[0], weights, shape=instr.shape, name=instr.name))

@@ -100,6 +100,12 @@ def test_channels_first_layers_are_direct(name):
     assert schedules_that_agree(hlo_tools.parse(LAYERS[name]))
 
 
+def test_a_padded_channels_last_image_is_transposed_in_tiles():
+    operation = "convolution(x, y), window={size=3x3 pad=2_1x1_2}, dim_labels=b01f_01io->b01f"
+    text = module_text(("f32", "f32"), [1, 9, 37, 40], [3, 3, 40, 3], [1, 10, 38, 3], operation)
+    assert schedules_that_agree(hlo_tools.parse(text))
+
+
 def test_an_infinity_meets_the_padding_and_no_dropped_sum():
     module = hlo_tools.parse(LAYERS["small image"])
     image, weights, bias = arguments(module)

@@ -20,8 +20,13 @@ def is_transposed_read(access: Access, row: Var, lane: Var) -> bool:
     """Whether it is contiguous from one row of a tile to the next, and would be a gather along the lanes."""
     if not isinstance(access.instr.op, ops.Parameter) or access.instr.array.type.is_complex:
         return False
-    in_range, stride = all(map(Index.within, access.point, access.instr.array.dims)), access.offset.stride(lane)
-    return in_range and access.offset.stride(row) == 1 and abs(stride or 0) > MAX_SHUFFLED_STRIDE
+    if access.offset.stride(row) != 1 or abs(access.offset.stride(lane) or 0) <= MAX_SHUFFLED_STRIDE:
+        return False
+    return _is_in_range(access) or all(None not in (x.stride(row), x.stride(lane)) for x in access.point)
+
+
+def _is_in_range(access: Access) -> bool:
+    return all(map(Index.within, access.point, access.instr.array.dims))
 
 
 class TileTransposer:
@@ -45,15 +50,25 @@ class TileTransposer:
             yield index
 
     def _transposed_copy(self, access: Access, row: Var, lane: Var) -> Array:
-        e, shape, size, stride = self.e, access.instr.array, row.size, access.offset.terms[lane]
-        corner, lanes = access.offset - index_of(row) - index_of(lane) * stride, index_of(lane)
-        source = e.operand(access.instr)._replace(dims=(shape.size,))
-        offsets = (corner + lanes + n * stride for n in range(size))
-        columns = [e.load(source, (Index(at.terms, at.constant, (0, shape.size - 1)),))[0] for at in offsets]
+        e, shape, size, lanes = self.e, access.instr.array, row.size, index_of(lane)
+        columns = [self._column(access, row, lane, n) for n in range(size)]
         tile = Array(self._allocate(size * size * shape.type.itemsize), shape.type, (size * size,))
         for n, vector in enumerate(transposed(e.b, columns)):
             e.store(tile, (lanes + n * size,), (vector,))
         return tile._replace(dims=(size, size))
+
+    def _column(self, access: Access, row: Var, lane: Var, number: int) -> Value:
+        """What one lane reads in all the rows. Under a pad each index is clamped by itself."""
+        source, size = self.e.operand(access.instr), access.instr.array.size
+
+        def exchanged(index: Index) -> Index:
+            along_row, along_lane = index.stride(row) or 0, index.stride(lane) or 0
+            return index + (index_of(lane) - index_of(row)) * along_row + (number - index_of(lane)) * along_lane
+
+        if not _is_in_range(access):
+            return self.e.load(source, tuple(map(exchanged, access.point)))[0]
+        at = exchanged(access.offset)
+        return self.e.load(source._replace(dims=(size,)), (Index(at.terms, at.constant, (0, size - 1)),))[0]
 
     def _allocate(self, nbytes: int) -> Value:
         self._bytes += nbytes
