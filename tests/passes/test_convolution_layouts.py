@@ -85,7 +85,8 @@ def test_a_weighted_cut_is_the_cheapest():
 
 
 def test_the_weights_of_a_channels_last_depthwise_layer_are_transposed_once():
-    module = hlo_tools.parse("""HloModule m ENTRY main { x = f32[1,14,14,96] parameter(0)  w = f32[96,1,3,3] parameter(1)
+    module = hlo_tools.parse("""HloModule m ENTRY main {
+        x = f32[1,14,14,96] parameter(0)  w = f32[96,1,3,3] parameter(1)
         ROOT y = f32[1,14,14,96] convolution(x, w), window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_oi01->b01f,
           feature_group_count=96 }""")
     fusions = [x.array.dims for x in PLATFORM.optimize(module, Options()).entry if isinstance(x.op, ops.Fusion)]

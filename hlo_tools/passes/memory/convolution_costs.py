@@ -62,7 +62,7 @@ class ConvolutionWork(NamedTuple):
     @property
     def is_like_weight_gradient(self) -> bool:
         """Its window is an image and its result is a filter, so its batch and its features have changed parts."""
-        positions = math.prod(self.instr.array.dims[d] for d in self.instr.op.dim_labels.output_spatial)
+        positions = self._positions
         return (
             self.instr.op.batch_group_count > 1 or (self.taps > 4 * positions and self.row < _LANES) or positions == 1
         )
@@ -82,7 +82,8 @@ class ConvolutionWork(NamedTuple):
         products = terms * (vectors + min(rest * _TAIL_PIXEL, 1)) * max(self.features * _FMA, _LOADED_FMA)
         is_in_rows = all(size == 1 for size in self._weights.array.dims[: self.instr.op.dim_labels.kernel_output])
         packing = 0 if is_in_rows else self._weights.array.size * TRANSPOSED_ELEMENT
-        return products + packing + self._patches() + self.instr.array.size * _PLANAR_ELEMENT
+        storing = self.instr.array.size * max(_PLANAR_ELEMENT, _VECTOR_COPY / self._positions)
+        return products + packing + self._patches() + storing
 
     def along_features(self) -> float:
         terms = self.groups * self.channels * self.taps
@@ -101,13 +102,17 @@ class ConvolutionWork(NamedTuple):
         return TRANSPOSED_ELEMENT if self.taps == 1 else _GATHERED_ELEMENT
 
     @property
+    def _positions(self) -> int:
+        return math.prod(self.instr.array.dims[d] for d in self.instr.op.dim_labels.output_spatial)
+
+    @property
     def _weights(self) -> Instruction:
         return self.instr.operands[1]
 
     def _patches(self) -> float:
         *outer, inner = self.instr.op.window
         if self.taps == 1 and inner.stride == 1:
-            return self.instr.operands[0].array.size * _VECTOR_COPY / _LANES
+            return self.instr.operands[0].array.size * _VECTOR_COPY / min(self._positions, _LANES)
         rows = self.groups * self.channels * self.pixels / self.row * math.prod(min(w.size, w.stride) for w in outer)
         copies = min(inner.size, inner.stride) if self.row >= _WIDE_ROW else inner.size
         return rows * copies * ceil_div(self.row, _LANES) * _VECTOR_COPY * min(inner.stride, _LANES // 2)
