@@ -126,7 +126,7 @@ def _split(
 
 
 def _is_worth_carrying(instr: Instruction, source_bytes: int, runs: bool) -> bool:
-    if not isinstance(instr.shape, ArrayShape) or _is_free(instr):
+    if not isinstance(instr.shape, ArrayShape) or (_is_free(instr) and not _is_transposed_for_call(instr)):
         return False
     is_stored_anyway = runs and not instr.op.traits & (Trait.ELEMENTWISE | Trait.MOVES_DATA)
     return is_stored_anyway or instr.shape.nbytes <= max(source_bytes, _SMALL_BYTES)
@@ -138,6 +138,12 @@ def _is_free(instr: Instruction) -> bool:
     if not instr.operands or isinstance(op, ops.Tuple | ops.Bitcast) or state.slot_read(instr) is not None:
         return True
     return bool(op.traits & Trait.MOVES_DATA) and not isinstance(op, ops.Gather | ops.DynamicUpdateSlice)
+
+
+def _is_transposed_for_call(instr: Instruction) -> bool:
+    """A custom call has no kernel to do the index arithmetic in, so each iteration would store the transpose."""
+    source = instr.operands[0] if isinstance(instr.op, ops.Reshape) else instr
+    return isinstance(source.op, ops.Transpose) and any(isinstance(x.op, ops.CustomCall) for x in instr.users)
 
 
 def _is_rounded(instr: Instruction) -> bool:

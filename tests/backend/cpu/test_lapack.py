@@ -104,6 +104,24 @@ def test_a_call_in_an_unusual_form_keeps_its_meaning(shape, setting):
     assert_close(hlo_tools.compile(module).run([a]), hlo_tools.compile(module, "interpreter").run([a]), 0)
 
 
+def test_a_loop_of_solves_transposes_its_matrix_once():
+    module = hlo_tools.parse("""
+    more { s = (s32[], f32[40,40], f32[40,1]) parameter(0)  i = s32[] get-tuple-element(s), index=0
+      n = s32[] constant(20)  ROOT c = pred[] compare(i, n), direction=LT }
+    step { s = (s32[], f32[40,40], f32[40,1]) parameter(0)  i = s32[] get-tuple-element(s), index=0
+      a = f32[40,40] get-tuple-element(s), index=1  b = f32[40,1] get-tuple-element(s), index=2
+      x = f32[40,1] triangular-solve(a, b), left_side=true, lower=true, transpose_a=NO_TRANSPOSE
+      one = s32[] constant(1)  j = s32[] add(i, one)  ROOT t = (s32[], f32[40,40], f32[40,1]) tuple(j, a, x) }
+    ENTRY main { s = (s32[], f32[40,40], f32[40,1]) parameter(0)
+      ROOT w = (s32[], f32[40,40], f32[40,1]) while(s), condition=more, body=step }""")
+    optimised = PLATFORM.optimize(module, Options())
+    (transpose,) = (x for x in optimised.instructions() if isinstance(x.op, ops.Fusion) and x.array.dims == (40, 40))
+    assert transpose.parent is optimised.entry
+    arguments = [np.int32(0), np.float32(np.eye(40) + np.tri(40) / 99), np.ones((40, 1), np.float32)]
+    ours, expected = (hlo_tools.compile(module, name).run(arguments)[2] for name in ("cpu", "interpreter"))
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
 def test_sizes_that_would_overrun_are_not_given_to_native_code():
     text = lapack_module("getrf", "f32", [], 4, 4).replace("s32[4]", "s32[2]")
     with pytest.raises(hlo_tools.HloError, match=r"has the sizes \[4\], not \[2\]"):
