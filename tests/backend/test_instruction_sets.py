@@ -38,6 +38,7 @@ OPERANDS = """
 DOT = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 CONVOLUTION = "window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_01io->b01f"
 POOL = "window={size=1x3x3x1 stride=1x2x2x1}"
+SOLVE = "left_side=true, lower=true, unit_diagonal=true, transpose_a=NO_TRANSPOSE"
 SHAPES = {
     "map": "e = f32[37,75] sine(x)  t = f32[37,75] tanh(e)  r = f32[37,75] exponential(t)",
     "narrow floats": "h = f16[37,75] convert(x)  s = f16[37,75] add(h, h)  r = bf16[37,75] convert(s)",
@@ -67,6 +68,9 @@ SHAPES = {
     "top k": "r = (f32[37,5], s32[37,5]) topk(x), k=5, largest=true",
     "fft": """s = c64[37,38] fft(x), fft_type=RFFT, fft_length={75}
         y = f32[37,75] fft(s), fft_type=IRFFT, fft_length={75}  r = f32[37,75] round-nearest-even(y)""",
+    "small solve": f"a = f32[19,3,3] parameter(4)  r = f32[19,3,3] triangular-solve(a, a), {SOLVE}",
+    "LAPACK": f"""one = f32[] constant(1)  a = f32[75,75] broadcast(one), dimensions={{}}
+        r = f32[75,53] triangular-solve(a, w), {SOLVE}""",
     "tight loop": "v = f32[5] parameter(4)  r = f32[5] while(v), condition=small, body=grow",
 }
 
