@@ -54,6 +54,8 @@ SHAPES = {
     "dot of s8": f"a = s8[37,75] convert(x)  b = s8[75,53] convert(w)  r = s32[37,53] dot(a, b), {DOT}",
     "matrix by vector": f"v = f32[75] parameter(4)  r = f32[37] dot(x, v), {DOT}",
     "convolution": f"k = f32[3,3,19,21] parameter(4)  r = f32[2,9,11,21] convolution(image, k), {CONVOLUTION}",
+    "direct convolution": """p = f32[1,32,7,7] parameter(4)  k = f32[44,32,3,3] parameter(5)
+        r = f32[1,44,7,7] convolution(p, k), window={size=3x3 pad=1_1x1_1}, dim_labels=bf01_oi01->bf01""",
     "depthwise": f"""k = f32[3,3,1,19] parameter(4)
         r = f32[2,9,11,19] convolution(image, k), {CONVOLUTION}, feature_group_count=19""",
     "update": """u = f32[3,35] parameter(4)  i = s32[] parameter(5)  r = f32[37,75] dynamic-update-slice(x, u, i, i)""",
