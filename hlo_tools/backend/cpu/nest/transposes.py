@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from hlo_tools.analysis.accesses import Access, Node, Trace
 from hlo_tools.analysis.affine import Index, Var, index_of
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE, Array
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.backend.loop_ir.nodes import FLOAT, I64, PTR, Function, Value
+from hlo_tools.backend.target import Target
 from hlo_tools.ir import ops
 
+_LEAST_SHARED_TILE = 16  # its shuffles are slow to compile, and take far longer than a call, so kernels share them
 _MOST_STACK_BYTES = 16384  # threads have small stacks, so further tiles are kept in scratch memory
 
 
@@ -51,10 +54,15 @@ class TileTransposer:
 
     def _transposed_copy(self, access: Access, row: Var, lane: Var) -> Array:
         e, shape, size, lanes = self.e, access.instr.array, row.size, index_of(lane)
-        columns = [self._column(access, row, lane, n) for n in range(size)]
         tile = Array(self._allocate(size * size * shape.type.itemsize), shape.type, (size * size,))
-        for n, vector in enumerate(transposed(e.b, columns)):
-            e.store(tile, (lanes + n * size,), (vector,))
+        if size >= _LEAST_SHARED_TILE and shape.type.bits == 32 and _is_in_range(access):
+            stride, name = access.offset.terms[lane], f"transpose.{size}"
+            corner, _ = e.address(e.operand(access.instr), access.offset - index_of(row) - lanes * stride)
+            e.b.kernel.routines[name] = partial(_tile_routine, e.b.target, size)
+            e.b.call(name, tile.pointer, corner, e.b.index(stride))
+        else:
+            for n, vector in enumerate(transposed(e.b, [self._column(access, row, lane, n) for n in range(size)])):
+                e.store(tile, (lanes + n * size,), (vector,))
         return tile._replace(dims=(size, size))
 
     def _column(self, access: Access, row: Var, lane: Var, number: int) -> Value:
@@ -73,6 +81,19 @@ class TileTransposer:
     def _allocate(self, nbytes: int) -> Value:
         self._bytes += nbytes
         return self.e.b.stack(nbytes) if self._bytes <= _MOST_STACK_BYTES else self.e.b.scratch(nbytes)
+
+
+def _tile_routine(target: Target, size: int) -> Function:
+    """Its parameters: where the tile goes, the first of its 32-bit elements, and the elements between its rows."""
+    b = LoopBuilder(target, (PTR, PTR, I64))
+    tile, source, stride = b.parameters
+    rows = []
+    for _ in range(size):
+        rows.append(b.load(source, FLOAT.vector(size)))
+        source = b.offset(source, stride, FLOAT)
+    for n, vector in enumerate(transposed(b, rows)):
+        b.store(b.offset(tile, n * size, FLOAT), vector)
+    return b.finish()
 
 
 def transposed(b: LoopBuilder, rows: Sequence[Value]) -> list[Value]:
