@@ -224,7 +224,8 @@ def _task_sizes(
 def _parallel_depth(space: IterationSpace) -> int:
     """Splitting below a reduction's loop makes every task recompute it, which is allowed only for a short one."""
     outers = space.trace.outer
-    long = [outer for var, outer in outers.items() if var.runs > _MOST_RECOMPUTED_TERMS * most_runs(outer)]
+    around = {var: outer.difference(outers) for var, outer in outers.items()}  # nested inner loops count as one
+    long = [outer for var, outer in around.items() if var.runs > _MOST_RECOMPUTED_TERMS * most_runs(outer)]
     return min(map(space.depth, long), default=len(space.axes))
 
 
