@@ -14,6 +14,7 @@ from hlo_tools.analysis.attention import Attention, attention_to_fuse
 from hlo_tools.analysis.fusions import is_fusible, is_wide_concatenate, takes_epilogue, updated_operands
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
 from hlo_tools.analysis.lapack_calls import calls_library
+from hlo_tools.analysis.lookups import scatter_operands
 from hlo_tools.analysis.small_linalg import is_generated
 from hlo_tools.analysis.thin_dots import is_streamed
 from hlo_tools.ir import ops
@@ -29,6 +30,7 @@ from hlo_tools.passes.fuse.gemm_operands import value_to_store
 from hlo_tools.passes.fuse.groups import FusionGroup, Points, is_long_reduction
 
 _HERO_REPEATS = 4  # a hero may read an element of its operand several times
+_LONG_ROW = 64  # elements of a scatter's window; it is then vectorised, and shared among threads
 _SEARCHED = 100  # instructions
 _LEAST_COPIED = 1024  # elements; to copy fewer costs less than another kernel
 _NESTING = (*REDUCTIONS, ops.Gather, ops.DynamicSlice, ops.DynamicUpdateSlice)
@@ -184,11 +186,18 @@ class _Grouping:
             point, variables = fresh_point(operand.array.dims)
             if not isinstance(instr.op, ops.DynamicUpdateSlice):
                 for var in variables:
-                    var.runs = operand.array.size * (1 if is_streamed(instr, operand) else _HERO_REPEATS)
+                    var.runs = operand.array.size * (1 if self._is_read_once(instr, operand) else _HERO_REPEATS)
             elif operand is instr.operands[1]:
                 starts = slice_starts(instr.operands[2:], instr.array.dims, operand.array.dims)
                 group.written = tuple(map(Index.__add__, point, starts))
             self._note(group, Read(operand, point), 1)
+
+    def _is_read_once(self, hero: Instruction, operand: Instruction) -> bool:
+        """Whether the hero visits each element of the operand once, and in whole vectors."""
+        if not isinstance(hero.op, ops.Scatter) or self.machine.fills_scatters:  # a GPU may sort the updates first
+            return is_streamed(hero, operand)
+        has_rows = operand.array.rank - 1 in hero.op.update_window_dims and operand.array.dims[-1] >= _LONG_ROW
+        return has_rows and operand in scatter_operands(hero.operands)[2]
 
     def _fill_of(self, hero: Instruction) -> Instruction | None:
         """The zeros of a gather's gradient, or the like. A small array is left to share a launch with others."""
