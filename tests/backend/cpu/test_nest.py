@@ -241,3 +241,39 @@ def test_the_lanes_do_not_lie_across_stacked_columns():
     (fusion,) = fusions_of(body)
     assert [loop.kind for loop in choose_schedule(fusion, AVX2).loops] == ["vector", "serial"]
     assert_agrees(body)
+
+
+def test_tasks_do_not_each_repeat_a_row_of_reductions():
+    body = """
+  x = f32[150,150] parameter(0)
+  zero = f32[] constant(0)
+  rows = f32[150] reduce(x, zero), dimensions={1}, to_apply=max
+  roots = f32[150] sqrt(rows)
+  spread = f32[150,150] broadcast(roots), dimensions={0}
+  q = f32[150,150] power(x, spread)
+  ROOT y = f32[150] reduce(q, zero), dimensions={0}, to_apply=max"""
+    (fusion,) = fusions_of(body)
+    schedule = choose_schedule(fusion, AVX2)
+    assert (len(schedule.rows), schedule.tasks) == (1, 1)
+
+
+@pytest.mark.parametrize(("width", "kernels"), [(64, 1), (2, 2)])
+def test_a_scatter_computes_only_long_rows_of_updates_itself(width, kernels):
+    body = f"""
+  x = f32[50,{width}] parameter(0)
+  i = s32[300,1] parameter(1)
+  u = f32[300,{width}] parameter(2)
+  r = f32[300,{width}] sqrt(u)
+  ROOT y = f32[50,{width}] scatter(x, i, r), update_window_dims={{1}}, inserted_window_dims={{0}},
+    scatter_dims_to_operand_dims={{0}}, index_vector_dim=1, to_apply=max"""
+    assert len(fusions_of(body)) == kernels
+    assert_agrees(body)
+
+
+@pytest.mark.parametrize("op", ["maximum", "minimum"])
+def test_the_extreme_of_two_scalars_keeps_nans_and_signed_zeros(op):
+    module = module_of(f"x = f32[] parameter(0)  y = f32[] parameter(1)  ROOT z = f32[] {op}(x, y)")
+    ours, judge = (hlo_tools.compile(module, platform=name) for name in ("cpu", "interpreter"))
+    values = np.float32([0.0, -0.0, 1, -2, 1e-45, np.inf, -np.inf, np.nan])
+    for pair in ([np.array(x), np.array(y)] for x in values for y in values):
+        assert ours.run(pair)[0].tobytes() == judge.run(pair)[0].tobytes()

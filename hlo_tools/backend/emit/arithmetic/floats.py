@@ -182,10 +182,19 @@ def _extreme(b: LoopBuilder, name: BinaryName, x: Value, y: Value) -> Value:
     if isinstance(x.constant, float):
         x, y = y, x
     if b.target.has_ieee_maximum or not isinstance(y.constant, float) or math.isnan(y.constant):
-        return b.op(name, x, y)
+        is_x86_scalar = x.lanes == y.lanes == 1 and b.target.triple.startswith("x86_64")
+        return _scalar_extreme(b, name, x, y) if is_x86_scalar else b.op(name, x, y)
     wins_ties = y.constant == 0 and (math.copysign(1, y.constant) > 0) == (name == "maximum")
     strict, weak = (Direction.LT, Direction.LE) if name == "maximum" else (Direction.GT, Direction.GE)
     return b.select(compare(b, weak if wins_ties else strict, x, y), y, x)
+
+
+def _scalar_extreme(b: LoopBuilder, name: BinaryName, x: Value, y: Value) -> Value:
+    """Both orders of the operands at once, which differ only for zeros. It has less latency than LLVM's code."""
+    direction = Direction.GT if name == "maximum" else Direction.LT
+    first, second = (to_bits(b.select(compare(b, direction, p, q), p, q)) for p, q in ((x, y), (y, x)))
+    ordered = from_bits(first & second if name == "maximum" else first | second)
+    return b.select(is_nan(x), x, b.select(is_nan(y), y, ordered))
 
 
 def _reduce_precision(b: LoopBuilder, op: ops.ReducePrecision, type: ElementType, x: Value) -> Value:
