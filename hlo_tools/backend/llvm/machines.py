@@ -73,6 +73,7 @@ def _inline(module: Any, machine: Any) -> None:
     passes.add_sroa_pass()
     passes.add_sroa_pass()
     passes.add_dead_code_elimination_pass()
+    passes.add_jump_threading_pass()  # a resumable loop tests its mode again and again
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     run_passes(passes, module, machine)
