@@ -3,23 +3,26 @@
     scores = dot(queries, keys);  weights = f(scores), row by row;  product = dot(weights, values)
 
 `f` is any mix of elementwise operations, data movement and reductions in which a row of the weights needs one row of
-the scores. So a few rows at a time can go through all three steps, and neither matrix has to be in memory.
+the scores. So a few rows at a time can go through all three steps, and neither matrix has to be in memory. Only
+statistics, with one number for each row, may have other users, as when the product is divided by the row's sum.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from hlo_tools.analysis.accesses import Node, Trace
 from hlo_tools.analysis.affine import ZERO, Index, Point, flattened, fresh_point, reshaped, unflattened, vars_of
-from hlo_tools.analysis.dimensions import dot_dimensions
+from hlo_tools.analysis.dimensions import dot_dimensions, others
 from hlo_tools.analysis.fusions import is_fusible, is_hero
-from hlo_tools.analysis.index_maps import operand_reads, reduction_sizes
+from hlo_tools.analysis.index_maps import dims_of, operand_reads, reduction_sizes
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.op import Trait
+from hlo_tools.ir.shapes import ArrayShape
 
 _MOST_ROW_WORK = 100  # instructions between the dots
 _MOST_NODES = 400  # values that they compute for one weight
@@ -51,6 +54,7 @@ class Attention(NamedTuple):
     scores: Instruction
     product: Instruction
     row_work: frozenset[Instruction]  # all that lies between the two
+    statistics: tuple[Instruction, ...]  # of that work, what others use too: a number for each row, such as its sum
     views: tuple[Instruction, ...]  # the transposes, reshapes and converts that follow the product, in order
     query_side: int  # which operand of `scores` gives its rows
     weight_side: int  # which operand of `product` is the weights
@@ -115,10 +119,20 @@ class Attention(NamedTuple):
                 point = reshaped(point, view.operands[0].array.dims, view.array.dims)
         return point
 
-    def trace(self, matrix: Index, row: Index) -> Trace:
-        """The row work for one row of the weights."""
+    def statistics_of(self, matrix: Index, row: Index) -> list[Node]:
+        """Those of this row. The point of a reduction that no weight reads is a guess; `_works_by_rows` checks it."""
+        nodes = self.trace(matrix, row).nodes if self.statistics else []
+        points = {x: point for x, point in nodes if x in self.row_work or x is self.scores}
+        by_dims = {dims_of(x): point for x, point in points.items()}
+        for x in filter(_reduces, self.statistics):
+            if x not in points and (term := by_dims.get(dims_of(x.operands[0]))):
+                points[x] = tuple(term[d] for d in others(len(term), *x.op.dimensions))
+        return [(x, points[x]) for x in self.statistics if x in points]
+
+    def trace(self, matrix: Index, row: Index, more: Iterable[Node] = ()) -> Trace:
+        """The row work for one row of the weights, and for more."""
         term = fresh_point([self.sizes.terms])[0][0]
-        return Trace([self.weight(matrix, row, term)], lambda instr, _: instr not in self.row_work)
+        return Trace([self.weight(matrix, row, term), *more], lambda instr, _: instr not in self.row_work)
 
     def _score_point(self, matrix: Index, row: Index | None = None) -> Point:
         """Of some score in that row, or in any row."""
@@ -170,7 +184,7 @@ def attention_to_fuse(scores: Instruction, row_bytes: int) -> Attention | None:
     if sizes.rows <= _FEW_ROWS and sizes.packed * itemsize > row_bytes:
         return None
     # Two layers of a perceptron have this structure too. But they have no pass over memory between the GEMMs to save.
-    return found if sizes.batch > 1 or any(isinstance(x.op, ops.Reduce) for x in found.row_work) else None
+    return found if sizes.batch > 1 or any(map(_reduces, found.row_work)) else None
 
 
 def _is_float_gemm(instr: Instruction) -> bool:
@@ -186,28 +200,40 @@ def _attention_from(scores: Instruction) -> Attention | None:
     sides = [side for side, x in enumerate(product.operands) if x is scores or x in row_work]
     if len(sides) != 1 or accumulator_type(scores.array.type) is not accumulator_type(product.array.type):
         return None
-    choices = (Attention(scores, product, row_work, _views_after(product), side, sides[0]) for side in (0, 1))
+    inside = {product, *row_work}
+    statistics = tuple(x for x in row_work if _is_root(x) or not inside.issuperset(x.users))
+    views, members = _views_after(product), frozenset(row_work)
+    choices = (Attention(scores, product, members, statistics, views, side, sides[0]) for side in (0, 1))
     return next(filter(_works_by_rows, choices), None)
 
 
-def _users_up_to_a_dot(scores: Instruction) -> tuple[frozenset[Instruction], Instruction] | None:
-    """If every path from the scores ends at the same GEMM: what is on the way, and that GEMM."""
-    between: set[Instruction] = set()
-    dots: set[Instruction] = set()
-    work = [scores]
-    while work:
-        instr = work.pop()
-        if not instr.users or len(between) > _MOST_ROW_WORK or (instr.parent and instr is instr.parent.root):
-            return None
-        for user in instr.users:
-            if _is_float_gemm(user):
-                dots.add(user)
-            elif not _may_be_row_work(user):
-                return None
-            elif user not in between:
-                between.add(user)
-                work.append(user)
-    return (frozenset(between), dots.pop()) if len(dots) == 1 else None
+def _users_up_to_a_dot(scores: Instruction) -> tuple[list[Instruction], Instruction] | None:
+    """If every path from the scores meets a reduction or the same GEMM: what those need of the scores, and the GEMM."""
+    if (unreduced := _descendants(scores, lambda x: not _is_float_gemm(x) and not _reduces(x))) is None:
+        return None
+    dots = [x for x in unreduced if _is_float_gemm(x)]
+    whole = (x for x in (scores, *unreduced) if x not in dots and not _reduces(x))
+    if len(dots) != 1 or any(_is_root(x) or not x.users for x in whole):
+        return None
+    if (later := _descendants(scores, lambda x: x is not dots[0] and _may_be_row_work(x))) is None:
+        return None
+    needed = [x for x in post_order(unreduced, lambda x: [y for y in x.operands if y in later]) if x is not dots[0]]
+    return (needed, dots[0]) if all(map(_may_be_row_work, needed)) else None
+
+
+def _descendants(instr: Instruction, goes_on: Callable[[Instruction], bool]) -> dict[Instruction, None] | None:
+    """Its users, and those of each of them for which the search goes on. None if there are too many."""
+    found: dict[Instruction, None] = {}
+    work = [instr]
+    while work and len(found) <= _MOST_ROW_WORK:
+        fresh = [x for x in work.pop().users if x not in found]
+        found |= dict.fromkeys(fresh)
+        work += filter(goes_on, fresh)
+    return None if work else found
+
+
+def _is_root(instr: Instruction) -> bool:
+    return instr.parent is not None and instr is instr.parent.root
 
 
 def _may_be_row_work(instr: Instruction) -> bool:
@@ -218,7 +244,7 @@ def _may_be_row_work(instr: Instruction) -> bool:
 def _views_after(product: Instruction) -> tuple[Instruction, ...]:
     """Up to the last transpose, so that the result is written in its final order."""
     views, instr = [], product
-    while len(instr.users) == 1 and not (instr.parent and instr is instr.parent.root):
+    while len(instr.users) == 1 and not _is_root(instr):
         (instr,) = instr.users
         if not isinstance(instr.op, ops.Transpose | ops.Reshape | ops.Convert) or not is_fusible(instr):
             break
@@ -231,14 +257,29 @@ def _views_after(product: Instruction) -> tuple[Instruction, ...]:
 def _works_by_rows(attention: Attention) -> bool:
     """Whether each row of the weights needs just one query, and all rows of a matrix need the same keys."""
     scores, sizes, side = attention.scores, attention.sizes, attention.query_side
-    if scores.array.size != sizes.batch * sizes.rows * sizes.keys:
+    if scores.array.size != sizes.batch * sizes.rows * sizes.keys or not _has_a_statistic_for_each_row(attention):
         return False
     (matrix, row), _ = fresh_point([sizes.batch, sizes.rows])
-    trace, outer = attention.trace(matrix, row), matrix.vars | row.vars
+    statistics = attention.statistics_of(matrix, row)
+    trace, outer = attention.trace(matrix, row, statistics), matrix.vars | row.vars
+    if len(trace.nodes) > _MOST_NODES or attention.row_work - {x for x, _ in trace.nodes}:
+        return False
     points = [x.point for x in trace.accesses if x.instr is scores]
     queries = {(point[: len(_batch_dims(scores))], point[_free_part(scores, side)]) for point in points}
-    if len(queries) != 1 or len(trace.nodes) > _MOST_NODES or attention.row_work - {x for x, _ in trace.nodes}:
+    if len(queries) != 1:
         return False
     ((batch, query),) = queries
-    reductions = (point for instr, point in trace.nodes if instr in attention.row_work and reduction_sizes(instr))
-    return vars_of(batch) <= matrix.vars and all(vars_of(point) <= outer for point in (query, *reductions))
+    once = [point for x, point in trace.nodes if x in attention.statistics or (x in attention.row_work and _reduces(x))]
+    return vars_of(batch) <= matrix.vars and all(vars_of(point) <= outer for point in (query, *once))
+
+
+def _reduces(instr: Instruction) -> bool:
+    return isinstance(instr.op, ops.Reduce)
+
+
+def _has_a_statistic_for_each_row(attention: Attention) -> bool:
+    """Where nothing is cut off, the rows of the weights take each row of the scores once, so all get written."""
+    if attention.statistics and any(isinstance(x.op, ops.Slice | ops.Pad) for x in attention.row_work):
+        return False
+    rows = attention.sizes.batch * attention.sizes.rows
+    return all(isinstance(x.shape, ArrayShape) and x.shape.size == rows for x in attention.statistics)

@@ -54,7 +54,7 @@ class _Grouping:
         self.points: dict[tuple[int, ...], Point] = {}  # groups of one shape share theirs, so that they can merge
         # For what must be in memory: the position of the first instruction that needs it there.
         self.needed: dict[Instruction, int] = {computation.root: len(self.order)}
-        self.attentions = _attentions(self.order, machine)
+        self.attentions = _attentions(self.positions, machine)
 
     def run(self) -> list[FusionGroup]:
         for instr in reversed(self.order):
@@ -153,18 +153,27 @@ class _Grouping:
     def _place_in_attention(self, instr: Instruction, attention: Attention, reads: Reads) -> None:
         """Its result starts the group, which all its other instructions must join."""
         if instr is attention.result:
-            self._start_attention(attention, self._group_for_hero(instr, reads, with_epilogue=True))
-        elif instr in attention.row_work and reads:
-            ((group, points),) = reads.items()
-            if self._is_worth_fusing(instr, reads) or not self._stage(instr, reads):
-                self._join(instr, group, points)
+            # An epilogue might need the statistics, so with those the result is stored as it is.
+            self._start_attention(attention, self._group_for_hero(instr, reads, with_epilogue=not attention.statistics))
+        elif instr in attention.row_work:
+            for group, points in reads.items():
+                if group.hero is attention.product and (
+                    self._is_worth_fusing(instr, {group: points}) or not self._stage(instr, {group: points})
+                ):
+                    self._join(instr, group, points)
 
     def _start_attention(self, attention: Attention, group: FusionGroup) -> None:
-        sizes = attention.sizes
+        sizes, position = attention.sizes, self.positions[attention.result]
         (matrix, row, term), _ = fresh_point([sizes.batch, sizes.rows, sizes.terms])
         group.hero, group.row_vars = attention.product, matrix.vars | row.vars
         group.members |= {x: self.positions[x] for x in (attention.scores, attention.product, *attention.views)}
         self._note(group, Read(*attention.weight(matrix, row, term)), 1)
+        for statistic, own in attention.statistics_of(matrix, row):
+            group.outputs.append(statistic)
+            self._join(statistic, group, {own: 1})
+        visited = (x for x in attention.row_work if self.positions[x] > position)  # before there was a group
+        for instr in sorted(visited, key=self.positions.__getitem__, reverse=True):
+            self._place_in_attention(instr, attention, self.reads.pop(instr, {}))
         for operand in attention.inputs:
             point, variables = fresh_point(operand.array.dims)
             for var in variables:
@@ -256,12 +265,12 @@ class _Grouping:
         points[read.point] = max(nesting, points.get(read.point, 0))
 
 
-def _attentions(order: Sequence[Instruction], machine: MachineModel) -> dict[Instruction, Attention]:
+def _attentions(positions: dict[Instruction, int], machine: MachineModel) -> dict[Instruction, Attention]:
     """Those that get a kernel, by each of their instructions."""
     found: dict[Instruction, Attention] = {}
-    for instr in order if machine.fuses_attention else ():
+    for instr in positions if machine.fuses_attention else ():
         x = None if instr in found else attention_to_fuse(instr, machine.row_bytes)
-        if x and x.product not in found:
+        if x and found.keys().isdisjoint((x.product, *x.row_work)) and _can_wait_for_result(x, positions):
             found |= dict.fromkeys((x.scores, *x.row_work, x.product, *x.views), x)
     return found
 
@@ -272,6 +281,15 @@ def _is_transposed_filter(instr: Instruction) -> bool:
         return False
     users = (x for x in instr.users if isinstance(x.op, ops.Convolution) and x.operands[1] is instr)
     return any(x.op.feature_group_count == x.array.dims[x.op.dim_labels.output_feature] > 1 for x in users)
+
+
+def _can_wait_for_result(attention: Attention, positions: dict[Instruction, int]) -> bool:
+    """Whether the statistics can be computed when the result is: nothing uses them sooner, or feeds them later."""
+    work, last = attention.row_work, positions[attention.result]
+    users = (x for statistic in attention.statistics for x in statistic.users if x not in work)
+    late = [x for x in work if positions[x] > last]
+    is_ready = all(x in work or positions[x] < last or is_scalar_constant(x) for y in late for x in y.operands)
+    return is_ready and all(positions.get(x, 0) > last for x in users)
 
 
 def _is_read_after_update(instr: Instruction, reads: Reads) -> bool:

@@ -66,6 +66,9 @@ FUSED = {
     "keys first": f"""q = T[12,37] parameter(0)  k = T[12,150] parameter(1)  v = T[20,150] parameter(2)
         s = T[150,37] dot(k, q), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}  {softmax("s", [150, 37], 0)}
         ROOT o = T[20,37] dot(v, p), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}""",
+    "statistics": f"""{SCORES} {SOFTMAX.replace("p = ", "unused = ")} {PRODUCT.replace("(p,", "(e,")}
+        squares = multiply(e, e)  norm = T[2,37] reduce(squares, zero), dimensions={{2}}, to_apply=add
+        ROOT all = tuple(o, total, peak, norm)""",
     "sink": f"""{SCORES} sink = T[2,37,1] parameter(3)  x = T[2,37,71] concatenate(sink, s), dimensions={{2}}
         {softmax("x", [2, 37, 71], 2)}  kept = T[2,37,70] slice(p), slice={{[0:2], [0:37], [1:71]}}
         ROOT {PRODUCT.replace("(p,", "(kept,")}""",
@@ -73,6 +76,12 @@ FUSED = {
 APART = {
     "softmax across the queries": f"{SCORES} {softmax('s', [2, 37, 70], 1)} ROOT {PRODUCT}",
     "the weights are a result": f"{SCORES} {SOFTMAX} {PRODUCT} ROOT both = (T[2,37,20], T[2,37,70]) tuple(o, p)",
+    "the values need a statistic": f"""{SCORES} {SOFTMAX} first = T[2,20] slice(total), slice={{[0:2], [0:20]}}
+        scale = T[2,70,20] broadcast(first), dimensions={{0,2}}  scaled = multiply(v, scale)
+        ROOT {PRODUCT.replace(" v)", " scaled)")}""",
+    "a statistic of the columns": f"""{SCORES} {SOFTMAX} {PRODUCT}
+        sums = T[2,70] reduce(p, zero), dimensions={{1}}, to_apply=add
+        ROOT both = tuple(o, sums)""".replace("70", "37"),
     "a row needs two queries": f"""{SCORES} r = T[2,37,70] reverse(s), dimensions={{1}}  p = T[2,37,70] add(s, r)
         ROOT {PRODUCT}""",
     "rows need different keys": f"""{SCORES} t = T[37,2,70] transpose(s), dimensions={{1,0,2}}

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 
 from hlo_tools.analysis.accesses import Node, Trace
-from hlo_tools.analysis.affine import ZERO, Index, Point, Var, flattened, index_of
+from hlo_tools.analysis.affine import ZERO, Index, Point, Var, flattened, index_of, reshaped
 from hlo_tools.analysis.attention import Attention, attention_in
+from hlo_tools.analysis.fusions import outputs_of
 from hlo_tools.backend.cpu.attention.amx_gemms import AmxGemms
 from hlo_tools.backend.cpu.attention.gemms import Gemms
 from hlo_tools.backend.cpu.attention.schedule import AttentionSchedule
@@ -22,7 +23,7 @@ from hlo_tools.backend.emit import arithmetic
 from hlo_tools.backend.emit.elements import Element
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
-from hlo_tools.backend.emit.fusion.iteration_space import ElementStore, output_stores
+from hlo_tools.backend.emit.fusion.iteration_space import ElementStore
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import require_range
@@ -97,9 +98,18 @@ class _AttentionPhase:
             if self.schedule.prefetch_inputs:
                 self._prefetch(matrix, in_matrix)
             self._write_row(partial(attention.weight, matrix, in_matrix), sizes.terms, to)
+            for instr, point in attention.statistics_of(matrix, in_matrix):
+                e.store(self._results()[instr], point, e.read(instr, point))
 
         scores = self.gemms.scores(first, queries, packed)
         self._epilogue(matrix, first, self.gemms.product(first, weights, packed))
+
+    def _results(self) -> dict[Instruction, Array]:
+        return dict(zip(outputs_of(self.body), self.e.results(self.body), strict=True))
+
+    def _products(self) -> dict[Instruction, Array]:
+        """The results that have an element for each one of the product."""
+        return {x: array for x, array in self._results().items() if x not in self.attention.statistics}
 
     def _write_row(self, element: Callable[[Index], Node], size: int, to: Array) -> None:
         converted = DraftBuilder().convert(element(ZERO)[0], to.type)
@@ -120,7 +130,7 @@ class _AttentionPhase:
         accesses = (x for x in Trace(inputs, e.is_known).accesses if isinstance(x.instr.op, ops.Parameter))
         places = [(e.operand(x.instr), x.offset) for x in accesses if not row.vars.isdisjoint(x.offset.vars)]
         written = flattened(attention.result_point(matrix, row, index_of(column)), attention.result.array.dims)
-        for array, offset in [*places, *((result, written) for result in e.results(self.body))]:
+        for array, offset in [*places, *((result, written) for result in self._products().values())]:
             for var in (depth, column):
                 if offset.stride(var) == 1:
                     for n in range(0, var.size, CACHE_LINE_BYTES // array.type.itemsize):
@@ -128,14 +138,15 @@ class _AttentionPhase:
 
     def _epilogue(self, matrix: Index, first: Index, sums: Array) -> None:
         """Fusion lets an epilogue read the product only at the point that is being stored."""
-        e, attention, results = self.e, self.attention, self.e.results(self.body)
+        e, attention, results, dims = self.e, self.attention, self._products(), self.attention.result.array.dims
         with e.loop(self.schedule.row_block) as row:
             in_matrix = e.capped(first + row, self.sizes.rows)  # a row beyond the last has the same sums as that
 
             def stores(at: Point) -> list[ElementStore]:
                 self._bind(attention.product, sums, lambda _: (row, *at))
                 point = attention.result_point(matrix, in_matrix, *at)
-                return output_stores(self.body, results, point, attention.result.array.dims)
+                points = (reshaped(point, dims, array.dims) for array in results.values())
+                return [ElementStore(x, own, to, own) for (x, to), own in zip(results.items(), points, strict=True)]
 
             self._bind(attention.product, sums, lambda _: (row, ZERO))
             emit_default_nest(e, [self.sizes.columns], stores)
