@@ -30,6 +30,7 @@ class _Field(NamedTuple):
 
 def detach_large_literals(data: bytes) -> tuple[bytes, Detached]:
     """The message without those elements, and views of them. Nothing is taken from data that is no message."""
+    data = bytes(data)  # copies only a buffer that its owner could still change, such as a bytearray
     detached: Detached = {}
     try:
         rest = _module(memoryview(data), detached, _MOST_HOLDERS) if len(data) >= _LARGE_BYTES else data

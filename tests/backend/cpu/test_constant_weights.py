@@ -71,6 +71,15 @@ def test_a_proto_s_weights_are_not_copied_until_they_are_placed():
     np.testing.assert_array_equal(hlo_tools.compile(read, platform="cpu").run([x])[0], expected)
 
 
+def test_a_module_keeps_its_weights_when_the_buffer_that_held_it_changes():
+    module, _ = with_weights("f32[70,256]", "f32[128,256]", "transpose(w), dimensions={1,0}", PRODUCT)
+    data = proto.module_bytes(module)
+    buffer = bytearray(data)
+    read = load_bytes(buffer, "file")[0].module
+    buffer[:] = bytes(len(buffer))
+    assert proto.module_bytes(read) == data
+
+
 def test_a_proto_whose_large_constant_is_damaged_is_refused():
     module, _ = with_weights("f32[70,256]", "f32[128,256]", "transpose(w), dimensions={1,0}", PRODUCT)
     data = proto.module_bytes(module)
