@@ -17,6 +17,7 @@ __all__ = ["Computation", "Instruction", "post_order", "predecessors"]
 
 _Node = TypeVar("_Node")
 _Fact = TypeVar("_Fact")
+_MANY_OPERANDS = 32
 _PARAMETER_NUMBER = operator.attrgetter("op.number")
 
 
@@ -48,11 +49,23 @@ def _op_classes(computation: Computation) -> set[type[Op]]:
     return {type(instr.op) for instr in computation}
 
 
-def _substituted(operands: tuple[Instruction, ...], old: Instruction, new: Instruction) -> tuple[Instruction, ...]:
-    if len(operands) > 8 and operands.count(old) == 1:  # a tuple may have thousands, which are then replaced one by one
-        position = operands.index(old)
-        return (*operands[:position], new, *operands[position + 1 :])
-    return tuple([new if operand is old else operand for operand in operands])
+class _WideOperands:
+    """Those of an instruction that has very many, such as a loop's state, so that replacing one needs no search."""
+
+    __slots__ = ("listed", "operands", "positions")
+
+    def __init__(self, operands: tuple[Instruction, ...]) -> None:
+        self.operands, self.listed = operands, list(operands)
+        self.positions: dict[Instruction, list[int]] = {}
+        for position, operand in enumerate(operands):
+            self.positions.setdefault(operand, []).append(position)
+
+    def replace(self, old: Instruction, new: Instruction) -> tuple[Instruction, ...]:
+        for position in self.positions.pop(old):
+            self.listed[position] = new
+            self.positions.setdefault(new, []).append(position)
+        self.operands = tuple(self.listed)
+        return self.operands
 
 
 def _has_own_side_effect(computation: Computation) -> bool:
@@ -69,6 +82,7 @@ class Computation:
         "_order",
         "_parameters",
         "_root",
+        "_wide",
         "edited",
         "execution_thread",
         "extras",
@@ -89,6 +103,7 @@ class Computation:
         self._instructions: dict[Instruction, None] = {}
         self._parameters: list[Instruction] = []
         self._root: Instruction | None = None
+        self._wide: dict[Instruction, _WideOperands] = {}
         # Most passes ask for these and change nothing, so each is kept with the version that it holds for.
         self._callees: tuple[int, list[Computation]] = -1, []
         self._order: tuple[int, list[Instruction]] = -1, []
@@ -271,12 +286,19 @@ class Computation:
                     relaid = self.add(Instruction(OPCODES["copy"](), (new,), old.shape))
                     relaid.metadata, relaid.place = old.metadata, old.place
                 seen = relaid
-            user.operands = _substituted(user.operands, old, seen)
+            user.operands = self._operands_with(user, old, seen)
             seen.users[user] = None
             del old.users[user]
             self._note(user)
         if old is self._root:
             self.root = new
+
+    def _operands_with(self, user: Instruction, old: Instruction, new: Instruction) -> tuple[Instruction, ...]:
+        if len(user.operands) < _MANY_OPERANDS:
+            return tuple([new if operand is old else operand for operand in user.operands])
+        if user not in self._wide or self._wide[user].operands is not user.operands:
+            self._wide[user] = _WideOperands(user.operands)
+        return self._wide[user].replace(old, new)
 
     def replace_all_uses(self, replacements: Mapping[Instruction, Instruction]) -> None:
         """`replace_uses` for each pair, with one edit of each user. No new value may be an old one, or use its own."""

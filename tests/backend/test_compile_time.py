@@ -153,3 +153,15 @@ def test_a_wide_conditional_writes_over_no_input_that_it_still_needs(which):
     args = np.random.default_rng(0).random((40, 16), np.float32)
     got = hlo_tools.compile(hlo_tools.parse(conditional(40))).run([*args, np.int32(which)])
     np.testing.assert_array_equal(got, -np.roll(args * args, -1, 0) if which else args * args)
+
+
+def test_the_operands_of_a_wide_tuple_are_replaced_one_by_one():
+    """Some stand in it twice, and some are replaced by a value that it already holds."""
+    n = 40
+    text = f"""ENTRY main {{
+      {parameters(n)}
+      {each(n, "m{i} = {a} negate(p{i}) x{i} = {a} negate(m{i}) c{i} = {a} copy(x{i})")}
+      ROOT r = {state(3 * n)} tuple({names(n, "c")}, {names(n, "x")}, {names(n, "c")})
+    }}"""
+    entry = hlo_tools.run_passes(hlo_tools.parse(text), ["algsimp"]).entry
+    assert list(entry.root.operands) == entry.parameters * 3 and len(entry) == n + 1

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from itertools import islice
+from functools import lru_cache, partial
+from itertools import accumulate, islice
 
 from hlo_tools.analysis.accesses import Node, live_reads, staged_row_dims
 from hlo_tools.analysis.affine import Point
@@ -137,7 +137,7 @@ class Emitter(ElementReader):
             case ops.Tuple() | ops.OptBarrier():
                 return tuple(flatten(values))
             case ops.GetTupleElement():
-                start = sum(_part_count(instr.operands[0].shape.at((n,))) for n in range(op.index))
+                start = _part_starts(instr.operands[0].shape)[op.index]
                 return values[0][start : start + _part_count(instr.shape)]
             case ops.While() if not any(leaf.rank for leaf in instr.shape.arrays()):
                 return self._loop(op, values[0])
@@ -228,6 +228,12 @@ def unstaged(instr: Instruction) -> Instruction:
 
 def _part_count(shape: Shape) -> int:
     return sum(part_count(leaf.type) for leaf in shape.arrays())
+
+
+@lru_cache(64)
+def _part_starts(shape: Shape) -> list[int]:
+    """Where the parts of each element of a tuple begin."""
+    return [0, *accumulate(map(_part_count, shape.elements))]
 
 
 def _split_leaves(shape: Shape, value: Element) -> list[Element]:
