@@ -209,7 +209,7 @@ def running_extremes(d: Data) -> Instance:
     return lambda x: lax.scan(step, (0.0, 0.0), x)[1], d.normal(d.size(50000))
 
 
-@program()
+@program("f64")
 def pendulum(d: Data) -> Instance:
     steps = d.size(10000)
 

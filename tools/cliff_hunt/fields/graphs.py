@@ -101,7 +101,7 @@ def viterbi(d: Data) -> Instance:
     return run, d.normal(24, 24), d.normal(24, 50), d.integers(50, d.size(800))
 
 
-@program("grad", "vmap")
+@program("grad", "vmap", "f64")
 def hidden_markov_forward(d: Data) -> Instance:
     def run(transitions, likelihoods):
         def step(alpha, likelihood):

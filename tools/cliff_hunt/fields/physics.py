@@ -8,7 +8,7 @@ from jax import lax
 from tools.cliff_hunt.programs import Data, Instance, program
 
 
-@program("grad", "vmap")
+@program("grad", "vmap", "f64")
 def gravity(d: Data) -> Instance:
     def run(x, v, mass):
         def step(state, _):
@@ -67,7 +67,7 @@ def wave_with_receivers(d: Data) -> Instance:
     return run, d.uniform(n, n, n, low=0.1, high=0.3), d.normal(20)
 
 
-@program("grad", "vmap")
+@program("grad", "vmap", "f64")
 def particle_in_cell(d: Data) -> Instance:
     def run(x, v):
         cell = jnp.floor(x).astype(int)
@@ -159,3 +159,23 @@ def mandelbrot(d: Data) -> Instance:
 
     n = d.size(80, 2)
     return jax.vmap(jax.vmap(escape_time, (0, None)), (None, 0)), d.uniform(n, low=-2), d.uniform(n, low=-1)
+
+
+@program("f64")
+def driven_oscillator(d: Data) -> Instance:
+    steps = d.size(10000)
+
+    def step(i, state):
+        speed = 0.99 * state[1] + 0.01 * (jnp.cos(1e-3 * i) / 2 - jnp.sin(state[0]))
+        return state[0] + 0.01 * speed, speed
+
+    return lambda angle: lax.fori_loop(0, steps, step, (angle, angle)), d.uniform()
+
+
+@program("f64")
+def gompertz_growth(d: Data) -> Instance:
+    def step(size, capacity):
+        size += 0.1 * size * jnp.log(capacity / size)
+        return size, size
+
+    return lambda capacity: lax.scan(step, capacity[0], capacity)[1], d.uniform(d.size(10000), low=1, high=2)

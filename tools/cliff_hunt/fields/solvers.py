@@ -8,7 +8,7 @@ from jax import lax
 from tools.cliff_hunt.programs import Data, Instance, program
 
 
-@program("grad", "vmap")
+@program("grad", "vmap", "f64")
 def jacobi_poisson(d: Data) -> Instance:
     def run(u, f):
         def sweep(_, u):
@@ -87,7 +87,7 @@ def gaussian_elimination(d: Data) -> Instance:
     return run, d.normal(n, n) + n * np.eye(n, dtype=np.float32)
 
 
-@program("grad", "vmap")
+@program("grad", "vmap", "f64")
 def runge_kutta_lorenz(d: Data) -> Instance:
     steps = d.size(4000)
 
@@ -120,7 +120,7 @@ def adaptive_oscillators(d: Data) -> Instance:
     return run, d.normal(n, 2, deviation=0.5), d.uniform(n)
 
 
-@program("vmap")
+@program("vmap", "f64")
 def kepler_newton(d: Data) -> Instance:
     def solve(mean, e):
         def error(x):
@@ -132,7 +132,7 @@ def kepler_newton(d: Data) -> Instance:
     return jax.vmap(solve), d.uniform(n, high=6), d.uniform(n, high=0.7)
 
 
-@program("grad", "vmap")
+@program("grad", "vmap", "f64")
 def sinkhorn(d: Data) -> Instance:
     def run(x, y):
         cost = jnp.sum((x[:, None] - y[None]) ** 2, -1)

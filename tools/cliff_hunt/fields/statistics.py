@@ -87,7 +87,7 @@ def spearman(d: Data) -> Instance:
     return lambda x: jnp.corrcoef(x.argsort(0).argsort(0), rowvar=False), d.normal(d.size(640), 8)
 
 
-@program("grad", "vmap")
+@program("grad", "vmap", "f64")
 def cox_likelihood(d: Data) -> Instance:
     def run(w, x, events):
         risk = x @ w
@@ -97,7 +97,7 @@ def cox_likelihood(d: Data) -> Instance:
     return run, d.normal(6), d.normal(n, 6), d.integers(2, n)
 
 
-@program("grad", "vmap")
+@program("grad", "vmap", "f64")
 def multilevel_counts(d: Data) -> Instance:
     def run(effects, dispersion, groups, counts):
         p = jax.nn.sigmoid(effects[groups])
@@ -134,3 +134,15 @@ def kalman_filter(d: Data) -> Instance:
         return lax.scan(step, (jnp.zeros(4), jnp.eye(4)), observations)[1]
 
     return run, d.normal(4, 4, deviation=0.3), d.normal(d.size(3000))
+
+
+@program("grad", "f64")
+def exponential_garch(d: Data) -> Instance:
+    def run(p, returns):
+        def step(log_variance, r):
+            z = r * jnp.exp(-log_variance / 2)
+            return p[0] * log_variance + p[1] * (jnp.abs(z) - 0.8), log_variance + z * z
+
+        return lax.scan(step, p[0] * 0, returns)[1].sum()
+
+    return run, d.uniform(2, low=0.1, high=0.3), d.normal(d.size(10000))
