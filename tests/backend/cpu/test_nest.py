@@ -277,3 +277,13 @@ def test_the_extreme_of_two_scalars_keeps_nans_and_signed_zeros(op):
     values = np.float32([0.0, -0.0, 1, -2, 1e-45, np.inf, -np.inf, np.nan])
     for pair in ([np.array(x), np.array(y)] for x in values for y in values):
         assert ours.run(pair)[0].tobytes() == judge.run(pair)[0].tobytes()
+
+
+@pytest.mark.parametrize(("type", "dtype"), [("f32", np.float32), ("f64", np.float64)])
+def test_the_logarithm_of_a_scalar_has_the_bits_of_a_lane(type, dtype):
+    x = dtype([np.finfo(dtype).smallest_subnormal, np.finfo(dtype).tiny, 0, 0.7, 1, 3e9, np.inf])
+    scalar, vector = (
+        hlo_tools.compile(module_of(f"x = {type}[{size}] parameter(0)  ROOT y = {type}[{size}] log(x)"))
+        for size in (1, 7)
+    )
+    assert b"".join(scalar.run([x[n : n + 1]])[0].tobytes() for n in range(7)) == vector.run([x])[0].tobytes()

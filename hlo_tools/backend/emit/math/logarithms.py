@@ -21,6 +21,7 @@ from hlo_tools.backend.emit.math.primitives import (
     like,
     magnitude,
     mantissa_bits,
+    parallel_polynomial,
     polynomial,
     select,
     shift_right,
@@ -55,10 +56,26 @@ def log1p(x: Value) -> Value:
 
 def split(x: Value) -> tuple[Value, Value]:
     """The e and m of a positive finite x = 2^e m, with sqrt(1/2) <= m < sqrt(2)."""
-    is_subnormal = less(x, 2.0 ** (1 - exponent_bias(x.type)))
-    x = select(is_subnormal, x * 2.0**64, x)
+    b = builder_of(x)
+    if x.lanes > 1 or b.target.is_gpu:
+        return _split_any(x)
+    # A scalar is often part of a recurrence, and a branch keeps the test out of its chain of dependent operations.
+    exponent, mantissa = b.choose(_is_below_normal(x), lambda: _split_any(x), lambda: _split_normal(x))
+    return exponent, mantissa
+
+
+def _is_below_normal(x: Value) -> Value:
+    return less(x, 2.0 ** (1 - exponent_bias(x.type)))
+
+
+def _split_any(x: Value) -> tuple[Value, Value]:
+    exponent, mantissa = _split_normal(select(_is_below_normal(x), x * 2.0**64, x))
+    return exponent - select(_is_below_normal(x), like(x, 64), 0), mantissa
+
+
+def _split_normal(x: Value) -> tuple[Value, Value]:
     field = _exponent_field(x)
-    return _exponent(field, x) - select(is_subnormal, like(x, 64), 0), from_bits(to_bits(x) - field)
+    return _exponent(field, x), from_bits(to_bits(x) - field)
 
 
 def _exponent_field(x: Value) -> Value:
@@ -79,7 +96,7 @@ def _log1p_near_zero(f: Value) -> Value:
         return fma(f * polynomial(f, coefficients.LOG1P[32]), f, f)
     s = f / (f + 2)
     z = s * s
-    return fma(s, fma(z, polynomial(z, [2 * c for c in coefficients.ATANH[f.type.bits]]), -f), f)
+    return fma(s, fma(z, parallel_polynomial(z, [2 * c for c in coefficients.ATANH[f.type.bits]]), -f), f)
 
 
 def with_log_edges(result: Value, x: Value) -> Value:
@@ -100,7 +117,7 @@ def log_in_two_parts(x: Value) -> tuple[Value, Value]:
     # 2 atanh(s) = 2s + s^3 (2/3 + s^2 P(s^2)), and s_low adds its product with the derivative, 2 / (1 - s^2).
     z, z_low = exact_product(s, s)
     cube, cube_low = exact_product(z, s)
-    rest = z * polynomial(z, [2 * c for c in coefficients.ATANH_TAIL[bits]])
+    rest = z * parallel_polynomial(z, [2 * c for c in coefficients.ATANH_TAIL[bits]])
     factor, factor_low = exact_sum(like(x, _TWO_THIRDS_PARTS[bits][0]), rest)
     term, term_low = exact_product(cube, factor)
     term_low = fma(cube, factor_low + _TWO_THIRDS_PARTS[bits][1], fma(fma(z_low, s, cube_low), factor, term_low))

@@ -22,8 +22,7 @@ from hlo_tools.backend.emit.math.primitives import (
     less,
     magnitude,
     nearest_multiple,
-    odd_polynomial,
-    polynomial,
+    parallel_polynomial,
     power_of_two,
     select,
     sqrt,
@@ -86,10 +85,10 @@ def _power_in_f64(x: Value, y: Value) -> Value:
     exponent, mantissa = split(x)
     exponent, mantissa, y = (b.cast("fpext", v, DOUBLE) for v in (with_log_edges(exponent, x), mantissa, y))
     s = (mantissa - 1) / (mantissa + 1)
-    half_log = odd_polynomial(s, s * s, coefficients.ATANH_FOR_POWER[32])
+    half_log = fma(s * (s * s), parallel_polynomial(s * s, coefficients.ATANH_FOR_POWER[32]), s)
     product = at_least(at_most(fma(exponent, LN2 / 2, half_log) * (y + y), 128), -128)
     n, biased = nearest_multiple(product, LN2, 1023)
-    near_one = polynomial(fma(n, -LN2, product), (1, 1, *coefficients.EXP[32]))
+    near_one = parallel_polynomial(fma(n, -LN2, product), (1, 1, *coefficients.EXP[32]))
     return b.cast("fptrunc", near_one * power_of_two(biased), FLOAT)
 
 

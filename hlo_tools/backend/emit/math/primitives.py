@@ -141,6 +141,17 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def parallel_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """By Estrin's scheme: more products than Horner's rule, in a shorter chain. A GPU hides latency anyway."""
+    if builder_of(x).target.is_gpu or len(coefficients) < 4:
+        return polynomial(x, coefficients)
+    terms = [like(x, coefficient) for coefficient in coefficients]
+    while len(terms) > 2:
+        pairs = [fma(high, x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return fma(terms[1], x, terms[0])
+
+
 def odd_polynomial(x: Value, square: Value, coefficients: Sequence[float]) -> Value:
     """x + x^3 P(x^2). The leading term is added last, so the errors of the others hardly count."""
     return fma(x * square, polynomial(square, coefficients), x)
