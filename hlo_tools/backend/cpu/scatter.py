@@ -26,7 +26,7 @@ from hlo_tools.backend.emit.fusion.scatter_windows import ScatterWindows
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
 from hlo_tools.backend.schedules import Schedule, require, require_range
-from hlo_tools.backend.target import Target
+from hlo_tools.backend.target import CACHE_LINE_BYTES, Target
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div
@@ -35,7 +35,6 @@ _ELEMENT_COST = 4
 _WINDOW_PER_PARTITION = 32  # elements of a window that pay for reading its index once more, as each partition does
 _BLOCK = 2048  # index vectors that are filtered at a time
 _PREFETCH_DISTANCE = 4
-_LINE_BYTES = 64
 _PREFETCHED_BYTES = 512  # of each window; further on, the hardware prefetcher takes over
 
 
@@ -77,7 +76,7 @@ def choose_scatter(body: Computation, hero: Instruction, target: Target) -> Scat
     dimension, partitions = _choose_partitions(scatter, target)
     lanes = target.lanes(max(type.real.itemsize for type in types))
     misses_cache = math.prod(scatter.dims) * types[0].itemsize > 2 * target.l2_bytes
-    has_long_rows = scatter.count(scatter.window[-1:]) * types[0].itemsize >= 2 * _LINE_BYTES
+    has_long_rows = scatter.count(scatter.window[-1:]) * types[0].itemsize >= 2 * CACHE_LINE_BYTES
     prefetches = misses_cache and has_long_rows and scatter.count(scatter.ordered) > _PREFETCH_DISTANCE
     cost = _ELEMENT_COST * scatter.count(scatter.ordered + scatter.window) / partitions
     task_size = choose_task_size(scatter.count(scatter.parallel) * partitions, cost, target)
@@ -171,7 +170,7 @@ class _ScatterItem:
         for array, offset in rows:
             if offset.stride(column) == 1 and all(map(e.is_bound, offset.vars - {column})):
                 start, _ = e.address(array, offset - index_of(column))
-                for distance in range(0, min(self.last * array.type.itemsize, _PREFETCHED_BYTES), _LINE_BYTES):
+                for distance in range(0, min(self.last * array.type.itemsize, _PREFETCHED_BYTES), CACHE_LINE_BYTES):
                     self.b.prefetch(self.b.offset(start, distance))
 
     def _origin(self, at: Point) -> dict[int, Index]:

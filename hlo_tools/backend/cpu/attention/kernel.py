@@ -14,9 +14,6 @@ from hlo_tools.backend.cpu.attention.amx_gemms import AmxGemms
 from hlo_tools.backend.cpu.attention.gemms import Gemms
 from hlo_tools.backend.cpu.attention.schedule import AttentionSchedule
 from hlo_tools.backend.cpu.attention.vector_gemms import VectorGemms
-from hlo_tools.backend.cpu.contraction.microkernel import (
-    CACHE_LINE_BYTES,
-)
 from hlo_tools.backend.cpu.nest import emit_default_nest
 from hlo_tools.backend.cpu.tasks import ParallelLoop, choose_task_size
 from hlo_tools.backend.emit import arithmetic
@@ -27,6 +24,7 @@ from hlo_tools.backend.emit.fusion.iteration_space import ElementStore
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import require_range
+from hlo_tools.backend.target import CACHE_LINE_BYTES
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import DraftBuilder
 from hlo_tools.ir.graph import Computation, Instruction

@@ -18,9 +18,8 @@ from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, PTR, Function, Type, Value
 from hlo_tools.backend.schedules import require
-from hlo_tools.backend.target import Target
+from hlo_tools.backend.target import CACHE_LINE_BYTES, Target
 
-CACHE_LINE_BYTES = 64
 K_GROUP = 32  # iterations along K, between two looks at the table or two rounds of prefetches
 SEGMENT_BYTES = K_GROUP // 4 * CACHE_LINE_BYTES  # of the next block, that one group prefetches
 

@@ -19,7 +19,6 @@ from hlo_tools.analysis.contractions import GemmOperand, loops_in, substituted
 from hlo_tools.backend.cpu.contraction import layouts
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, LoopValues, Strides, advanced
 from hlo_tools.backend.cpu.contraction.microkernel import (
-    CACHE_LINE_BYTES,
     K_GROUP,
     SEGMENT_BYTES,
     LhsBlock,
@@ -34,6 +33,7 @@ from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.iteration_space import ElementStore
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import ScheduleError, require
+from hlo_tools.backend.target import CACHE_LINE_BYTES
 from hlo_tools.ir.sizes import ceil_div, round_up
 from hlo_tools.ir.types import ElementType
 

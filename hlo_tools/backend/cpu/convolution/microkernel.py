@@ -12,6 +12,7 @@ from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, PTR, Function, Type, Value
 from hlo_tools.backend.target import Target
+from hlo_tools.ir.sizes import ceil_div
 
 
 class Rows(NamedTuple):
@@ -59,7 +60,7 @@ _PRODUCTS = (PTR, PTR, PTR, PTR, I64, I64)
 
 def tile_runs(vectors: int, widest: int) -> list[tuple[int, int]]:
     """The width and the number of the tiles that cover a row. Their widths differ by at most one vector."""
-    count = -(-vectors // widest)
+    count = ceil_div(vectors, widest)
     width, wider = divmod(vectors, count) if count else (0, 0)
     return [run for run in ((width + 1, wider), (width, count - wider)) if run[1]]
 

@@ -16,9 +16,8 @@ from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, Value
+from hlo_tools.backend.target import CACHE_LINE_BYTES
 from hlo_tools.ir.sizes import ceil_div
-
-_LINE_BYTES = 64
 
 
 class Stream(NamedTuple):
@@ -31,7 +30,7 @@ class Stream(NamedTuple):
 
     @property
     def run_lines(self) -> int:
-        return ceil_div(self.run_bytes, _LINE_BYTES)
+        return ceil_div(self.run_bytes, CACHE_LINE_BYTES)
 
     @property
     def lines(self) -> int:
@@ -58,7 +57,7 @@ def stream_of(e: Emitter, array: Array, offset: Index, loops: Sequence[Var]) -> 
             run *= loop.size
         elif stride:
             outer[loop] = stride * array.type.itemsize
-    if run * array.type.itemsize < _LINE_BYTES:
+    if run * array.type.itemsize < CACHE_LINE_BYTES:
         return None
     first = Index({atom: n for atom, n in offset.terms.items() if atom not in strides}, offset.constant)
     extents = tuple(loop.size for loop in outer)
@@ -75,12 +74,12 @@ def list_lines(e: Emitter, streams: Sequence[Stream], iterations: int) -> Prefet
     shift = max(iterations // max(lines, 1), 1).bit_length() - 1
     length = (iterations >> shift) + 1
     addresses = b.scratch((length + lanes) * 8)  # the last vector of each run overhangs
-    steps = b.constant(I64.vector(lanes), tuple(range(0, lanes * _LINE_BYTES, _LINE_BYTES)))
+    steps = b.constant(I64.vector(lanes), tuple(range(0, lanes * CACHE_LINE_BYTES, CACHE_LINE_BYTES)))
     for start, stream in kept:
         with serial_loops(e, stream.extents) as point, b.loop(0, stream.run_lines, lanes) as line:
             first = b.cast("ptrtoint", stream.pointer, I64) + e.value(weighted_sum(point, stream.strides))
             run = b.offset(addresses, e.value(flattened(point, stream.extents) * stream.run_lines + start), I64)
-            b.store(b.offset(run, line, I64), steps + first + line * _LINE_BYTES)
+            b.store(b.offset(run, line, I64), steps + first + line * CACHE_LINE_BYTES)
     with b.loop(lines, length, lanes) as line:  # an address that is not mapped would cost a page walk
         b.store(b.offset(addresses, line, I64), b.splat(b.cast("ptrtoint", addresses, I64), lanes))
     return Prefetches(addresses, b.index(shift))

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlo_tools.analysis.affine import Index
-from hlo_tools.backend.cpu.thin.work_item import CACHE_LINE_BYTES, Sums, WorkItem
+from hlo_tools.backend.cpu.thin.work_item import Sums, WorkItem
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.loop_ir.nodes import Value
+from hlo_tools.backend.target import CACHE_LINE_BYTES
 from hlo_tools.ir.sizes import ceil_div, power_below, round_up
 
 

@@ -17,8 +17,6 @@ from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.ir.sizes import ceil_div
 
-CACHE_LINE_BYTES = 64
-
 Sums = Callable[[Index, Index], Value]  # reads the finished sums at a row, and at a column of the block
 
 
