@@ -111,6 +111,22 @@ def test_the_stack_beyond_an_odd_vector_holds_zeros():
     assert "store <28 x i8> zeroinitializer" in text
 
 
+def test_an_element_that_is_read_before_a_loop_does_not_keep_its_array():
+    b = hlo_tools.Builder()
+
+    def clear(b, state):
+        return state[0] + 1, b.dynamic_update_slice(state[1], b.constant("s32", [0]), state[0])
+
+    x = -b.parameter("s32[400]")
+    first = b.dynamic_slice(x, count := b.parameter("s32[]"), dynamic_slice_sizes=[1])
+    cleared = b.while_((count, x), condition=lambda b, state: state[0] < 99, body=clear)
+    module = b.build(b.dynamic_update_slice(cleared[1], first, cleared[0]))
+    (result,) = hlo_tools.compile(module).run([np.arange(400, dtype=np.int32), np.int32(7)])
+    assert result[[6, 7, 99, 100]].tolist() == [-6, 0, -7, -100]
+    copies = [x for x in PLATFORM.optimize(module, Options()).instructions() if x.opcode == "copy"]
+    assert [x.name for x in copies if x.array.size > 1] == []
+
+
 def test_no_call_and_no_stack_copy_is_left():
     module = PLATFORM.optimize(hlo_tools.parse(MODULE), Options())
     assert "alwaysinline" in PLATFORM.stage("llvm-before-optimizations")(module, Options())

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from hlo_tools.analysis.affine import Index, Point, evaluations, fresh_point, inner_point
 from hlo_tools.analysis.attention import Attention, attention_to_fuse
-from hlo_tools.analysis.fusions import is_fusible, is_wide_concatenate, takes_epilogue, updated_operands
+from hlo_tools.analysis.fusions import SMALL_UPDATE, is_fusible, is_wide_concatenate, takes_epilogue, updated_operands
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, dims_of, operand_reads, reduction_sizes, slice_starts
 from hlo_tools.analysis.lapack_calls import calls_library
 from hlo_tools.analysis.lookups import scatter_operands
@@ -28,6 +28,7 @@ from hlo_tools.passes.fuse.estimates import (
 )
 from hlo_tools.passes.fuse.gemm_operands import value_to_store
 from hlo_tools.passes.fuse.groups import FusionGroup, Points, is_long_reduction
+from hlo_tools.passes.loops.state import slot_read
 
 _HERO_REPEATS = 4  # a hero may read an element of its operand several times
 _LONG_ROW = 64  # elements of a scatter's window; it is then vectorised, and shared among threads
@@ -300,15 +301,26 @@ def _is_read_after_update(instr: Instruction, reads: Reads) -> bool:
     if not isinstance(instr.op, ops.Slice | ops.DynamicSlice | ops.Gather):
         return False
     whole = instr.operands[0]
-    if whole.array.size < max(_LEAST_COPIED, 4 * instr.array.size) or len(whole.users) > _SEARCHED:
+    least = SMALL_UPDATE + 1 if instr.array.size == 1 else max(_LEAST_COPIED, 4 * instr.array.size)
+    if whole.array.size < least or len(whole.users) > _SEARCHED:
         return False
-    work = [x for x in whole.users if whole in updated_operands(x)]
+    work = [x for x in whole.users if _leads_to_update(whole, x)]
     later: set[Instruction] = set()
     while work and len(later) < _SEARCHED:
         fresh = [x for x in work.pop(0).users if x not in later]
         later.update(fresh)
         work += fresh
     return any(x in group.members for group in reads for x in later)
+
+
+def _leads_to_update(array: Instruction, user: Instruction) -> bool:
+    """Whether the user changes it in place, or hands it to a branch or to a loop that does not leave it as it is."""
+    if not isinstance(user.op, ops.Tuple):
+        return array in updated_operands(user) or isinstance(user.op, ops.While | ops.Conditional)
+    slot = user.operands.index(array)
+    roots = (x.op.body.root for x in user.users if isinstance(x.op, ops.While))
+    is_changed = any(not isinstance(x.op, ops.Tuple) or slot_read(x.operands[slot]) != slot for x in roots)
+    return is_changed or any(isinstance(x.op, ops.Conditional) for x in user.users)
 
 
 def _current(reads: Reads) -> Reads:
