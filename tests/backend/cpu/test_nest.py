@@ -280,10 +280,11 @@ def test_the_extreme_of_two_scalars_keeps_nans_and_signed_zeros(op):
 
 
 @pytest.mark.parametrize(("type", "dtype"), [("f32", np.float32), ("f64", np.float64)])
-def test_the_logarithm_of_a_scalar_has_the_bits_of_a_lane(type, dtype):
-    x = dtype([np.finfo(dtype).smallest_subnormal, np.finfo(dtype).tiny, 0, 0.7, 1, 3e9, np.inf])
+@pytest.mark.parametrize("op", ["log", "sine", "cosine"])
+def test_a_function_of_a_scalar_has_the_bits_of_a_lane(type, dtype, op):
+    x = dtype([np.finfo(dtype).smallest_subnormal, np.finfo(dtype).tiny, 0, 0.779, 0.79, 3e9, 1e38])
     scalar, vector = (
-        hlo_tools.compile(module_of(f"x = {type}[{size}] parameter(0)  ROOT y = {type}[{size}] log(x)"))
+        hlo_tools.compile(module_of(f"x = {type}[{size}] parameter(0)  ROOT y = {type}[{size}] {op}(x)"))
         for size in (1, 7)
     )
     assert b"".join(scalar.run([x[n : n + 1]])[0].tobytes() for n in range(7)) == vector.run([x])[0].tobytes()

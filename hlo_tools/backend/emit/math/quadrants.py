@@ -27,12 +27,22 @@ HALF_PI_PARTS = {
     32: (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
     64: (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
 }
+_UNREDUCED = 0.78  # safely below pi / 4, so that the reduction would leave the angle as it is
 _TABLE_BITS = 1280
 _TABLE = TWO_OVER_PI.to_bytes(_TABLE_BITS // 8 + 16, "little")  # the zeros on top serve the smallest exponents
 
 
 def reduce_angle(x: Value) -> tuple[Value, Value]:
     """The n and r of x = n pi / 2 + r, for x >= 0, with |r| <= pi / 4. Only the low two bits of n are valid."""
+    b = builder_of(x)
+    if x.lanes > 1 or b.target.is_gpu:
+        return _reduce_any(x)
+    # A scalar is often part of a recurrence, which waits for each step of the reduction.
+    quadrant, r = b.choose(less(x, _UNREDUCED), lambda: (b.constant(to_bits(x).type, 0), x), lambda: _reduce_any(x))
+    return quadrant, r
+
+
+def _reduce_any(x: Value) -> tuple[Value, Value]:
     b, limit = builder_of(x), by_width(x, 2.0**15, 2.0**30)
     n, quadrant = nearest_multiple(x, math.pi / 2)
     r = x
