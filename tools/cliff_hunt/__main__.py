@@ -26,6 +26,7 @@ import numpy as np
 from tools.cliff_hunt.cases import Case
 from tools.cliff_hunt.programs import SIZES, all_programs
 
+_MORE_ROUNDS = 4
 _QUANTILES = (0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 
 
@@ -44,14 +45,14 @@ def prepared(cases: Sequence[Case], jobs: int) -> list[Case]:
 
 
 def measured(cases: Sequence[Case], seconds: float, limit: float) -> dict[str, float]:
-    """A ratio near the limit or above it is measured again for longer, since a short burst is noisy."""
+    """A ratio near the limit or above it gets more rounds, since one is noisy. Each side's best round counts."""
     ratios = {}
     print(f"{'case':52}{'ours ms':>10}{'XLA ms':>10}{'ratio':>8}")
     for case in cases:
         try:
             ours, theirs = case.measure(seconds)
             if ours > 0.9 * limit * theirs:
-                ours, theirs = case.measure(3 * seconds)
+                ours, theirs = np.min([(ours, theirs), *(case.measure(seconds) for _ in range(_MORE_ROUNDS))], axis=0)
         except Exception as error:
             report_failure(case, error)
             continue
