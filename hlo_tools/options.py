@@ -43,6 +43,7 @@ class Options:
     """Each field is a flag under its own name, but for the last three."""
 
     arch: str = ""  # a GPU's compute capability, such as 9.0
+    autotune_results: TextFile = TextFile()  # what hlo-tune wrote; platforms without schedules ignore it
     bisect_limit: int = -1  # optional passes and rewrites stop after this many steps
     identity_custom_calls: tuple[str, ...] = ()  # targets that only pass their operands on
     is_spmd_partitioned_module: bool | None = None  # None leaves it to what the module looks like

@@ -29,7 +29,7 @@ def compile_module(
     module: Module,
     backend: Backend[Code],
     run_passes: Callable[[Module], Module],
-    schedules: Mapping[str, Schedule],
+    schedules: Mapping[str, Schedule] | Callable[[Module], Mapping[str, Schedule]],
     *,
     profiled: bool = False,
 ) -> Program[Code]:
@@ -38,6 +38,7 @@ def compile_module(
     with backend.assembler() as assembler:
         # 1. Optimise. What is left is fusions, copies, control flow and host calls, in the order in which they run.
         module = run_passes(module)
+        schedules = schedules(module) if callable(schedules) else schedules
         _check_host_calls(module)
         tight = find_tight_loops(module) if backend.has_tight_loops else []
         # 2. Choose a schedule for each distinct fusion, and 3. apply it, which gives loop IR.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -84,6 +84,10 @@ class Backend(abc.ABC, Generic[Code]):
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
         """How to tile, vectorise and parallelise a fusion. It emits nothing."""
 
+    def alternative_schedules(self, fusion: Instruction[ops.Fusion], best: Schedule) -> Iterable[Schedule]:
+        """For an autotuner, which changes single fields by itself: schedules that differ from `best` in several."""
+        return ()
+
     @abc.abstractmethod
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
         """Apply a schedule. It chooses nothing, and raises ScheduleError if the schedule does not suit the fusion."""
@@ -95,6 +99,10 @@ class Backend(abc.ABC, Generic[Code]):
 
     @abc.abstractmethod
     def assembler(self) -> AbstractContextManager[Assembler[Code]]: ...
+
+    def incremental_assembler(self, kept: int) -> Callable[[], AbstractContextManager[Assembler[Code]]]:
+        """Like `assembler`, for many programs that have most functions in common. It may keep the code of so many."""
+        return self.assembler
 
     @abc.abstractmethod
     def listing(self, stage: str, units: Sequence[Unit]) -> str:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import operator
 import types
 import typing
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from hlo_tools.errors import HloError, nearest_hint
@@ -19,6 +20,14 @@ from hlo_tools.errors import HloError, nearest_hint
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     kind: ClassVar[str]
+    # The fields that can change the order of a sum, and so its rounding. None stands for all.
+    ordering: ClassVar[tuple[str, ...] | None] = None
+
+    def summation_order(self) -> Hashable:
+        """Equal for two schedules of a fusion only if they give the same bits."""
+        if self.ordering is None:
+            return self
+        return self.kind, *(operator.attrgetter(name)(self) for name in self.ordering)
 
 
 class ScheduleError(HloError):
@@ -47,25 +56,34 @@ def check_names(schedules: Mapping[str, Schedule], fusions: Collection[str]) -> 
         raise ScheduleError(f"there is a schedule for {name!r}, but no such fusion", hint=hint)
 
 
+def schedule_data(schedule: Schedule) -> dict[str, Any]:
+    return {"kind": schedule.kind, **dataclasses.asdict(schedule)}
+
+
 def schedules_text(schedules: Mapping[str, Schedule]) -> str:
     """One line for each fusion."""
-    data = {name: {"kind": x.kind, **dataclasses.asdict(x)} for name, x in schedules.items()}
+    data = {name: schedule_data(x) for name, x in schedules.items()}
     lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(fields)}" for name, fields in data.items())
     return f"{{\n{lines}\n}}\n" if lines else "{}\n"
 
 
 def read_schedules(text: str, source: str, kinds: Sequence[type[Schedule]]) -> dict[str, Schedule]:
-    by_name, schedules = {kind.kind: kind for kind in kinds}, {}
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ScheduleError(f"{source} is not JSON: {error}") from None
     require(isinstance(data, dict), f"{source} must hold an object with a schedule for each name of a fusion")
-    for name, fields in data.items():
-        kind = fields.pop("kind", None) if isinstance(fields, dict) else None
-        require(kind in list(by_name), f"{source}: the kind of {name!r} must be one of {', '.join(by_name)}")
-        schedules[name] = _value(by_name[str(kind)], fields, f"{source}: {name}")
-    return schedules
+    return {name: read_schedule(fields, f"{source}: {name}", kinds) for name, fields in data.items()}
+
+
+def read_schedule(data: Any, path: str, kinds: Sequence[type[Schedule]]) -> Schedule:
+    """The inverse of `schedule_data`, after a trip through JSON or not."""
+    by_name, fields = {kind.kind: kind for kind in kinds}, dict(data) if isinstance(data, dict) else {}
+    require(
+        (kind := fields.pop("kind", None)) in list(by_name), f"{path}: its kind must be one of {', '.join(by_name)}"
+    )
+    schedule: Schedule = _value(by_name[kind], fields, path)
+    return schedule
 
 
 def _value(type: Any, data: Any, path: str) -> Any:
@@ -74,7 +92,7 @@ def _value(type: Any, data: Any, path: str) -> Any:
     if origin is types.UnionType:  # X | None
         return None if data is None else _value(parts[0], data, path)
     if origin is tuple:
-        require(isinstance(data, list), f"{path} must be a list")
+        require(isinstance(data, list | tuple), f"{path} must be a list")
         parts = parts[:1] * len(data) if parts[-1] is Ellipsis else parts
         require(len(parts) == len(data), f"{path} must have {len(parts)} items")
         return tuple(_value(part, item, f"{path}[{n}]") for n, (part, item) in enumerate(zip(parts, data, strict=True)))

@@ -198,6 +198,12 @@ def debug_options(function: _Function) -> _Function:
             **as_option,
         ),
         click.option(
+            "--autotune_results",
+            metavar="FILE",
+            help="Compile with the schedules and passes that hlo-tune has found.",
+            **as_option,
+        ),
+        click.option(
             "--bisect_limit",
             type=click.IntRange(-1),
             metavar="N",

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,13 +11,13 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 from hlo_tools.errors import HloError
+from hlo_tools.formats.output_files import STANDARD as STANDARD
+from hlo_tools.formats.output_files import check_folder, replace_file
+from hlo_tools.formats.output_files import check_writable as check_writable
 from hlo_tools.report.terminal import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-
-STANDARD = "-"
-_OPEN_STREAM = re.compile(r"/dev/(stdout|stderr|fd/\d+)")  # it may lead to a log that must not be replaced
 
 
 def replace_closed() -> None:
@@ -54,7 +52,7 @@ def write(content: str | bytes, path: str = STANDARD) -> None:
     """Text is UTF-8 whatever the locale, so that a module reads back the same anywhere."""
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
     if path != STANDARD:
-        _replace_file(path, data)
+        replace_file(path, data)
         return
     if sys.stdout.isatty() and isinstance(content, bytes):
         raise HloError("binary output would garble the terminal", hint="name a file, or use a pipe")
@@ -96,20 +94,6 @@ def write_tables(parts: Iterable[RenderableType], path: str = STANDARD) -> None:
         write(render(parts), path)
 
 
-def check_writable(path: str) -> None:
-    """Fail now, rather than after long work, if `write` could not write there."""
-    if path == STANDARD:
-        return
-    if not path:
-        raise HloError("the name of an output file is empty", hint=f"standard output is {STANDARD}")
-    if path.endswith(os.sep) or os.path.isdir(path):
-        raise HloError(f"cannot write {path}: {os.strerror(errno.EISDIR)}", hint="name a file in it")
-    if not os.path.exists(path):
-        _check_folder(Path(os.path.realpath(path)).parent, path)
-    elif not os.access(path, os.W_OK):  # replacing it would succeed, and undo its protection
-        raise HloError(f"cannot write {path}: {os.strerror(errno.EACCES)}")
-
-
 def refuse_overwriting(outputs: Iterable[str | None], inputs: Iterable[str]) -> None:
     """A report must not take the place of the module that it is about."""
     read = {os.path.realpath(path) for path in inputs if path != STANDARD and os.path.isfile(path)}
@@ -120,33 +104,4 @@ def refuse_overwriting(outputs: Iterable[str | None], inputs: Iterable[str]) -> 
 
 def check_makeable(folder: Path) -> None:
     """Like `check_writable`, for a folder that is made, with its parents, once there is something for it."""
-    _check_folder(next(x for x in (folder, *folder.absolute().parents) if os.path.exists(x)), str(folder))
-
-
-def _check_folder(folder: Path, path: str) -> None:
-    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
-        code = errno.EACCES if os.path.isdir(folder) else errno.ENOTDIR if os.path.exists(folder) else errno.ENOENT
-        raise HloError(f"cannot write {path}: {os.strerror(code)}")
-
-
-def _replace_file(path: str, data: bytes) -> None:
-    """A file is replaced whole or not at all. A device, a named pipe or an open stream can only be written to."""
-    try:
-        check_writable(path)
-        if _OPEN_STREAM.fullmatch(path) or (os.path.exists(path) and not os.path.isfile(path)):
-            with Path(path).open("ab") as stream:
-                stream.write(data)
-            return
-        target = Path(os.path.realpath(path))
-        temporary = target.with_name(f".hlo_tools.{os.urandom(6).hex()}")
-        try:
-            temporary.write_bytes(data)
-            if target.exists():
-                temporary.chmod(target.stat().st_mode)
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise HloError(f"cannot write {path}: {error.strerror}") from None
+    check_folder(next(x for x in (folder, *folder.absolute().parents) if os.path.exists(x)), str(folder))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -152,7 +153,10 @@ def compile_request(client: Client, request: Request, platform: Platform | None 
     build = platform.build if request.options.replicas * request.options.partitions == 1 else platform.build_for_devices
     with compilations.under_way(), tuned_for_compiling():
         module = request.module(with_locations=options.dumps)
-        compiled = build(module, options)
+        compiled = build(module, client.settings.for_module(module, options))
+    for remark in compiled.remarks if options.autotune_results else ():
+        if str(options.autotune_results) in remark:
+            warnings.warn(remark, RuntimeWarning, stacklevel=1)  # Python shows it once
     return LoadedExecutable(client, request, module, compiled)
 
 

@@ -5,15 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.formats.flag_text import from_environment, own_flags
-from hlo_tools.options import Options, flag_name
+from hlo_tools.options import Options, TextFile, flag_name
 from hlo_tools.passes.pipelines import PARTITIONER
 from hlo_tools.pjrt.ffi import serves_jax
 from hlo_tools.platforms import registry
 from hlo_tools.plugins.loading import discover, load_file
 from hlo_tools.report.dumps import user_options
+
+if TYPE_CHECKING:
+    from hlo_tools.ir.module import Module
+    from hlo_tools.pjrt.autotuning import Autotuner
 
 # Options of XLA whose names do not start with `xla_`. They mean nothing here.
 _XLA_EFFORTS = ("exec_time_optimization_effort", "memory_fitting_effort", "memory_fitting_level", "optimization_level")
@@ -37,8 +42,31 @@ class Settings:
             raise HloError(f"HLO_TOOLS_PLATFORM cannot be {self.platform.name}", hint=hint)
         if not self.platform.partitioner:  # a client holds shards, so no platform may compute on whole arrays
             self.platform = replace(self.platform, partitioner=PARTITIONER, divides=lambda module: True)
+        self._autotuner = self._autotuning()
         self._options = user_options(self._flags)
         self.device_memory = self.platform.device_memory(self._options)
+
+    def _autotuning(self) -> Autotuner | None:
+        """The file is read now and once, so that a damaged one is reported at the start."""
+        seconds, path = self._flags.pop("autotune_seconds", None), str(self._flags.get("autotune_results", ""))
+        if seconds is None and not path:
+            return None
+        from hlo_tools.pjrt.autotuning import Autotuner
+        from hlo_tools.platforms.autotune.results import read_results
+
+        tuner = None if seconds is None else Autotuner(self.platform, path, str(seconds))
+        self._flags["autotune_results"] = file = tuner.file if tuner else TextFile.read(path)
+        read_results(file)
+        return tuner
+
+    def for_module(self, module: Module, options: Options) -> Options:
+        """With `--autotune_seconds`, this first tunes a module that the results lack."""
+        if not self._autotuner:
+            return options
+        options = self._autotuner.prepared(module, options)
+        self._flags["autotune_results"] = options.autotune_results
+        self._options = replace(self._options, autotune_results=options.autotune_results)
+        return options
 
     def options(self, overrides: Mapping[str, object]) -> Options:
         """With those that the client gives for one compilation."""

@@ -54,10 +54,15 @@ class Compiler(Generic[Code]):
 
             backend = self.backend_for(options)
         with tuned_for_compiling():
-            return compile_module(module, backend, run_passes, _given_schedules(options, backend), profiled=profiled)
+            return compile_module(module, backend, run_passes, partial(_schedules, options, backend), profiled=profiled)
 
     def executable(self, module: Module, program: Program[Code]) -> Executable:
         return _ProgramExecutable(module, program, self.load(program))
+
+    def processor(self, options: Options) -> str:
+        from hlo_tools.platforms.autotune.keys import processor_of
+
+        return processor_of(self.backend_for(options).target)
 
     def stages(self, own: Iterable[str]) -> dict[str, Stage]:
         """Those that every backend has, and its `own`."""
@@ -74,14 +79,20 @@ class Compiler(Generic[Code]):
         from hlo_tools.backend.stages import lower
 
         backend = self.backend_for(options)
-        return lower(module, backend, _given_schedules(options, backend))
+        return lower(module, backend, _schedules(options, backend, module))
 
 
-def _given_schedules(options: Options, backend: Backend[Any]) -> Mapping[str, Schedule]:
+def _schedules(options: Options, backend: Backend[Any], module: Module) -> Mapping[str, Schedule]:
+    """Those that are handed in override those that were tuned."""
     from hlo_tools.backend.schedules import read_schedules
 
     file = options.schedules
-    return read_schedules(file.text, file.name, backend.schedule_kinds()) if file else {}
+    given = read_schedules(file.text, file.name, backend.schedule_kinds()) if file else {}
+    if not options.autotune_results:
+        return given
+    from hlo_tools.platforms.autotune.applying import tuned_schedules
+
+    return tuned_schedules(module, backend, options.autotune_results) | given
 
 
 def _divides(module: Module) -> bool:
@@ -110,6 +121,21 @@ class CompiledPlatform(Platform):
         parameters, result = module.entry.signature
         is_dynamic = any(leaf.dynamic for leaf in TupleShape((*parameters, result)).arrays())
         return _PaddingExecutable(module, executable) if is_dynamic else executable
+
+
+@dataclass(frozen=True)
+class PrebuiltPlatform(CompiledPlatform):
+    """A platform for just the module that a program was compiled from."""
+
+    load: Callable[[Module], Executable] | None = None
+
+    @staticmethod
+    def of(platform: Platform, compiler: Compiler[Code], program: Program[Code]) -> PrebuiltPlatform:
+        return PrebuiltPlatform(**vars(platform), load=lambda module: compiler.executable(module, program))
+
+    def _compile(self, module: Module, *unused: object) -> Executable:
+        assert self.load
+        return self.load(module)
 
 
 class _ProgramExecutable(Executable):

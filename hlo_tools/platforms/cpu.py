@@ -12,7 +12,7 @@ from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer
 from hlo_tools.passes.pipelines import PIPELINE
 from hlo_tools.passes.rewriting import Rules
-from hlo_tools.platforms.compiled import CompiledPlatform, Compiler
+from hlo_tools.platforms.compiled import CompiledPlatform, Compiler, PrebuiltPlatform
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.runtime.cpu.executor import CpuExecutor
 
@@ -51,12 +51,7 @@ def may_store(platform: Platform, options: Options) -> bool:
 
 def replaying(program: Program[NativeCode]) -> Platform:
     """The platform for just the module that this program was compiled from."""
-
-    class Replaying(CompiledPlatform):
-        def _compile(self, module: Module, *unused: object) -> Executable:
-            return HOST.executable(module, program)
-
-    return Replaying("cpu", HOST, PIPELINE)
+    return PrebuiltPlatform.of(PLATFORM, HOST, program)
 
 
 def _backend(target: Target) -> CpuBackend:
@@ -72,8 +67,8 @@ def _host_backend(options: Options) -> CpuBackend:
 def platform_for(target: Target) -> CompiledPlatform:
     """The platform for any processor. Its stages can always be shown; it runs only if the host has the instructions."""
     compiler = Compiler(lambda options: _backend(target), CpuExecutor)
-    return CompiledPlatform("cpu", compiler, PIPELINE, stages=compiler.stages(_STAGES))
+    return CompiledPlatform("cpu", compiler, PIPELINE, stages=compiler.stages(_STAGES), processor=compiler.processor)
 
 
 HOST = Compiler(_host_backend, CpuExecutor)
-PLATFORM = _HostPlatform("cpu", HOST, PIPELINE, stages=HOST.stages(_STAGES))
+PLATFORM = _HostPlatform("cpu", HOST, PIPELINE, stages=HOST.stages(_STAGES), processor=HOST.processor)

@@ -100,5 +100,7 @@ def _load_on_simulator(program: Program[SimulatorCode]) -> HostDrivenExecutor:
 
 _PIPELINE = pipeline_for(GpuModel())
 _REAL, _SIMULATED = _HardwareCompiler(_gpu_backend, _load_on_gpu), Compiler(_simulator_backend, _load_on_simulator)
-PLATFORM = _HardwarePlatform("cuda", _REAL, _PIPELINE, stages=_REAL.stages(_STAGES))
-SIMULATED = _CudaPlatform("cuda-sim", _SIMULATED, _PIPELINE, stages=_SIMULATED.stages(_STAGES))
+PLATFORM = _HardwarePlatform("cuda", _REAL, _PIPELINE, stages=_REAL.stages(_STAGES), processor=_REAL.processor)
+SIMULATED = _CudaPlatform(
+    "cuda-sim", _SIMULATED, _PIPELINE, stages=_SIMULATED.stages(_STAGES), processor=_REAL.processor
+)

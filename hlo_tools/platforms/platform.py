@@ -48,6 +48,7 @@ class Platform:
     divides: Callable[[Module], bool] = lambda module: False  # whether a global module runs on all partitions
     partitioner: tuple[str, ...] = ()  # the passes that come first if so; with none, each gets the whole module
     own_calls: tuple[str, ...] = ()  # the library calls that it runs itself, so that they are not expanded
+    processor: Callable[[Options], str] | None = None  # names it in autotuning results, if the platform can be tuned
 
     @property
     def stage_names(self) -> list[str]:
@@ -137,6 +138,15 @@ class Platform:
         partitions, rest = divmod(lists, grid_of(module).replicas)
         return None if rest else self.build(dataclasses.replace(module, num_partitions=partitions), options)
 
+    def _for_module(self, module: Module, options: Options) -> Platform:
+        platform = self._for_devices(module, options)
+        if options.autotune_results and self.processor and self.pipeline:
+            from hlo_tools.platforms.autotune.applying import tuned_pipeline
+
+            pipeline = tuned_pipeline(module, platform.pipeline, options.autotune_results, self.processor(options))
+            platform = dataclasses.replace(platform, pipeline=tuple(pipeline))
+        return platform._for_library_calls(module, options)
+
     def _for_devices(self, module: Module, options: Options) -> Platform:
         """Write the true counts of devices into the module. Give the platform with all the passes that it needs."""
         from hlo_tools.ir.verifier import verify
@@ -193,7 +203,7 @@ class Platform:
         from hlo_tools.platforms.selection import selected
 
         module = verified_clone(module)
-        platform = self._for_devices(module, options)._for_library_calls(module, options) if self.compiles else self
+        platform = self._for_module(module, options) if self.compiles else self
         if self.compiles and not options.in_jax:
             settle_callbacks(module)
         dumpers = []

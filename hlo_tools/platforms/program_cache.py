@@ -7,7 +7,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +69,12 @@ def compiler_identity(options: Options) -> str:
     compiler = _sources.digest(), sys.version, np.__version__, machine
     # A plug-in's target is called, where a library call of the same name would have been expanded.
     targets = sorted((name, type(x).__name__) for name, x in FOREIGN_TARGETS.items())  # C sees layouts, Python not
-    return repr((compiler, options, targets))
+    return repr((compiler, options, _digest(options.autotune_results.text), targets))
+
+
+@lru_cache(maxsize=1)
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def _asks_its_owner(module: Module) -> bool:

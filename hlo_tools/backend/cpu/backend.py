@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from hlo_tools.backend.cpu import kernels
 from hlo_tools.backend.emit.kernel import Kernel
@@ -36,6 +37,9 @@ class CpuBackend(Backend[NativeCode]):
 
     def assembler(self) -> AbstractContextManager[Assembler[NativeCode]]:
         return native_assembler(self.target)
+
+    def incremental_assembler(self, kept: int) -> Callable[[], AbstractContextManager[Assembler[NativeCode]]]:
+        return partial(native_assembler, self.target, lru_cache(kept)(machines.object_code))
 
     def listing(self, stage: str, units: Sequence[Unit]) -> str:
         """Apart from tight loops, the two stages of LLVM text differ only in form."""

@@ -38,6 +38,7 @@ class LapackSchedule(Schedule):
     """A work item is one matrix."""
 
     kind = "lapack"
+    ordering = ()
     task_size: int
 
 

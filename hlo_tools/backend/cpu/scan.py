@@ -42,6 +42,7 @@ class ScanSchedule(Schedule):
     """A work item is one segment of one strip, at one index of `outer`."""
 
     kind = "scan"
+    ordering = ("row_lanes", "segments")
     column_lanes: int  # lanes that hold different columns
     row_lanes: int  # lanes that hold neighbours along the scanned dimension
     strips: int  # into how many groups the columns are divided

@@ -43,6 +43,7 @@ class ScatterSchedule(Schedule):
     """A work item is one partition, at one point of the dimensions along which updates never collide."""
 
     kind = "scatter"
+    ordering = ()
     partitioned_dimension: int | None  # of the result
     partitions: int
     lanes: int  # along the last dimension of a window

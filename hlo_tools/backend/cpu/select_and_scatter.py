@@ -43,6 +43,7 @@ class SelectAndScatterSchedule(Schedule):
     """A work item is one slice of the result, at one point of the parallel dimensions."""
 
     kind = "select-and-scatter"
+    ordering = ("vector_dimension", "lanes")
     vector_dimension: int | None
     lanes: int
     fill: NestSchedule  # of the loops that store the initial value in the slice

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+from hlo_tools.analysis.fusions import hero_of
 from hlo_tools.backend.buffers.assignment import BufferAssignment
 from hlo_tools.backend.emit.kernel import Kernel, NamedKernel
 from hlo_tools.backend.gpu import kernels, merging, ptx
+from hlo_tools.backend.gpu.contraction.choose import likely_gemms
+from hlo_tools.backend.gpu.contraction.schedule import GemmSchedule
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import Launch
 from hlo_tools.backend.gpu.nvptx import nvptx_text
@@ -32,6 +35,10 @@ class _GridBackend(Backend[Code]):
 
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
         return kernels.choose_schedule(fusion, self.device)
+
+    def alternative_schedules(self, fusion: Instruction[ops.Fusion], best: Schedule) -> Iterable[Schedule]:
+        hero = hero_of(fusion.op.calls)
+        return likely_gemms(fusion.op.calls, hero, self.device) if hero and isinstance(best, GemmSchedule) else ()
 
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
         return kernels.emit_kernel(fusion, schedule, self.device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -21,20 +21,24 @@ _FIRST_BATCH_STATEMENTS = 30  # batches start small and grow, so that LLVM start
 _BATCH_STATEMENTS = 200  # enough to spread LLVM's cost for each module, and few enough to keep every core busy
 _LAPACK_ROUTINE = re.compile(rf"declare void @{re.escape(SCIPY_PREFIX)}(\w+)")
 
+_Compile = Callable[[str, Target], bytes]
 _routine_objects: dict[tuple[Target, str], bytes] = {}  # each routine is compiled once in a process
 
 
 @contextmanager
-def native_assembler(target: Target) -> Iterator[NativeAssembler]:
+def native_assembler(target: Target, memo: _Compile | None = None) -> Iterator[NativeAssembler]:
     with CompilerThreads(native.core_count()) as threads:
-        yield NativeAssembler(target, threads)
+        yield NativeAssembler(target, threads, memo)
 
 
 class NativeAssembler:
-    """Takes functions as they are emitted, and hands them to other threads in batches."""
+    """Takes functions as they are emitted, and hands them to other threads in batches.
 
-    def __init__(self, target: Target, threads: CompilerThreads) -> None:
-        self._target, self._threads = target, threads
+    `memo` compiles in place of the disk cache. It gets each function alone, so that it can recognise it.
+    """
+
+    def __init__(self, target: Target, threads: CompilerThreads, memo: _Compile | None = None) -> None:
+        self._target, self._threads, self._memo = target, threads, memo
         self._names: list[str] = []
         self._objects: list[Future[bytes]] = []
         self._routines: dict[str, Future[bytes] | None] = {}  # None for one that was compiled before
@@ -50,7 +54,7 @@ class NativeAssembler:
                 self._routines[name] = self._submit({name: build()}) if is_new else None
         self._names.append(unit.name)
         function = unit.phase.function
-        if unit.inlined:  # on its own, since LLVM then runs IR passes on all of its module
+        if unit.inlined or self._memo:  # with inlining, LLVM runs IR passes on all of its module
             self._objects.append(self._submit({unit.name: function}, unit.inlined))
             return
         self._batch[unit.name] = function
@@ -76,4 +80,4 @@ class NativeAssembler:
     ) -> Future[bytes]:
         text = module_text(functions, inlined)
         self._lapack.update(_LAPACK_ROUTINE.findall(text))
-        return self._threads.submit(object_code, text, self._target)
+        return self._threads.submit(self._memo or object_code, text, self._target)

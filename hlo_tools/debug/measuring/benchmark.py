@@ -71,6 +71,15 @@ class Workload:
             executable.run(self._lists[0], feeds=feeds[0])
         return time.perf_counter() - start
 
+    def results(self, executable: Executable) -> list[Array]:
+        """Those of all devices, with what each sent to its outfeed."""
+        feeds = [FakeData(self.module).feeds(1) for _ in self._lists]
+        if len(feeds) > 1:
+            results = executable.run_devices(self._lists, feeds=feeds)
+        else:
+            results = [executable.run(self._lists[0], feeds=feeds[0])]
+        return [x for arrays in (*results, *(entry for own in feeds for entry in own.outfeed)) for x in arrays]
+
     def _run_on_buffers(self, executor: HostDrivenExecutor, buffers: list[DeviceBuffer]) -> float:
         """The arguments are on the device already, and the results stay there."""
         feeds = self._fake.feeds(1)

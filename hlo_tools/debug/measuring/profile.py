@@ -51,7 +51,7 @@ class Profile(NamedTuple):
     kernels: list[KernelTime]  # the slowest first
 
 
-class _ProfilingCompiler:
+class ProfilingCompiler:
     """Compiles with a stopwatch, and keeps that and the optimised module for the readings."""
 
     module: Module
@@ -59,13 +59,13 @@ class _ProfilingCompiler:
 
     def __init__(self, *, on_gpu: bool) -> None:
         gpu = Compiler(lambda options: CheckedBackend(device_of(options)), self._load_on_gpu)
-        self._compiler: Compiler[Any] = gpu if on_gpu else dataclasses.replace(HOST, load=self._load_on_cpu)
+        self.compiler: Compiler[Any] = gpu if on_gpu else dataclasses.replace(HOST, load=self._load_on_cpu)
 
     def __call__(self, module: Module, options: Options) -> Executable:
         module.name_uniquely()
         self.module = module
-        program = self._compiler.program(module, options, lambda optimized: optimized, profiled=True)
-        return self._compiler.executable(module, program)
+        program = self.compiler.program(module, options, lambda optimized: optimized, profiled=True)
+        return self.compiler.executable(module, program)
 
     def _load_on_gpu(self, program: Program[Any]) -> Executor:
         self.stopwatch = GpuStopwatch(program, shared_gpu())
@@ -79,7 +79,7 @@ class _ProfilingCompiler:
 
 def profile(workload: Workload, options: Options, seconds: float, platform: str = "cpu") -> Profile:
     """Each kernel's median over whole runs, so each finds the caches as the one before it left them."""
-    compiler = _ProfilingCompiler(on_gpu=platform == "cuda")
+    compiler = ProfilingCompiler(on_gpu=platform == "cuda")
     timer = workload.timer(
         dataclasses.replace(find(platform), compile=compiler).build(workload.module, options.without_dumps())
     )

@@ -29,6 +29,7 @@ class AmxSchedule(Schedule):
     """No field changes a bit of the result."""
 
     kind = "amx"
+    ordering = ()
 
     m_block: int  # a task's part of the result
     n_block: int

@@ -36,6 +36,7 @@ class AttentionSchedule(Schedule):
     """Only `amx` and `term_block` change the rounding of a result. The loop nests inside get the default schedule."""
 
     kind = "attention"
+    ordering = ("amx", "term_block")
 
     amx: bool  # multiply bf16 on the matrix unit, which has no use for `term_block`, the tiles and `prefetch_panels`
     row_block: int  # how many rows of scores are held at a time

@@ -34,6 +34,7 @@ class GemmSchedule(Schedule):
     """
 
     kind = "gemm"
+    ordering = ("k_block", "split_k")
 
     pmaddwd: bool  # multiply 16-bit integers two at a time, which halves K
     # Compute the transposed GEMM. Vectors always run along N; the fields below apply after the swap.

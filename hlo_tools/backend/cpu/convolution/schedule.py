@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from hlo_tools.backend.schedules import Schedule
@@ -24,3 +25,6 @@ class ConvolutionSchedule(Schedule):
     feature_parts: int  # a work item is one of this many ranges of features, for one block of pixels of one group
     parts_outermost: bool  # whether each thread begins with a share of the features, or else of the pixels
     task_size: int
+
+    def summation_order(self) -> Hashable:
+        return self.kind, self.k_block, self.tail and (self.pixel_block, self.halos)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -39,6 +40,9 @@ class AxisSchedule:
 class FftSchedule(Schedule):
     kind = "fft"
     axes: tuple[AxisSchedule, ...]
+
+    def summation_order(self) -> Hashable:
+        return tuple((axis.first_radices, axis.radices) for axis in self.axes)
 
 
 class Axis(NamedTuple):

@@ -47,6 +47,7 @@ class LinalgSchedule(Schedule):
     """A work item is what one vector holds: some matrices of the batch, or some right-hand sides of one matrix."""
 
     kind = "linalg"
+    ordering = ()
     across: Literal["batch", "right-hand sides"]
     lanes: int
     task_size: int

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,12 +56,30 @@ class LoopNest:
     def tasks(self) -> int:
         return math.prod(loop.tasks for loop in self.loops)
 
+    @property
+    def lane_use(self) -> Hashable:
+        """A reduction adds in one order where the lanes hold different results, and in another where one is left."""
+        extents = tuple(loop.extent for loop in sorted(self.loops, key=lambda loop: loop.axis))
+        for loop in self.loops:
+            if loop.kind == "vector" and loop.step > 1:
+                pieces = itertools.pairwise([0, *loop.splits, loop.extent])
+                return (
+                    self.band,
+                    extents,
+                    loop.axis,
+                    tuple(end for start, end in pieces if (end - start) % loop.step == 1),
+                )
+        return self.band
+
 
 @dataclass(frozen=True)
 class NestSchedule(LoopNest, Schedule):
     kind = "nest"
     rows: tuple[LoopNest, ...]  # the nest that computes one row, for each of `staged_instructions`
     reductions: tuple[ReductionLoops, ...]  # for each of `reduction_instructions`
+
+    def summation_order(self) -> Hashable:
+        return self.reductions, *(nest.lane_use for nest in (self, *self.rows))
 
 
 def instructions_under(roots: Iterable[Instruction]) -> list[Instruction]:

@@ -13,6 +13,7 @@ class ThinSchedule(Schedule):
     """M counts the rows of the thin operand. `along`, `k_lanes`, `k_block`, `spread` and `split_k` order each sum."""
 
     kind = "thin"
+    ordering = ("along", "k_lanes", "k_block", "spread", "split_k")
 
     along: Literal["k", "n"]  # the direction of a vector of weights
     # How many lanes of an accumulator hold terms of one sum. Along K, the other lanes are for further rows.

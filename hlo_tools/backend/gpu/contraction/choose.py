@@ -41,7 +41,7 @@ _AXES: dict[Unit, list[tuple[TileAxis, TileAxis]]] = {
 }
 _K_BYTES: dict[Unit, tuple[int, ...]] = {"fma": (64, 128, 32), "wmma": (128, 256, 64, 32), "wgmma": (128, 256)}
 _STAGES: dict[Unit, tuple[int, ...]] = {"fma": (3, 2), "wmma": (3, 4, 2), "wgmma": (4, 3, 5, 6, 2)}
-_FINALISTS = 6
+_FINALISTS, _RUNNERS_UP = 6, 60
 _MIN_K_PER_SPLIT = 256  # a shorter partial sum does not repay its trip through the workspace
 _SUM_BYTES = {"fma": 256, "wmma": 512, "wgmma": 512}  # at most, in the registers of a thread
 _GUARD_WORK = 6  # operations, with the clamp of its index
@@ -74,6 +74,13 @@ def choose_gemm(body: Computation, hero: Instruction, device: GpuModel) -> GemmS
     firsts = {x: first for x in candidates.outlines() if (first := next(candidates.schedules(x), None))}
     best = sorted(firsts, key=lambda outline: estimator.cycles(firsts[outline]))[:_FINALISTS]
     return min((schedule for outline in best for schedule in candidates.schedules(outline)), key=estimator.cycles)
+
+
+def likely_gemms(body: Computation, hero: Instruction, device: GpuModel) -> list[GemmSchedule]:
+    """The runners-up, for an autotuner."""
+    candidates = Candidates(body, hero, device)
+    estimator = Estimator(candidates.c, device, (candidates.lhs.work, candidates.rhs.work))
+    return sorted(candidates, key=estimator.cycles)[:_RUNNERS_UP]
 
 
 class Candidates:

@@ -99,6 +99,7 @@ class TileCopy:
 @dataclass(frozen=True)
 class GemmSchedule(Schedule):
     kind = "gemm"
+    ordering = ("tiling.unit", "tiling.k", "tiling.split_k")
 
     swap_operands: bool  # compute the transposed GEMM; the other fields describe the one that is computed
     tiling: GemmTiling

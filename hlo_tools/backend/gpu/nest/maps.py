@@ -33,6 +33,7 @@ _MAX_ELEMENTS_PER_THREAD = 2**16
 @dataclass(frozen=True)
 class MapSchedule(Schedule):
     kind = "map"
+    ordering = ("vector_size", "unroll_terms")
 
     block_size: int
     elements_per_thread: int

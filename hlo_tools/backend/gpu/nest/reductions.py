@@ -32,6 +32,17 @@ _MOST_ROWS = 64  # of a tile
 @dataclass(frozen=True)
 class ReductionSchedule(Schedule):
     kind = "reduction"
+    ordering = (
+        "outer_axes",
+        "threads_per_row",
+        "layout",
+        "groups_per_row",
+        "serial_below",
+        "vector_size",
+        "unroll",
+        "unroll_terms",
+        "row_tile",
+    )
 
     outer_axes: int  # how many axes of the iteration space pick the row
     block_size: int

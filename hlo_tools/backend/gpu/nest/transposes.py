@@ -36,6 +36,7 @@ _MOST_CODE = 2048
 @dataclass(frozen=True)
 class TransposeSchedule(Schedule):
     kind = "transpose"
+    ordering = ()
 
     axis: int  # of the iteration space; a tile spans this axis and the last one
     tiles: int  # how many of the transposed reads go through shared memory

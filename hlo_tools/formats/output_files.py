@@ -1,0 +1,56 @@
+"""Writing a file so that nothing is lost."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from pathlib import Path
+
+from hlo_tools.errors import HloError
+
+STANDARD = "-"
+_OPEN_STREAM = re.compile(r"/dev/(stdout|stderr|fd/\d+)")  # it may lead to a log that must not be replaced
+
+
+def check_writable(path: str) -> None:
+    """Fail now, rather than after long work, if `replace_file` could not write there."""
+    if path == STANDARD:
+        return
+    if not path:
+        raise HloError("the name of an output file is empty", hint=f"standard output is {STANDARD}")
+    if path.endswith(os.sep) or os.path.isdir(path):
+        raise HloError(f"cannot write {path}: {os.strerror(errno.EISDIR)}", hint="name a file in it")
+    if not os.path.exists(path):
+        check_folder(Path(os.path.realpath(path)).parent, path)
+    elif not os.access(path, os.W_OK):  # replacing it would succeed, and undo its protection
+        raise HloError(f"cannot write {path}: {os.strerror(errno.EACCES)}")
+
+
+def check_folder(folder: Path, path: str) -> None:
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+        code = errno.EACCES if os.path.isdir(folder) else errno.ENOTDIR if os.path.exists(folder) else errno.ENOENT
+        raise HloError(f"cannot write {path}: {os.strerror(code)}")
+
+
+def replace_file(path: str, data: bytes) -> None:
+    """A file is replaced whole or not at all. A device, a named pipe or an open stream can only be written to."""
+    try:
+        check_writable(path)
+        if _OPEN_STREAM.fullmatch(path) or (os.path.exists(path) and not os.path.isfile(path)):
+            with Path(path).open("ab") as stream:
+                stream.write(data)
+            return
+        target = Path(os.path.realpath(path))
+        temporary = target.with_name(f".hlo_tools.{os.urandom(6).hex()}")
+        try:
+            temporary.write_bytes(data)
+            if target.exists():
+                temporary.chmod(target.stat().st_mode)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise HloError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""The file that `hlo-tune` writes, and how a compilation uses it."""
