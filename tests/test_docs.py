@@ -174,4 +174,5 @@ def test_the_manual_and_the_commands_have_the_same_flags():
     shown = [flags(" ".join(option.opts)) for option in options if not getattr(option, "hidden", False)]
     assert [names for names in shown if names and not names & documented] == []
     known = flags(" ".join(name for option in options for name in option.opts))
-    assert documented - known == {"name", "scaling", "chebyshev"}  # a placeholder, and flags of scripts in tools/
+    # A placeholder, a flag of the plugin, and flags of scripts in tools.
+    assert documented - known == {"name", "autotune_seconds", "scaling", "chebyshev"}

@@ -1,6 +1,7 @@
 """What the environment chooses. Each client reads it anew."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -67,11 +68,24 @@ def check_flags_and_dumps():
     assert all("negative" in name for name in names) and any("after_optimizations" in name for name in names)
 
 
+def check_autotuning():
+    path, x = FOLDER / "tuned.json", np.ones(1 << 18, np.float32)
+    times = set()
+    for _ in range(2):
+        with client(HLO_TOOLS_FLAGS=f"--autotune_results={path} --autotune_seconds=0.2"):
+            assert jnp.negative(X)[1] == -1 and np.asarray(jnp.sign(x)).all()
+        assert [entry["label"] for entry in json.loads(path.read_text())["modules"]] == ["jit_sign"]
+        times.add(path.stat().st_mtime_ns)
+    assert len(times) == 1
+
+
 def check_bad_settings():
     for name, value, message in [
         ("HLO_TOOLS_PLATFORM", "cdua", "did you mean 'cuda'"),
         ("HLO_TOOLS_PLATFORM", "transforms", "cannot be transforms"),
         ("HLO_TOOLS_FLAGS", "--shedules=x", "did you mean 'schedules'"),
+        ("HLO_TOOLS_FLAGS", "--autotune_seconds=5", "needs --autotune_results"),
+        ("HLO_TOOLS_FLAGS", f"--autotune_results={__file__}", "are damaged"),
         ("HLO_TOOLS_FLAGS", "arch", "is no flag"),
     ]:
         with pytest.raises(RuntimeError, match=message), client(**{name: value}):

@@ -59,6 +59,6 @@ class Contest:
             return False
         if self.rounds == 1:
             self.evidence = Evidence()
-        elif self.rounds >= 3 and self.evidence.bound(2.5) < 1 - MARGIN:
+        elif self.rounds >= 3 and self.evidence.bound(3) < 1 - MARGIN:
             return True
         return None if self.rounds < 6 else False

@@ -115,7 +115,7 @@ class Optimized:
 
     def __init__(self, subject: Subject, edits: tuple[str, ...], module: Module) -> None:
         self.subject, self.edits, self.module = subject, edits, module
-        self.identity = structure_key(module.entry), tuple(x.name for x in module.instructions())
+        self.identity = structure_key(module.entry), tuple((x.op.opcode, x.shape) for x in module.entry)
 
     @cached_property
     def kernels(self) -> dict[str, Tunable]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def processor_of(target: Target) -> str:
-    return f"{target.cpu}, {target.vector_bits} bits, {target.cores} cores"
+    return target.cpu if target.is_gpu else f"{target.cpu}, {target.vector_bits} bits, {target.cores} cores"
 
 
 def structure_key(computation: Computation) -> str:
