@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -31,6 +31,11 @@ class CpuBackend(Backend[NativeCode]):
 
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
         return kernels.choose_schedule(fusion, self.target)
+
+    def alternative_schedules(self, fusion: Instruction[ops.Fusion], best: Schedule) -> Iterable[Schedule]:
+        from hlo_tools.backend.cpu.product_alternatives import product_alternatives
+
+        return product_alternatives(fusion.op.calls, best, self.target)
 
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
         return kernels.emit_kernel(fusion, schedule, self.target)

@@ -57,7 +57,7 @@ _CORE_COUNTS = (1, 2, 4, 8, 16)
 _LEAST_GAIN = 1.02
 
 
-class _Candidate(NamedTuple):
+class Candidate(NamedTuple):
     """One way to block and split the GEMM, with its estimated time."""
 
     cycles: float
@@ -68,26 +68,42 @@ class _Candidate(NamedTuple):
 
 
 def choose_contraction(body: Computation, hero: Instruction, target: Target) -> GemmSchedule:
-    c, packed = _with_packed_words(layouts.with_affine_k(contraction_of(hero)), target)
-    portable = _choose_summation_order(c, hero, target)
-    _, tasks, split_k, gemm, model = _fit_to_target(portable, target)
-    gemm = _with_unpacked_rhs(gemm, model)
-    tile_vectors = _tile_vectors(target)
-    return GemmSchedule(
-        pmaddwd=packed == narrow_integers.HALVES,
-        vnni=packed == narrow_integers.BYTES,
-        swap_operands=gemm.contraction is not c,
-        m_block=gemm.m.size,
-        n_block=gemm.n.size,
-        k_block=gemm.k.size,
-        tiles=_register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile_vectors),
-        lhs=_lhs_layout(gemm),
-        rhs=_rhs_layout(gemm, model.lanes, tile_vectors),
-        accumulate_in_result=split_k == 1 and layouts.can_accumulate_in_result(gemm, body, hero, model.lanes),
-        split_k=split_k,
-        tasks=min(tasks, gemm.output_blocks * split_k),
-        prefetch=_is_worth_prefetching(gemm, target),
-    )
+    chooser = GemmChooser(body, hero, target)
+    best = _fit_to_target(_choose_summation_order(chooser.models, target), target)
+    return chooser.schedule(best._replace(gemm=_with_unpacked_rhs(best.gemm, best.model)), default_tile(target))
+
+
+class GemmChooser:
+    """What all schedules of one fusion have in common."""
+
+    def __init__(self, body: Computation, hero: Instruction, target: Target) -> None:
+        self.body, self.hero, self.target = body, hero, target
+        c, packed = _with_packed_words(layouts.with_affine_k(contraction_of(hero)), target)
+        self.pmaddwd, self.vnni = packed == narrow_integers.HALVES, packed == narrow_integers.BYTES
+        lhs, rhs = OperandReads.of(c.lhs), OperandReads.of(c.rhs)
+        result, lanes = flattened(c.result, hero.array.dims), target.lanes(c.accumulator.itemsize)
+        # The second has the operands swapped.
+        self.models = GemmCostModel(c, lhs, rhs, result, lanes), GemmCostModel(c.swapped(), rhs, lhs, result, lanes)
+
+    def schedule(self, candidate: Candidate, tile: RegisterTile) -> GemmSchedule:
+        """The edge tiles, layouts and prefetches follow from the blocks and the main tile."""
+        _, tasks, split_k, gemm, model = candidate
+        in_result = split_k == 1 and layouts.can_accumulate_in_result(gemm, self.body, self.hero, model.lanes)
+        return GemmSchedule(
+            pmaddwd=self.pmaddwd,
+            vnni=self.vnni,
+            swap_operands=model is self.models[1],
+            m_block=gemm.m.size,
+            n_block=gemm.n.size,
+            k_block=gemm.k.size,
+            tiles=_register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile),
+            lhs=_lhs_layout(gemm),
+            rhs=_rhs_layout(gemm, model.lanes, tile.vectors),
+            accumulate_in_result=in_result,
+            split_k=split_k,
+            tasks=min(tasks, gemm.output_blocks * split_k),
+            prefetch=_is_worth_prefetching(gemm, self.target),
+        )
 
 
 def _with_packed_words(c: Contraction, target: Target) -> tuple[Contraction, int]:
@@ -102,16 +118,16 @@ def _with_packed_words(c: Contraction, target: Target) -> tuple[Contraction, int
 # Register tiles
 
 
-def _tile_vectors(target: Target) -> int:
-    """NR, in vectors: as many as leave registers for a row of the rhs and one broadcast element of the lhs."""
-    return (target.vector_registers - 1) // (_TILE_ROWS + 1)
+def default_tile(target: Target) -> RegisterTile:
+    """As many vectors as leave registers for a row of the rhs and one broadcast element of the lhs."""
+    return RegisterTile(_TILE_ROWS, (target.vector_registers - 1) // (_TILE_ROWS + 1))
 
 
 @lru_cache(maxsize=1024)
-def _register_tiles(rows: int, vectors: int, tile_vectors: int) -> tuple[RegisterTile, ...]:
+def _register_tiles(rows: int, vectors: int, tile: RegisterTile) -> tuple[RegisterTile, ...]:
     """For an output block: a full tile, and a narrower one for the columns that are left over."""
-    widths = [width for width in (tile_vectors, vectors % tile_vectors) if 0 < width <= vectors]
-    heights = [_TILE_ROWS if width > 1 else _NARROW_TILE_ROWS for width in widths]
+    widths = [width for width in (tile.vectors, vectors % tile.vectors) if 0 < width <= vectors]
+    heights = [tile.rows if width > 1 else max(tile.rows, _NARROW_TILE_ROWS) for width in widths]
     return tuple(RegisterTile(mr, nr, _edge_rows(rows, mr)) for mr, nr in zip(heights, widths, strict=True))
 
 
@@ -120,26 +136,29 @@ def _edge_rows(rows: int, tile_rows: int) -> int:
     rest = rows % tile_rows
     edge = max(round_up(rest, 2), _LEAST_TILE_ROWS)
     is_tolerated = tile_rows - max(rest, _LEAST_TILE_ROWS) <= rows * _TOLERATED_OVERHANG
-    return 0 if rest == 0 or edge == tile_rows or is_tolerated else edge
+    return 0 if rest == 0 or edge >= tile_rows or is_tolerated else edge
 
 
 # Cache blocks, split-K and tasks
 
 
-def _choose_summation_order(c: Contraction, hero: Instruction, target: Target) -> _Candidate:
+def _choose_summation_order(models: Sequence[GemmCostModel], target: Target) -> Candidate:
     """The best candidate for default caches and any number of cores. Its operand order, KC and split-K are final."""
     generic = dataclasses.replace(target, l1_bytes=Target.l1_bytes, l2_bytes=_usual_l2_bytes(target))
-    lhs, rhs = OperandReads.of(c.lhs), OperandReads.of(c.rhs)
-    result, lanes = flattened(c.result, hero.array.dims), target.lanes(c.accumulator.itemsize)
+    return min((x for model in models for x in candidates(model, generic, _CORE_COUNTS)), key=lambda x: x.cycles)
 
-    def candidates(model: GemmCostModel) -> Iterator[_Candidate]:
-        for gemm in _blockings(model, generic):
-            work = _work(model, gemm, generic)
-            for split_k in _split_ks(work.output_blocks, gemm):
-                yield _Candidate(*work.divided(split_k, _CORE_COUNTS), split_k, gemm, model)
 
-    models = GemmCostModel(c, lhs, rhs, result, lanes), GemmCostModel(c.swapped(), rhs, lhs, result, lanes)
-    return min((x for model in models for x in candidates(model)), key=lambda x: x.cycles)
+def candidates(model: GemmCostModel, target: Target, core_counts: tuple[int, ...]) -> Iterator[Candidate]:
+    """For the default tile."""
+    tile = default_tile(target)
+    for gemm in _blockings(model, tile, target):
+        work = _work(model, gemm, tile, target)
+        for split_k in _split_ks(work.output_blocks, gemm):
+            yield Candidate(*work.divided(split_k, core_counts), split_k, gemm, model)
+
+
+def estimated(model: GemmCostModel, gemm: BlockedGemm, split_k: int, tile: RegisterTile, target: Target) -> Candidate:
+    return Candidate(*_work(model, gemm, tile, target).divided(split_k, (target.cores,)), split_k, gemm, model)
 
 
 def _usual_l2_bytes(target: Target) -> int:
@@ -147,23 +166,25 @@ def _usual_l2_bytes(target: Target) -> int:
     return Target.l2_bytes * max(target.vector_bits // 256, 1)
 
 
-def _fit_to_target(portable: _Candidate, target: Target) -> _Candidate:
+def _fit_to_target(portable: Candidate, target: Target) -> Candidate:
     """Choose MC, NC and the tasks again, for the target's own caches and cores."""
-    model, split_k = portable.model, portable.split_k
-
-    def estimated(gemm: BlockedGemm) -> _Candidate:
-        return _Candidate(*_work(model, gemm, target).divided(split_k, (target.cores,)), split_k, gemm, model)
-
-    m_blocks = _m_blocks(model)
-    gemms = [portable.gemm._replace(m=m, n=n) for n in _n_blocks(model, target) for m in m_blocks]
-    fitting = [gemm for gemm in gemms if _fits_l2(gemm, target)] or gemms[-1:]  # or else the smallest
-    best, incumbent = min(map(estimated, fitting), key=lambda x: x.cycles), estimated(portable.gemm)
+    model, split_k, tile = portable.model, portable.split_k, default_tile(target)
+    gemms = output_blockings(model, portable.gemm.k, tile, target)
+    best = min((estimated(model, gemm, split_k, tile, target) for gemm in gemms), key=lambda x: x.cycles)
+    incumbent = estimated(model, portable.gemm, split_k, tile, target)
     return incumbent if _fits_l2(portable.gemm, target) and incumbent.cycles <= best.cycles * _LEAST_GAIN else best
 
 
-def _blockings(model: GemmCostModel, target: Target) -> Iterator[BlockedGemm]:
-    m_blocks = _m_blocks(model)
-    for n in _n_blocks(model, target):
+def output_blockings(model: GemmCostModel, k: CacheBlock, tile: RegisterTile, target: Target) -> list[BlockedGemm]:
+    """Those that fit the cache with this block of K, or else the smallest."""
+    m_blocks = _m_blocks(model, tile)
+    gemms = [BlockedGemm(model.contraction, m, n, k) for n in _n_blocks(model, tile) for m in m_blocks]
+    return [gemm for gemm in gemms if _fits_l2(gemm, target)] or gemms[-1:]
+
+
+def _blockings(model: GemmCostModel, tile: RegisterTile, target: Target) -> Iterator[BlockedGemm]:
+    m_blocks = _m_blocks(model, tile)
+    for n in _n_blocks(model, tile):
         longest = operand_budget(target) // (n.size * model.itemsize)
         for k in _blocks(model.contraction.k, [min(limit, longest) for limit in _K_LIMITS], 1):
             for m in m_blocks:
@@ -171,9 +192,8 @@ def _blockings(model: GemmCostModel, target: Target) -> Iterator[BlockedGemm]:
                     yield gemm
 
 
-def _work(model: GemmCostModel, gemm: BlockedGemm, target: Target) -> GemmWork:
-    tiles = _register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), _tile_vectors(target))
-    return model.work(gemm, tiles, target)
+def _work(model: GemmCostModel, gemm: BlockedGemm, tile: RegisterTile, target: Target) -> GemmWork:
+    return model.work(gemm, _register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile), target)
 
 
 def _fits_l2(gemm: BlockedGemm, target: Target) -> bool:
@@ -192,12 +212,12 @@ def _split_ks(blocks: int, gemm: BlockedGemm) -> list[int]:
     return [1 << power for power in range(max(most, 1).bit_length())]
 
 
-def _m_blocks(model: GemmCostModel) -> list[CacheBlock]:
-    return _blocks(model.contraction.m, (_M_LIMIT_IN_PLACE, *_M_LIMITS) if model.lhs.is_view else _M_LIMITS, _TILE_ROWS)
+def _m_blocks(model: GemmCostModel, tile: RegisterTile) -> list[CacheBlock]:
+    return _blocks(model.contraction.m, (_M_LIMIT_IN_PLACE, *_M_LIMITS) if model.lhs.is_view else _M_LIMITS, tile.rows)
 
 
-def _n_blocks(model: GemmCostModel, target: Target) -> list[CacheBlock]:
-    return _blocks(model.contraction.n, [n * model.lanes for n in _N_LIMITS], _tile_vectors(target) * model.lanes)
+def _n_blocks(model: GemmCostModel, tile: RegisterTile) -> list[CacheBlock]:
+    return _blocks(model.contraction.n, [n * model.lanes for n in _N_LIMITS], tile.vectors * model.lanes)
 
 
 def _blocks(loops: Loops, limits: Sequence[int], tile: int) -> list[CacheBlock]:
@@ -205,11 +225,11 @@ def _blocks(loops: Loops, limits: Sequence[int], tile: int) -> list[CacheBlock]:
     blocks: list[CacheBlock] = []
     for limit in limits:
         if not blocks or blocks[-1].size > limit:
-            blocks.append(_block_within(loops, limit, tile))
+            blocks.append(block_within(loops, limit, tile))
     return blocks
 
 
-def _block_within(loops: Loops, limit: int, tile: int) -> CacheBlock:
+def block_within(loops: Loops, limit: int, tile: int) -> CacheBlock:
     extents, inner = dict.fromkeys(loops, 1), 1
     for loop in reversed(loops):
         if inner * loop.size > limit:

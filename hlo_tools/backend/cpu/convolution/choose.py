@@ -55,10 +55,22 @@ class _Candidate(NamedTuple):
 
 
 def choose_convolution(hero: Instruction, target: Target) -> ConvolutionSchedule:
+    return next(convolution_schedules(hero, None, target))
+
+
+def convolution_schedules(
+    hero: Instruction, tile: tuple[int, int] | None, target: Target
+) -> Iterator[ConvolutionSchedule]:
+    """For a tile of so many rows and vectors, or the default one. The most promising come first."""
     c = contraction_of(hero)
-    lanes, features, k = target.lanes(c.accumulator.itemsize), trip_count(c.n), trip_count(c.k)
-    rows, vectors = _register_tile(features, target)
-    best = min(_candidates(c, rows, vectors, lanes), key=lambda x: x.cycles)
+    rows, vectors = tile or _register_tile(trip_count(c.n), target)
+    candidates = _candidates(c, rows, vectors, target.lanes(c.accumulator.itemsize))
+    return (_schedule(hero, x, rows, vectors, target) for x in sorted(candidates, key=lambda x: x.cycles))
+
+
+def _schedule(hero: Instruction, best: _Candidate, rows: int, vectors: int, target: Target) -> ConvolutionSchedule:
+    c, lanes = best.patch.contraction, best.patch.lanes
+    features, k = trip_count(c.n), trip_count(c.k)
     blocks = trip_count(c.batch) * best.patch.block.count
     parts = _feature_parts(best, blocks, ceil_div(features, rows), target.cores)
     return ConvolutionSchedule(

@@ -55,12 +55,19 @@ def choose_thin(hero: Instruction, target: Target) -> ThinSchedule | None:
     """None if the GEMM kernel is better."""
     if not is_marked_thin(hero) and streamed_operand(hero) is None:
         return None
+    return next(thin_schedules(hero, target), None)
+
+
+def thin_schedules(hero: Instruction, target: Target) -> Iterator[ThinSchedule]:
+    """One for each register tile, the most promising first. There are none unless the weights have streams."""
     product = ThinProduct.of(hero)
     along_n = product.n_stride < product.k_stride
     stride, run = (product.n_stride, product.n_run) if along_n else (product.k_stride, product.k_run)
     if product.sizes[1] > 1 and not (0 < stride <= 1 and run >= LEAST_RUN):
-        return None
-    return _with_work_items((_along_n if along_n else _along_k)(product, target), product, target)
+        return
+    tiles, schedule_of = (_tiles_along_n, _along_n) if along_n else (_tiles_along_k, _along_k)
+    for tile in sorted(tiles(product, target)):
+        yield with_work_items(schedule_of(product, tile, target), product, target)
 
 
 def _step_cycles(accumulators: int, loads: int, other_operations: float) -> float:
@@ -78,9 +85,9 @@ def _most_decoded(product: ThinProduct) -> int:
     return _FMA_LATENCY if product.decoding > _FMA_LATENCY and product.sizes[1] <= 2 else _STREAMS
 
 
-def _along_k(product: ThinProduct, target: Target) -> ThinSchedule:
+def _along_k(product: ThinProduct, tile: _Tile, target: Target) -> ThinSchedule:
     (_, m, _, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
-    tile, lanes = min(_tiles_along_k(product, target)), target.lanes(itemsize)
+    lanes = target.lanes(itemsize)
     longest = min(_PACKED_ROW_BYTES // (m * itemsize), _LONGEST_SUM * tile.k_lanes)
     if tile.staged:
         longest = min(longest, _STAGED_BYTES // (tile.columns * itemsize))
@@ -108,7 +115,7 @@ def _tiles_along_k(product: ThinProduct, target: Target) -> Iterator[_Tile]:
         k_lanes //= 2
 
 
-def _along_n(product: ThinProduct, target: Target) -> ThinSchedule:
+def _along_n(product: ThinProduct, tile: _Tile, target: Target) -> ThinSchedule:
     (batch, m, n, k), itemsize = product.sizes, product.contraction.accumulator.itemsize
     is_cached = batch * n * k * itemsize <= _CACHED_BYTES
     spread = m <= min(_MOST_SPREAD_ROWS, n // _COLUMNS_PER_SPREAD_ROW) and not is_cached
@@ -123,7 +130,7 @@ def _along_n(product: ThinProduct, target: Target) -> ThinSchedule:
         n * k * itemsize // _LEAST_PART_BYTES,
         (_NARROW_ROW_BYTES if is_cached else _SPLIT_ROW_BYTES) // (n * product.source_itemsize),
     )
-    schedule = _schedule("n", min(_tiles_along_n(product, target)), k_block, spread=spread)
+    schedule = _schedule("n", tile, k_block, spread=spread)
     return dataclasses.replace(schedule, split_k=power_below(max(split_k, 1)))
 
 
@@ -158,7 +165,7 @@ def _schedule(along: Literal["k", "n"], tile: _Tile, k_block: int, *, spread: bo
     )
 
 
-def _with_work_items(s: ThinSchedule, product: ThinProduct, target: Target) -> ThinSchedule:
+def with_work_items(s: ThinSchedule, product: ThinProduct, target: Target) -> ThinSchedule:
     """Wide blocks of columns have long streams and pack the rows seldom. Narrower ones keep all cores busy."""
     (batch, m, n, k), itemsize, cores = product.sizes, product.contraction.accumulator.itemsize, target.cores
     worthwhile = max(batch * n * k * itemsize * ceil_div(m, _ROWS_PER_FETCH) // _LEAST_ITEM_BYTES, 1)
