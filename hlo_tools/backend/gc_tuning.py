@@ -42,6 +42,12 @@ def loading_code() -> Iterator[None]:
             promote_young_objects()
 
 
+def collect_while_idle() -> None:
+    """Make now the collection that would come as soon as the thresholds are restored."""
+    if gc.isenabled() and gc.get_threshold()[0]:
+        gc.collect(0)
+
+
 def promote_young_objects() -> None:
     """Move all objects to the oldest generation unexamined. Imports make many that live as long as the process."""
     if not gc.get_freeze_count():  # or else this would thaw what the program has frozen

@@ -12,12 +12,12 @@ from hlo_tools.ir.types import Array, ElementType, FloatFormat, Specials
 @cache
 def _magnitudes(format: FloatFormat) -> Array:
     """The value of each pattern without its sign, and of one more, as if all were finite."""
-    patterns = np.arange((1 << (format.exponent_bits + format.mantissa_bits)) + 1)
-    exponent, fraction = patterns >> format.mantissa_bits, patterns & ((1 << format.mantissa_bits) - 1)
-    subnormal = (exponent == 0) & format.has_zero
-    significand = np.where(subnormal, fraction, fraction + (1 << format.mantissa_bits)).astype(np.float64)
-    magnitudes: Array = np.ldexp(significand, exponent + subnormal - format.bias - format.mantissa_bits)
-    return magnitudes
+    fractions, exponents = np.arange(1 << format.mantissa_bits), np.arange((1 << format.exponent_bits) + 1)
+    units = np.ldexp(1.0, exponents - format.bias - format.mantissa_bits)
+    table: Array = np.multiply.outer(units, fractions + float(len(fractions)))
+    if format.has_zero:
+        table[0] = fractions * units[1]  # subnormal
+    return table.reshape(-1)[: table.size - len(fractions) + 1]
 
 
 def _finite_count(format: FloatFormat) -> int:
@@ -28,11 +28,13 @@ def _finite_count(format: FloatFormat) -> int:
 
 @cache
 def _values(format: FloatFormat) -> Array:
-    positive, finite = _magnitudes(format)[:-1].copy(), _finite_count(format)
+    magnitudes, finite = _magnitudes(format)[:-1], _finite_count(format)
+    values = np.concatenate([magnitudes] * (1 + format.signed))
+    positive, negative = values[: len(magnitudes)], values[len(magnitudes) :]
     positive[finite:] = np.nan
     if format.specials is Specials.IEEE:
         positive[finite] = np.inf
-    values = np.concatenate([positive, -positive]) if format.signed else positive
+    np.negative(positive[: len(negative)], out=negative)
     if format.specials is Specials.NAN_NEGATIVE_ZERO:
         values[len(positive)] = np.nan
     return values

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 from hlo_tools.backend.cpu import kernels
-from hlo_tools.backend.emit.kernel import Kernel
+from hlo_tools.backend.emit.kernel import Kernel, OnRoutine
 from hlo_tools.backend.interface import Assembler, Backend, Unit
 from hlo_tools.backend.llvm import machines
 from hlo_tools.backend.llvm.assembler import native_assembler
@@ -24,6 +24,7 @@ from hlo_tools.runtime.cpu.linker import NativeCode
 @dataclass
 class CpuBackend(Backend[NativeCode]):
     target: Target
+    _on_routine: OnRoutine | None = field(default=None, init=False, compare=False)  # while an assembler is open
     has_tight_loops = assembles_early = True
 
     def schedule_kinds(self) -> Sequence[type[Schedule]]:
@@ -38,10 +39,16 @@ class CpuBackend(Backend[NativeCode]):
         return product_alternatives(fusion.op.calls, best, self.target)
 
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
-        return kernels.emit_kernel(fusion, schedule, self.target)
+        return kernels.emit_kernel(fusion, schedule, self.target, self._on_routine)
 
-    def assembler(self) -> AbstractContextManager[Assembler[NativeCode]]:
-        return native_assembler(self.target)
+    @contextmanager
+    def assembler(self) -> Iterator[Assembler[NativeCode]]:
+        with native_assembler(self.target) as assembler:
+            self._on_routine = assembler.add_routine
+            try:
+                yield assembler
+            finally:
+                self._on_routine = None
 
     def incremental_assembler(self, kept: int) -> Callable[[], AbstractContextManager[Assembler[NativeCode]]]:
         return partial(native_assembler, self.target, lru_cache(kept)(machines.object_code))

@@ -21,7 +21,7 @@ from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, 
 from hlo_tools.backend.cpu.nest.kernel import choose_fusion_nest, choose_update, emit_fusion_nest, emit_update
 from hlo_tools.backend.cpu.nest.schedule import NestSchedule
 from hlo_tools.backend.cpu.thin import ThinSchedule, choose_thin, emit_thin
-from hlo_tools.backend.emit.kernel import Kernel
+from hlo_tools.backend.emit.kernel import Kernel, OnRoutine
 from hlo_tools.backend.kernel_shapes import KernelShape, KernelShapeTable, LazyShape
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.backend.target import Target
@@ -66,15 +66,21 @@ def _dot() -> _Shape:
 
 
 def _convolution() -> _Shape:
-    from hlo_tools.backend.cpu.convolution import ConvolutionSchedule, choose_convolution, emit_convolution
+    from hlo_tools.backend.cpu.convolution.schedule import ConvolutionSchedule
 
     def choose(body: Computation, hero: Instruction, target: Target) -> Schedule:
-        return choose_convolution(hero, target) if is_direct(hero) else choose_contraction(body, hero, target)
+        if not is_direct(hero):
+            return choose_contraction(body, hero, target)
+        from hlo_tools.backend.cpu.convolution.choose import choose_convolution
+
+        return choose_convolution(hero, target)
 
     def emit(
         kernel: Kernel, body: Computation, hero: Instruction, schedule: GemmSchedule | ConvolutionSchedule
     ) -> None:
         if isinstance(schedule, ConvolutionSchedule):
+            from hlo_tools.backend.cpu.convolution.kernel import emit_convolution
+
             emit_convolution(kernel, body, hero, schedule)
         else:
             emit_contraction(kernel, body, hero, schedule)
@@ -139,7 +145,7 @@ def _top_k() -> _Shape:
 
 
 def _sort() -> _Shape:
-    from hlo_tools.backend.cpu.sort import emit_sort
+    from hlo_tools.backend.cpu.sort.kernel import emit_sort
     from hlo_tools.backend.cpu.sort.schedule import SortSchedule, choose_sort
 
     return KernelShape((SortSchedule,), choose_sort, emit_sort)
@@ -178,8 +184,10 @@ def choose_schedule(fusion: Instruction[ops.Fusion], target: Target) -> Schedule
     return shape.choose(fusion.op.calls, hero, target)
 
 
-def emit_kernel(fusion: Instruction[ops.Fusion], schedule: Schedule, target: Target) -> Kernel:
+def emit_kernel(
+    fusion: Instruction[ops.Fusion], schedule: Schedule, target: Target, on_routine: OnRoutine | None = None
+) -> Kernel:
     shape, hero = _shape_of(fusion.op.calls)
-    kernel = Kernel(target, len(fusion.operands), len(fusion.shape.arrays()))
+    kernel = Kernel(target, len(fusion.operands), len(fusion.shape.arrays()), on_routine=on_routine)
     shape.apply(kernel, fusion.op.calls, hero, schedule)
     return kernel

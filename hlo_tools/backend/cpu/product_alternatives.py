@@ -17,8 +17,8 @@ from hlo_tools.analysis.thin_dots import MOST_ROWS
 from hlo_tools.backend.cpu.attention.schedule import AttentionSchedule, PanelTile
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction
 from hlo_tools.backend.cpu.contraction.alternatives import full_tiles, gemm_alternatives
-from hlo_tools.backend.cpu.convolution import ConvolutionSchedule
 from hlo_tools.backend.cpu.convolution.choose import convolution_schedules
+from hlo_tools.backend.cpu.convolution.schedule import ConvolutionSchedule
 from hlo_tools.backend.cpu.tasks import TASKS_PER_CORE
 from hlo_tools.backend.cpu.thin import ThinSchedule
 from hlo_tools.backend.cpu.thin.choose import thin_schedules, with_work_items

@@ -14,6 +14,8 @@ from hlo_tools.backend.target import Target
 from hlo_tools.ir.sizes import round_up
 from hlo_tools.runtime.program import ALIGNMENT
 
+OnRoutine = Callable[[str, Callable[[], Function]], None]  # it takes an item of `Kernel.routines`
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -45,10 +47,16 @@ class Kernel:
     # Shape-generic functions that phases call by name. Each is built and compiled once in a process.
     routines: dict[str, Callable[[], Function]] = field(default_factory=dict)
     constants: dict[bytes, int] = field(default_factory=dict)  # each with its offset in `constant_bytes`
+    on_routine: OnRoutine | None = None  # lets routines be compiled while the phases are still being emitted
 
     @property
     def constant_bytes(self) -> bytes:
         return b"".join(part for data in self.constants for part in (data, bytes(-len(data) % ALIGNMENT)))
+
+    def add_routine(self, name: str, build: Callable[[], Function]) -> None:
+        self.routines[name] = build
+        if self.on_routine:
+            self.on_routine(name, build)
 
     def reserve_workspace(self, nbytes: int) -> int:
         """The offset of that many new bytes."""

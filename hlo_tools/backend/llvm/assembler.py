@@ -6,9 +6,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 
+from hlo_tools.backend.gc_tuning import collect_while_idle
 from hlo_tools.backend.interface import Unit
 from hlo_tools.backend.llvm.cache import object_code, toolchain
+from hlo_tools.backend.llvm.machines import add_spare_machine
 from hlo_tools.backend.llvm.render import module_text
 from hlo_tools.backend.llvm.runtime import runtime_object
 from hlo_tools.backend.loop_ir.nodes import Function, walk
@@ -27,8 +30,22 @@ _routine_objects: dict[tuple[Target, str], bytes] = {}  # each routine is compil
 
 @contextmanager
 def native_assembler(target: Target, memo: _Compile | None = None) -> Iterator[NativeAssembler]:
-    with CompilerThreads(native.core_count()) as threads:
+    """The caller's thread keeps one core, on which it emits and in the end compiles too."""
+    with CompilerThreads(max(native.core_count() - 1, 1), on_other_cores=True) as threads:
         yield NativeAssembler(target, threads, memo)
+
+
+class _Job:
+    """One LLVM module, in the queue of the other threads."""
+
+    def __init__(self, threads: CompilerThreads, work: Callable[[], bytes]) -> None:
+        self._work, self.code = work, threads.submit(work)
+
+    def take_over(self) -> None:
+        """Compile it on this thread, unless another has begun."""
+        if self.code.cancel():
+            self.code = Future()
+            self.code.set_result(self._work())
 
 
 class NativeAssembler:
@@ -40,18 +57,24 @@ class NativeAssembler:
     def __init__(self, target: Target, threads: CompilerThreads, memo: _Compile | None = None) -> None:
         self._target, self._threads, self._memo = target, threads, memo
         self._names: list[str] = []
-        self._objects: list[Future[bytes]] = []
-        self._routines: dict[str, Future[bytes] | None] = {}  # None for one that was compiled before
+        self._objects: list[_Job] = []
+        self._routines: dict[str, _Job | None] = {}  # None for one that was compiled before
+        self._jobs: list[_Job] = []
         self._lapack: set[str] = set()
         self._batch: dict[str, Function] = {}
         self._batch_statements = 0
         self._runtime = threads.submit(runtime_object)
+        if native.core_count() > 1:
+            threads.submit(add_spare_machine, target)  # that thread is idle while the passes run
+
+    def add_routine(self, name: str, build: Callable[[], Function]) -> None:
+        if name not in self._routines:
+            is_new = (self._target, name) not in _routine_objects
+            self._routines[name] = self._submit({name: build()}) if is_new else None
 
     def add(self, unit: Unit) -> None:
         for name, build in unit.routines.items():
-            if name not in self._routines:
-                is_new = (self._target, name) not in _routine_objects
-                self._routines[name] = self._submit({name: build()}) if is_new else None
+            self.add_routine(name, build)
         self._names.append(unit.name)
         function = unit.phase.function
         if unit.inlined or self._memo:  # with inlining, LLVM runs IR passes on all of its module
@@ -64,10 +87,14 @@ class NativeAssembler:
 
     def finish(self) -> NativeCode:
         self._flush()
+        for job in self._jobs:
+            job.take_over()
+        if not all(job.code.done() for job in self._jobs):
+            collect_while_idle()
         target, runtime = self._target, self._runtime.result()
-        _routine_objects.update({(target, name): code.result() for name, code in self._routines.items() if code})
+        _routine_objects.update({(target, name): job.code.result() for name, job in self._routines.items() if job})
         routines = {name: _routine_objects[target, name] for name in self._routines}
-        objects = [code.result() for code in self._objects]
+        objects = [job.code.result() for job in self._objects]
         return NativeCode(toolchain(target), self._names, objects, routines, runtime, sorted(self._lapack))
 
     def _flush(self) -> None:
@@ -75,9 +102,8 @@ class NativeAssembler:
             self._objects.append(self._submit(self._batch))
             self._batch, self._batch_statements = {}, 0
 
-    def _submit(
-        self, functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None
-    ) -> Future[bytes]:
+    def _submit(self, functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None) -> _Job:
         text = module_text(functions, inlined)
         self._lapack.update(_LAPACK_ROUTINE.findall(text))
-        return self._threads.submit(self._memo or object_code, text, self._target)
+        self._jobs.append(_Job(self._threads, partial(self._memo or object_code, text, self._target)))
+        return self._jobs[-1]

@@ -116,10 +116,18 @@ def machine_for(target: Target, level: int = 2) -> Iterator[Any]:
         idle.append(machine)
 
 
+@cache
+def add_spare_machine(target: Target) -> None:
+    """So that two threads can compile at once without a wait. A machine builds its tables for its first function."""
+    with machine_for(target), machine_for(target) as spare, parsed("define void @f() { ret void }", spare) as module:
+        generate(module, spare, as_object=True)
+
+
 def _new_machine(target: Target, level: int) -> Any:
     initialize()
     # A processor's name implies features that a virtual machine may have switched off.
-    hidden = [name for name, is_on in host_features().items() if not is_on and target.cpu == llvm.get_host_cpu_name()]
+    is_host = target.cpu == llvm.get_host_cpu_name()
+    hidden = [name for name, is_on in host_features().items() if is_host and not is_on]
     features = ",".join([*(f"-{name}" for name in hidden), *(f"+{name}" for name in sorted(target.features))])
     backend = llvm.Target.from_triple(target.triple)
     return backend.create_target_machine(target.cpu, features, opt=level, reloc="pic", codemodel="small")

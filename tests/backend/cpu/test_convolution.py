@@ -13,7 +13,8 @@ from hlo_tools.analysis.contractions import contraction_of, trip_count
 from hlo_tools.analysis.convolutions import can_be_direct, mark_direct
 from hlo_tools.analysis.fusions import hero_of
 from hlo_tools.backend.cpu.backend import CpuBackend
-from hlo_tools.backend.cpu.convolution import ConvolutionSchedule, choose_convolution
+from hlo_tools.backend.cpu.convolution.choose import choose_convolution
+from hlo_tools.backend.cpu.convolution.schedule import ConvolutionSchedule
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.schedules import ScheduleError
 from hlo_tools.options import Options

@@ -44,7 +44,7 @@ def configured_tiles(b: LoopBuilder) -> Iterator[None]:
 
 
 def _call(b: PhaseBuilder, name: str, build: Callable[[Target], Function], *arguments: Value) -> None:
-    b.kernel.routines[name] = partial(build, b.target)
+    b.kernel.add_routine(name, partial(build, b.target))
     b.call(name, *arguments)
 
 

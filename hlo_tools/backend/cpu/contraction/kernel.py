@@ -15,6 +15,7 @@ from hlo_tools.backend.cpu.contraction.microkernel import (
     OutputBlock,
     Prefetches,
     TiledRegion,
+    add_microkernel,
     call_microkernel,
     tiled_regions,
 )
@@ -187,11 +188,17 @@ class _GemmPhase:
     def _multiply(self, block: Index, split: Index, sums: OutputBlock) -> None:
         """Sum one output block over one part of K: for each block of K, pack the operands and call the microkernels."""
         e, b, gemm, schedule, scalar = self.e, self.b, self.gemm, self.schedule, stored_type(self.type)
+        regions = tiled_regions(schedule.tiles, gemm.m.size, ceil_div(gemm.n.size, self.lanes))
+        is_contiguous = packing.is_lhs_contiguous(e, gemm, schedule)
+        tiles = [self._microkernel(region)._replace(is_contiguous=is_contiguous) for region in regions]
+        tiles[0] = tiles[0]._replace(prefetches=schedule.prefetch)  # the first region is the largest
+        for tile in tiles:
+            add_microkernel(b, tile)  # ahead of the packing, since they take longest to compile
         origin = self._origin(block)
         with self._share(split, schedule.split_k, gemm.k.count) as (number, first):
             k_origin, overlap = gemm.k.origin(e, number)
             rhs = packing.rhs_block(e, gemm, schedule, origin | k_origin)
-            lhs, is_contiguous = packing.lhs_block(e, gemm, schedule, origin | k_origin)
+            lhs = packing.lhs_block(e, gemm, schedule, origin | k_origin)
             skipped = e.value(overlap)  # the block before has already added these products
             lhs = lhs._replace(k_offsets=b.offset(lhs.k_offsets, skipped, skipped.type))
             rhs = rhs._replace(pointer=b.offset(rhs.pointer, skipped * rhs.row_stride, scalar))
@@ -199,10 +206,8 @@ class _GemmPhase:
             if schedule.prefetch:
                 ahead = Prefetches(self._next_block(block, number), self._destination(origin) or sums)
             k, accumulate = gemm.k.size - skipped, e.value(number - first)
-            for region in tiled_regions(schedule.tiles, gemm.m.size, ceil_div(gemm.n.size, self.lanes)):
-                tile = self._microkernel(region)._replace(is_contiguous=is_contiguous, prefetches=ahead is not None)
-                call_microkernel(b, tile, region, lhs, rhs, sums, k, accumulate, ahead)
-                ahead = None  # the first region is the largest
+            for tile, region in zip(tiles, regions, strict=True):
+                call_microkernel(b, tile, region, lhs, rhs, sums, k, accumulate, ahead if tile.prefetches else None)
 
     def _microkernel(self, region: TiledRegion) -> Microkernel:
         vector, vectors = stored_type(self.type).vector(self.lanes), region.vectors.step

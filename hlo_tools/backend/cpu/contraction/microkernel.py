@@ -106,6 +106,10 @@ def _row_ranges(tile: RegisterTile, rows: int) -> list[range]:
     return [range(0, rows - rest, tile.rows), range(rows - rest, rows, tile.edge_rows)]
 
 
+def add_microkernel(b: PhaseBuilder, microkernel: Microkernel) -> None:
+    b.kernel.add_routine(microkernel.name, partial(_microkernel_function, b.target, microkernel))
+
+
 def call_microkernel(
     b: PhaseBuilder,
     microkernel: Microkernel,
@@ -119,7 +123,7 @@ def call_microkernel(
 ) -> None:
     """Write a region of the product to `output`, or add it to what is there if `accumulate` is not 0."""
     scalar, lanes = microkernel.vector.scalar, microkernel.vector.lanes
-    b.kernel.routines[microkernel.name] = partial(_microkernel_function, b.target, microkernel)
+    add_microkernel(b, microkernel)
     first_row, first_column = region.rows.start, region.vectors.start * lanes
     lhs = lhs._replace(m_offsets=b.offset(lhs.m_offsets, first_row, I64))
     rhs = rhs._replace(pointer=b.offset(rhs.pointer, rhs.column_stride * first_column, scalar))

@@ -53,19 +53,28 @@ def padded_row_stride(e: Emitter, type: ElementType, columns: int) -> int:
     return (ceil_div(columns, line) | 1) * line
 
 
-def lhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues) -> tuple[LhsBlock, bool]:
-    """Also gives whether its elements are contiguous within each of the microkernel's groups along K."""
-    lhs = gemm.contraction.lhs
-    if schedule.lhs == "packed":
-        pointer, strides = _pack_lhs(e, lhs, origin, gemm.m.extents | gemm.k.extents)
-    elif (found := layouts.strides_in_place(gemm, lhs, gemm.m, gemm.k)) is not None:
-        pointer, strides = _address_in_place(e, lhs, origin), found
-    else:
-        raise ScheduleError("the lhs must be packed: its cache blocks are not strided views of a parameter")
-    tables = (e.b.table(c_array("q", x.offsets(strides)).tobytes()) for x in (gemm.m, gemm.k))
-    run = gemm.k.contiguous_run(strides)
+def lhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues) -> LhsBlock:
+    lhs, strides = gemm.contraction.lhs, _lhs_strides(e, gemm, schedule)
+    pointer = _pack_lhs(e, gemm, origin) if schedule.lhs == "packed" else _address_in_place(e, lhs, origin)
+    return LhsBlock(pointer, *(e.b.table(c_array("q", x.offsets(strides)).tobytes()) for x in (gemm.m, gemm.k)))
+
+
+def is_lhs_contiguous(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule) -> bool:
+    """Within each of the microkernel's groups along K."""
+    run = gemm.k.contiguous_run(_lhs_strides(e, gemm, schedule))
     # A block that overlaps begins at a multiple of its inner loops, and so of any run that is shorter than it.
-    return LhsBlock(pointer, *tables), run == gemm.k.size or run % K_GROUP == 0
+    return run == gemm.k.size or run % K_GROUP == 0
+
+
+def _lhs_strides(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule) -> Strides:
+    if schedule.lhs == "packed":
+        strides, (dims, padded) = dict.fromkeys(gemm.m.extents | gemm.k.extents, 0), _packed_layout(e, gemm)
+        for dim, stride in zip(dims, strides_of(padded), strict=True):
+            strides |= {loop: step * stride for loop, step in dim.loops.items()}
+        return strides
+    if (found := layouts.strides_in_place(gemm, gemm.contraction.lhs, gemm.m, gemm.k)) is None:
+        raise ScheduleError("the lhs must be packed: its cache blocks are not strided views of a parameter")
+    return found
 
 
 def rhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues) -> RhsBlock:
@@ -156,8 +165,9 @@ class _PackedDim(NamedTuple):
     loops: dict[Var, int]  # by how much an iteration of each advances along it
 
 
-def _pack_lhs(e: Emitter, lhs: GemmOperand, origin: LoopValues, extents: dict[Var, int]) -> tuple[Value, Strides]:
-    """Copy the elements that the block reads, without transposing them. Unlike im2col, this copies each only once."""
+def _packed_layout(e: Emitter, gemm: BlockedGemm) -> tuple[list[_PackedDim], tuple[int, ...]]:
+    """The dimensions of the packed lhs, and their sizes with padding."""
+    lhs, extents = gemm.contraction.lhs, gemm.m.extents | gemm.k.extents
     type = lhs.instr.array.type
     dims = [dim for d, index in enumerate(lhs.point) for dim in _packed_dims(d, index, extents)]
     offsets = [access.offset for access in Trace([(lhs.instr, lhs.point)], e.is_known).accesses]
@@ -165,7 +175,13 @@ def _pack_lhs(e: Emitter, lhs: GemmOperand, origin: LoopValues, extents: dict[Va
     dims.sort(key=lambda dim: sum(offset.stride(loop) == 1 for offset in offsets for loop in dim.loops))
     sizes = [dim.size for dim in dims]
     is_long = len(sizes) > 1 and sizes[-1] * type.itemsize >= CONFLICT_STRIDE_BYTES
-    padded = (*sizes[:-1], padded_row_stride(e, type, sizes[-1])) if is_long else tuple(sizes)
+    return dims, (*sizes[:-1], padded_row_stride(e, type, sizes[-1])) if is_long else tuple(sizes)
+
+
+def _pack_lhs(e: Emitter, gemm: BlockedGemm, origin: LoopValues) -> Value:
+    """Copy the elements that the block reads, without transposing them. Unlike im2col, this copies each only once."""
+    lhs, (dims, padded) = gemm.contraction.lhs, _packed_layout(e, gemm)
+    type = lhs.instr.array.type
     array = Array(e.b.scratch(math.prod(padded) * type.itemsize), type, padded)
     corner = substituted(lhs.point, origin)
 
@@ -175,11 +191,8 @@ def _pack_lhs(e: Emitter, lhs: GemmOperand, origin: LoopValues, extents: dict[Va
             source[dim.d] += index * dim.stride
         return [ElementStore(lhs.instr, tuple(source), array, point)]
 
-    emit_default_nest(e, sizes, stores)
-    strides = dict.fromkeys(extents, 0)
-    for dim, stride in zip(dims, strides_of(padded), strict=True):
-        strides |= {loop: step * stride for loop, step in dim.loops.items()}
-    return array.pointer, strides
+    emit_default_nest(e, [dim.size for dim in dims], stores)
+    return array.pointer
 
 
 def _packed_dims(d: int, index: Index, extents: dict[Var, int]) -> list[_PackedDim]:

@@ -6,9 +6,3 @@ other instructions run on those rows of sums while they are in the L1 cache (`ke
 
 `schedule` lists the choices, and `choose` makes them.
 """
-
-from hlo_tools.backend.cpu.convolution.choose import choose_convolution
-from hlo_tools.backend.cpu.convolution.kernel import emit_convolution
-from hlo_tools.backend.cpu.convolution.schedule import ConvolutionSchedule
-
-__all__ = ["ConvolutionSchedule", "choose_convolution", "emit_convolution"]

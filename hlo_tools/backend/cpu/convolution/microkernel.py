@@ -77,14 +77,14 @@ def multiply_tiles(
 ) -> None:
     """`count` tiles side by side, each of `tile` rows and vectors. `offsets` is a table of I32 into the patch."""
     name = f"convolve.{vector}.{tile[0]}x{tile[1]}"
-    b.kernel.routines[name] = partial(_tiles_function, b.target, vector, *tile)
+    b.kernel.add_routine(name, partial(_tiles_function, b.target, vector, *tile))
     b.call(name, *products.values, patch, offsets, b.index(count), *ahead)
 
 
 def multiply_column(b: PhaseBuilder, vector: Type, rows: int, products: Products, column: Value) -> None:
     """The sums of one pixel, whose elements of the patch are contiguous at `column`. `k` is whole vectors."""
     name = f"convolve.column.{vector}.{rows}"
-    b.kernel.routines[name] = partial(_column_function, b.target, vector, rows)
+    b.kernel.add_routine(name, partial(_column_function, b.target, vector, rows))
     b.call(name, *products.values, column)
 
 

@@ -79,7 +79,7 @@ def routine(
 ) -> Callable[..., None]:
     """A function that emits a call of what `build(target, vector, *variant)` gives."""
     name = ".".join(map(str, ("fft", build.__name__, vector.type, *variant)))
-    b.kernel.routines[name] = partial(build, b.target, vector, *variant)
+    b.kernel.add_routine(name, partial(build, b.target, vector, *variant))
 
     def call(*arguments: Value | int) -> None:
         b.call(name, *map(b.index, arguments))

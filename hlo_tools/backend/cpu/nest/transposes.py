@@ -58,7 +58,7 @@ class TileTransposer:
         if size >= _LEAST_SHARED_TILE and shape.type.bits == 32 and _is_in_range(access):
             stride, name = access.offset.terms[lane], f"transpose.{size}"
             corner, _ = e.address(e.operand(access.instr), access.offset - index_of(row) - lanes * stride)
-            e.b.kernel.routines[name] = partial(_tile_routine, e.b.target, size)
+            e.b.kernel.add_routine(name, partial(_tile_routine, e.b.target, size))
             e.b.call(name, tile.pointer, corner, e.b.index(stride))
         else:
             for n, vector in enumerate(transposed(e.b, [self._column(access, row, lane, n) for n in range(size)])):

@@ -50,7 +50,7 @@ def sort_entries(b: PhaseBuilder, how: SliceSort, entries: Value, spare: Value, 
 
 def call_routine(b: PhaseBuilder, build: Callable[[Target], Function], *arguments: Value | int) -> None:
     name = f"sort.{build.__name__}"
-    b.kernel.routines[name] = partial(build, b.target)
+    b.kernel.add_routine(name, partial(build, b.target))
     b.call(name, *map(b.index, arguments))
 
 

@@ -1,0 +1,26 @@
+"""Applying a sort's schedule."""
+
+from __future__ import annotations
+
+from hlo_tools.analysis.orders import keys_of
+from hlo_tools.backend.cpu.sort.by_comparator import sort_by_comparator
+from hlo_tools.backend.cpu.sort.by_keys import sort_by_keys
+from hlo_tools.backend.cpu.sort.schedule import SortSchedule
+from hlo_tools.backend.emit.fusion.sorting import MAX_LENGTH, SortRows
+from hlo_tools.backend.emit.kernel import Kernel
+from hlo_tools.backend.schedules import require
+from hlo_tools.ir.graph import Computation, Instruction
+
+
+def emit_sort(kernel: Kernel, body: Computation, hero: Instruction, schedule: SortSchedule) -> None:
+    if hero.operands[0].array.size == 0:
+        return
+    rows = SortRows(body, hero, *hero.op.dimensions)
+    if schedule.algorithm == "merge":
+        is_plain = (schedule.slice_sorts, schedule.segments, schedule.lanes) == ((), 1, 1)
+        require(is_plain, "a merge sort has no slice_sorts, 1 segment and 1 lane")
+        sort_by_comparator(kernel, rows, schedule.task_size)
+    else:
+        keys = keys_of(hero.op.to_apply) or ()
+        require(keys and rows.length <= MAX_LENGTH, "the algorithm must be merge, for this comparator and length")
+        sort_by_keys(kernel, rows, keys, schedule)
