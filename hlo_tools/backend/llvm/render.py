@@ -274,6 +274,7 @@ class Renderer:
         match op:
             case nodes.Store() if op.mask is None:
                 text = f"store {self.typed(op.x, op.pointer)}, align {op.alignment or op.x.type.bits // 8}"
+                text += ", !nontemporal !{i32 1}" if op.hint else ""
             case nodes.Store(pointer, x, mask):
                 text = self.masked_write("store", x, *self.first_address(x.type, pointer), mask)
             case nodes.Scatter(pointer, offsets, x, mask):

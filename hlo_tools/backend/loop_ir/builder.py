@@ -215,6 +215,9 @@ class LoopBuilder:
     def store(self, pointer: Value, x: Value, mask: Value | None = None) -> None:
         self._effect(nodes.Store(pointer, x, self._mask(mask, x.lanes)))
 
+    def store_nontemporal(self, pointer: Value, x: Value, alignment: int) -> None:
+        self._effect(nodes.Store(pointer, x, None, alignment, "nontemporal"))
+
     def scatter(self, pointer: Value, offsets: Value, x: Value, mask: Value | None = None) -> None:
         """Where offsets repeat, the highest lane wins."""
         x = self.splat(x, offsets.lanes)

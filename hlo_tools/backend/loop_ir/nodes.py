@@ -248,6 +248,7 @@ class Store(NamedTuple):
     x: Value
     mask: Value | None = None
     alignment: int | None = None
+    hint: Literal["nontemporal"] | None = None
 
 
 class Gather(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from hlo_tools.analysis.accesses import staged_row_dims
@@ -21,13 +22,14 @@ from hlo_tools.backend.cpu.nest.schedule import (
     reduction_instructions,
     staged_instructions,
 )
+from hlo_tools.backend.cpu.nest.streams import is_streamed
 from hlo_tools.backend.cpu.nest.transposes import is_transposed_read
 from hlo_tools.backend.cpu.tasks import choose_task_count
 from hlo_tools.backend.emit.fusion.emitter import unstaged
 from hlo_tools.backend.emit.fusion.iteration_space import CHEAP_WORK, IterationSpace, LoopAxis, LoopBody, most_runs
 from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops, choose_reduction_loops, reduction_space
 from hlo_tools.backend.emit.fusion.reductions import has_loops
-from hlo_tools.backend.target import Target
+from hlo_tools.backend.target import CACHE_LINE_BYTES, Target
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.sizes import ceil_div
 
@@ -40,6 +42,7 @@ _MOST_INTERLEAVED_NODES = 200
 _MOST_RECOMPUTED_TERMS = 2048  # several tasks do not each compute a reduction that is longer than this
 _LEAST_TILED_ELEMENTS = 2048  # a smaller array does not repay the time to compile the shuffles
 _MOST_TILED_READS = 4
+_PREFETCH_BYTES, _TILE_PREFETCH_BYTES = 4096, 128
 # The band, and the widths that get one, set the order of a sum. So they do not depend on the target's caches.
 _BAND = 16
 _BANDED_WIDTHS = range(64, 16385)  # narrower rows are one stream anyway, and wider accumulators would leave the cache
@@ -58,11 +61,14 @@ def choose_nest(
     if 0 in dims:
         return NestSchedule((), None, (), ())
     space = IterationSpace(target, dims, body, is_known)
-    nest = _choose_loops(target, space, parallel=parallel)
-    instructions = instructions_under(instr for instr, _ in body(_any_point(dims)).roots)
+    outputs = [instr for instr, _ in body(_any_point(dims)).roots]
+    line_tile = _nontemporal_tile(target, space, outputs) if parallel else None
+    nest = _choose_loops(target, space, parallel=parallel, line_tile=line_tile)
+    instructions = instructions_under(outputs)
     rows = tuple(_choose_row(target, instr) for instr in staged_instructions(instructions))
     reductions = tuple(_choose_reduction(target, instr) for instr in reduction_instructions(instructions))
-    return NestSchedule(nest.loops, nest.band, rows, reductions)
+    schedule = NestSchedule(nest.loops, nest.band, rows, reductions, nontemporal=bool(line_tile))
+    return _with_prefetch(schedule) if parallel and _leaves_the_cache(target, space, outputs, nest.tasks) else schedule
 
 
 def _choose_row(target: Target, instr: Instruction) -> LoopNest:
@@ -97,8 +103,10 @@ def _is_hoisted(outer: Point, instr: Instruction, point: Point) -> bool:
     return is_hero(instr) or (has_loops(instr) and vars_of(point[: staged_row_dims(instr)]) <= vars_of(outer))
 
 
-def _choose_loops(target: Target, space: IterationSpace, *, parallel: bool, repeats: int = 1) -> LoopNest:
-    """The loops stay in row-major order. `repeats` says how often the whole nest runs."""
+def _choose_loops(
+    target: Target, space: IterationSpace, *, parallel: bool, repeats: int = 1, line_tile: int | None = None
+) -> LoopNest:
+    """The loops stay in row-major order, but for `_nontemporal_tile`. `repeats` says how often the nest runs."""
     vector, interleaved = _vector_axis(space)
     tile = None if interleaved else _tile_axis(space, vector)
     band = _BAND if _is_column_reduction(space, vector) else None
@@ -109,19 +117,23 @@ def _choose_loops(target: Target, space: IterationSpace, *, parallel: bool, repe
         steps[tile] = _tile_size(space)
     if interleaved:
         steps[interleaved] = interleaved.size
+    if line_tile and vector and tile:
+        # Non-temporal stores are as quick in any order, so the reads are made the streams.
+        steps = {axis: steps[axis] for axis in space.axes if axis not in (vector, tile)}
+        steps |= dict.fromkeys((vector, tile), line_tile)
     tasks = choose_task_count(space.cost(vector, interleaved=bool(interleaved)), target) if parallel else 1
     splits = _splits(space, vector)
     task_sizes = _task_sizes(target, space, steps, tasks, vector if band else None, splits)
     loops = (
         Loop(
-            axis=number,
+            axis=space.axes.index(axis),
             extent=axis.size,
             kind="vector" if axis is vector else "tile" if axis is tile else "serial",
             step=steps[axis],
             task_size=task_sizes[axis],
             splits=() if axis is interleaved else splits[axis],
         )
-        for number, axis in enumerate(space.axes)
+        for axis in steps
     )
     return LoopNest(tuple(loops), band)
 
@@ -196,6 +208,40 @@ def _is_column_reduction(space: IterationSpace, vector: LoopAxis | None) -> bool
     return is_tall and any((offset.stride(reduced[-1]) or 0) >= _BANDED_WIDTHS.start for offset in space.offsets)
 
 
+# Streams
+
+
+def _leaves_the_cache(target: Target, space: IterationSpace, outputs: Sequence[Instruction], tasks: int) -> bool:
+    points = math.prod(space.dims)
+    arrays = [*outputs, *{access.instr for access in space.trace.accesses if is_streamed(access, points)}]
+    nbytes = sum(min(x.array.size, points) * x.array.type.itemsize for x in arrays)
+    return nbytes > min(tasks, target.cores) * target.l2_bytes * 3 // 4
+
+
+def _with_prefetch(schedule: NestSchedule) -> NestSchedule:
+    """A staged row takes longest to compute, so the prefetches go there. A transpose has a stream for each row."""
+    if schedule.nontemporal:
+        return schedule
+    if any(loop.kind == "tile" for loop in schedule.loops):
+        return replace(schedule, prefetch_bytes=_TILE_PREFETCH_BYTES)
+    rows = tuple(replace(row, prefetch_bytes=_PREFETCH_BYTES) for row in schedule.rows)
+    return replace(schedule, prefetch_bytes=_PREFETCH_BYTES, rows=rows)
+
+
+def _nontemporal_tile(target: Target, space: IterationSpace, outputs: Sequence[Instruction]) -> int | None:
+    """For a transpose whose results the cores' own caches cannot hold, the side of a tile that writes whole lines."""
+    sizes = [x.array.type.itemsize for x in outputs]
+    size = max(_tile_size(space), CACHE_LINE_BYTES // min(sizes))
+    if math.prod(space.dims) * sum(sizes) <= target.cores * target.l2_bytes or size > MAX_TILE:
+        return None
+    vector, interleaved = _vector_axis(space)
+    tile = None if interleaved else _tile_axis(space, vector)
+    if vector is None or tile is None or vector.size % size or tile.size < size:
+        return None
+    is_aligned = all(at.stride(vector.step) == 1 and (at.stride(tile.step) or 1) % size == 0 for at in space.stores)
+    return size if is_aligned and not any(x.array.type.is_complex for x in outputs) else None
+
+
 # Tasks
 
 
@@ -207,9 +253,9 @@ def _task_sizes(
     columns: LoopAxis | None,
     splits: dict[LoopAxis, tuple[int, ...]],
 ) -> dict[LoopAxis, int]:
-    """Divide the outermost axes first, until there are about that many tasks."""
+    """Divide the outermost axes first, until there are about that many tasks. `steps` is in the loops' order."""
     sizes, parallel_depth, elements = {}, _parallel_depth(space), math.prod(axis.size for axis in space.axes)
-    for depth, axis in enumerate(space.axes):
+    for depth, axis in enumerate(steps):
         iterations = ceil_div(axis.size, steps[axis])
         parts = min(iterations, max(tasks, 1)) if depth < parallel_depth else 1
         if len(splits[axis]) > _MANY_SPLITS and elements < _LEAST_SHARED_PIECE * len(splits[axis]):

@@ -10,11 +10,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from hlo_tools.analysis.accesses import Node, Trace, staged_row_dims
 from hlo_tools.analysis.affine import Index, Point, Var, fixed, flattened, fresh_point, reshaped, vars_of
 from hlo_tools.analysis.index_maps import dims_of
+from hlo_tools.backend.cpu.nest import streams
 from hlo_tools.backend.cpu.nest.columns import ColumnReduction, can_reduce_in_bands
 from hlo_tools.backend.cpu.nest.schedule import (
     Loop,
@@ -62,6 +64,14 @@ def _by_instruction(field: str, instructions: list[Instruction], items: Sequence
     return dict(zip(instructions, items, strict=True))
 
 
+class _Enclosing(NamedTuple):
+    """What the nest of a staged row knows of the kernel's nest."""
+
+    points: int
+    indices: Sequence[Index]  # of its open loops
+    stores: Stores  # those that follow later from a point of the row, and are worth prefetching
+
+
 class _NestEmitter:
     """`indices` is always a list with the index of each open loop, the outermost first."""
 
@@ -74,9 +84,12 @@ class _NestEmitter:
         instructions: Sequence[Instruction],
         rows: Mapping[Instruction, LoopNest],
         transposer: TileTransposer,
+        enclosing: _Enclosing | None = None,
     ) -> None:
         self.e, self.b, self.dims, self.stores, self.rows, self.transposer = e, e.b, dims, stores, rows, transposer
         self.loops, self.band = nest.loops, nest.band
+        self.prefetch_bytes, self.enclosing = nest.prefetch_bytes, enclosing
+        self.nontemporal = isinstance(nest, NestSchedule) and nest.nontemporal
         self.tile_depth = next((depth for depth, loop in enumerate(self.loops) if loop.kind == "tile"), None)
         self.task_starts: list[Value] = []
         self.hoisted: dict[int, list[Instruction]] = {}  # the reductions and staged rows, by the number of open loops
@@ -102,6 +115,8 @@ class _NestEmitter:
             number = b.op("urem", number, counts[n]) if math.prod(counts[:n]) > 1 else number
             self.task_starts.append(number * loop.task_size if counts[n] > 1 else b.index(0))
         self._descend([], 0)
+        if self.nontemporal:
+            streams.fence_nontemporal_stores(b)
 
     # Points
 
@@ -189,9 +204,9 @@ class _NestEmitter:
             if instr not in self.rows:
                 e.read(instr, point)
             elif e.lanes_at(point) == 1:  # where each lane has another row, it is computed where it is read
-                self._stage(instr, point)
+                self._stage(instr, point, indices)
 
-    def _stage(self, instr: Instruction, row: Point) -> None:
+    def _stage(self, instr: Instruction, row: Point, indices: list[Index]) -> None:
         type, dims, plain = instr.array.type, dims_of(instr)[len(row) :], unstaged(instr)
         array = Array(self.b.scratch(math.prod(dims) * type.itemsize), type, dims)
 
@@ -201,8 +216,15 @@ class _NestEmitter:
         if instr in self.e.reduction_loops:
             self.e.reduction_loops[plain] = self.e.reduction_loops[instr]
         instructions = instructions_under([plain])
-        _NestEmitter(self.e, dims, stores, self.rows[instr], instructions, self.rows, self.transposer).emit()
+        outer = _Enclosing(instr.array.size, indices, partial(self._later_stores, instr, row))
+        _NestEmitter(self.e, dims, stores, self.rows[instr], instructions, self.rows, self.transposer, outer).emit()
         self.e.remember_row(instr, row, array)
+
+    def _later_stores(self, instr: Instruction, row: Point, point: Point) -> Sequence[ElementStore]:
+        """A result with as many elements as a staged instruction is taken to be written in the same order."""
+        if self.enclosing or self.nontemporal or instr.array.size != math.prod(self.dims):
+            return []
+        return self.stores(reshaped(row + point, dims_of(instr), self.dims))
 
     def _column_reduction(self) -> Instruction | None:
         """The reduction that `band` applies to, if the innermost loop holds just one and nothing else with a loop."""
@@ -239,15 +261,26 @@ class _NestEmitter:
     def _store(self, *copies: list[Index]) -> None:
         """The body, at the indices of each unrolled copy. Loads come first, as a result may overwrite an operand."""
         e, done = self.e, []
+        if self.prefetch_bytes:
+            self._prefetch(copies[0])
         for indices in reversed(copies):
             done.append([(store, e.read(store.instr, store.point)) for store in self.stores(self._point(indices))])
         for run in zip(*reversed(done), strict=True):
             first = run[0][0]
-            if _are_adjacent([store for store, _ in run]):
+            if self.nontemporal and len(run) == 1:
+                streams.store_nontemporal(e, *run[0])
+            elif _are_adjacent([store for store, _ in run]):
                 e.store_run(first.to, first.at, [element for _, element in run])
             else:
                 for store, element in run:
                     e.store(store.to, store.at, element)
+
+    def _prefetch(self, indices: list[Index]) -> None:
+        point, outer = self._point(indices), self.enclosing
+        stores = outer.stores(point) if outer else () if self.nontemporal else self.stores(point)
+        read = streams.read_streams(self.e, self._trace(indices).accesses, outer.points if outer else math.prod(self.dims))
+        open_loops = [*(outer.indices if outer else ()), *indices]
+        streams.prefetch(self.e, [*map(streams.written_stream, stores), *read], open_loops, self.prefetch_bytes)
 
 
 def _are_adjacent(stores: Sequence[ElementStore]) -> bool:

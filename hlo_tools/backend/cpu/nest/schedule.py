@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from hlo_tools.analysis.accesses import staged_row_dims
@@ -20,6 +20,7 @@ from hlo_tools.ir.sizes import ceil_div
 MAX_TILE = 16
 MAX_BAND = 1 << 20
 MAX_BODY_COPIES = 65536
+MAX_PREFETCH_BYTES = 1 << 16
 _MAX_UNROLLING = 16
 _MAX_STEP = {"serial": _MAX_UNROLLING, "vector": MAX_LANES, "tile": MAX_TILE}
 
@@ -51,6 +52,7 @@ class LoopNest:
 
     loops: tuple[Loop, ...]  # the outermost first
     band: int | None  # for a column reduction, how many rows are reduced at a time; see `columns`
+    prefetch_bytes: int = field(default=0, kw_only=True)  # how far ahead of the innermost loop; see `streams`
 
     @property
     def tasks(self) -> int:
@@ -77,6 +79,7 @@ class NestSchedule(LoopNest, Schedule):
     kind = "nest"
     rows: tuple[LoopNest, ...]  # the nest that computes one row, for each of `staged_instructions`
     reductions: tuple[ReductionLoops, ...]  # for each of `reduction_instructions`
+    nontemporal: bool = False  # whether whole lines of the results bypass the caches
 
     def summation_order(self) -> Hashable:
         return self.reductions, *(nest.lane_use for nest in (self, *self.rows))
@@ -115,6 +118,7 @@ def check_nest(nest: LoopNest, dims: Sequence[int], *, parallel: bool) -> None:
     require(
         tiles in ([], vectors), "at most one loop can be a tile loop, and it needs a vector loop with the same step"
     )
+    require_range("prefetch_bytes", nest.prefetch_bytes, 0, MAX_PREFETCH_BYTES)
     if nest.band is not None:
         require_range("band", nest.band, 1, MAX_BAND)
         require(loops and loops[-1].kind == "vector", "a band needs the innermost loop to be the vector loop")
