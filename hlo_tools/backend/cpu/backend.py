@@ -34,8 +34,12 @@ class CpuBackend(Backend[NativeCode]):
         return kernels.choose_schedule(fusion, self.target)
 
     def alternative_schedules(self, fusion: Instruction[ops.Fusion], best: Schedule) -> Iterable[Schedule]:
+        from hlo_tools.backend.cpu.nest.alternatives import alternative_nests
+        from hlo_tools.backend.cpu.nest.schedule import NestSchedule
         from hlo_tools.backend.cpu.product_alternatives import product_alternatives
 
+        if isinstance(best, NestSchedule):
+            return alternative_nests(best, self.target)
         return product_alternatives(fusion.op.calls, best, self.target)
 
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:

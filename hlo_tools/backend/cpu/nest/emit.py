@@ -278,7 +278,9 @@ class _NestEmitter:
     def _prefetch(self, indices: list[Index]) -> None:
         point, outer = self._point(indices), self.enclosing
         stores = outer.stores(point) if outer else () if self.nontemporal else self.stores(point)
-        read = streams.read_streams(self.e, self._trace(indices).accesses, outer.points if outer else math.prod(self.dims))
+        read = streams.read_streams(
+            self.e, self._trace(indices).accesses, outer.points if outer else math.prod(self.dims)
+        )
         open_loops = [*(outer.indices if outer else ()), *indices]
         streams.prefetch(self.e, [*map(streams.written_stream, stores), *read], open_loops, self.prefetch_bytes)
 
