@@ -88,7 +88,8 @@ def emit_kernels(
     inlined = {instr for loop in tight for instr in inner_instructions(loop)}
     kernels: dict[Instruction, NamedKernel] = {}
     groups = _equal_fusions(module, schedules)
-    for number, fusions in sorted(enumerate(groups), key=lambda x: -_code_size(x[1][0]) if largest_first else 0):
+    ordered = sorted(enumerate(groups), key=lambda x: -_code_size(x[1][0]) if largest_first else 0)
+    for number, fusions in ordered:
         fusion = fusions[0]
         schedule = schedules.get(fusion.name) or backend.choose_schedule(fusion)
         try:
@@ -99,7 +100,9 @@ def emit_kernels(
         kernels |= dict.fromkeys(fusions, named)
         if users := [x for x in fusions if x not in inlined]:
             for name, phase in named.phases:
-                submit(Unit(name, phase, users, kernel.workspace_bytes, kernel.scratch_bytes, kernel.routines))
+                unit = Unit(name, phase, users, kernel.workspace_bytes, kernel.scratch_bytes, kernel.routines)
+                is_last = not inlined and number == ordered[-1][0] and phase is kernel.phases[-1]
+                submit(unit._replace(is_last=is_last))
     return {fusion: kernels[fusion] for fusions in groups for fusion in fusions}
 
 

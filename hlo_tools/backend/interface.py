@@ -29,6 +29,7 @@ class Unit(NamedTuple):
     scratch_bytes: int
     routines: Mapping[str, Callable[[], Function]]  # the shape-generic functions that it calls
     inlined: Mapping[str, Function] = {}  # the kernels that LLVM is to inline into a tight loop
+    is_last: bool = False  # no more is emitted, so nothing is gained by handing it to another thread
 
     @property
     def purpose(self) -> str:

@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 from hlo_tools.errors import HloError, PluginWarning, nearest_hint
@@ -70,6 +70,7 @@ class Pipeline:
 _TABLE: dict[str, Pass | Pipeline] = {}
 
 
+@lru_cache(maxsize=1024)
 def canonical(name: str) -> str:
     """`-` and `_` are alike in the names of passes and of their options."""
     return name.strip().replace("-", "_")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hlo_tools.errors import HloError, nearest_hint
@@ -24,15 +25,24 @@ class PassSpec(NamedTuple):
 def parse_specs(specs: Iterable[str]) -> list[PassSpec]:
     """Each string names one pass, or several with commas between them."""
     texts = [specs] if isinstance(specs, str) else specs
-    return [_parse_spec(spec) for text in texts for spec in _COMMA_OUTSIDE_BRACES.split(text) if spec.strip()]
+    return [_resolved(name, settings) for text in texts for name, settings in _split(text)]
 
 
-def _parse_spec(spec: str) -> PassSpec:
+@lru_cache(maxsize=1024)
+def _split(text: str) -> list[tuple[str, list[str]]]:
+    """The name and the settings of each pass. Every compilation reads the same texts."""
+    return [_split_spec(spec) for spec in _COMMA_OUTSIDE_BRACES.split(text) if spec.strip()]
+
+
+def _split_spec(spec: str) -> tuple[str, list[str]]:
     if (match := _SPEC.fullmatch(spec)) is None:
         raise HloError(f"cannot read the pass {spec!r}", hint="write NAME or NAME{option=value,option=value}")
-    entry = find_pass(match[1])
-    settings = [setting for setting in (match[2] or "").split(",") if setting.strip()]
-    return PassSpec(entry, dict(_parse_setting(entry, setting) for setting in settings))
+    return match[1], [setting for setting in (match[2] or "").split(",") if setting.strip()]
+
+
+def _resolved(name: str, settings: list[str]) -> PassSpec:
+    entry = find_pass(name)
+    return PassSpec(entry, dict(_parse_setting(entry, setting) for setting in settings) if settings else {})
 
 
 def _parse_setting(entry: Pass | Pipeline, setting: str) -> tuple[str, Any]:

@@ -36,10 +36,11 @@ def native_assembler(target: Target, memo: _Compile | None = None) -> Iterator[N
 
 
 class _Job:
-    """One LLVM module, in the queue of the other threads."""
+    """One LLVM module. It waits in the queue of `threads`, or else for `take_over`."""
 
-    def __init__(self, threads: CompilerThreads, work: Callable[[], bytes]) -> None:
-        self._work, self.code = work, threads.submit(work)
+    def __init__(self, work: Callable[[], bytes], threads: CompilerThreads | None) -> None:
+        self._work = work
+        self.code: Future[bytes] = threads.submit(work) if threads else Future()
 
     def take_over(self) -> None:
         """Compile it on this thread, unless another has begun."""
@@ -63,9 +64,11 @@ class NativeAssembler:
         self._lapack: set[str] = set()
         self._batch: dict[str, Function] = {}
         self._batch_statements = 0
-        self._runtime = threads.submit(runtime_object)
-        if native.core_count() > 1:
-            threads.submit(add_spare_machine, target)  # that thread is idle while the passes run
+        self._runtime: Future[bytes] | None = None
+        if not runtime_object.cache_info().currsize:  # a process's first compilation, which has imports to overlap
+            self._runtime = threads.submit(runtime_object)
+            if native.core_count() > 1:
+                threads.submit(add_spare_machine, target)
 
     def add_routine(self, name: str, build: Callable[[], Function]) -> None:
         if name not in self._routines:
@@ -82,28 +85,34 @@ class NativeAssembler:
             return
         self._batch[unit.name] = function
         self._batch_statements += len(walk(function.body))
-        if self._batch_statements >= min(_FIRST_BATCH_STATEMENTS * (len(self._objects) + 1), _BATCH_STATEMENTS):
+        enough = min(_FIRST_BATCH_STATEMENTS * (len(self._objects) + 1), _BATCH_STATEMENTS)
+        if self._batch_statements >= enough and not unit.is_last:
             self._flush()
 
     def finish(self) -> NativeCode:
-        self._flush()
+        has_queue = any(not (job.code.running() or job.code.done()) for job in self._jobs)
+        self._flush(keep=not has_queue)
         for job in self._jobs:
             job.take_over()
         if not all(job.code.done() for job in self._jobs):
             collect_while_idle()
-        target, runtime = self._target, self._runtime.result()
+        target, runtime = self._target, self._runtime.result() if self._runtime else runtime_object()
         _routine_objects.update({(target, name): job.code.result() for name, job in self._routines.items() if job})
         routines = {name: _routine_objects[target, name] for name in self._routines}
         objects = [job.code.result() for job in self._objects]
         return NativeCode(toolchain(target), self._names, objects, routines, runtime, sorted(self._lapack))
 
-    def _flush(self) -> None:
+    def _flush(self, *, keep: bool = False) -> None:
         if self._batch:
-            self._objects.append(self._submit(self._batch))
+            self._objects.append(self._submit(self._batch, keep=keep))
             self._batch, self._batch_statements = {}, 0
 
-    def _submit(self, functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None) -> _Job:
+    def _submit(
+        self, functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None, *, keep: bool = False
+    ) -> _Job:
+        """`keep` leaves the job to this thread."""
         text = module_text(functions, inlined)
         self._lapack.update(_LAPACK_ROUTINE.findall(text))
-        self._jobs.append(_Job(self._threads, partial(self._memo or object_code, text, self._target)))
+        work = partial(self._memo or object_code, text, self._target)
+        self._jobs.append(_Job(work, None if keep else self._threads))
         return self._jobs[-1]

@@ -52,10 +52,9 @@ def generate(module: Any, machine: Any, *, as_object: bool) -> bytes:
 
 @contextmanager
 def parsed(text: str, machine: Any) -> Iterator[Any]:
-    header = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
     with llvm.create_context() as context:
         try:
-            with llvm.parse_assembly(header + text, context) as module:
+            with llvm.parse_assembly(_header(machine) + text, context) as module:
                 module.verify()  # the code generator would end the process instead
                 if ALWAYS_INLINE in text:
                     _inline(module, machine)
@@ -64,6 +63,12 @@ def parsed(text: str, machine: Any) -> Iterator[Any]:
                 yield module
         except RuntimeError as error:
             raise InternalError(f"LLVM rejects generated code: {error}") from None
+
+
+@cache
+def _header(machine: Any) -> str:
+    """After each call into LLVM a thread must wait for the GIL, and these are several."""
+    return f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
 
 
 def _inline(module: Any, machine: Any) -> None:
@@ -116,7 +121,6 @@ def machine_for(target: Target, level: int = 2) -> Iterator[Any]:
         idle.append(machine)
 
 
-@cache
 def add_spare_machine(target: Target) -> None:
     """So that two threads can compile at once without a wait. A machine builds its tables for its first function."""
     with machine_for(target), machine_for(target) as spare, parsed("define void @f() { ret void }", spare) as module:
