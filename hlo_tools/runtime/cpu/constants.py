@@ -12,14 +12,14 @@ from hlo_tools.ir.types import Array
 from hlo_tools.runtime.memory import aligned_bytes
 from hlo_tools.runtime.program import ALIGNMENT
 
-_HUGE_PAGE_BYTES = 1 << 21
+HUGE_PAGE_BYTES = 1 << 21
 _STRIP = 32  # columns
 
 
 def placed_constants(constants: Sequence[Array]) -> list[Array]:
     """Contiguous, aligned copies. They share one block, since NumPy asks the system for huge pages for a large one."""
     *offsets, total = itertools.accumulate((round_up(x.nbytes, ALIGNMENT) for x in constants), initial=0)
-    block = aligned_bytes(total, _HUGE_PAGE_BYTES if total >= _HUGE_PAGE_BYTES else ALIGNMENT)
+    block = aligned_bytes(total, HUGE_PAGE_BYTES if total >= HUGE_PAGE_BYTES else ALIGNMENT)
     placed: list[Array] = [np.ndarray(x.shape, x.dtype, block, at) for x, at in zip(constants, offsets, strict=True)]
     for to, source in zip(placed, constants, strict=True):
         _copy(to, source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,16 @@ import numpy as np
 
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import Array
-from hlo_tools.runtime.cpu.constants import placed_constants
+from hlo_tools.runtime.cpu.constants import HUGE_PAGE_BYTES, placed_constants
 from hlo_tools.runtime.cpu.native import address_of
 from hlo_tools.runtime.program import ALIGNMENT, Program, Space
 
 _POOLED_BYTES = 1 << 15  # smaller results come quickly enough from malloc, which keeps their pages
 _KEPT_BLOCKS = 3  # a caller that feeds each result to the next run needs two, and one more is slack
+# A load waits for an earlier store whose physical address has the same low 20 bits. In huge pages, that slows a loop up
+# to four times if its result lies just over a multiple of 1 MiB after its operand, which is where malloc would put it.
+_STAGGERED_BYTES = 1 << 18
+_staggers = itertools.cycle(range(8192, 8 * 8192, 8192))
 
 
 @dataclass(frozen=True)
@@ -124,8 +129,10 @@ def _references(block: tuple[Array, int]) -> int:
 
 def _aligned_block(nbytes: int) -> tuple[Array, int]:
     """Memory, and the offset in it of that many aligned bytes."""
-    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return memory, -address_of(memory) % ALIGNMENT
+    alignment = HUGE_PAGE_BYTES if nbytes >= HUGE_PAGE_BYTES else ALIGNMENT  # NumPy then asks for huge pages
+    stagger = next(_staggers) if nbytes >= _STAGGERED_BYTES else 0
+    memory = np.empty(nbytes + alignment + stagger, np.uint8)
+    return memory, -address_of(memory) % alignment + stagger
 
 
 _UNUSED = _references(_aligned_block(0))

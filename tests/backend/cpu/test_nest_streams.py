@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 import hlo_tools
@@ -101,3 +102,11 @@ def test_the_alternatives_of_a_transpose_are_valid():
         backend.emit_kernel(fusion, schedule)
     assert {x.loops[0].step for x in offered} == {4, 8, 16}
     assert any(x.nontemporal and x.loops[0].kind == "vector" for x in offered)
+
+
+def test_large_results_start_in_a_huge_page_and_apart_in_their_low_bits():
+    module = module_of(
+        "x = f32[524288] parameter(0)  n = f32[524288] negate(x)  a = f32[524288] abs(x)  ROOT t = tuple(n, a)"
+    )
+    first, second = (x.ctypes.data % 2**21 for x in hlo_tools.compile(module).run([np.ones(524288, np.float32)]))
+    assert max(first, second) < 2**16 and abs(first - second) >= 4096
