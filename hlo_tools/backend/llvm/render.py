@@ -154,7 +154,7 @@ class Renderer:
         body, done = self.new_labels("loop", "done")
         index, start, stop, before = self.name(loop.counter), self.name(loop.start), self.name(loop.stop), self.label
         first, last = loop.start.constant, loop.stop.constant
-        may_skip = not (isinstance(first, int) and isinstance(last, int) and first < last)
+        may_skip = loop.may_be_empty and not (isinstance(first, int) and isinstance(last, int) and first < last)
         if may_skip:
             self.lines.append(f"{index}.any = icmp slt i64 {start}, {stop}")
         self.lines.append(f"br i1 {index}.any, label %{body}, label %{done}" if may_skip else f"br label %{body}")

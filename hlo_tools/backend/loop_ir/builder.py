@@ -258,6 +258,8 @@ class LoopBuilder:
         step: int,
         initial: Sequence[Value],
         body: Callable[[Value, Sequence[Value]], Sequence[Value]],
+        *,
+        may_be_empty: bool = True,
     ) -> Sequence[Value]:
         """A loop in which `body(index, carried)` gives the next carried values. Returns the last ones."""
         start, stop = self.index(start), self.index(stop)
@@ -268,7 +270,7 @@ class LoopBuilder:
             block.yields = self._like(body(index, carried), initial)
         results = self._fresh(x.type for x in initial)
         self._blocks[-1].statements.append(
-            For(index, start, stop, step, tuple(initial), tuple(carried), block, results)
+            For(index, start, stop, step, tuple(initial), tuple(carried), block, results, may_be_empty)
         )
         return results
 

@@ -466,6 +466,7 @@ class For(NamedTuple):
     carried: tuple[Value, ...]
     body: Block
     results: tuple[Value, ...]
+    may_be_empty: bool = True  # if not, start is below stop, and the test before the loop can be left out
 
 
 class While(NamedTuple):

@@ -121,7 +121,7 @@ def call_microkernel(
     accumulate: Value,
     prefetches: Prefetches | None = None,
 ) -> None:
-    """Write a region of the product to `output`, or add it to what is there if `accumulate` is not 0."""
+    """Write a region of the product to `output`, or add it to that if `accumulate` is not 0. `k` is above 0."""
     scalar, lanes = microkernel.vector.scalar, microkernel.vector.lanes
     add_microkernel(b, microkernel)
     first_row, first_column = region.rows.start, region.vectors.start * lanes
@@ -240,13 +240,13 @@ def _k_loop(
         if prefetch:
             prefetch(b.op("udiv", first, K_GROUP), offset)
         if microkernel.is_contiguous:
-            return b.for_loop(offset, offset + count, 1, carried, iteration)
-        return b.for_loop(first, first + count, 1, carried, by_table)
+            return b.for_loop(offset, offset + count, 1, carried, iteration, may_be_empty=False)
+        return b.for_loop(first, first + count, 1, carried, by_table, may_be_empty=False)
 
     initial = [panel.pointer, *[*initial_row] * microkernel.rows]
     if prefetch or microkernel.is_contiguous:
-        return b.for_loop(0, k, K_GROUP, initial, group)[1:]
-    return b.for_loop(0, k, 1, initial, by_table)[1:]
+        return b.for_loop(0, k, K_GROUP, initial, group, may_be_empty=False)[1:]
+    return b.for_loop(0, k, 1, initial, by_table, may_be_empty=False)[1:]
 
 
 def _share(b: LoopBuilder, block: NextBlock, first: Value) -> NextBlock:
