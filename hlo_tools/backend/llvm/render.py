@@ -282,9 +282,11 @@ class Renderer:
                 text = self.masked_write("scatter", x, *addresses, mask)
             case nodes.Copy():
                 text = self.call("void", "llvm.memcpy.p0.p0.i64", [*map(self.typed, op), "i1 0"])
-            case nodes.Prefetch(pointer, level):
+            case nodes.Prefetch(pointer, level, intent):
                 text = self.call(
-                    "void", "llvm.prefetch.p0", [self.typed(pointer), "i32 0", f"i32 {4 - level}", "i32 1"]
+                    "void",
+                    "llvm.prefetch.p0",
+                    [self.typed(pointer), f"i32 {int(bool(intent))}", f"i32 {4 - level}", "i32 1"],
                 )
             case nodes.Call():
                 text = self.call_operation("void", op)

@@ -227,8 +227,8 @@ class LoopBuilder:
         """Copy bytes between areas that do not overlap."""
         self._effect(nodes.Copy(to, source, self.index(nbytes)))
 
-    def prefetch(self, pointer: Value, level: int = 1) -> None:
-        self._effect(nodes.Prefetch(pointer, level))
+    def prefetch(self, pointer: Value, level: int = 1, *, write: bool = False) -> None:
+        self._effect(nodes.Prefetch(pointer, level, "write" if write else None))
 
     def call(self, callee: str | Value, *operands: Value, returns: Type | None = None) -> Value | None:
         """Call a function by its name or through a pointer."""

@@ -279,6 +279,7 @@ class Copy(NamedTuple):
 class Prefetch(NamedTuple):
     pointer: Value
     level: int = 1  # of the cache that is to hold the line
+    intent: Literal["write"] | None = None  # take the line from the other cores, rather than share it
 
 
 class Atomic(NamedTuple):

@@ -110,3 +110,11 @@ def test_large_results_start_in_a_huge_page_and_apart_in_their_low_bits():
     )
     first, second = (x.ctypes.data % 2**21 for x in hlo_tools.compile(module).run([np.ones(524288, np.float32)]))
     assert max(first, second) < 2**16 and abs(first - second) >= 4096
+
+
+def test_a_cheap_nest_is_divided_by_its_bytes_and_evenly_among_the_cores():
+    def tasks(rows):
+        return choose_schedule(*fusions_of(biased(rows, 256, 256)), dataclasses.replace(AVX2, cores=4)).tasks
+
+    assert tasks(32) == 1
+    assert tasks(480) == 8

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,7 +23,6 @@ from hlo_tools.backend.cpu.nest.schedule import (
     reduction_instructions,
     staged_instructions,
 )
-from hlo_tools.backend.cpu.nest.streams import is_streamed
 from hlo_tools.backend.cpu.nest.transposes import is_transposed_read
 from hlo_tools.backend.cpu.tasks import choose_task_count
 from hlo_tools.backend.emit.fusion.emitter import unstaged
@@ -31,7 +31,7 @@ from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops, choose
 from hlo_tools.backend.emit.fusion.reductions import has_loops
 from hlo_tools.backend.target import CACHE_LINE_BYTES, Target
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.sizes import ceil_div
+from hlo_tools.ir.sizes import ceil_div, round_up
 
 _SPLIT_NODES = 60  # how much code index-set splitting may add to remove the guards of pads and concatenates
 _MANY_SPLITS, _LEAST_SHARED_PIECE = 64, 128  # a piece, in elements, is what lies between two splits
@@ -42,6 +42,7 @@ _MOST_INTERLEAVED_NODES = 200
 _MOST_RECOMPUTED_TERMS = 2048  # several tasks do not each compute a reduction that is longer than this
 _LEAST_TILED_ELEMENTS = 2048  # a smaller array does not repay the time to compile the shuffles
 _MOST_TILED_READS = 4
+_BYTES_PER_OPERATION = 8  # that come from beyond the L2 cache in the time of a simple operation
 _PREFETCH_BYTES, _TILE_PREFETCH_BYTES = 4096, 128
 # The band, and the widths that get one, set the order of a sum. So they do not depend on the target's caches.
 _BAND = 16
@@ -63,12 +64,13 @@ def choose_nest(
     space = IterationSpace(target, dims, body, is_known)
     outputs = [instr for instr, _ in body(_any_point(dims)).roots]
     line_tile = _nontemporal_tile(target, space, outputs) if parallel else None
-    nest = _choose_loops(target, space, parallel=parallel, line_tile=line_tile)
+    footprint = _footprint(space, outputs) if parallel else 0
+    nest = _choose_loops(target, space, parallel=parallel, footprint=footprint, line_tile=line_tile)
     instructions = instructions_under(outputs)
     rows = tuple(_choose_row(target, instr) for instr in staged_instructions(instructions))
     reductions = tuple(_choose_reduction(target, instr) for instr in reduction_instructions(instructions))
     schedule = NestSchedule(nest.loops, nest.band, rows, reductions, nontemporal=bool(line_tile))
-    return _with_prefetch(schedule) if parallel and _leaves_the_cache(target, space, outputs, nest.tasks) else schedule
+    return _with_prefetch(schedule) if 2 * footprint >= target.l2_bytes else schedule
 
 
 def _choose_row(target: Target, instr: Instruction) -> LoopNest:
@@ -104,7 +106,13 @@ def _is_hoisted(outer: Point, instr: Instruction, point: Point) -> bool:
 
 
 def _choose_loops(
-    target: Target, space: IterationSpace, *, parallel: bool, repeats: int = 1, line_tile: int | None = None
+    target: Target,
+    space: IterationSpace,
+    *,
+    parallel: bool,
+    repeats: int = 1,
+    footprint: int = 0,
+    line_tile: int | None = None,
 ) -> LoopNest:
     """The loops stay in row-major order, but for `_nontemporal_tile`. `repeats` says how often the nest runs."""
     vector, interleaved = _vector_axis(space)
@@ -121,7 +129,7 @@ def _choose_loops(
         # Non-temporal stores are as quick in any order, so the reads are made the streams.
         steps = {axis: steps[axis] for axis in space.axes if axis not in (vector, tile)}
         steps |= dict.fromkeys((vector, tile), line_tile)
-    tasks = choose_task_count(space.cost(vector, interleaved=bool(interleaved)), target) if parallel else 1
+    tasks = _task_count(target, space.cost(vector, interleaved=bool(interleaved)), footprint) if parallel else 1
     splits = _splits(space, vector)
     task_sizes = _task_sizes(target, space, steps, tasks, vector if band else None, splits)
     loops = (
@@ -211,16 +219,18 @@ def _is_column_reduction(space: IterationSpace, vector: LoopAxis | None) -> bool
 # Streams
 
 
-def _leaves_the_cache(target: Target, space: IterationSpace, outputs: Sequence[Instruction], tasks: int) -> bool:
-    points = math.prod(space.dims)
-    arrays = [*outputs, *{access.instr for access in space.trace.accesses if is_streamed(access, points)}]
-    nbytes = sum(min(x.array.size, points) * x.array.type.itemsize for x in arrays)
-    return nbytes > min(tasks, target.cores) * target.l2_bytes * 3 // 4
+def _footprint(space: IterationSpace, outputs: Sequence[Instruction]) -> int:
+    """About how many bytes the nest reads and writes."""
+    reads = Counter[Instruction]()
+    for access in space.trace.accesses:
+        reads[access.instr] += most_runs(access.offset.vars)
+    read = sum(min(count, x.array.size) * x.array.type.itemsize for x, count in reads.items())
+    return read + math.prod(space.dims) * sum(x.array.type.itemsize for x in outputs)
 
 
 def _with_prefetch(schedule: NestSchedule) -> NestSchedule:
     """A staged row takes longest to compute, so the prefetches go there. A transpose has a stream for each row."""
-    if schedule.nontemporal:
+    if schedule.nontemporal or schedule.band:  # the processor follows those streams well by itself
         return schedule
     if any(loop.kind == "tile" for loop in schedule.loops):
         return replace(schedule, prefetch_bytes=_TILE_PREFETCH_BYTES)
@@ -243,6 +253,15 @@ def _nontemporal_tile(target: Target, space: IterationSpace, outputs: Sequence[I
 
 
 # Tasks
+
+
+def _task_count(target: Target, cost: float, footprint: int) -> int:
+    """Data that another kernel left is seldom in this core's cache, so moving it may take longer than the arithmetic.
+
+    With equally many tasks for each core, a core also gets the same part of an array in one kernel as in the next.
+    """
+    tasks = choose_task_count(max(cost, footprint / _BYTES_PER_OPERATION), target)
+    return round_up(tasks, target.cores) if tasks > target.cores else tasks
 
 
 def _task_sizes(

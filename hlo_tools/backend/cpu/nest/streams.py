@@ -30,13 +30,13 @@ class Stream(NamedTuple):
     offset: Index
 
 
-def is_streamed(access: Access, points: int) -> bool:
+def _is_streamed(access: Access, points: int) -> bool:
     """Whether it reads an operand that is not reused much in a nest with that many points."""
     return isinstance(access.instr.op, ops.Parameter) and access.instr.array.size * _MOST_READS_OF_A_STREAM > points
 
 
 def read_streams(e: Emitter, accesses: Iterable[Access], points: int) -> list[Stream]:
-    streamed = (x for x in accesses if is_streamed(x, points) and all(map(e.is_bound, x.offset.vars)))
+    streamed = (x for x in accesses if _is_streamed(x, points) and all(map(e.is_bound, x.offset.vars)))
     return [Stream(e.operand(x.instr), x.offset) for x in streamed]
 
 
@@ -54,7 +54,9 @@ def prefetch(e: Emitter, streams: Iterable[Stream], indices: Sequence[Index], di
         if 0 < stride <= MAX_SHUFFLED_STRIDE and _run(offset, span, variables) * itemsize >= _LEAST_RUN * distance:
             pointer, _ = e.address(array, offset - lanes * stride)
             for line in range(0, span * itemsize, CACHE_LINE_BYTES):
-                e.b.prefetch(e.b.offset(pointer, distance + line))
+                e.b.prefetch(
+                    e.b.offset(pointer, distance + line), write=not array.invariant
+                )  # only operands are invariant
 
 
 def _finest_first(index: Index) -> list[Var]:
