@@ -1,0 +1,1 @@
+"""Proofs that two modules give the same results for all arguments: translation validation with z3."""

@@ -1,0 +1,17 @@
+"""Deciding whether two modules give the same results for all arguments."""
+
+from __future__ import annotations
+
+from hlo_tools.debug.proof.verdicts import Outcome, Verdict
+from hlo_tools.errors import HloError
+from hlo_tools.ir.module import Module
+from hlo_tools.ir.shapes import TupleShape, compatible
+from hlo_tools.passes.rewriting import Licence
+
+
+def prove(a: Module, b: Module, *, timeout: float, assume: frozenset[Licence] = frozenset()) -> Verdict:
+    """Neither module is changed. Raises HloError if their signatures differ. `timeout` is in seconds, for all of it."""
+    first, second = a.entry.signature, b.entry.signature
+    if not compatible(TupleShape((*first.parameters, first.result)), TupleShape((*second.parameters, second.result))):
+        raise HloError(f"the modules have different signatures: {first} and {second}")
+    return Verdict(Outcome.UNKNOWN, "no method applies")
