@@ -112,6 +112,17 @@ class PhaseBuilder(LoopBuilder):
         self._scratch_bytes += round_up(nbytes, ALIGNMENT)
         return self.offset(self._scratch, offset)
 
+    def memo(self) -> Value:
+        """The address of an I64 that is 0 at a thread's first task of the phase, and lasts from one task to the next.
+
+        It says what the thread's scratch memory still holds. On a CPU, a phase may begin by asking for it.
+        """
+        assert not self._scratch_bytes
+        word = self.scratch(8)
+        with self.when(self.compare("eq", self.task, 0)):  # the thread pool clears it for any other first task
+            self.store(word, self.index(0))
+        return word
+
     @contextmanager
     def reused_scratch(self) -> Iterator[None]:
         """The scratch memory that is taken inside is free again afterwards."""

@@ -45,7 +45,8 @@ done:
 }
 
 ; Call function(buffers, task, scratch) for each task, and return when all are done. Each thread has `stride` bytes of
-; the scratch memory. Once the word at `stop` is not 0, the tasks that are left count as done.
+; the scratch memory, whose first word is 0 at its first task, unless that is task 0.
+; Once the word at `stop` is not 0, the tasks that are left count as done.
 define void @pool_run(ptr %pool, ptr %function, ptr %buffers, i64 %tasks, ptr %scratch, i64 %stride, ptr %stop) nounwind {
 entry:
   %owner = getelementptr %Pool, ptr %pool, i64 0, i32 1
@@ -143,6 +144,7 @@ define internal i64 @share_end(i64 %thread, i64 %threads, i64 %tasks) nounwind {
 ; Claim and run tasks, from our own share and then from each of the others, until none is left.
 define internal void @work(ptr %pool, i64 %self) nounwind {
 entry:
+  %unused = alloca i64
   %threads = load i64, ptr %pool
   %job = getelementptr %Pool, ptr %pool, i64 0, i32 8
   br label %look
@@ -169,6 +171,11 @@ run:
   %task = sub i64 %end, %left
   %offset = mul i64 %self, %stride
   %own = getelementptr i8, ptr %scratch, i64 %offset
+  %is.first = icmp eq i64 %ran, 0
+  %has.scratch = icmp ne i64 %stride, 0
+  %clears = and i1 %is.first, %has.scratch
+  %word = select i1 %clears, ptr %own, ptr %unused
+  store i64 0, ptr %word
   call void @run_task(ptr %function, ptr %buffers, i64 %task, ptr %own, ptr %stop)
   %ran.next = add i64 %ran, 1
   br label %look

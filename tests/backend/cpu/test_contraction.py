@@ -18,7 +18,7 @@ from hlo_tools.backend.cpu.backend import CpuBackend
 from hlo_tools.backend.cpu.contraction import GemmSchedule, choose_contraction, narrow_integers
 from hlo_tools.backend.cpu.contraction.cost_model import OperandReads
 from hlo_tools.backend.cpu.contraction.layouts import with_affine_k
-from hlo_tools.backend.cpu.contraction.schedule import LhsLayout, RegisterTile, RhsLayout
+from hlo_tools.backend.cpu.contraction.schedule import KeptOperand, LhsLayout, RegisterTile, RhsLayout
 from hlo_tools.backend.cpu.kernels import emit_kernel
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.backend.schedules import ScheduleError, read_schedules, schedules_text
@@ -73,10 +73,10 @@ def random_schedules(rng, fusion, default):
     tasks = rng.randint(1, rows * columns * split_k)
     tiles = (RegisterTile(6, 2, rng.choice([0, 4])), RegisterTile(8, 1, rng.choice([0, 4, 6])))
     layouts = itertools.product([True, False], get_args(RhsLayout), shuffled(rng, get_args(LhsLayout)))
+    keep = rng.choice(get_args(KeptOperand)) if split_k == 1 else "neither"
+    rest = split_k, tasks, rng.random() < 0.5, default.vnni, rng.random() < 0.5, keep
     for in_result, rhs, lhs in layouts:
-        yield GemmSchedule(
-            default.pmaddwd, swap, m, n, k, tiles, lhs, rhs, in_result, split_k, tasks, tasks % 2 == 1, default.vnni
-        )
+        yield GemmSchedule(default.pmaddwd, swap, m, n, k, tiles, lhs, rhs, in_result, *rest)
 
 
 def recurrence(rows, size, product, type="f32", transposed=False):
@@ -247,6 +247,23 @@ def test_partial_sums_take_little_memory():
     assert chosen(matmul(512, 100_000, 512)).split_k == 1
 
 
+def test_many_rows_share_a_packed_rhs_unless_each_core_gets_few():
+    two, many = (dataclasses.replace(host_target(), l2_bytes=2 << 20, cores=cores) for cores in (2, 256))
+    assert [chosen(matmul(4000, 192, 192), target).keep for target in (two, many)] == ["rhs", "neither"]
+
+
+@pytest.mark.parametrize(("keep", "m_block", "n_block"), [("rhs", 12, 192), ("rhs", 12, 64), ("lhs", 384, 16)])
+def test_an_operand_that_threads_keep_is_packed_again_in_each_run(keep, m_block, n_block):
+    tasks, tiles = 384 // m_block * (192 // n_block), (RegisterTile(6, 1),)
+    schedule = GemmSchedule(False, False, m_block, n_block, 50, tiles, "packed", "packed_panels", False, 1, tasks)
+    module, rng = hlo_tools.parse(matmul(384, 140, 192)), np.random.default_rng(0)
+    platform = platform_trying(lambda fusion, default: [dataclasses.replace(schedule, keep=keep)])
+    executable = platform.build(module, Options())
+    for _ in range(20):
+        x, y = (rng.integers(-9, 9, p.array.dims).astype(np.float32) for p in module.entry.parameters)
+        np.testing.assert_array_equal(executable.run([x, y])[0], x @ y)
+
+
 def test_a_long_sum_with_a_small_result_is_shared_among_tasks():
     schedule = chosen(matmul(24, 100_000, 32))
     assert schedule.split_k > 1
@@ -312,7 +329,7 @@ def mutated(rng, schedule):
         case int():
             new = number(old)
         case str():
-            new = rng.choice(get_args(LhsLayout if name == "lhs" else RhsLayout))
+            new = rng.choice(get_args({"lhs": LhsLayout, "rhs": RhsLayout, "keep": KeptOperand}[name]))
         case (first, *others):
             part = rng.choice(dataclasses.fields(first)).name
             changed = dataclasses.replace(first, **{part: number(getattr(first, part))})
@@ -345,6 +362,7 @@ def test_a_mutated_schedule_is_refused_or_right(seed):
         ({"k_block": 0}, "k_block is 0"),
         ({"split_k": 2}, "split_k must be from 1 to 1"),
         ({"tasks": 2}, "tasks must be from 1 to 1"),
+        ({"k_block": 35, "split_k": 2, "keep": "rhs"}, "split-K cannot keep"),
         ({"tiles": ()}, "there must be a tile"),
         ({"tiles": (RegisterTile(40, 1),)}, "accumulators"),
         ({"tiles": (RegisterTile(1, 13),)}, "the tiles cover only 0"),

@@ -14,10 +14,8 @@ from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.backend.cpu.attention.gemms import RowWriter
 from hlo_tools.backend.cpu.attention.schedule import AttentionSchedule, PanelTile
 from hlo_tools.backend.cpu.contraction.microkernel import (
-    SEGMENT_BYTES,
     LhsBlock,
     Microkernel,
-    NextBlock,
     OutputBlock,
     Prefetches,
     RhsBlock,
@@ -25,6 +23,7 @@ from hlo_tools.backend.cpu.contraction.microkernel import (
     call_microkernel,
 )
 from hlo_tools.backend.cpu.contraction.packing import scratch_matrix
+from hlo_tools.backend.cpu.contraction.prefetching import Stream
 from hlo_tools.backend.cpu.nest import emit_default_nest
 from hlo_tools.backend.emit.elements import number_element, stored_type
 from hlo_tools.backend.emit.fusion.emitter import Emitter
@@ -154,7 +153,6 @@ class VectorGemms:
         e, b, rows, (height, columns, width, tile) = self.e, self.b, self.schedule.row_block, panels
         offsets = self._table(range(0, rows * lhs.dims[1], lhs.dims[1])), self._table(range(k_block))
         vector, streams = stored_type(self.type).vector(self.lanes), self.schedule.prefetch_panels
-        segments = range(0, k_block * width * self.type.itemsize, SEGMENT_BYTES)
 
         def multiply_panel(panel: Index, vectors: int) -> None:
             microkernel = Microkernel(vector, tile.rows, vectors, is_contiguous=True, prefetches=streams)
@@ -167,8 +165,10 @@ class VectorGemms:
                 right = RhsBlock(self._address(rhs, (panel, k, ZERO)), b.index(width), b.index(height))
                 count, ahead = b.op("smin", e.value(terms - k), k_block), None
                 if streams:
-                    following = b.offset(right.pointer, count * width, vector)
-                    ahead = Prefetches(NextBlock(following, self._table(segments), b.index(len(segments))), output)
+                    following = Stream(
+                        b.offset(right.pointer, count * width, vector), k_block * width * self.type.itemsize
+                    )
+                    ahead = Prefetches.spread(e, [following], region.tiles, k_block)
                 call_microkernel(b, microkernel, region, left, right, output, count, e.value(number), ahead)
 
         whole, rest = divmod(ceil_div(columns, self.lanes), tile.vectors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock
@@ -13,6 +12,7 @@ from hlo_tools.backend.cpu.contraction.choose import (
     candidates,
     default_tile,
     estimated,
+    kept_elements,
     output_blockings,
 )
 from hlo_tools.backend.cpu.contraction.cost_model import GemmCostModel
@@ -23,7 +23,8 @@ from hlo_tools.ir.graph import Computation, Instruction
 _MOST_TILE_ROWS = 12  # each row of the lhs takes a general register
 _MOST_TILE_VECTORS = 6
 _HOPELESS = 1.15  # times the estimate of the best schedule so far
-_RUNNERS_UP = 4
+_RUNNERS_UP = 3
+_STREAMED_TILES, _ROW_TILES = (1, 2), 11  # a block that streams past has so many tiles across, or runs of tiles down
 
 
 def gemm_alternatives(body: Computation, hero: Instruction, best: GemmSchedule, target: Target) -> list[GemmSchedule]:
@@ -35,10 +36,9 @@ def gemm_alternatives(body: Computation, hero: Instruction, best: GemmSchedule, 
         return []
     sizes = (c.m, best.m_block), (c.n, best.n_block), (c.k, best.k_block)
     gemm = BlockedGemm(c, *(CacheBlock.of_size(loops, size, "a block") for loops, size in sizes))
-    incumbent = estimated(model, gemm, best.split_k, tile, target)
+    incumbent = estimated(model, gemm, best.split_k, tile, target, best.keep)
     found = [*_same_order(chooser, incumbent, tile), *_other_orders(chooser, incumbent)]
-    schedules = (chooser.schedule(x, tile) for x, tile in found if x.cycles < _HOPELESS * incumbent.cycles)
-    return [dataclasses.replace(x, prefetch=best.prefetch) for x in schedules]
+    return [chooser.schedule(x, tile) for x, tile in found if x.cycles < _HOPELESS * incumbent.cycles]
 
 
 def full_tiles(target: Target) -> list[RegisterTile]:
@@ -52,7 +52,7 @@ def _same_order(
     chooser: GemmChooser, incumbent: Candidate, own: RegisterTile
 ) -> Iterator[tuple[Candidate, RegisterTile]]:
     """With the incumbent's `k_block` and `split_k`, and so its bits."""
-    target, (_, _, split_k, gemm, own_model) = chooser.target, incumbent
+    target, (_, _, split_k, gemm, own_model, keep) = chooser.target, incumbent
     for model in chooser.models:
         for tile in dict.fromkeys([own, *full_tiles(target)]):
             is_own = model is own_model and tile == own
@@ -61,7 +61,24 @@ def _same_order(
                 (estimated(model, x, split_k, tile, target) for x in gemms), _RUNNERS_UP if is_own else 1
             )
             yield from ((x, tile) for x in ranked)
-    yield from ((estimated(own_model, x, split_k, own, target), own) for x in _resized(gemm, own_model, own))
+        yield from ((x, own) for x in (_keeping(model, gemm.k, own, target) if split_k == 1 else ()))
+    yield from ((estimated(own_model, x, split_k, own, target, keep), own) for x in _resized(gemm, own_model, own))
+
+
+def _keeping(model: GemmCostModel, k: CacheBlock, tile: RegisterTile, target: Target) -> Iterator[Candidate]:
+    """As much of one operand as the cache holds, and small blocks of the other."""
+    c, width = model.contraction, tile.vectors * model.lanes
+
+    def blocked(m: int, n: int) -> BlockedGemm:
+        return BlockedGemm(
+            c, block_within(c.m, max(m, tile.rows), tile.rows), block_within(c.n, max(n, width), width), k
+        )
+
+    most = kept_elements(blocked(1, 1), target)
+    for size in _STREAMED_TILES:
+        yield estimated(model, blocked(size * tile.rows * _ROW_TILES, min(most, 8 * width)), 1, tile, target, "rhs")
+        if not model.lhs.is_view or model.lhs_k_run == 1:
+            yield estimated(model, blocked(most, size * width), 1, tile, target, "lhs")
 
 
 def _resized(gemm: BlockedGemm, model: GemmCostModel, tile: RegisterTile) -> Iterator[BlockedGemm]:

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from hlo_tools.analysis.affine import flattened
-from hlo_tools.analysis.contractions import Contraction, Loops, contraction_of
+from hlo_tools.analysis.contractions import Contraction, Loops, contraction_of, trip_count
 from hlo_tools.backend.cpu.contraction import layouts, narrow_integers
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock
 from hlo_tools.backend.cpu.contraction.cost_model import (
@@ -24,7 +24,7 @@ from hlo_tools.backend.cpu.contraction.cost_model import (
     operand_budget,
 )
 from hlo_tools.backend.cpu.contraction.packing import CONFLICT_STRIDE_BYTES
-from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule, LhsLayout, RegisterTile, RhsLayout
+from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule, KeptOperand, LhsLayout, RegisterTile, RhsLayout
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div, round_up
@@ -41,9 +41,15 @@ _M_LIMIT_IN_PLACE = 1024  # rows that are read in place take no scratch memory
 _N_LIMITS = (32, 16, 8, 4)  # in vectors
 _K_LIMITS = (800, 400, 64)
 
+# Keeping the rhs
+_SHORT_M_LIMIT = 72  # twice as many where windows overlap, since the rows around a block are packed too
+_KEPT_VECTORS = 16  # of columns; with many fewer, the lhs streams past too often
+_ROWS_PER_PACKING = 192
+
 # Split-K
 _MAX_SPLIT_TASKS = 64
-_MAX_PARTIAL_SUM_BYTES = 512 * 1024
+_PARTIAL_SUM_BYTES, _MOST_PARTIAL_SUM_BYTES = 512 * 1024, 1536 * 1024
+_OPERANDS_PER_PARTIAL_SUM = 6  # between those limits
 
 # Packing does not pay for an operand whose elements are hardly used again.
 _FEW_ROWS = 12  # up to this MC, the rhs is read in place if it can be
@@ -65,12 +71,14 @@ class Candidate(NamedTuple):
     split_k: int
     gemm: BlockedGemm
     model: GemmCostModel
+    keep: KeptOperand = "neither"
 
 
 def choose_contraction(body: Computation, hero: Instruction, target: Target) -> GemmSchedule:
     chooser = GemmChooser(body, hero, target)
     best = _fit_to_target(_choose_summation_order(chooser.models, target), target)
-    return chooser.schedule(best._replace(gemm=_with_unpacked_rhs(best.gemm, best.model)), default_tile(target))
+    best = _with_kept_rhs(best, target) or best._replace(gemm=_with_unpacked_rhs(best.gemm, best.model))
+    return chooser.schedule(best, default_tile(target))
 
 
 class GemmChooser:
@@ -87,8 +95,9 @@ class GemmChooser:
 
     def schedule(self, candidate: Candidate, tile: RegisterTile) -> GemmSchedule:
         """The edge tiles, layouts and prefetches follow from the blocks and the main tile."""
-        _, tasks, split_k, gemm, model = candidate
+        _, tasks, split_k, gemm, model, keep = candidate
         in_result = split_k == 1 and layouts.can_accumulate_in_result(gemm, self.body, self.hero, model.lanes)
+        lhs, prefetch = _lhs_layout(gemm), _is_worth_prefetching(gemm, self.target)
         return GemmSchedule(
             pmaddwd=self.pmaddwd,
             vnni=self.vnni,
@@ -97,12 +106,14 @@ class GemmChooser:
             n_block=gemm.n.size,
             k_block=gemm.k.size,
             tiles=_register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile),
-            lhs=_lhs_layout(gemm),
+            lhs=lhs,
             rhs=_rhs_layout(gemm, model.lanes, tile.vectors),
             accumulate_in_result=in_result,
             split_k=split_k,
             tasks=min(tasks, gemm.output_blocks * split_k),
-            prefetch=_is_worth_prefetching(gemm, self.target),
+            prefetch=prefetch,
+            prefetch_rows=prefetch and lhs == "in_place" and _has_long_rows(gemm, model, self.target),
+            keep=keep,
         )
 
 
@@ -127,8 +138,14 @@ def default_tile(target: Target) -> RegisterTile:
 def _register_tiles(rows: int, vectors: int, tile: RegisterTile) -> tuple[RegisterTile, ...]:
     """For an output block: a full tile, and a narrower one for the columns that are left over."""
     widths = [width for width in (tile.vectors, vectors % tile.vectors) if 0 < width <= vectors]
-    heights = [tile.rows if width > 1 else max(tile.rows, _NARROW_TILE_ROWS) for width in widths]
+    heights = [tile.rows if 2 * width > tile.vectors else _narrow_tile_rows(rows, width, tile) for width in widths]
     return tuple(RegisterTile(mr, nr, _edge_rows(rows, mr)) for mr, nr in zip(heights, widths, strict=True))
+
+
+def _narrow_tile_rows(rows: int, vectors: int, full: RegisterTile) -> int:
+    """A narrow tile needs more rows to keep the FMA units busy."""
+    heights = (_NARROW_TILE_ROWS,) if vectors == 1 else (_NARROW_TILE_ROWS, _NARROW_TILE_ROWS + 1, _TILE_ROWS)
+    return max(min(heights, key=lambda height: rows % height > 0), full.rows)
 
 
 def _edge_rows(rows: int, tile_rows: int) -> int:
@@ -157,8 +174,16 @@ def candidates(model: GemmCostModel, target: Target, core_counts: tuple[int, ...
             yield Candidate(*work.divided(split_k, core_counts), split_k, gemm, model)
 
 
-def estimated(model: GemmCostModel, gemm: BlockedGemm, split_k: int, tile: RegisterTile, target: Target) -> Candidate:
-    return Candidate(*_work(model, gemm, tile, target).divided(split_k, (target.cores,)), split_k, gemm, model)
+def estimated(
+    model: GemmCostModel,
+    gemm: BlockedGemm,
+    split_k: int,
+    tile: RegisterTile,
+    target: Target,
+    keep: KeptOperand = "neither",
+) -> Candidate:
+    work = _work(model, gemm, tile, target, keep)
+    return Candidate(*work.divided(split_k, (target.cores,)), split_k, gemm, model, keep)
 
 
 def _usual_l2_bytes(target: Target) -> int:
@@ -192,8 +217,36 @@ def _blockings(model: GemmCostModel, tile: RegisterTile, target: Target) -> Iter
                     yield gemm
 
 
-def _work(model: GemmCostModel, gemm: BlockedGemm, tile: RegisterTile, target: Target) -> GemmWork:
-    return model.work(gemm, _register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile), target)
+def _work(
+    model: GemmCostModel, gemm: BlockedGemm, tile: RegisterTile, target: Target, keep: KeptOperand = "neither"
+) -> GemmWork:
+    return model.work(gemm, _register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile), target, keep)
+
+
+def _with_kept_rhs(best: Candidate, target: Target) -> Candidate | None:
+    """If a thread can keep wide columns of the rhs for all of K, short blocks of rows cost no more packing.
+
+    Cores then finish together, and the sums and the next rows of the lhs stay near in the cache.
+    """
+    model, old, tile = best.model, best.gemm, default_tile(target)
+    c, rows = old.contraction, trip_count(old.contraction.m)
+    if best.split_k > 1 or rows < 2 * _ROWS_PER_PACKING or model.is_prepacked:
+        return None
+    columns = min(kept_elements(old, target), _KEPT_VECTORS * model.lanes)
+    if columns < min(trip_count(c.n), _KEPT_VECTORS * model.lanes * 3 // 4):
+        return None
+    n = block_within(c.n, columns, tile.vectors * model.lanes)
+    gemm = old._replace(m=block_within(c.m, _SHORT_M_LIMIT * (1 + model.has_windows), tile.rows), n=n)
+    is_repaid = rows * trip_count(c.batch) * n.count >= _ROWS_PER_PACKING * target.cores
+    if not is_repaid or _rhs_layout(gemm, model.lanes, tile.vectors) == "in_place":
+        return None
+    kept = estimated(model, gemm, 1, tile, target, "rhs")
+    return kept if kept.cycles < best.cycles * _LEAST_GAIN else None
+
+
+def kept_elements(gemm: BlockedGemm, target: Target) -> int:
+    """How many rows of the lhs, or columns of the rhs, can stay in the L2 cache while the rest streams past."""
+    return target.l2_bytes // 4 // (gemm.k.size * gemm.k.count * gemm.contraction.accumulator.itemsize)
 
 
 def _fits_l2(gemm: BlockedGemm, target: Target) -> bool:
@@ -208,7 +261,9 @@ def _split_ks(blocks: int, gemm: BlockedGemm) -> list[int]:
     if 2 * blocks > _MAX_SPLIT_TASKS:
         return [1]
     result_bytes = blocks * gemm.m.size * gemm.n.size * gemm.contraction.accumulator.itemsize
-    most = min(gemm.k.count, _MAX_SPLIT_TASKS // blocks, _MAX_PARTIAL_SUM_BYTES // result_bytes)
+    budget = _operand_bytes(gemm.contraction) // _OPERANDS_PER_PARTIAL_SUM
+    budget = min(max(budget, _PARTIAL_SUM_BYTES), _MOST_PARTIAL_SUM_BYTES)
+    most = min(gemm.k.count, _MAX_SPLIT_TASKS // blocks, budget // result_bytes)
     return [1 << power for power in range(max(most, 1).bit_length())]
 
 
@@ -271,11 +326,20 @@ def _with_unpacked_rhs(gemm: BlockedGemm, model: GemmCostModel) -> BlockedGemm:
     return gemm._replace(n=CacheBlock.of(gemm.n.extents | {loop: wider}))
 
 
+def _operand_bytes(c: Contraction) -> int:
+    return sum(x.instr.array.size * x.source_type.itemsize for x in (c.lhs, c.rhs))
+
+
 def _is_worth_prefetching(gemm: BlockedGemm, target: Target) -> bool:
-    """Small operands are likely to be in the cache already, and short sums leave no time between the prefetches."""
-    c = gemm.contraction
-    operand_bytes = sum(x.instr.array.size * x.source_type.itemsize for x in (c.lhs, c.rhs))
-    return operand_bytes > target.l2_bytes // 2 and gemm.k.size >= _LEAST_PREFETCHING_K and gemm.m.size > _FEW_ROWS
+    """Small arrays are likely to be in the cache already, and short sums leave no time between the prefetches."""
+    c, m, n, k = gemm
+    nbytes = _operand_bytes(c) + gemm.output_blocks * m.size * n.size * c.accumulator.itemsize
+    return nbytes > target.l2_bytes // 2 and k.size >= _LEAST_PREFETCHING_K and m.size > _FEW_ROWS
+
+
+def _has_long_rows(gemm: BlockedGemm, model: GemmCostModel, target: Target) -> bool:
+    """Whether the next block of the lhs would crowd the cache, so that its rows are better fetched just in time."""
+    return model.lhs_k_run > 1 and gemm.m.size * gemm.k.size * model.itemsize > target.l2_bytes // 24
 
 
 def _lhs_layout(gemm: BlockedGemm) -> LhsLayout:

@@ -12,7 +12,7 @@ from hlo_tools.analysis.contractions import PANEL_BYTES, Contraction, GemmOperan
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm
 from hlo_tools.backend.cpu.contraction.layouts import viewed_parameter
 from hlo_tools.backend.cpu.contraction.microkernel import tiled_regions
-from hlo_tools.backend.cpu.contraction.schedule import RegisterTile
+from hlo_tools.backend.cpu.contraction.schedule import KeptOperand, RegisterTile
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.sizes import ceil_div
 from hlo_tools.ir.types import ElementType
@@ -89,13 +89,19 @@ class GemmCostModel:
             and _contiguous_run(rhs.offsets, (*c.k, *c.n[-1:])) > self.rhs_n_run
         )
 
-    def work(self, gemm: BlockedGemm, tiles: tuple[RegisterTile, ...], target: Target) -> GemmWork:
+    def work(
+        self, gemm: BlockedGemm, tiles: tuple[RegisterTile, ...], target: Target, keep: KeptOperand = "neither"
+    ) -> GemmWork:
         m, n, k, blocks = gemm.m.size, gemm.n.size, gemm.k.size, gemm.output_blocks
         tile_count, iteration = _microkernel_cycles(tiles, m, ceil_div(n, self.lanes))
         if self.lhs_k_run == 1 and k * (m + n) * self.itemsize > 4 * target.l1_bytes:
             iteration += tile_count * _STRIDED_LHS
-        producers = (m * self.lhs.operations + n * self.rhs.operations) / self.lanes / 2
-        per_k = iteration + m * self._lhs_element(m, k, target) + n * self._rhs_element(n, target) + producers
+        lhs = m * (self._lhs_element(m, k, target) + self.lhs.operations / self.lanes / 2)
+        rhs = n * (self._rhs_element(n, target) + self.rhs.operations / self.lanes / 2)
+        if keep != "neither":  # it is packed once in each sweep, and again where another core joins in
+            share = min(1 / (gemm.m if keep == "rhs" else gemm.n).count + (target.cores - 1) / blocks, 1)
+            lhs, rhs = (lhs, rhs * share) if keep == "rhs" else (lhs * share, rhs)
+        per_k = iteration + lhs + rhs
         epilogue = blocks * m * n * _copy_cycles(self.result_run, n, self.lanes)
         return GemmWork(blocks, gemm.k.count, k * per_k + tile_count * _TILE_OVERHEAD + _BLOCK_OVERHEAD, epilogue)
 

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from hlo_tools.analysis.affine import ZERO, Index, Point, flattened, unflattened
-from hlo_tools.analysis.contractions import contraction_of, loops_in, substituted
+from hlo_tools.analysis.contractions import GemmOperand, contraction_of, loops_in, substituted
 from hlo_tools.backend.cpu.contraction import layouts, narrow_integers, packing
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock, LoopValues, advanced
 from hlo_tools.backend.cpu.contraction.microkernel import (
     Microkernel,
-    NextBlock,
     OutputBlock,
     Prefetches,
     TiledRegion,
@@ -19,6 +18,7 @@ from hlo_tools.backend.cpu.contraction.microkernel import (
     call_microkernel,
     tiled_regions,
 )
+from hlo_tools.backend.cpu.contraction.prefetching import Footprint, Stream
 from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule
 from hlo_tools.backend.cpu.nest import emit_default_nest
 from hlo_tools.backend.emit import arithmetic
@@ -27,6 +27,7 @@ from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.iteration_space import ElementStore, output_stores
 from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
+from hlo_tools.backend.loop_ir.nodes import BOOL, I64, Value
 from hlo_tools.backend.schedules import ScheduleError, require
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
@@ -94,6 +95,10 @@ def _check(gemm: BlockedGemm, schedule: GemmSchedule, target: Target) -> None:
     if schedule.split_k > 1:
         require(parts * m.size * n.size <= _MAX_PARTIAL_SUMS, f"split_k may give at most {_MAX_PARTIAL_SUMS} sums")
         require(not schedule.accumulate_in_result, "split-K cannot accumulate in the result")
+    if schedule.keep != "neither":
+        require(schedule.split_k == 1, "split-K cannot keep an operand")
+        kept = (m if schedule.keep == "lhs" else n).size * k.size * k.count
+        require(kept <= _MAX_BLOCK_ELEMENTS, f"at most {_MAX_BLOCK_ELEMENTS} elements may be kept")
     require(schedule.tiles, "there must be a tile")
     for tile in schedule.tiles:
         fits = tile.rows >= 1 and tile.vectors >= 1 and tile.rows * tile.vectors <= target.vector_registers
@@ -114,15 +119,17 @@ class _GemmPhase:
         self.lanes = kernel.target.lanes(self.type.itemsize)
         self.row_stride = packing.padded_row_stride(self.e, self.type, gemm.n.size)  # of the sums of an output block
         self.block_size = gemm.m.size * self.row_stride
+        self.sweep = (gemm.m if schedule.keep == "rhs" else gemm.n).count  # successive blocks that share an operand's
 
     def compute_blocks(self) -> None:
+        memo = self.b.memo() if self.schedule.keep != "neither" else None
         with self._task_loop(self.gemm.output_blocks, self.schedule.tasks) as block:
-            origin = self._origin(block)
+            origin, is_stale = self._origin(block), self._begins_sweep(block, memo)
             if self.schedule.accumulate_in_result:
-                self._multiply(block, ZERO, self._block_of_result(origin))
+                self._multiply(block, ZERO, self._block_of_result(origin), is_stale)
             else:
                 sums = packing.scratch_matrix(self.e, self.type, self.gemm.m.size, self.gemm.n.size)
-                self._multiply(block, ZERO, OutputBlock(sums.pointer, self.b.index(self.row_stride)))
+                self._multiply(block, ZERO, OutputBlock(sums.pointer, self.b.index(self.row_stride)), is_stale)
                 self._epilogue(origin, sums)
 
     def compute_partial_sums(self, offset: int) -> None:
@@ -130,7 +137,7 @@ class _GemmPhase:
         split_k = self.schedule.split_k
         with self._task_loop(self.gemm.output_blocks * split_k, self.schedule.tasks) as part:
             sums = OutputBlock(self._partial_sums(offset, part).pointer, self.b.index(self.row_stride))
-            self._multiply(part // split_k, part % split_k, sums)
+            self._multiply(part // split_k, part % split_k, sums, self.b.constant(BOOL, True))
 
     def add_partial_sums(self, offset: int) -> None:
         """The second phase adds them in order, and runs the epilogue."""
@@ -168,61 +175,89 @@ class _GemmPhase:
     def _origin(self, block: Index) -> LoopValues:
         """Where the output block of this number begins in the loops of the batch, M and N."""
         c, m, n, _ = self.gemm
-        *matrix, row, column = unflattened(block, [*(loop.size for loop in c.batch), m.count, n.count])
+        *matrix, outer = unflattened(block // self.sweep, [*(x.size for x in c.batch), m.count * n.count // self.sweep])
+        row, column = (block % self.sweep, outer) if self.schedule.keep == "rhs" else (outer, block % self.sweep)
         return dict(zip(c.batch, matrix, strict=True)) | m.origin(self.e, row)[0] | n.origin(self.e, column)[0]
 
-    def _block_of_result(self, origin: LoopValues) -> OutputBlock:
-        block = self._destination(origin)
-        if block is None or not layouts.can_accumulate_in_result(self.gemm, self.body, self.hero, self.lanes):
-            raise ScheduleError("accumulate_in_result needs no epilogue, and disjoint blocks of contiguous vectors")
-        return block
+    def _begins_sweep(self, block: Index, memo: Value | None) -> Value:
+        """Whether this thread has yet to pack the operand that is kept."""
+        if memo is None:
+            return self.b.constant(BOOL, True)
+        held, wanted = self.b.load(memo, I64), self.e.value(block // self.sweep + 1)
+        self.b.store(memo, wanted)
+        return self.b.compare("ne", held, wanted)
 
-    def _destination(self, origin: LoopValues) -> OutputBlock | None:
-        """The block in the fusion's first result, if that lies as a block of sums would."""
+    def _block_of_result(self, origin: LoopValues) -> OutputBlock:
         result, stride = self.e.results(self.body)[0], layouts.stride_in_result(self.gemm, self.hero)
-        if stride is None or result.type.itemsize != self.type.itemsize:
-            return None
+        if stride is None or not layouts.can_accumulate_in_result(self.gemm, self.body, self.hero, self.lanes):
+            raise ScheduleError("accumulate_in_result needs no epilogue, and disjoint blocks of contiguous vectors")
         offset = flattened(substituted(self.gemm.contraction.result, origin), self.hero.array.dims)
         return OutputBlock(self.e.address(result, offset)[0], self.b.index(stride))
 
-    def _multiply(self, block: Index, split: Index, sums: OutputBlock) -> None:
+    def _multiply(self, block: Index, split: Index, sums: OutputBlock, is_stale: Value) -> None:
         """Sum one output block over one part of K: for each block of K, pack the operands and call the microkernels."""
         e, b, gemm, schedule, scalar = self.e, self.b, self.gemm, self.schedule, stored_type(self.type)
         regions = tiled_regions(schedule.tiles, gemm.m.size, ceil_div(gemm.n.size, self.lanes))
         is_contiguous = packing.is_lhs_contiguous(e, gemm, schedule)
         tiles = [self._microkernel(region)._replace(is_contiguous=is_contiguous) for region in regions]
-        tiles[0] = tiles[0]._replace(prefetches=schedule.prefetch)  # the first region is the largest
+        # The first region is the largest.
+        tiles[0] = tiles[0]._replace(prefetches=schedule.prefetch, prefetches_rows=schedule.prefetch_rows)
         for tile in tiles:
             add_microkernel(b, tile)  # ahead of the packing, since they take longest to compile
         origin = self._origin(block)
         with self._share(split, schedule.split_k, gemm.k.count) as (number, first):
             k_origin, overlap = gemm.k.origin(e, number)
-            rhs = packing.rhs_block(e, gemm, schedule, origin | k_origin)
-            lhs = packing.lhs_block(e, gemm, schedule, origin | k_origin)
+            kept, fresh = packing.Slot(number, gemm.k.count, is_stale), packing.Slot(ZERO, 1, b.constant(BOOL, True))
+            rhs = packing.rhs_block(e, gemm, schedule, origin | k_origin, kept if schedule.keep == "rhs" else fresh)
+            lhs = packing.lhs_block(e, gemm, schedule, origin | k_origin, kept if schedule.keep == "lhs" else fresh)
             skipped = e.value(overlap)  # the block before has already added these products
             lhs = lhs._replace(k_offsets=b.offset(lhs.k_offsets, skipped, skipped.type))
             rhs = rhs._replace(pointer=b.offset(rhs.pointer, skipped * rhs.row_stride, scalar))
             ahead = None
             if schedule.prefetch:
-                ahead = Prefetches(self._next_block(block, number), self._destination(origin) or sums)
+                streams = self._result_streams(block, number) + self._operand_streams(block, number)
+                ahead = Prefetches.spread(e, streams, regions[0].tiles, gemm.k.size)
             k, accumulate = gemm.k.size - skipped, e.value(number - first)
-            for tile, region in zip(tiles, regions, strict=True):
+            for region, tile in zip(regions, tiles, strict=True):
                 call_microkernel(b, tile, region, lhs, rhs, sums, k, accumulate, ahead if tile.prefetches else None)
 
     def _microkernel(self, region: TiledRegion) -> Microkernel:
-        vector, vectors = stored_type(self.type).vector(self.lanes), region.vectors.step
+        s, vector, vectors = self.schedule, stored_type(self.type).vector(self.lanes), region.vectors.step
         panel_vectors = self.gemm.n.innermost_extent // self.lanes
-        spans_panels = self.schedule.rhs == "prepacked_panels" and panel_vectors < vectors
-        return Microkernel(
-            vector, region.rows.step, vectors, _words(self.hero, self.schedule), panel_vectors * spans_panels
-        )
+        spans_panels = s.rhs == "prepacked_panels" and panel_vectors < vectors
+        return Microkernel(vector, region.rows.step, vectors, _words(self.hero, s), panel_vectors * spans_panels)
 
-    def _next_block(self, block: Index, k_block: Index) -> NextBlock:
-        """Of the rhs. After its own task a thread mostly takes the next, so this looks beyond the task."""
-        gemm, count = self.gemm, self.gemm.k.count
-        following = self.e.capped(block * count + k_block + 1, gemm.output_blocks * count)
-        origin = self._origin(following // count) | gemm.k.origin(self.e, following % count)[0]
-        return packing.next_rhs_block(self.e, gemm, origin)
+    def _operand_streams(self, block: Index, k_block: Index) -> list[Stream]:
+        """What the next block of K reads. After its own task a thread mostly takes the next, so it may be in that.
+
+        The operand that is kept arrives a little at a time, during the whole sweep before its own.
+        """
+        e, s, (c, m, n, k) = self.e, self.schedule, self.gemm
+        following, streams = e.capped(block * k.count + k_block + 1, self.gemm.output_blocks * k.count), []
+        for side, operand, free in (("lhs", c.lhs, m), ("rhs", c.rhs, n)):
+            if side == s.keep and (c.batch or free.count > 1):
+                later = self._reads(operand, e.capped(block + self.sweep, self.gemm.output_blocks), k_block)
+                streams += [stream.part(e, block % self.sweep, self.sweep) for stream in later]
+            elif side != s.keep and (c.batch or free.count * k.count > 1) and not (side == "lhs" and s.prefetch_rows):
+                streams += self._reads(operand, following // k.count, following % k.count)
+        return streams
+
+    def _reads(self, operand: GemmOperand, block: Index, k_block: Index) -> list[Stream]:
+        e, (_, m, n, k) = self.e, self.gemm
+        footprint = Footprint(e, self._origin(block) | k.origin(e, k_block)[0], m.extents | n.extents | k.extents)
+        return footprint.reads([(operand.instr, substituted(operand.point, footprint.at))])
+
+    def _result_streams(self, block: Index, k_block: Index) -> list[Stream]:
+        """One block of K's share of what the epilogue touches."""
+        e, (c, m, n, k) = self.e, self.gemm
+        if self.schedule.split_k > 1 or (self.schedule.accumulate_in_result and k.count > 1):
+            return []
+        footprint = Footprint(e, self._origin(block), m.extents | n.extents)
+        stores = output_stores(
+            self.body, e.results(self.body), substituted(c.result, footprint.at), self.hero.array.dims
+        )
+        streams = footprint.reads([store[:2] for store in stores], self.hero) + footprint.writes(stores)
+        return [stream.part(e, k_block, k.count) for stream in streams]
 
     def _epilogue(self, origin: LoopValues, sums: Array) -> None:
         """Round the sums, and run the hero's users on them while they are still in the cache."""

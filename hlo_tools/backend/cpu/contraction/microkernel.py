@@ -8,20 +8,22 @@ all that tells a convolution from a dot.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from hlo_tools.backend.cpu.contraction import narrow_integers
+from hlo_tools.backend.cpu.contraction.prefetching import Stream, list_lines, within
 from hlo_tools.backend.cpu.contraction.schedule import RegisterTile
+from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I64, PTR, Function, Type, Value
 from hlo_tools.backend.schedules import require
 from hlo_tools.backend.target import CACHE_LINE_BYTES, Target
+from hlo_tools.ir.sizes import ceil_div
 
 K_GROUP = 32  # iterations along K, between two looks at the table or two rounds of prefetches
-SEGMENT_BYTES = K_GROUP // 4 * CACHE_LINE_BYTES  # of the next block, that one group prefetches
 
 
 class LhsBlock(NamedTuple):
@@ -47,26 +49,29 @@ class OutputBlock(NamedTuple):
     row_stride: Value
 
 
-class NextBlock(NamedTuple):
-    """Memory to prefetch: `segments` pieces, each at its offset from `pointer`. The table holds bytes, as I64."""
-
-    pointer: Value
-    offsets: Value
-    segments: Value
-
-
-class Prefetches(NamedTuple):
-    """What a microkernel prefetches, besides the next rows of its lhs."""
-
-    rhs: NextBlock
-    result: OutputBlock  # where its sums go in the end, perhaps through an epilogue
-
-
 class TiledRegion(NamedTuple):
     """A part of an output block that tiles of one shape cover. The steps of the ranges are the tile's sizes."""
 
     rows: range
     vectors: range
+
+    @property
+    def tiles(self) -> int:
+        return len(self.rows) * len(self.vectors)
+
+
+class Prefetches(NamedTuple):
+    """A list of cache lines. Each group of iterations along K prefetches the next `per_group`."""
+
+    addresses: Value
+    lines: Value
+    per_group: Value
+
+    @staticmethod
+    def spread(e: Emitter, streams: Sequence[Stream], tiles: int, k: int) -> Prefetches:
+        """Evenly over that many tiles of `k` iterations. A core cannot fetch more than a line in each."""
+        addresses, count = list_lines(e, within(streams, tiles * k))
+        return Prefetches(addresses, e.b.index(count), e.b.index(ceil_div(count, tiles * ceil_div(k, K_GROUP))))
 
 
 class Microkernel(NamedTuple):
@@ -76,14 +81,23 @@ class Microkernel(NamedTuple):
     words: narrow_integers.Words | None = None  # if an element holds several narrow integers
     panel_vectors: int = 0  # if a tile spans several panels of the rhs, the vectors in each
     is_contiguous: bool = False  # within each group along K, the offsets of the lhs go up by one
-    prefetches: bool = False
+    prefetches: bool = False  # from a list
+    prefetches_rows: bool = False  # of the lhs, for the next tile
 
     @property
     def name(self) -> str:
         panels = self.panel_vectors and f"panels{self.panel_vectors}"
         parts = self.words, panels, self.is_contiguous and "contiguous", self.prefetches and "prefetching"
-        variant = "".join(f".{part}" for part in parts if part)
+        variant = "".join(f".{part}" for part in (*parts, self.prefetches_rows and "rows") if part)
         return f"multiply{variant}.{self.vector}.{self.rows}x{self.vectors}"
+
+
+class _Ahead(NamedTuple):
+    """What one tile prefetches."""
+
+    listed: Prefetches | None
+    groups: Value  # of the tiles before it
+    lhs_rows: Sequence[Value]
 
 
 def tiled_regions(tiles: Sequence[RegisterTile], rows: int, vectors: int) -> list[TiledRegion]:
@@ -127,20 +141,16 @@ def call_microkernel(
     first_row, first_column = region.rows.start, region.vectors.start * lanes
     lhs = lhs._replace(m_offsets=b.offset(lhs.m_offsets, first_row, I64))
     rhs = rhs._replace(pointer=b.offset(rhs.pointer, rhs.column_stride * first_column, scalar))
-
-    def corner(block: OutputBlock) -> OutputBlock:
-        return block._replace(pointer=b.offset(block.pointer, block.row_stride * first_row + first_column, scalar))
-
-    ahead = (*prefetches.rhs, *corner(prefetches.result)) if prefetches else ()
+    output = output._replace(pointer=b.offset(output.pointer, output.row_stride * first_row + first_column, scalar))
     m, n = region.rows.stop - first_row, region.vectors.stop * lanes - first_column
-    b.call(microkernel.name, *lhs, *rhs, *corner(output), b.index(m), b.index(n), k, accumulate, *ahead)
+    b.call(microkernel.name, *lhs, *rhs, *output, b.index(m), b.index(n), k, accumulate, *prefetches or ())
 
 
 def _microkernel_function(target: Target, microkernel: Microkernel) -> Function:
     """It loops over the tiles of a region. A few rows of the lhs stay in L1, while the rhs streams from L2."""
     vector, width = microkernel.vector, microkernel.vectors * microkernel.vector.lanes
     types = (PTR, PTR, PTR, PTR, I64, I64, PTR, I64, I64, I64, I64, I64)
-    b = LoopBuilder(target, types + (PTR, PTR, I64, PTR, I64) * microkernel.prefetches)
+    b = LoopBuilder(target, types + (PTR, I64, I64) * microkernel.prefetches)
     lhs, rhs, output = LhsBlock(*b.parameters[:3]), RhsBlock(*b.parameters[3:6]), OutputBlock(*b.parameters[6:8])
     m, n, k, accumulate = b.parameters[8:12]
 
@@ -158,17 +168,13 @@ def _microkernel_function(target: Target, microkernel: Microkernel) -> Function:
     def multiply_tile(top: Value, column: Value, initial: Sequence[Value]) -> None:
         rows = rows_from(top)
         outputs = [b.offset(b.offset(output.pointer, output.row_stride * row, vector), column, vector) for row in rows]
-        prefetch = None
-        if microkernel.prefetches:
-            tile = b.op("udiv", top, microkernel.rows) * b.op("udiv", n, width) + b.op("udiv", column, width)
-            share = _share(b, NextBlock(*b.parameters[12:15]), tile * b.op("udiv", k + (K_GROUP - 1), K_GROUP))
-            result, stride = b.parameters[15:]
-            ahead = Prefetches(share, OutputBlock(b.offset(result, stride * top + column, vector), stride))
-            prefetch = partial(_prefetch, b, microkernel, addresses(rows_from(top + microkernel.rows)), ahead)
-        else:
-            for pointer in outputs:
-                b.prefetch(pointer)
-        sums = _k_loop(b, microkernel, addresses(rows), lhs.k_offsets, panel_at(column), k, initial, prefetch)
+        for pointer in () if microkernel.prefetches else outputs:
+            b.prefetch(pointer)
+        tile = b.op("udiv", top, microkernel.rows) * b.op("udiv", n, width) + b.op("udiv", column, width)
+        listed = Prefetches(*b.parameters[12:]) if microkernel.prefetches else None
+        next_rows = addresses(rows_from(top + microkernel.rows)) if microkernel.prefetches_rows else []
+        ahead = _Ahead(listed, tile * b.op("udiv", k + (K_GROUP - 1), K_GROUP), next_rows)
+        sums = _k_loop(b, microkernel, addresses(rows), lhs.k_offsets, panel_at(column), k, initial, ahead)
         pointers = [b.offset(row, j * vector.lanes, vector) for row in outputs for j in range(microkernel.vectors)]
         _store_tile(b, pointers, sums, accumulate)
 
@@ -214,7 +220,7 @@ def _k_loop(
     panel: RhsBlock,
     k: Value,
     initial_row: Sequence[Value],
-    prefetch: Callable[[Value, Value], None] | None,
+    ahead: _Ahead,
 ) -> Sequence[Value]:
     """The accumulators of one tile, row by row. Each iteration adds an outer product to them."""
     vector = microkernel.vector
@@ -237,40 +243,26 @@ def _k_loop(
 
     def group(first: Value, carried: Sequence[Value]) -> Sequence[Value]:
         offset, count = offset_at(first), b.op("smin", k - first, K_GROUP)
-        if prefetch:
-            prefetch(b.op("udiv", first, K_GROUP), offset)
-        if microkernel.is_contiguous:
-            return b.for_loop(offset, offset + count, 1, carried, iteration, may_be_empty=False)
-        return b.for_loop(first, first + count, 1, carried, by_table, may_be_empty=False)
+        _prefetch(b, microkernel, ahead, b.op("udiv", first, K_GROUP), offset)
+        start, body = (offset, iteration) if microkernel.is_contiguous else (first, by_table)
+        return b.for_loop(start, start + count, 1, carried, body, may_be_empty=False)
 
     initial = [panel.pointer, *[*initial_row] * microkernel.rows]
-    if prefetch or microkernel.is_contiguous:
+    if ahead.listed or ahead.lhs_rows or microkernel.is_contiguous:
         return b.for_loop(0, k, K_GROUP, initial, group, may_be_empty=False)[1:]
     return b.for_loop(0, k, 1, initial, by_table, may_be_empty=False)[1:]
 
 
-def _share(b: LoopBuilder, block: NextBlock, first: Value) -> NextBlock:
-    """The segments from that number on."""
-    return block._replace(offsets=b.offset(block.offsets, first, I64), segments=block.segments - first)
-
-
-def _prefetch(
-    b: LoopBuilder, microkernel: Microkernel, next_rows: Sequence[Value], ahead: Prefetches, group: Value, offset: Value
-) -> None:
+def _prefetch(b: LoopBuilder, microkernel: Microkernel, ahead: _Ahead, group: Value, offset: Value) -> None:
     """One group's part of what a tile prefetches. In one burst, all of it would fill the queue of misses."""
-    vector, (rhs, result) = microkernel.vector, ahead
-
-    def fetch(pointer: Value, nbytes: int) -> None:
-        for line in range(0, nbytes, CACHE_LINE_BYTES):
-            b.prefetch(b.offset(pointer, line), level=2)
-
-    for row in next_rows:
-        fetch(b.offset(row, offset, vector), K_GROUP * vector.bits // 8)
-    with b.when(b.compare("slt", group, rhs.segments)):
-        fetch(b.offset(rhs.pointer, b.load(b.offset(rhs.offsets, group, I64), I64)), SEGMENT_BYTES)
-    with b.when(b.compare("slt", group, microkernel.rows)):
-        row_bytes = microkernel.vectors * vector.lanes * vector.bits // 8
-        fetch(b.offset(result.pointer, result.row_stride * group, vector), row_bytes)
+    vector = microkernel.vector
+    for row in ahead.lhs_rows:
+        for line in range(0, K_GROUP * vector.bits // 8, CACHE_LINE_BYTES):
+            b.prefetch(b.offset(b.offset(row, offset, vector), line), level=2)
+    if listed := ahead.listed:
+        first = (ahead.groups + group) * listed.per_group
+        with b.loop(first, b.op("smin", first + listed.per_group, listed.lines)) as number:
+            b.prefetch(b.load(b.offset(listed.addresses, number, I64), PTR), level=2)
 
 
 def _store_tile(b: LoopBuilder, pointers: Sequence[Value], sums: Sequence[Value], accumulate: Value) -> None:

@@ -9,22 +9,15 @@ from __future__ import annotations
 import math
 from array import array as c_array
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
-
-import numpy as np
 
 from hlo_tools.analysis.accesses import Trace
 from hlo_tools.analysis.affine import Index, Point, Var, strides_of
 from hlo_tools.analysis.contractions import GemmOperand, loops_in, substituted
 from hlo_tools.backend.cpu.contraction import layouts
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, LoopValues, Strides, advanced
-from hlo_tools.backend.cpu.contraction.microkernel import (
-    K_GROUP,
-    SEGMENT_BYTES,
-    LhsBlock,
-    NextBlock,
-    RhsBlock,
-)
+from hlo_tools.backend.cpu.contraction.microkernel import K_GROUP, LhsBlock, RhsBlock
 from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule
 from hlo_tools.backend.cpu.nest import emit_default_nest
 from hlo_tools.backend.emit.elements import number_element
@@ -40,6 +33,21 @@ from hlo_tools.ir.types import ElementType
 CONFLICT_STRIDE_BYTES = 512  # rows further apart than this crowd into a few cache sets, and outrun the prefetcher
 
 
+class Slot(NamedTuple):
+    """Where a packed block goes: into one of so many places. It is there already unless `is_stale`."""
+
+    number: Index
+    places: int
+    is_stale: Value
+
+    def array(self, e: Emitter, type: ElementType, dims: tuple[int, ...]) -> Array:
+        nbytes = round_up(math.prod(dims) * type.itemsize, CACHE_LINE_BYTES)
+        return Array(e.b.offset(e.b.scratch(self.places * nbytes), e.value(self.number * nbytes)), type, dims)
+
+    def filling(self, e: Emitter) -> AbstractContextManager[None]:
+        return nullcontext() if self.is_stale.constant else e.b.when(self.is_stale)
+
+
 def scratch_matrix(e: Emitter, type: ElementType, rows: int, columns: int) -> Array:
     stride = padded_row_stride(e, type, columns)
     return Array(e.b.scratch(rows * stride * type.itemsize), type, (rows, stride))
@@ -53,9 +61,9 @@ def padded_row_stride(e: Emitter, type: ElementType, columns: int) -> int:
     return (ceil_div(columns, line) | 1) * line
 
 
-def lhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues) -> LhsBlock:
+def lhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues, slot: Slot) -> LhsBlock:
     lhs, strides = gemm.contraction.lhs, _lhs_strides(e, gemm, schedule)
-    pointer = _pack_lhs(e, gemm, origin) if schedule.lhs == "packed" else _address_in_place(e, lhs, origin)
+    pointer = _pack_lhs(e, gemm, origin, slot) if schedule.lhs == "packed" else _address_in_place(e, lhs, origin)
     return LhsBlock(pointer, *(e.b.table(c_array("q", x.offsets(strides)).tobytes()) for x in (gemm.m, gemm.k)))
 
 
@@ -77,15 +85,15 @@ def _lhs_strides(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule) -> Strid
     return found
 
 
-def rhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues) -> RhsBlock:
+def rhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: LoopValues, slot: Slot) -> RhsBlock:
     lanes = e.b.target.lanes(gemm.contraction.accumulator.itemsize)
     tile_width = schedule.tiles[0].vectors * lanes
     match schedule.rhs:
         case "packed_matrix":
-            return _pack_rhs_matrix(e, gemm, origin)
+            return _pack_rhs_matrix(e, gemm, origin, slot)
         case "packed_panels":
             require(gemm.n.innermost_extent % tile_width == 0, f"n_block must be whole panels of {tile_width} columns")
-            return _pack_rhs_panels(e, gemm, origin, tile_width)
+            return _pack_rhs_panels(e, gemm, origin, slot, tile_width)
         case "prepacked_panels":
             is_whole = all(tile.vectors * lanes % gemm.n.innermost_extent == 0 for tile in schedule.tiles)
             require(is_whole, "each tile must span whole prepacked panels")
@@ -98,19 +106,6 @@ def rhs_block(e: Emitter, gemm: BlockedGemm, schedule: GemmSchedule, origin: Loo
     return RhsBlock(_address_in_place(e, gemm.contraction.rhs, origin), *map(e.b.index, layout))
 
 
-def next_rhs_block(e: Emitter, gemm: BlockedGemm, origin: LoopValues) -> NextBlock:
-    """The memory from which the block at `origin` is read or packed. It is empty if that has no regular form."""
-    stored = layouts.before_conversion(gemm.contraction.rhs)
-    if (strides := layouts.strides_in_place(gemm, stored, gemm.k, gemm.n)) is None:
-        nothing = e.b.table(bytes(8))
-        return NextBlock(nothing, nothing, e.b.index(0))
-    itemsize = stored.source_type.itemsize
-    rows, columns = ({offset * itemsize // CACHE_LINE_BYTES for offset in x.offsets(strides)} for x in (gemm.k, gemm.n))
-    lines = np.sort(np.add.outer(list(rows), list(columns)), None).astype(np.int64) * CACHE_LINE_BYTES
-    segments = lines[np.append(True, np.diff(lines // SEGMENT_BYTES) > 0)]  # np.unique would import numpy.ma
-    return NextBlock(_address_in_place(e, stored, origin), e.b.table(segments.tobytes()), e.b.index(len(segments)))
-
-
 def _address_in_place(e: Emitter, operand: GemmOperand, origin: LoopValues) -> Value:
     parameter = layouts.viewed_parameter(operand)
     assert parameter is not None
@@ -120,22 +115,25 @@ def _address_in_place(e: Emitter, operand: GemmOperand, origin: LoopValues) -> V
 # The rhs
 
 
-def _pack_rhs_panels(e: Emitter, gemm: BlockedGemm, origin: LoopValues, width: int) -> RhsBlock:
+def _pack_rhs_panels(e: Emitter, gemm: BlockedGemm, origin: LoopValues, slot: Slot, width: int) -> RhsBlock:
     """A panel for each tile's columns, which the microkernel then reads as one stream."""
     type, height = gemm.contraction.accumulator, gemm.k.size | 1  # odd, so that panels begin in different cache sets
-    array = Array(e.b.scratch(height * gemm.n.size * type.itemsize), type, (gemm.n.size // width, height, width))
-    _copy_rhs(e, gemm, origin, array, lambda k, n: (n // width, k, n % width))
+    array = slot.array(e, type, (gemm.n.size // width, height, width))
+    with slot.filling(e):
+        _copy_rhs(e, gemm, origin, array, lambda k, n: (n // width, k, n % width))
     return RhsBlock(array.pointer, e.b.index(width), e.b.index(height))
 
 
-def _pack_rhs_matrix(e: Emitter, gemm: BlockedGemm, origin: LoopValues) -> RhsBlock:
+def _pack_rhs_matrix(e: Emitter, gemm: BlockedGemm, origin: LoopValues, slot: Slot) -> RhsBlock:
     type = gemm.contraction.accumulator
-    array, lanes = scratch_matrix(e, type, gemm.k.size, gemm.n.size), e.b.target.lanes(type.itemsize)
-    if rest := gemm.n.size % lanes:
-        # Nothing uses the sums of the last lanes, but a subnormal that was left in one could slow the whole vector.
-        with e.loop(gemm.k.size) as row:
-            e.store(array, (row, e.lanes(lanes) + (gemm.n.size - rest)), number_element(e.b, type, 0))
-    _copy_rhs(e, gemm, origin, array, lambda k, n: (k, n))
+    array = slot.array(e, type, (gemm.k.size, padded_row_stride(e, type, gemm.n.size)))
+    lanes = e.b.target.lanes(type.itemsize)
+    with slot.filling(e):
+        if rest := gemm.n.size % lanes:
+            # Nothing uses the sums of the last lanes, but a subnormal that was left in one could slow the whole vector.
+            with e.loop(gemm.k.size) as row:
+                e.store(array, (row, e.lanes(lanes) + (gemm.n.size - rest)), number_element(e.b, type, 0))
+        _copy_rhs(e, gemm, origin, array, lambda k, n: (k, n))
     return RhsBlock(array.pointer, e.b.index(array.dims[1]), e.b.index(1))
 
 
@@ -178,11 +176,11 @@ def _packed_layout(e: Emitter, gemm: BlockedGemm) -> tuple[list[_PackedDim], tup
     return dims, (*sizes[:-1], padded_row_stride(e, type, sizes[-1])) if is_long else tuple(sizes)
 
 
-def _pack_lhs(e: Emitter, gemm: BlockedGemm, origin: LoopValues) -> Value:
+def _pack_lhs(e: Emitter, gemm: BlockedGemm, origin: LoopValues, slot: Slot) -> Value:
     """Copy the elements that the block reads, without transposing them. Unlike im2col, this copies each only once."""
     lhs, (dims, padded) = gemm.contraction.lhs, _packed_layout(e, gemm)
     type = lhs.instr.array.type
-    array = Array(e.b.scratch(math.prod(padded) * type.itemsize), type, padded)
+    array = slot.array(e, type, padded)
     corner = substituted(lhs.point, origin)
 
     def stores(point: Point) -> list[ElementStore]:
@@ -191,7 +189,8 @@ def _pack_lhs(e: Emitter, gemm: BlockedGemm, origin: LoopValues) -> Value:
             source[dim.d] += index * dim.stride
         return [ElementStore(lhs.instr, tuple(source), array, point)]
 
-    emit_default_nest(e, [dim.size for dim in dims], stores)
+    with slot.filling(e):
+        emit_default_nest(e, [dim.size for dim in dims], stores)
     return array.pointer
 
 

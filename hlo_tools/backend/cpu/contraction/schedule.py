@@ -8,6 +8,7 @@ from typing import Literal
 from hlo_tools.backend.schedules import Schedule
 
 LhsLayout = Literal["in_place", "packed"]
+KeptOperand = Literal["neither", "lhs", "rhs"]
 RhsLayout = Literal[
     "in_place",  # read where it lies, as a matrix whose rows are contiguous
     "prepacked_panels",  # read where it lies, as the panels of `passes/memory/panels.py`
@@ -50,5 +51,8 @@ class GemmSchedule(Schedule):
     accumulate_in_result: bool  # otherwise in scratch memory or the workspace, from where the epilogue reads the sums
     split_k: int  # into how many parts K is cut. A second phase adds their partial sums
     tasks: int  # among which the parts of all blocks of the result are divided
-    prefetch: bool = False  # while multiplying, fetch the next rows of the lhs and the next block of the rhs
+    prefetch: bool = False  # while multiplying, fetch the next blocks of the operands, and what the epilogue touches
     vnni: bool = False  # multiply 8-bit integers four at a time, which quarters K
+    prefetch_rows: bool = False  # fetch the lhs one tile ahead instead, which suits long rows that are read in place
+    # Successive output blocks share their blocks of this operand, so a thread packs those once, for all of K.
+    keep: KeptOperand = "neither"

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from array import array as c_array
 
-from hlo_tools.analysis.accesses import Trace
-from hlo_tools.analysis.affine import ZERO, Index, Point, Var, flattened, index_of
+from hlo_tools.analysis.affine import ZERO, Index, Point, Var, flattened
 from hlo_tools.analysis.contractions import contraction_of, loops_in, substituted, trip_count
 from hlo_tools.analysis.convolutions import can_be_direct
 from hlo_tools.backend.cpu.contraction.blocks import CacheBlock, LoopValues, advanced
+from hlo_tools.backend.cpu.contraction.prefetching import Footprint, Stream
 from hlo_tools.backend.cpu.convolution.microkernel import (
+    Prefetches,
     Products,
     Rows,
     multiply_column,
@@ -17,7 +18,6 @@ from hlo_tools.backend.cpu.convolution.microkernel import (
     tile_runs,
 )
 from hlo_tools.backend.cpu.convolution.patches import Patch, windowed_loops
-from hlo_tools.backend.cpu.convolution.prefetching import Stream, list_lines, stream_of
 from hlo_tools.backend.cpu.convolution.schedule import ConvolutionSchedule
 from hlo_tools.backend.cpu.convolution.weights import WeightRows, in_weight_order, weight_rows
 from hlo_tools.backend.cpu.nest.choose import choose_nest
@@ -32,7 +32,6 @@ from hlo_tools.backend.emit.kernel import Kernel, PhaseBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, Value
 from hlo_tools.backend.schedules import require, require_range
 from hlo_tools.backend.target import Target
-from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div
 
@@ -125,7 +124,7 @@ class _ConvolutionPhase:
         runs = tile_runs(ceil_div(self.patch.positions - self.tail, vector.lanes), self.schedule.vectors)
         tiles, next_weights = sum(count for _, count in runs), b.offset(weights, rows * self.weights.row_stride, vector)
         streams = [Stream(next_weights, rows * self.k * self.c.accumulator.itemsize), *streams]
-        prefetches = list_lines(self.e, streams, tiles * self.k)
+        prefetches = Prefetches.spread(self.e, streams, tiles * self.k)
         weight_rows = Rows.strided(b, weights, rows, self.weights.row_stride)
         sums = Rows.strided(b, self.sums.pointer, rows, self.patch.sums_pitch)
         with b.loop(0, self.k, self.schedule.k_block) as start:
@@ -150,13 +149,11 @@ class _ConvolutionPhase:
 
     def _epilogue_streams(self, origin: LoopValues, extents: dict[Var, int]) -> list[Stream]:
         """What the epilogue reads, such as a residual, and what it writes."""
-        e, steps = self.e, {loop: Var(extent) for loop, extent in extents.items() if extent > 1}
-        stores = self._stores(origin, {loop: index_of(step) for loop, step in steps.items()})
-        reads = Trace([store[:2] for store in stores], lambda instr, point: instr is self.hero).accesses
-        accesses = [(e.operand(x.instr), x.offset) for x in reads if isinstance(x.instr.op, ops.Parameter)]
-        accesses += [(store.to, flattened(store.at, store.to.dims)) for store in stores]
-        streams = (stream_of(e, array, offset, list(steps.values())) for array, offset in accesses)
-        return [stream for stream in streams if stream] if self.schedule.prefetch else []
+        if not self.schedule.prefetch:
+            return []
+        footprint = Footprint(self.e, origin, extents)
+        stores = self._stores(footprint.at, {})
+        return footprint.reads([store[:2] for store in stores], self.hero) + footprint.writes(stores)
 
     def _epilogue(self, origin: LoopValues, extents: dict[Var, int]) -> None:
         """Round the sums, and run the hero's users on them."""

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from hlo_tools.backend.cpu.convolution.prefetching import Prefetches
+from hlo_tools.backend.cpu.contraction.prefetching import Stream, list_lines, within
+from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
 from hlo_tools.backend.loop_ir.nodes import I32, I64, PTR, Function, Type, Value
@@ -53,6 +54,22 @@ class Products(NamedTuple):
     @property
     def values(self) -> tuple[Value, ...]:
         return (*self.weights, *self.sums, self.k, self.accumulate)
+
+
+class Prefetches(NamedTuple):
+    """Iteration `i` of the microkernels prefetches the address `addresses[i >> shift]`."""
+
+    addresses: Value
+    shift: Value
+
+    @staticmethod
+    def spread(e: Emitter, streams: Sequence[Stream], iterations: int) -> Prefetches:
+        kept = within(streams, iterations)
+        shift = max(iterations // max(sum(stream.lines for stream in kept), 1), 1).bit_length() - 1
+        return Prefetches(list_lines(e, kept, (iterations >> shift) + 1).addresses, e.b.index(shift))
+
+    def after(self, b: LoopBuilder, iterations: Value) -> Prefetches:
+        return self._replace(addresses=b.offset(self.addresses, b.op("lshr", iterations, self.shift), I64))
 
 
 _PRODUCTS = (PTR, PTR, PTR, PTR, I64, I64)
