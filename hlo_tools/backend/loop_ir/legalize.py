@@ -58,6 +58,8 @@ class _Legalized(dict[object, Any]):
         self.defined: list[Value] = []  # each has the number of the value that it was made for, until all are known
 
     def __missing__(self, old: object) -> object:
+        if isinstance(old, int | float):  # not kept, since True, 1 and 1.0 are one key
+            return old
         new = old
         if isinstance(old, Value):
             new = Value(self[old.type], old.block, old.number, old.constant)

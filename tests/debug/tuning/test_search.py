@@ -112,7 +112,7 @@ def test_a_contest_tells_a_gain_from_noise(ratio, least, most):
 def test_a_quick_kernel_with_wrong_results_does_not_win(slow_default, monkeypatch):
     wrong = find("cpu").optimize(hlo_tools.parse(MAP.replace("negate", "abs")), Options()).entry.root
     emit = kernels.emit_kernel
-    monkeypatch.setattr(kernels, "emit_kernel", lambda x, y, target: emit(wrong if lanes(y) > 2 else x, y, target))
+    monkeypatch.setattr(kernels, "emit_kernel", lambda x, y, *rest: emit(wrong if lanes(y) > 2 else x, y, *rest))
     assert search(MAP, FakeClock(slow_default), seconds=25).changes == []
 
 
