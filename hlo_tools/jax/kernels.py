@@ -108,7 +108,7 @@ class Legalizer(Observer):
         self._fused = {x.op.calls for x in self._module.instructions() if isinstance(x.op, ops.Fusion)}
         run_pipeline(self._module, _LOWERING, options, [self])
         for computation in self._module.computations():
-            _PART_RULES.apply(computation, self.before_rewrite)
+            _PART_RULES.apply(computation, lambda rule, instr, _=None: self.before_rewrite(rule, instr))
         changed = self.changed()
         for instr in self._module.instructions():
             if (self._is_new(instr) or not changed.isdisjoint(instr.op.callees)) and (lack := _lack(instr)):

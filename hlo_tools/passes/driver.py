@@ -11,7 +11,7 @@ from hlo_tools.ir.mixed_precision import make_converts_explicit
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.verifier import Application, verify_edits
 from hlo_tools.options import Options
-from hlo_tools.passes.registry import Pass, Pipeline, canonical, spellings
+from hlo_tools.passes.registry import Pass, Pipeline, Replacement, canonical, spellings
 from hlo_tools.passes.specs import PassSpec, parse_specs
 
 _MAX_ROUNDS = 25  # as in XLA; a module that is still changing then is as correct as after any other round
@@ -32,6 +32,9 @@ class Observer:
     def before_rewrite(self, rule: str, instr: Instruction) -> bool:
         """A rule of the running pass is about to replace `instr`. False leaves it as it is."""
         return True
+
+    def before_replacement(self, rule: str, instr: Instruction, replacement: Replacement) -> None:
+        """Follows `before_rewrite` if the rewrite will happen and is by a rule of a table, whose result is known."""
 
 
 class RewriteFilter(Observer):
@@ -124,8 +127,15 @@ class _Driver:
         header = vars(self.module) | {"listed": list(self.module.listed)}
         return header, [computation.version for computation in self.computations]
 
-    def _permit(self, rule: str, instr: Instruction) -> bool:
-        return not self.observers or False not in [observer.before_rewrite(rule, instr) for observer in self.observers]
+    def _permit(self, rule: str, instr: Instruction, replacement: Replacement | None = None) -> bool:
+        if not self.observers:
+            return True
+        if False in [observer.before_rewrite(rule, instr) for observer in self.observers]:
+            return False
+        if replacement:
+            for observer in self.observers:
+                observer.before_replacement(rule, instr, replacement)
+        return True
 
     def _verify(self, pass_: Pass) -> None:
         try:

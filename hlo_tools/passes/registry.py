@@ -11,17 +11,28 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from hlo_tools.errors import HloError, PluginWarning, nearest_hint
 from hlo_tools.ir.graph import Instruction
 
-# Asked with a rule's name and the instruction that it is about to replace. The rewrite happens only if it says yes.
-Permit = Callable[[str, Instruction], bool]
-
 _Function = TypeVar("_Function", bound=Callable[..., None])
 _SUPPLIED = ("options", "permit")
 _DECLARATION = re.compile(rb'_pass\(\s*"([\w-]+)"')
+
+
+@dataclass(slots=True)
+class Replacement:
+    """What a rule of a table puts in an instruction's place."""
+
+    new: Instruction  # it may still be a draft
+    edits: int = 0  # by how much it has raised the computation's version, once it is made
+
+
+class Permit(Protocol):
+    """Asked with a rule's name and the instruction that it is about to replace. False leaves that as it is."""
+
+    def __call__(self, rule: str, instr: Instruction, replacement: Replacement | None = None, /) -> bool: ...
 
 
 @dataclass(frozen=True, eq=False)

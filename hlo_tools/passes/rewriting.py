@@ -14,7 +14,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.passes.patterns import has_static_shapes
-from hlo_tools.passes.registry import Permit, computation_pass
+from hlo_tools.passes.registry import Permit, Replacement, computation_pass
 
 # Gives the instruction's replacement, built with the builder, or None where it does not apply.
 RuleFunction = Callable[[Instruction, Builder], Instruction | None]
@@ -91,9 +91,11 @@ class Rules:
             if (found := self._first_match(instr, b, fast_math)) is None:
                 continue
             name, new = found
-            if not permit(name, instr):
+            replacement, version = Replacement(new), computation.version
+            if not permit(name, instr, replacement):
                 continue
             affected = [x for x in reversed(_commit(computation, instr, new)) if x not in waiting]
+            replacement.edits = computation.version - version
             waiting.update(affected)
             stack += affected
             recent.append(name)

@@ -247,6 +247,6 @@ def test_a_rule_may_use_operators_and_leaves_no_trace_if_it_is_refused(allowed):
     rules, module = Rules(), module_of(lambda b, n: -n, N)
     rules.rule(OPCODES["negate"])(lambda instr, b: front_for(b).not_(instr.operands[0]) + 1)
     before = module.to_text()
-    rules.apply(module.entry, lambda name, instr: allowed)
+    rules.apply(module.entry, lambda *_: allowed)
     assert (module.to_text() != before) == allowed
     assert run(module, N) == [(-N).tolist()]

@@ -84,7 +84,7 @@ def test_rules_that_never_settle_are_named() -> None:
         return b.emit(instr.op, *instr.operands)
 
     with pytest.raises(InternalError, match="no fixed point: restless"):
-        rules.apply(hlo_tools.parse(DOUBLE_NEGATION).entry, lambda rule, instr: True)
+        rules.apply(hlo_tools.parse(DOUBLE_NEGATION).entry, lambda *_: True)
 
 
 def test_a_chain_deeper_than_the_stack_collapses() -> None:

@@ -17,7 +17,7 @@ from hlo_tools.passes.registry import Permit, module_pass
 @module_pass("call-inliner", required=True)
 def inline_calls(module: Module, *, permit: Permit) -> None:
     """Replace each `call` by the body of its callee."""
-    inline_all(module, ops.Call, lambda rule, call: not states_manual_axes(call) and permit(rule, call))
+    inline_all(module, ops.Call, lambda rule, call, _=None: not states_manual_axes(call) and permit(rule, call))
 
 
 @module_pass("flatten-call-graph", required=True)
