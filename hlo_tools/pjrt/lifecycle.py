@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from hlo_tools.pjrt.native import native
+from hlo_tools.system import SYSTEM
 
 _ARRIVAL_SECONDS = 0.05  # in which a thread that is dispatching gets to its next run
 _LONGEST_WAIT_SECONDS = 10
@@ -24,7 +24,7 @@ class _Compilations:
     def __init__(self) -> None:
         self.use_clients_threads = False  # whether any has come on a thread that Python did not start
         self._reset()
-        os.register_at_fork(before=self._wait, after_in_parent=self._release, after_in_child=self._reset)
+        SYSTEM.at_fork(before=self._wait, after_in_parent=self._release, after_in_child=self._reset)
 
     @contextmanager
     def under_way(self) -> Iterator[None]:

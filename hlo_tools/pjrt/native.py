@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from hlo_tools.pjrt import records
 from hlo_tools.pjrt.records import RECORDS, Address, Bool, Int, Word
 from hlo_tools.runtime.cpu.linker import Library
 from hlo_tools.runtime.memory import memory_bytes
+from hlo_tools.system import SYSTEM
 
 _FIELD = re.compile(r"(%[\w.]+|@globals)->(\w+)((?:\.\w+)+)")
 _SIZE = re.compile(r"sizeof\((\w+)\)")
@@ -87,7 +87,7 @@ class _Native:
         self.globals.spare_limit = memory_bytes() // _SPARE_SHARE
         self.globals.ready = records.Event(references=1 << 62, waiters=1)
         self.ready_event = ctypes.addressof(self.globals.ready)
-        os.register_at_fork(after_in_child=lambda: setattr(self.globals, "pool", 0))
+        SYSTEM.at_fork(after_in_child=lambda: setattr(self.globals, "pool", 0))
 
     def address(self, name: str) -> int:
         return self._library.address(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 from typing import Any
 
 from jax._src import compiler, xla_bridge
@@ -17,6 +16,7 @@ from hlo_tools.pjrt.reports import cost_counts
 from hlo_tools.pjrt.table import api_address
 from hlo_tools.pjrt.transfers import view_copies
 from hlo_tools.plugins.jaxlib_targets import pointer_in
+from hlo_tools.system import SYSTEM
 
 
 def install() -> None:
@@ -24,7 +24,7 @@ def install() -> None:
     _count_lowered_costs()
     transformations.watch_cpu(_xla)
     transformations.watch_plugin(_xla, _is_our_table)
-    os.register_at_fork(after_in_child=_refuse_compiling)
+    SYSTEM.at_fork(after_in_child=_refuse_compiling)
     atexit.register(_keep_clients)
 
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import os
 from collections.abc import Iterable
 from functools import cache
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -15,9 +12,9 @@ import numpy as np
 from hlo_tools.errors import OutOfMemoryError, Place
 from hlo_tools.ir.shapes import Shape
 from hlo_tools.ir.types import Array
+from hlo_tools.system import SYSTEM
 
 ALLOCATION_ALIGNMENT = 256
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Memory(Protocol):
@@ -83,11 +80,7 @@ def bytes_at(address: int, size: int) -> Array:
 @cache
 def memory_bytes() -> int:
     """The machine's memory, or the container's share of it."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    return SYSTEM.memory_bytes()
 
 
 def total_bytes(shapes: Iterable[Shape]) -> int:

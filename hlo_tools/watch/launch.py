@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from hlo_tools.debug.watch.summary import Summary
 from hlo_tools.errors import HloError
+from hlo_tools.system import SYSTEM
 from hlo_tools.watch import ledger
 
 _STARTUP = Path(__file__).with_name("startup")
@@ -58,7 +59,8 @@ def _environment(folder: Path) -> dict[str, str]:
 def _signals() -> Iterator[list[int]]:
     """Note them and go on, so that there is a report however the program ends. One that is ignored stays so."""
     received: list[int] = []
-    numbers = [x for x in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) != signal.SIG_IGN]
+    known = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [x for x in known if signal.getsignal(x) != signal.SIG_IGN]
     usual = {x: signal.signal(x, lambda number, frame: received.append(number)) for x in numbers}
     try:
         yield received
@@ -72,7 +74,7 @@ def _wait(process: subprocess.Popen[bytes], folder: Path, received: list[int]) -
     while not _ends_within(process, _POLL_SECONDS):
         if len(received) > passed_on:
             number, passed_on = received[-1], len(received)
-            if number != signal.SIGINT or not _is_in_foreground():  # a terminal sends Ctrl-C to the program too
+            if number != signal.SIGINT or not SYSTEM.is_in_foreground():  # a terminal sends Ctrl-C to the program too
                 _pass_on(process, number)
         if stop_time == math.inf and ledger.is_stopping(folder):
             stop_time = time.monotonic() + _GRACE_SECONDS
@@ -86,13 +88,6 @@ def _pass_on(process: subprocess.Popen[bytes], number: int) -> None:
     """A SIGINT may have gone to the whole process group, and a second one would cut the program's clean-up short."""
     if number != signal.SIGINT or not _ends_within(process, _CTRL_C_SECONDS):
         process.send_signal(number)
-
-
-def _is_in_foreground() -> bool:
-    for stream in range(3):
-        with contextlib.suppress(OSError):
-            return os.tcgetpgrp(stream) == os.getpgrp()
-    return False
 
 
 def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:

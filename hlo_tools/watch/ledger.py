@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import json
 import os
 import struct
@@ -18,6 +19,7 @@ from typing import Any
 
 from hlo_tools.debug.watch.findings import Finding
 from hlo_tools.debug.watch.summary import Function, Summary, Totals, Variant
+from hlo_tools.system import SYSTEM
 
 VARIABLE = "HLO_WATCH_FOLDER"
 _COUNTERS = struct.Struct("qdqqq")  # the first fields of Totals
@@ -46,13 +48,13 @@ class Ledger:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._start()
-        os.register_at_fork(after_in_child=self._start)
+        SYSTEM.at_fork(after_in_child=self._start)
 
     def _start(self) -> None:
         self._lock = threading.RLock()
         self._name = f"{os.getpid()}.{os.urandom(4).hex()}"  # a pid may be used again
         self._slots: dict[Function, tuple[int, Totals]] = {}
-        self._counters: int | None = None
+        self._counters: io.FileIO | None = None
 
     def add(self, function: Function, **amounts: float) -> Totals:
         """Add to the function's counters, and give a copy of them."""
@@ -66,8 +68,10 @@ class Ledger:
             counts = totals.calls, totals.run_seconds, totals.compared, totals.passed_on, totals.untraced
             try:
                 if self._counters is None:
-                    self._counters = os.open(self.folder / f"{self._name}.counters", os.O_WRONLY | os.O_CREAT)
-                os.pwrite(self._counters, _COUNTERS.pack(*counts), slot * _COUNTERS.size)
+                    path = self.folder / f"{self._name}.counters"
+                    self._counters = io.FileIO(os.open(path, os.O_WRONLY | os.O_CREAT), "w", closefd=False)
+                self._counters.seek(slot * _COUNTERS.size)
+                self._counters.write(_COUNTERS.pack(*counts))
             except OSError:  # the command has ended, or the disk is full: neither is a reason to end the program
                 pass
             return Totals(*counts)

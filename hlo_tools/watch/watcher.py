@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, NoReturn
 from hlo_tools.debug.watch.findings import Call, Finding
 from hlo_tools.errors import HloError, UnsupportedError
 from hlo_tools.formats.jax_version import OLDEST_JAX, require_jax
+from hlo_tools.system import SYSTEM
 from hlo_tools.watch.ledger import VARIABLE, Ledger, Settings, is_stopping
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Watcher:
         self._remarks: set[str] = set()
         self._has_stopped = False
         self._new_lock()
-        os.register_at_fork(after_in_child=self._new_lock)
+        SYSTEM.at_fork(after_in_child=self._new_lock)
 
     def _new_lock(self) -> None:
         self._lock = threading.RLock()

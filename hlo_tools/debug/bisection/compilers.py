@@ -22,6 +22,7 @@ from hlo_tools.platforms.isolation.remote import guarded
 from hlo_tools.platforms.platform import Platform
 from hlo_tools.platforms.registry import transforms
 from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.system import SYSTEM
 
 if TYPE_CHECKING:
     from hlo_tools.platforms.xla.platform import XlaPlatform
@@ -108,7 +109,7 @@ class CompilerUnderTest:
         return module if self.passes is None else transforms(self.passes).optimize(module, self.options)
 
     def _try_passes(self, platform: Platform, module: Module, options: Options) -> None:
-        if self.forks and platform.pipeline:
+        if self.forks and SYSTEM.can_fork and platform.pipeline:
             try_passes(platform, module, options, self.seconds)
 
     def _own_checkpoints(self, module: Module) -> list[Checkpoint]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -13,6 +11,7 @@ from collections.abc import Callable
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.reduction.reproducer import write_reproducer
 from hlo_tools.errors import HloError
+from hlo_tools.system import SYSTEM
 
 
 def script_predicate(script: str, *, seconds: float | None = None) -> Callable[[Case], bool]:
@@ -46,6 +45,5 @@ def _exit_status(words: list[str], seconds: float | None) -> int:
         raise HloError(f"{words[0]} did not finish within {seconds:g} s") from None
     finally:
         if process.returncode is None:  # a timeout or Ctrl-C: end what the script has started, too
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            SYSTEM.kill_group(process)
             process.wait()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 from hlo_tools.errors import HloError
 from hlo_tools.formats.output_files import replace_file
 from hlo_tools.options import TextFile
+from hlo_tools.system import SYSTEM
 
 FORMAT, VERSION = "hlo-tune", 1
 
@@ -116,19 +116,7 @@ def stored_results(path: str) -> Results:
 
 def add_to_file(path: str, results: Results) -> Results:
     """Keep what the file has, also if another process adds to it at the same time. Gives all that it then has."""
-    with _locked(os.path.dirname(os.path.realpath(path))):
+    with SYSTEM.folder_lock(os.path.dirname(os.path.realpath(path))):  # the file is replaced, so it can hold no lock
         merged = stored_results(path) | results
         replace_file(path, merged.text().encode())
     return merged
-
-
-@contextlib.contextmanager
-def _locked(folder: str) -> Iterator[None]:
-    """The file itself is replaced, so it cannot hold the lock. Some file systems have no locks."""
-    import fcntl
-
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield

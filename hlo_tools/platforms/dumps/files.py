@@ -6,6 +6,7 @@ import gzip
 import itertools
 import json
 import os
+import platform
 import re
 import sys
 import time
@@ -35,7 +36,7 @@ class Dump:
         self._prefix = f"{stamp}module_{number:04}.{name}".removesuffix(".")
         self._folder = None if options.xla_dump_to in ("", "-") else Path(options.xla_dump_to)
         if self._folder and options.xla_dump_hlo_to_subfolder:
-            self._folder = self._folder / (name.strip(".") or "module") / f"{os.uname().nodename}_{os.getpid()}"
+            self._folder = self._folder / (name.strip(".") or "module") / f"{platform.node()}_{os.getpid()}"
         self.options = options
         self.is_wanted = _finds(options.xla_dump_hlo_module_re, module.name) and (
             not 0 <= options.xla_dump_max_hlo_modules <= number

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import importlib
 import io
 import os
@@ -24,6 +23,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
 from hlo_tools.errors import HloError, InternalError, PlatformCrash
+from hlo_tools.system import SYSTEM
 
 _Result = TypeVar("_Result")
 
@@ -48,6 +48,8 @@ class Child:
     """
 
     def __init__(self, name: str, *, forked: bool = False) -> None:
+        if forked and not SYSTEM.can_fork:
+            raise HloError(f"running {name} in a process of its own takes a fork, which this system lacks")
         self.name, self._forked = name, forked
         self._process: _Process | None = None
         self._lock = threading.Lock()
@@ -139,31 +141,30 @@ def shared_child(platform: str) -> Child:
 class _Process:
     def __init__(self, forked: bool) -> None:
         self._stderr = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        ours, theirs = (end.detach() for end in socket.socketpair())
-        lifeline, held = os.pipe()  # nothing is written to it; it closes however we end
+        ours, theirs = _socket_pair()
+        lifeline, held = _socket_pair()  # nothing is sent; it closes however we end
         self._connection, self._held = Connection(ours), Connection(held, readable=False)
-        pid, wait = (self._fork if forked else self._spawn)(theirs, lifeline)
-        os.close(theirs)
-        os.close(lifeline)
-        self.end = weakref.finalize(self, _end, pid, wait, [self._connection, self._held, self._stderr])
+        kill, wait = (self._fork if forked else self._spawn)(theirs, lifeline)
+        socket.close(theirs)
+        socket.close(lifeline)
+        self.end = weakref.finalize(self, _end, kill, wait, [self._connection, self._held, self._stderr])
 
-    def _spawn(self, channel: int, lifeline: int) -> tuple[int, Callable[[], int]]:
+    def _spawn(self, channel: int, lifeline: int) -> tuple[Callable[[], None], Callable[[], int]]:
         command = [sys.executable, "-P", "-c", _BOOT, str(channel), str(lifeline), *sys.path]
         # The options of a call carry these flags, and XLA aborts on one that it does not know.
         environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # this process may hold most of a GPU already
         if environment.get("TF_CPP_MIN_LOG_LEVEL") == "1":  # as importing jax sets it; XLA would warn at each compile
             del environment["TF_CPP_MIN_LOG_LEVEL"]
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stderr=self._stderr, pass_fds=(channel, lifeline), env=environment
-        )
-        return process.pid, process.wait
+        sockets = SYSTEM.inheriting([channel, lifeline])
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=self._stderr, env=environment, **sockets)
+        return process.kill, process.wait
 
-    def _fork(self, channel: int, lifeline: int) -> tuple[int, Callable[[], int]]:
+    def _fork(self, channel: int, lifeline: int) -> tuple[Callable[[], None], Callable[[], int]]:
         with warnings.catch_warnings(action="ignore"):  # Python and JAX warn of any threads, even idle ones
             pid = os.fork()
         if pid:
-            return pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            return partial(os.kill, pid, signal.SIGKILL), lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         os.dup2(self._stderr.fileno(), 2)
         self._connection.close()
         self._held.close()
@@ -196,9 +197,16 @@ class _Process:
         self._held.close()
 
 
-def _end(pid: int, wait: Callable[[], int], files: list[Any]) -> int:
+def _socket_pair() -> tuple[int, int]:
+    first, second = socket.socketpair()
+    for end in first, second:
+        end.setblocking(True)  # whatever the program's default timeout is
+    return first.detach(), second.detach()
+
+
+def _end(kill: Callable[[], None], wait: Callable[[], int], files: list[Any]) -> int:
     with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)
+        kill()
     for file in files:
         file.close()
     return wait()
@@ -213,7 +221,7 @@ def _detach_children() -> None:
         child._detach()
 
 
-os.register_at_fork(after_in_child=_detach_children)
+SYSTEM.at_fork(after_in_child=_detach_children)
 
 
 def serve(channel: int, lifeline: int) -> NoReturn:
@@ -237,12 +245,13 @@ def call_host(method: str, *args: object) -> Any:
 
 
 def _die_with_parent(lifeline: int) -> None:
-    if sys.platform == "linux":  # the kernel's SIGIO ends even code that never lets another thread run
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    SYSTEM.die_on_close(lifeline)  # that ends even code that never lets another thread run
+
+    connection = Connection(lifeline, writable=False)
 
     def watch() -> None:
-        os.read(lifeline, 1)
+        with contextlib.suppress(EOFError, OSError):
+            connection.recv_bytes()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -10,6 +10,7 @@ from hlo_tools.backend.gpu.device import PTX_VERSIONS, GpuModel
 from hlo_tools.errors import HloError, Place, PlatformCrash, Source
 from hlo_tools.formats.characters import decoded, is_text
 from hlo_tools.platforms.isolation.child import Child
+from hlo_tools.system import SYSTEM
 
 _BITCODE = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 _PTX_VERSION = 87  # later than our own kernels need, since others may use recent intrinsics
@@ -35,7 +36,7 @@ def foreign_ptx(data: bytes, name: str, device: GpuModel, *, level: int = 3, tim
 def _compile(data: bytes, name: str, device: GpuModel, level: int) -> str:
     from hlo_tools.backend.llvm import machines
 
-    _forbid_core_files()
+    SYSTEM.forbid_core_files()
     module = _parse(data, name)
     if module.triple and not module.triple.startswith(("nvptx64", "unknown")):
         raise HloError(f"{name} is written for {module.triple}", hint=f"the triple must be {device.target.triple}")
@@ -48,12 +49,6 @@ def _compile(data: bytes, name: str, device: GpuModel, level: int) -> str:
             raise HloError(f"{name} is not valid LLVM IR: {str(error).strip()}") from None
         machines.run_pipeline(module, machine, level)
         return machines.generate(module, machine, as_object=False).decode(errors="replace")
-
-
-def _forbid_core_files() -> None:
-    import resource
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def _parse(data: bytes, name: str) -> Any:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +26,7 @@ from hlo_tools.platforms.registry import is_built_in
 from hlo_tools.runtime.distributed.devices import Grid
 from hlo_tools.runtime.distributed.transport import Transport
 from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.system import SYSTEM
 
 _Compile = Callable[[Module, Options], Executable]
 _Result = TypeVar("_Result")
@@ -58,7 +58,7 @@ class _CompilerProcess:
 
     def note_crash(self) -> None:
         """One crash is often followed by many, as its cause is sought."""
-        if self._platform and self._platform.foreign and sys.platform == "linux":  # macOS's libraries forbid a fork
+        if self._platform and self._platform.foreign and SYSTEM.libraries_survive_fork:
             self.child = _fork_server(self._platform.name)
 
 

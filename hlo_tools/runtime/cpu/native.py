@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from hlo_tools.errors import InternalError
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.cpu.linker import Library
 from hlo_tools.runtime.program import COPY, LAP
+from hlo_tools.system import SYSTEM
 
 PAUSED = -1  # what a run returns now and then in a long loop, so that its caller can see a signal
 
@@ -36,7 +36,7 @@ def source(triple: str) -> str:
 
 def core_count() -> int:
     """How many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return SYSTEM.core_count()
 
 
 class Runtime:
@@ -61,7 +61,7 @@ class Runtime:
         self.threads = core_count()
         self._create_pool = ctypes.CFUNCTYPE(pointer, word)(library.address("pool_create"))
         self._forget_pool()
-        os.register_at_fork(after_in_child=self._forget_pool)  # a child has none of its parent's threads
+        SYSTEM.at_fork(after_in_child=self._forget_pool)  # a child has none of its parent's threads
 
     def pool(self) -> int:
         """The address of the thread pool, whose threads start on first use."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+
+from hlo_tools.system import SYSTEM
 
 _IDLE_SECONDS = 1.0
 
 _Inbox = SimpleQueue[tuple[Callable[[], None], "threading.Lock"]]
 _idle: dict[_Inbox, bool] = {}  # whoever removes an inbox from here may put one job in it
-os.register_at_fork(after_in_child=_idle.clear)
+SYSTEM.at_fork(after_in_child=_idle.clear)
 
 
 def on_spare_thread(job: Callable[[], None]) -> threading.Lock:

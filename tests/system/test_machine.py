@@ -1,9 +1,11 @@
-"""Finding the host's caches and cores."""
+"""Finding the host's caches, cores and memory."""
 
 import pytest
 
-from hlo_tools.backend.llvm.host import host_target, linux_cache_sizes, macos_cache_sizes
+from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.runtime.cpu.native import core_count
+from hlo_tools.system.linux import cache_sizes_in
+from hlo_tools.system.macos import MacOS
 
 KIB = 1024
 
@@ -26,19 +28,29 @@ def test_linux_gives_each_core_its_share(tmp_path, l1_threads, l2_threads, l2_si
         (tmp_path / f"index{number}").mkdir()
         for name, value in zip(("type", "level", "size", "shared_cpu_map"), values, strict=True):
             (tmp_path / f"index{number}" / name).write_text(f"{value}\n")
-    assert linux_cache_sizes(tmp_path) == (48 * KIB, l2)
+    assert cache_sizes_in(tmp_path) == (48 * KIB, l2)
 
 
 def test_linux_may_say_nothing(tmp_path):
-    assert linux_cache_sizes(tmp_path / "absent") == (0, 0)
+    assert cache_sizes_in(tmp_path / "absent") == (0, 0)
+
+
+def mac_with(values):
+    mac = MacOS()
+    mac.sysctl = lambda name: values.get(name, 0)
+    return mac
+
+
+def test_macos_tells_its_memory():
+    assert mac_with({"hw.memsize": 16 << 30}).memory_bytes() == 16 << 30
 
 
 def test_macos_prefers_the_performance_cores():
     values = {"hw.l1dcachesize": 64 * KIB, "hw.l2cachesize": 4096 * KIB}
-    assert macos_cache_sizes(lambda name: values.get(name, 0)) == (64 * KIB, 4096 * KIB)
+    assert mac_with(values).cache_sizes() == (64 * KIB, 4096 * KIB)
     values |= {"hw.perflevel0.l1dcachesize": 128 * KIB, "hw.perflevel0.l2cachesize": 12288 * KIB}
     values |= {"hw.perflevel0.cpusperl2": 4}
-    assert macos_cache_sizes(lambda name: values.get(name, 0)) == (128 * KIB, 3072 * KIB)
+    assert mac_with(values).cache_sizes() == (128 * KIB, 3072 * KIB)
 
 
 def test_the_host_has_the_cores_that_the_process_may_use():
