@@ -71,6 +71,8 @@ class _Legalized(dict[object, Any]):
             new = tuple(self[x] for x in old)
         elif isinstance(old, Block):
             new = self._block(old)
+        elif isinstance(old, (int, float)):  # as keys, 1 and True would stand for each other
+            return old
         self[old] = new
         return new
 
