@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Op, Trait
-from hlo_tools.ir.types import F32, PRED, ElementType
+from hlo_tools.ir.types import F32, PRED, ElementType, widens
 
 
 class Monoid(NamedTuple):
@@ -31,11 +31,11 @@ def accumulator_type(type: ElementType) -> ElementType:
 
 
 def monoid_of(reducer: Computation) -> Monoid | None:
-    """None unless the reducer is one such operation on its two parameters, perhaps in a wider float."""
+    """None unless the reducer is one such operation on its two parameters, perhaps in a float that holds them."""
     root = _unconverted(reducer.root)
     if len(reducer.parameters) != 2 or {_unconverted(x) for x in root.operands} != set(reducer.parameters):
         return None
-    if root.array.type.bits < reducer.root.array.type.bits:
+    if root.array.type.is_float and not all(widens(x.array.type, root.array.type) for x in reducer.parameters):
         return None
     type = accumulator_type(root.array.type)
     identity = _identity(root.op, type)

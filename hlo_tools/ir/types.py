@@ -51,6 +51,13 @@ class FloatFormat:
         """And subnormals. Only f8e8m0fnu lacks them: with no mantissa, each pattern is a power of two."""
         return self.mantissa_bits > 0
 
+    @property
+    def exponents(self) -> tuple[int, int]:
+        """Those of the least and of the greatest power of two that it holds."""
+        greatest = (1 << self.exponent_bits) - 1 - self.bias
+        top_is_finite = self.specials is not Specials.IEEE and self.has_zero
+        return self.has_zero - self.bias - self.mantissa_bits, greatest if top_is_finite else greatest - 1
+
 
 ELEMENT_TYPES: dict[str, ElementType] = {}
 
@@ -147,6 +154,15 @@ def type_of(dtype: np.dtype[Any]) -> ElementType | None:
 @cache  # NumPy is slow to spell a name
 def _type_of_scalars(scalar: Any) -> ElementType | None:
     return _BY_NUMPY_NAME.get(np.dtype(scalar).name)
+
+
+def widens(source: ElementType, target: ElementType) -> bool:
+    """Whether both are floats, and `target` holds every value. Bits do not tell: neither of f16 and bf16 does."""
+    narrow, wide = source.format, target.format
+    if not narrow or not wide or (wide.specials is not Specials.IEEE and source is not target):
+        return False
+    (least, greatest), (low, high) = narrow.exponents, wide.exponents
+    return narrow.mantissa_bits <= wide.mantissa_bits and low <= least and greatest <= high
 
 
 def integer_type(bits: int, *, signed: bool) -> ElementType:

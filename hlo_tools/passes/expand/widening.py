@@ -8,7 +8,7 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.types import BF16, F16, F32, PRED, ElementType
+from hlo_tools.ir.types import BF16, F16, F32, PRED, ElementType, widens
 from hlo_tools.passes.inlining import drop_unused_computations
 from hlo_tools.passes.registry import Permit, module_pass
 from hlo_tools.passes.rewriting import Rules, rule_pass
@@ -52,8 +52,7 @@ def _may_widen(narrow: ElementType, wide: ElementType) -> bool:
         return False
     if narrow.format is None:
         return max(map(abs, narrow.limits)) <= 2 << wide.format.mantissa_bits
-    ours, theirs = narrow.format, wide.format
-    return ours.exponent_bits <= theirs.exponent_bits and ours.mantissa_bits <= theirs.mantissa_bits
+    return widens(narrow, wide)
 
 
 @SUM_RULES.rule(ops.Reduce, ops.ReduceWindow)

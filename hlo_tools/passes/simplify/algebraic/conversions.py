@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
-from hlo_tools.ir.types import PRED, ElementType, Specials
+from hlo_tools.ir.types import PRED, ElementType, Specials, widens
 from hlo_tools.passes.rewriting import Rules
 from hlo_tools.passes.simplify.algebraic.facts import holds, integer_bounds
 
@@ -64,18 +64,8 @@ def _is_detour(x: Instruction, middle: ElementType, target: ElementType) -> bool
     """The kinds of number differ in how they overflow: integers wrap, while floats become integers by saturating."""
     source = x.array.type
     if source.is_inexact:
-        return _widens(source, middle)
+        return widens(source, middle)
     if middle.is_integer and target.is_integer and middle.bits >= target.bits:
         return True
     bounds = integer_bounds(x)
     return holds(middle, *bounds) and (not middle.is_float or target.is_float or holds(target, *bounds))
-
-
-def _widens(source: ElementType, target: ElementType) -> bool:
-    """Whether both are floats, and `target` holds every value."""
-    if not source.format or not target.format:
-        return False
-    narrow, wide = source.format, target.format
-    exponent_bits = narrow.exponent_bits + (narrow.specials is not Specials.IEEE)
-    fits = wide.exponent_bits >= exponent_bits and wide.mantissa_bits >= narrow.mantissa_bits
-    return fits and wide.specials is Specials.IEEE
