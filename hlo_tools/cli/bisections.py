@@ -28,7 +28,7 @@ from hlo_tools.debug.reduction.delta_debugging import reduce_case
 from hlo_tools.debug.reduction.reproducer import Reproducer, write_reproducer
 from hlo_tools.debug.reduction.script import script_predicate
 from hlo_tools.errors import HloError, nearest_hint
-from hlo_tools.formats.dump_folder import list_dump
+from hlo_tools.formats.dump_folder import DumpedModule, list_dump
 from hlo_tools.formats.snippets import is_mlir
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
@@ -82,11 +82,7 @@ class Bisections:
         self.reports.append((finding, reproducer))
 
     def run_folder(self, path: str) -> None:
-        held = list_dump(path)
-        chosen = [dumped for dumped in held if (self.module or "") in dumped.title]
-        if not chosen:
-            hint = nearest_hint(self.module or "", [dumped.name for dumped in held])
-            raise HloError(f"no module in {path} has {self.module!r} in its name", hint=hint)
+        chosen = self._chosen_in(path)
         bounds = Bounds(self.abs_error, self.rel_error, self._liberties("xla"))
         identities = self.options.identity_custom_calls
         bisector = FolderBisector(bounds, self._seconds, list(self.inputs), streams.say, identities)
@@ -101,9 +97,7 @@ class Bisections:
                 raise HloError(f"no module could be compared on these arguments: {skipped.reason}")
 
     def finish(self, as_json: bool) -> Status:
-        for finding, _ in self.reports:
-            for remark in finding.remarks:
-                streams.warn(f"{finding.module}: {remark}" if len(self.reports) > 1 else remark)
+        self._warn_of_remarks()
         worst = max(self.reports, key=lambda report: (report[0].blame.is_fault, report[0].blame is not Blame.CLEAN))
         if as_json:
             streams.write_json(finding_json(*worst) | {"modules": [finding_json(*x) for x in self.reports]})
@@ -114,6 +108,19 @@ class Bisections:
         if worst[0].crash or worst[0].blame is Blame.TRANSLATION:
             return Status.CRASH
         return Status.DIFFERENT if worst[0].blame.is_fault else Status.FINE
+
+    def _chosen_in(self, folder: str) -> list[DumpedModule]:
+        held = list_dump(folder)
+        chosen = [dumped for dumped in held if (self.module or "") in dumped.title]
+        if not chosen:
+            hint = nearest_hint(self.module or "", [dumped.name for dumped in held])
+            raise HloError(f"no module in {folder} has {self.module!r} in its name", hint=hint)
+        return chosen
+
+    def _warn_of_remarks(self) -> None:
+        for finding, _ in self.reports:
+            for remark in finding.remarks:
+                streams.warn(f"{finding.module}: {remark}" if len(self.reports) > 1 else remark)
 
     @property
     def _compared_nothing(self) -> bool:
@@ -145,12 +152,14 @@ class Bisections:
         return Path(self.dump_path or Path(tempfile.gettempdir(), "hlo_bisect"))
 
     def _load(self, path: str, selection: formats.Selection) -> tuple[Case, list[str]]:
-        loaded, *others = formats.load_all(path, selection)
-        module = loaded.module
-        hlo_tools.verify(module)
-        remarks = [f"only the first of the {len(others) + 1} modules in {path} is bisected"] if others else []
+        loaded, remarks = self._first_module(path, selection)
         arguments = first_arguments(loaded, list(self.inputs), self.options, remarks.append)
-        return Case.of(module, arguments, self.options), remarks
+        return Case.of(loaded.module, arguments, self.options), remarks
+
+    def _first_module(self, path: str, selection: formats.Selection) -> tuple[formats.Loaded, list[str]]:
+        loaded, *others = formats.load_all(path, selection)
+        hlo_tools.verify(loaded.module)
+        return loaded, [f"only the first of the {len(others) + 1} modules in {path} is bisected"] if others else []
 
     def _bisector(self, bounds: Bounds) -> ModuleBisector:
         passes = None if self.passes is None else (self.passes,)

@@ -33,6 +33,7 @@ class Status(enum.IntEnum):
     DIFFERENT = 1
     BAD_INPUT = 2
     CRASH = 3
+    UNKNOWN = 4  # the prover cannot tell; a refutation in another module outranks it
     INTERRUPTED = 130  # this and the next are what a shell shows for the signal
     CLOSED_PIPE = 141
 

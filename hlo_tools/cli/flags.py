@@ -41,6 +41,16 @@ class _Amount(click.types.FloatParamType):
 AMOUNT = _Amount()
 
 
+class BoolOrWord(click.types.BoolParamType):
+    """For a switch that has a third setting."""
+
+    def __init__(self, word: str) -> None:
+        self.word = word
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if value == self.word else super().convert(value, param, ctx)
+
+
 def check_value(flag: click.Option, written: str, value: str) -> None:
     """Refuse a value that the flag does not take, in our words rather than click's."""
     try:
@@ -56,6 +66,8 @@ def _wanted(kind: click.ParamType[Any]) -> str:
             return kind.wanted
         case click.Choice():
             return f"one of {', '.join(filter(None, kind.choices))}"
+        case BoolOrWord():
+            return f"true, false or {kind.word}"
         case click.types.BoolParamType():
             return "true or false"
         case click.IntRange(max=None):
@@ -71,7 +83,7 @@ def _wanted(kind: click.ParamType[Any]) -> str:
 
 def switch(*names: str, help: str, default: bool | None = False, **settings: Any) -> _Decorator[Any]:
     """A boolean flag. `help` says what it does when it is not left at its default."""
-    return click.option(*names, cls=Switch, type=bool, default=default, help=help, **settings)
+    return click.option(*names, cls=Switch, default=default, help=help, **{"type": bool} | settings)
 
 
 def json_report(help: str = "Print the report as JSON.") -> _Decorator[Any]:
@@ -91,16 +103,23 @@ def array_files(name: str, help: str) -> _Decorator[Any]:
     return click.option(name, metavar="FILE,...", multiple=True, callback=split, help=help)
 
 
-def time_limit(what: str, default: int) -> _Decorator[Any]:
+def time_limit(what: str, default: int, for_proofs: int | None = None) -> _Decorator[Any]:
     """`--timeout`, which the command gets as None if there is no limit."""
+    defaults = f"{default}, or {for_proofs} for a proof" if for_proofs else default
     return click.option(
         "--timeout",
         type=AMOUNT,
         default=default,
         metavar="SECONDS",
         callback=lambda ctx, flag, seconds: min(seconds, _LONGEST_WAIT_SECONDS) if 0 < seconds < math.inf else None,
-        help=f"The limit for {what}; 0 is none. Default: {default}.",
+        help=f"The limit for {what}; 0 is none. Default: {defaults}.",
     )
+
+
+def proof_seconds(timeout: float | None, default: float) -> float:
+    """The limit for one proof, in a command where `--timeout` has a longer default for runs."""
+    is_given = click.get_current_context().get_parameter_source("timeout") is not click.core.ParameterSource.DEFAULT
+    return (timeout or _LONGEST_WAIT_SECONDS) if is_given else default
 
 
 def top_rows(default: str) -> _Decorator[Any]:

@@ -16,6 +16,7 @@ from hlo_tools.cli.flags import (
     input_format,
     json_report,
     one_input,
+    proof_seconds,
     selection,
     selection_flags,
     switch,
@@ -24,12 +25,14 @@ from hlo_tools.cli.flags import (
 from hlo_tools.options import Options
 
 _NOT_FOR_FOLDERS = ("passes", "script", "all_computations")
+_PROOF_SECONDS = 10
 
 
 @command(
     "hlo-bisect",
     example="hlo-bisect model.hlo --platform=xla --inputs=batch.npz --dump_path=bug\n"
     "hlo-bisect model.hlo --passes=algsimp,cse\n"
+    "hlo-bisect model.hlo --passes=simplification --prove\n"
     "hlo-bisect dump",
 )
 @click.argument("file", required=False)
@@ -46,6 +49,7 @@ _NOT_FOR_FOLDERS = ("passes", "script", "all_computations")
 @click.option(
     "--passes", metavar="A,B{option=value}", help="Test these in the place of the platform's optional passes."
 )
+@switch("--prove", help="Need no failing input: prove each step for all arguments, or find a counterexample.")
 @array_files("--inputs", "Real arguments: one .npz, or one .npy for each array.")
 @click.option("--abs_error", "--abs_error_bound", type=AMOUNT, metavar="X", help="Default: 0.01; for a folder, 1e-3.")
 @click.option("--rel_error", "--rel_error_bound", type=AMOUNT, metavar="X", help="Default: 0.1; for a folder, 1e-3.")
@@ -64,7 +68,7 @@ _NOT_FOR_FOLDERS = ("passes", "script", "all_computations")
     metavar="SECONDS",
     help="How long to reduce for. Default: 60. With 0, the reproducer is the whole module.",
 )
-@time_limit("each compilation and each run", 300)
+@time_limit("each compilation, run and proof", 300, _PROOF_SECONDS)
 @json_report()
 @selection_flags
 @input_format
@@ -75,7 +79,7 @@ def main(file: str | None, named_file: str | None, as_json: bool, options: Optio
     FILE is a module, or a folder that XLA dumped with --xla_dump_hlo_pass_re=.*
 
     Exit status: 0 no fault; 1 a fault was found; 2 bad usage or input, or nothing could be compared; 3 the fault is a
-    crash or a hang.
+    crash or a hang; 4 --prove found no fault, but could not prove every step.
     """
     from hlo_tools.cli.bisections import Bisections
 
@@ -83,7 +87,13 @@ def main(file: str | None, named_file: str | None, as_json: bool, options: Optio
     _refuse_conflicts(flags, os.path.isdir(path))
     if options.schedules:
         raise click.UsageError("bisection makes other fusions, so it cannot go with --schedules")
-    bisections = Bisections(options, **flags)
+    if flags.pop("prove"):
+        from hlo_tools.cli.proving_bisections import ProvingBisections
+
+        seconds = proof_seconds(flags["timeout"], _PROOF_SECONDS)
+        bisections: Bisections = ProvingBisections(options, proof_seconds=seconds, **flags)
+    else:
+        bisections = Bisections(options, **flags)
     if os.path.isdir(path):
         bisections.run_folder(path)
     else:
@@ -95,5 +105,10 @@ def _refuse_conflicts(flags: dict[str, Any], is_folder: bool) -> None:
     for name in _NOT_FOR_FOLDERS if is_folder else ["module"]:
         if flags[name]:
             raise click.UsageError(f"--{name} is not for {'a dump folder' if is_folder else 'a single module'}")
+    for name in ("inputs", "script") if flags["prove"] else ():
+        if flags[name]:
+            raise click.UsageError(f"--{name} does not go with --prove")
+    if flags["prove"] and flags["reference_platform"].lower() not in ("interpreter", "default"):
+        raise click.UsageError("--prove holds each step against the one before, so it has no --reference_platform")
     if flags["script"] and flags["passes"]:
         raise click.UsageError("with --script, it is the script that runs any passes")

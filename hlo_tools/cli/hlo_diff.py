@@ -19,6 +19,7 @@ from hlo_tools.cli.flags import (
     input_format,
     json_report,
     output_file,
+    proof_seconds,
     selection,
     selection_flags,
     switch,
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 
 _ROWS, _ROWS_OF_RUNS = 50, 10
 _FOR_RUNS = ("inputs", "abs_error_bound", "rel_error_bound", "accept_rounding")
+_NOT_FOR_PROOFS = ("run", "ignore_shape", "html_output", "text_output", *_FOR_RUNS)
+_PROOF_SECONDS = 60
 _FORMS = ("hlo_text", "hlo_proto", "hlo_module_proto", "hlo_snapshot")
 
 
@@ -47,18 +50,24 @@ def _module_flag(which: str) -> Callable[[Callable[..., Status]], Callable[..., 
 @command(
     "hlo-diff",
     example="hlo-diff before.hlo after.hlo\nhlo-opt --passes=algsimp model.hlo | hlo-diff model.hlo -\n"
-    "hlo-diff --run before.hlo after.hlo --inputs=batch.npz",
+    "hlo-diff --run before.hlo after.hlo --inputs=batch.npz\nhlo-diff --prove before.hlo after.hlo",
 )
 @click.argument("files", nargs=-1, metavar="FIRST SECOND")
 @_module_flag("first")
 @_module_flag("second")
 @switch("--ignore_shape", help="Shapes and layouts do not count.")
 @switch("--run", help="Compare values: run both on the same arguments, and find where the second departs.")
+@switch("--prove", help="Prove that the results are the same for all arguments, or find some where they are not.")
+@click.option(
+    "--dump_path",
+    metavar="PATH",
+    help="For --prove: the .npz file for a counterexample, or its folder. Default: hlo_diff in the temporary folder.",
+)
 @array_files("--inputs", "For --run, real arguments: one .npz, or one .npy for each array.")
 @click.option("--abs_error_bound", type=AMOUNT, metavar="X", help="For --run. Default: as for run-hlo-module.")
 @click.option("--rel_error_bound", type=AMOUNT, metavar="X", help="Likewise.")
 @accept_rounding()
-@time_limit("each run", 300)
+@time_limit("each run, or the proof", 300, _PROOF_SECONDS)
 @click.option("--module", metavar="TEXT", help="In folders, only the modules with this in their number or name.")
 @top_rows(f"{_ROWS}, or {_ROWS_OF_RUNS} with --run")
 @json_report("Print the report as JSON, with every entry.")
@@ -70,12 +79,12 @@ def _module_flag(which: str) -> Callable[[Callable[..., Status]], Callable[..., 
 @input_format
 @debug_options
 def main(files: tuple[str, ...], top: int | None, output: str, options: Options, **flags: Any) -> Status:
-    """Compare two modules by structure, ignoring names, order and metadata; or with --run, by their values.
+    """Compare two modules by structure, ignoring names, order and metadata; or by their values.
 
-    Two dump folders are compared module by module. XLA's --first_hlo_text, --second_hlo_proto and so on name the two
-    as well, in any format.
+    --run compares values on one set of arguments, and --prove on all. Two dump folders are compared module by
+    module. XLA's --first_hlo_text, --second_hlo_proto and so on name the two as well, in any format.
 
-    Exit status: 0 they are the same; 1 they differ; 2 bad usage or input; 3 the bug is ours.
+    Exit status: 0 they are the same; 1 they differ; 2 bad usage or input; 3 the bug is ours; 4 --prove cannot tell.
     """
     from hlo_tools.cli.comparisons import Comparisons
     from hlo_tools.debug.differential.compare import Bounds
@@ -83,6 +92,8 @@ def main(files: tuple[str, ...], top: int | None, output: str, options: Options,
 
     paths = [*filter(None, [flags["first"], *files, flags["second"]])]
     are_folders = _check_usage(paths, output, flags)
+    if flags["prove"]:
+        return _prove(paths, output, options, flags)
     bounds = Bounds(flags["abs_error_bound"], flags["rel_error_bound"])
     comparisons = Comparisons(
         options,
@@ -111,6 +122,21 @@ def main(files: tuple[str, ...], top: int | None, output: str, options: Options,
     return Status.FINE if data["same"] else Status.DIFFERENT
 
 
+def _prove(paths: list[str], output: str, options: Options, flags: dict[str, Any]) -> Status:
+    from hlo_tools.cli.proofs import STATUSES, counterexample_path, prove_modules, worst_outcome
+    from hlo_tools.report.proofs import verdict_lines
+
+    saved = counterexample_path(flags["dump_path"])
+    streams.refuse_overwriting([str(saved)], paths)
+    first, second = (_load(path, ()).module for path in paths)
+    data = prove_modules(first, second, options, proof_seconds(flags["timeout"], _PROOF_SECONDS), saved)
+    if flags["as_json"]:
+        streams.write_json(data, output)
+    else:
+        streams.write_texts(["\n".join(verdict_lines(data))], output)
+    return STATUSES[worst_outcome([data])]
+
+
 def _check_usage(paths: list[str], output: str, flags: dict[str, Any]) -> bool:
     """Whether the two are folders."""
     if len(paths) != 2:
@@ -126,7 +152,13 @@ def _check_usage(paths: list[str], output: str, flags: dict[str, Any]) -> bool:
         raise click.UsageError(f"{folders[0]} is a folder, but {other} is not")
     refusals = dict.fromkeys(["ignore_shape", "html_output"], "does not go with --run") if flags["run"] else {}
     refusals |= {} if flags["run"] else dict.fromkeys(_FOR_RUNS, "needs --run")
-    refusals |= {"html_output": "is not for folders"} if are_folders else {"module": "is for dump folders"}
+    refusals |= dict.fromkeys(_NOT_FOR_PROOFS, "does not go with --prove") if flags["prove"] else {}
+    refusals |= {} if flags["prove"] else {"dump_path": "needs --prove"}
+    refusals |= (
+        dict.fromkeys(["html_output", "prove"], "is not for folders")
+        if are_folders
+        else {"module": "is for dump folders"}
+    )
     for name, reason in refusals.items():
         if flags[name] or isinstance(flags[name], float):  # a bound may be 0
             raise click.UsageError(f"--{name} {reason}")

@@ -15,15 +15,18 @@ import hlo_tools
 from hlo_tools.cli import module_output, streams
 from hlo_tools.cli.command import Status, command
 from hlo_tools.cli.flags import (
+    BoolOrWord,
     accept_rounding,
     debug_options,
     input_format,
     json_report,
     output_file,
     output_format,
+    proof_seconds,
     selection,
     selection_flags,
     switch,
+    time_limit,
 )
 from hlo_tools.errors import HloError
 from hlo_tools.options import Options
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
 _SEPARATOR = "// -----"
 _HLO_STAGES = ("hlo", "hlo-backend")
 _PAGE_STAGE = "html"  # every platform has it
+_PROVE, _PROOF_SECONDS = "prove", 10
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -64,12 +68,18 @@ _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 @switch("--emit-proto", help="Print the input as an HloProto in protobuf text. No pass runs.")
 @switch("--time_passes", help="Show on stderr how long each pass took.")
 @switch("--print_changed", help="Show on stderr a diff for each pass that changed the module.")
-@switch("--verify_passes", help="Interpret the module after each pass, and name the one that changed a result.")
+@switch(
+    "--verify_passes",
+    type=BoolOrWord(_PROVE),
+    help="Interpret the module after each pass, and name the one that changed a result. With =prove, prove each "
+    "rewrite for all arguments instead.",
+)
+@time_limit("each proof of --verify_passes=prove", _PROOF_SECONDS)
 @accept_rounding()
 @switch("--list-passes", help="Name every pass: on a terminal with what it does, otherwise on one line.")
 @switch("--describe-passes", help="Say what each pass does, and which options it takes.")
 @switch("--list-stages", help="Name the platform's stages.")
-@json_report("Print these lists as JSON, or the times of --time_passes; a module then goes only to -o.")
+@json_report("Print these lists as JSON, or the times of --time_passes, or proofs; a module then goes only to -o.")
 @switch("--split-input-file", help=f"The file holds several modules, with '{_SEPARATOR}' between them.")
 @selection_flags
 @input_format
@@ -77,7 +87,8 @@ _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 def main(file: str | None, platform_name: str, output: str, options: Options, **flags: Any) -> Status:
     """Run passes on a module, or compile it as far as a stage, and print the result.
 
-    Exit status: 0 fine; 1 --verify_passes found a change; 2 bad usage or input; 3 the bug is ours.
+    Exit status: 0 fine; 1 --verify_passes found a change; 2 bad usage or input; 3 the bug is ours; 4 the module
+    is written, but a step could not be proved.
     """
     from hlo_tools.platforms import registry
 
@@ -98,19 +109,34 @@ def main(file: str | None, platform_name: str, output: str, options: Options, **
         platform.stage(stage)  # a mistyped name is found before a large module is read
     if stage not in _HLO_STAGES and format != "long_txt":
         raise click.UsageError(f"--output_format is for HLO, which the stage {stage} is not")
-    if flags["as_json"] and not flags["time_passes"]:
-        raise click.UsageError("--json is for --time_passes and the lists; a module as JSON is hlo-dump --json")
+    proves = flags["verify_passes"] == _PROVE
+    if flags["as_json"] and not (flags["time_passes"] or proves):
+        raise click.UsageError("--json is for --time_passes, proofs and the lists; a module as JSON is hlo-dump --json")
+    if proves and flags["accept_rounding"]:
+        raise click.UsageError("--accept_rounding does not go with --verify_passes=prove")
     platform.check_options(options)
     if options.schedules and stage in _HLO_STAGES:
         streams.warn(f"--schedules has no effect on the stage {stage}")
     modules = _load(file, flags["split_input_file"])
-    if flags["verify_passes"] and not all(
-        _keeps_results(x, _pipeline(x, platform, stage), options, flags["accept_rounding"]) for x in modules
-    ):
-        return Status.DIFFERENT
+    status, data = _check_passes(modules, platform, stage, options, flags)
     reports = _PassReports(flags["time_passes"], flags["print_changed"], flags["as_json"])
-    if reports.as_json and output == streams.STANDARD:
-        output = os.devnull
+    if status is not Status.DIFFERENT:
+        path = os.devnull if reports.as_json and output == streams.STANDARD else output
+        _write(modules, platform, stage, format, options, reports, path)
+    if reports.as_json and (data or status is not Status.DIFFERENT):
+        streams.write_json(data | ({"modules": reports.times} if reports.timed else {}))
+    return status
+
+
+def _write(
+    modules: list[Module],
+    platform: Platform,
+    stage: str,
+    format: str,
+    options: Options,
+    reports: _PassReports,
+    output: str,
+) -> None:
     if stage == _PAGE_STAGE:
         streams.write(_page(modules, platform, options, reports), output)
     elif stage in _HLO_STAGES:
@@ -119,9 +145,6 @@ def main(file: str | None, platform_name: str, output: str, options: Options, **
     else:
         modules = [_optimize(x, platform, stage, options, reports) for x in modules]
         streams.write_texts([_code_text(x, platform, stage, options) for x in modules], output)
-    if reports.as_json:
-        streams.write_json({"modules": reports.times})
-    return Status.FINE
 
 
 def _list_passes(output: str, *, briefly: bool, as_json: bool) -> None:
@@ -169,14 +192,37 @@ def _pipeline(module: Module, platform: Platform, stage: str) -> Platform:
     return transforms() if module.is_scheduled else platform.before_scheduling()
 
 
-def _keeps_results(module: Module, platform: Platform, options: Options, accepts_rounding: bool) -> bool:
-    from hlo_tools.debug.bisection.verify_passes import first_change
+def _check_passes(
+    modules: list[Module], platform: Platform, stage: str, options: Options, flags: dict[str, Any]
+) -> tuple[Status, dict[str, Any]]:
+    """What `--verify_passes` asks for. The data is for `--json`."""
+    if not flags["verify_passes"]:
+        return Status.FINE, {}
+    checked = ((x, _pipeline_to_check(x, platform, stage)) for x in modules)
+    if flags["verify_passes"] != _PROVE:
+        are_kept = all(_keeps_results(*x, options, flags["accept_rounding"]) for x in checked)
+        return Status.FINE if are_kept else Status.DIFFERENT, {}
+    from hlo_tools.cli.proofs import STATUSES, prove_passes, worst_outcome
+    from hlo_tools.debug.bisection.pipeline_proofs import licences
+    from hlo_tools.debug.bisection.step_proofs import StepProver
 
-    if not platform.pipeline:
+    prover = StepProver(proof_seconds(flags["timeout"], _PROOF_SECONDS), licences(options))
+    proofs = [prove_passes(*x, options, prover) for x in checked]
+    return STATUSES[worst_outcome(proofs)], {"verdict": worst_outcome(proofs).value, "proofs": proofs}
+
+
+def _pipeline_to_check(module: Module, platform: Platform, stage: str) -> Platform:
+    if not (pipeline := _pipeline(module, platform, stage)).pipeline:
         raise click.UsageError(
             "--verify_passes has no pass to check: give --passes, or --platform=cpu --stage=hlo-backend"
         )
     hlo_tools.verify(module)
+    return pipeline
+
+
+def _keeps_results(module: Module, platform: Platform, options: Options, accepts_rounding: bool) -> bool:
+    from hlo_tools.debug.bisection.verify_passes import first_change
+
     if change := first_change(module, platform, options, streams.warn, accepts_rounding):
         streams.say(f"{module.name}: {change}", "red")
     else:
@@ -240,7 +286,7 @@ class _PassReports:
             hlo_tools.verify(module)
             observers.append(ChangePrinter(module, lambda line: streams.say(line, _DIFF_COLOURS.get(line[:1]))))
         yield observers
-        if self.as_json:
+        if self.as_json and self.timed:
             self.times.append({"name": module.name, "passes": timer.data()})
         elif self.timed:
             streams.say(render([timer.table()]).rstrip())

@@ -54,6 +54,20 @@ class CompilerUnderTest:
         own = self._own_checkpoints(after_passes) if (after_passes := self._unless_passes_fail(module)) else []
         return chosen + [Checkpoint(step._replace(limit=None), load) for step, load in own]  # no flag stops at these
 
+    def pipelines(self) -> list[tuple[Platform, Options]]:
+        """Those of our own that a module goes through, in order."""
+        chosen = [] if self.passes is None else [(transforms(self.passes), self.options)]
+        return chosen if self.platform.foreign else [*chosen, (self.platform, self._own_options)]
+
+    def foreign_steps(self, module: Module) -> tuple[list[Checkpoint], str | None]:
+        """XLA's steps for a module that has been through any chosen passes, and the pass that it did not finish."""
+        from hlo_tools.debug.bisection.xla_steps import checkpoints_in
+        from hlo_tools.platforms.xla.passes import steps_until_failure
+
+        options = pin_partitioning(module, self._own_options)
+        steps, running = steps_until_failure(self.platform, module, options, self.seconds)
+        return checkpoints_in(steps), running[1] if running else None if steps else "import"
+
     def compiled_steps(self, module: Module, remarks: list[str]) -> list[Checkpoint]:
         """XLA's own steps, where it only compiles. A compilation that fails raises CompileCrash, as in `run`."""
         from hlo_tools.debug.bisection.xla_steps import checkpoints_in

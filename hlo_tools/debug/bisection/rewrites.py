@@ -45,10 +45,11 @@ def checkpoints_of(platform: Platform, module: Module, options: Options) -> list
     with contextlib.suppress(Exception):  # if a pass fails, the search finds the step at which it does
         platform.optimize(module, options, [recorder])
     steps = recorder.steps + recorder.running
-    return [Checkpoint(step, partial(_replay, platform, module, options, step.limit or 0)) for step in steps]
+    return [Checkpoint(step, partial(replay, platform, module, options, step.limit or 0)) for step in steps]
 
 
-def _replay(platform: Platform, module: Module, options: Options, limit: int) -> Module:
+def replay(platform: Platform, module: Module, options: Options, limit: int) -> Module:
+    """The module after the first `limit` steps."""
     try:
         return platform.optimize(module, options, [Limit(limit)])
     except Exception as error:
