@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -59,28 +60,32 @@ def main(files: tuple[str, ...], output: str, options: Options, **flags: Any) ->
     from hlo_tools.debug.tuning.trials import Subject
     from hlo_tools.platforms.autotune.results import add_to_file, read_results, stored_results
     from hlo_tools.platforms.registry import find
-    from hlo_tools.report.tuning import progress_bar, tuning_data, tuning_tables
+    from hlo_tools.report.tuning import contents_text, progress_bar, tuning_data, tuning_tables
 
     _check_usage(output, options, flags)
     given, paths = _split(files or (streams.input_path(None),))
     streams.refuse_overwriting([output], [*paths, *flags["inputs"]])
-    known, platform = stored_results(output) | read_results(options.autotune_results) | given, find(flags["platform"])
+    known, platform = stored_results(output), find(flags["platform"])
     subjects = [Subject(x, platform, options) for path in paths for x in _workloads(path, flags["inputs"], options)]
-    outcomes = []
-    for subject in subjects:
-        with progress_bar(subject.workload.module.name, flags["seconds"], sys.stderr) as report:
-            outcomes.append(Search(subject, flags["seconds"], known, flags["allow_reordering"], report=report).run())
-        known = add_to_file(output, known | outcomes[-1].results)
-        if outcomes[-1].interrupted:
-            break
-    if not subjects:
-        known = add_to_file(output, known)
+    if (given := read_results(options.autotune_results) | given).entries or not subjects:
+        known = add_to_file(output, given)
+    outcomes, interrupted = [], False
+    try:
+        for subject in subjects:
+            with progress_bar(subject.workload.module.name, flags["seconds"], sys.stderr) as report:
+                outcome = Search(subject, flags["seconds"], known, flags["allow_reordering"], report=report).run()
+                known = add_to_file(output, outcome.results, outcome.dropped)
+            outcomes.append(outcome)
+            if interrupted := outcome.interrupted:
+                break
+    except KeyboardInterrupt:  # before a search had anything to keep
+        interrupted = True
     if flags["as_json"]:
-        streams.write_json(tuning_data(outcomes))
+        streams.write_json(tuning_data(outcomes, interrupted=interrupted))
     elif outcomes:
         streams.write_tables(tuning_tables(outcomes))
-    streams.say(f"{output} has {len(known.kernels)} schedule(s), for {len(known.modules)} module(s)")
-    return Status.INTERRUPTED if any(x.interrupted for x in outcomes) else Status.FINE
+    streams.say(contents_text(output, known))
+    return Status.INTERRUPTED if interrupted else Status.FINE
 
 
 def _check_usage(output: str, options: Options, flags: dict[str, Any]) -> None:
@@ -113,17 +118,14 @@ def _start_of(path: str) -> str:
         return stream.read(4096).decode("utf-8-sig", errors="replace")
 
 
-def _workloads(path: str, inputs: tuple[str, ...], options: Options) -> list[Workload]:
+def _workloads(path: str, inputs: tuple[str, ...], options: Options) -> Iterator[Workload]:
     from hlo_tools import formats
-    from hlo_tools.debug.arguments.fake import FakeData, fill_elided_constants
-    from hlo_tools.debug.arguments.saved import load_arguments
+    from hlo_tools.debug.arguments.fake import fill_elided_constants
+    from hlo_tools.debug.execution.devices import first_arguments
     from hlo_tools.debug.measuring.benchmark import Workload
 
-    workloads = []
     for loaded in formats.load_all(path, selection(inputs)):
         hlo_tools.verify(module := loaded.module)
-        arguments = load_arguments(inputs, module) if inputs else loaded.arguments
-        for remark in (*module.remarks, *fill_elided_constants(module)):
+        for remark in (*module.remarks, *fill_elided_constants(module)):  # only the time counts, even with real inputs
             streams.warn(remark)
-        workloads.append(Workload(module, FakeData(module).arguments() if arguments is None else arguments, options))
-    return workloads
+        yield Workload(module, first_arguments(loaded, inputs, options, streams.warn), options)

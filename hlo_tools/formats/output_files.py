@@ -21,10 +21,14 @@ def check_writable(path: str) -> None:
         raise HloError("the name of an output file is empty", hint=f"standard output is {STANDARD}")
     if path.endswith(os.sep) or os.path.isdir(path):
         raise HloError(f"cannot write {path}: {os.strerror(errno.EISDIR)}", hint="name a file in it")
-    if not os.path.exists(path):
+    if not _is_stream(path):  # even a file that is there is replaced by a new one
         check_folder(Path(os.path.realpath(path)).parent, path)
-    elif not os.access(path, os.W_OK):  # replacing it would succeed, and undo its protection
+    if os.path.exists(path) and not os.access(path, os.W_OK):  # replacing it would succeed, and undo its protection
         raise HloError(f"cannot write {path}: {os.strerror(errno.EACCES)}")
+
+
+def _is_stream(path: str) -> bool:
+    return os.path.exists(path) and (bool(_OPEN_STREAM.fullmatch(path)) or not os.path.isfile(path))
 
 
 def check_folder(folder: Path, path: str) -> None:
@@ -37,7 +41,7 @@ def replace_file(path: str, data: bytes) -> None:
     """A file is replaced whole or not at all. A device, a named pipe or an open stream can only be written to."""
     try:
         check_writable(path)
-        if _OPEN_STREAM.fullmatch(path) or (os.path.exists(path) and not os.path.isfile(path)):
+        if _is_stream(path):
             with Path(path).open("ab") as stream:
                 stream.write(data)
             return

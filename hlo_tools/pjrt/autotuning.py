@@ -13,7 +13,7 @@ from hlo_tools.errors import HloError, PlatformCrash
 from hlo_tools.formats.output_files import check_writable
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options, TextFile
-from hlo_tools.platforms.autotune.keys import structure_key
+from hlo_tools.platforms.autotune.keys import module_key
 from hlo_tools.platforms.autotune.results import ModuleEntry, Results, add_to_file, stored_results
 from hlo_tools.platforms.isolation.child import Child
 from hlo_tools.platforms.platform import Platform
@@ -42,25 +42,26 @@ class Autotuner:
     def prepared(self, module: Module, options: Options) -> Options:
         """With results that have the module, if it is worth tuning."""
         assert self._platform.processor
-        key = self._platform.processor(self._platform.for_running(options)), structure_key(module.entry)
+        key = self._platform.processor(self._platform.for_running(options)), module_key(module)
         with self._lock:  # two searches would disturb each other
             if key not in self._results.modules and _is_worth_tuning(module):
                 if key not in (results := stored_results(self._path)).modules:
-                    results = add_to_file(self._path, self._tuned(module, options, *key))
+                    results = self._tune(module, options, results, *key)
                 self._results, self.file = results, TextFile(self._path, results.text())
         return dataclasses.replace(options, autotune_results=self.file)
 
-    def _tuned(self, module: Module, options: Options, processor: str, key: str) -> Results:
+    def _tune(self, module: Module, options: Options, known: Results, processor: str, key: str) -> Results:
         """In a child, since the arguments are fake: a loop may never end on them, and no callback may see them."""
         own = dataclasses.replace(options.without_dumps(), in_jax=False, autotune_results=TextFile())
-        arguments = module.to_text(), self._platform.name, own, self._seconds, self._results
+        arguments = module.to_text(), self._platform.name, own, self._seconds, known
         try:
             with contextlib.closing(Child("autotuning")) as child:
-                found = child.call(_tune_here, *arguments, timeout=2 * self._seconds + _SPARE_SECONDS)
+                found, dropped = child.call(_tune_here, *arguments, timeout=2 * self._seconds + _SPARE_SECONDS)
         except (HloError, PlatformCrash) as error:
             warnings.warn(f"{module.name} cannot be tuned: {error}", RuntimeWarning, stacklevel=1)
-            return Results.of(modules=[ModuleEntry(processor, key, module.name, False, 1.0, [])])
-        return Results.of(found.kernels.values(), [dataclasses.replace(x, key=key) for x in found.modules.values()])
+            return add_to_file(self._path, Results.of(modules=[ModuleEntry.of(processor, key, module.name)]))
+        modules = [dataclasses.replace(x, key=key) for x in found.modules.values()]
+        return add_to_file(self._path, Results.of(found.kernels.values(), modules), dropped)
 
 
 def _is_worth_tuning(module: Module) -> bool:
@@ -68,8 +69,11 @@ def _is_worth_tuning(module: Module) -> bool:
     return cost.is_lower_bound or cost.flops + cost.bytes >= _LEAST_WORK
 
 
-def _tune_here(text: str, platform: str, options: Options, seconds: float, known: Results) -> Results:
+def _tune_here(
+    text: str, platform: str, options: Options, seconds: float, known: Results
+) -> tuple[Results, frozenset[tuple[str, str]]]:
     from hlo_tools.debug.arguments.fake import FakeData
+    from hlo_tools.debug.execution.devices import Devices
     from hlo_tools.debug.measuring.benchmark import Workload
     from hlo_tools.debug.tuning.search import Search
     from hlo_tools.debug.tuning.trials import Subject
@@ -77,5 +81,6 @@ def _tune_here(text: str, platform: str, options: Options, seconds: float, known
     from hlo_tools.platforms.registry import find
 
     module = parse_module(text, "<module>")
-    subject = Subject(Workload(module, FakeData(module).arguments(), options), find(platform), options)
-    return Search(subject, seconds, known).run().results
+    workload = Workload(module, Devices.of(module, options).fake_arguments(FakeData(module)), options)
+    outcome = Search(Subject(workload, find(platform), options), seconds, known).run()
+    return outcome.results, outcome.dropped

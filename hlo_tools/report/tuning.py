@@ -11,6 +11,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
 
 from hlo_tools.debug.tuning.search import Outcome
+from hlo_tools.platforms.autotune.results import Results
 from hlo_tools.report.tables import heading, note, table
 from hlo_tools.report.terminal import printable
 
@@ -27,7 +28,14 @@ def progress_bar(name: str, seconds: float, stream: TextIO) -> Iterator[Callable
         )
 
 
-def tuning_data(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def contents_text(path: str, results: Results) -> str:
+    """A search with no --allow_reordering keeps the entries of one that had it, so they are pointed out."""
+    text = f"{path} has {len(results.kernels)} schedule(s), for {len(results.modules)} module(s)"
+    count = sum(x.reorders for x in results.entries)
+    return f"{text}; {count} of its entries may change how sums round" if count else text
+
+
+def tuning_data(outcomes: Sequence[Outcome], *, interrupted: bool) -> dict[str, Any]:
     modules = [
         {
             "name": x.name,
@@ -39,7 +47,7 @@ def tuning_data(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         for x in outcomes
     ]
     ratio = statistics.geometric_mean(x.ratio for x in outcomes) if outcomes else 1.0
-    return {"ratio": ratio, "interrupted": any(x.interrupted for x in outcomes), "modules": modules}
+    return {"ratio": ratio, "interrupted": interrupted, "modules": modules}
 
 
 def tuning_tables(outcomes: Sequence[Outcome]) -> Iterator[RenderableType]:

@@ -7,15 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlo_tools.analysis.reducers import commutative_op, is_idempotent
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.debug.differential.compare import Bounds, compare
 from hlo_tools.debug.tuning.trials import Trial, Tunable
-from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import Array
-
-_SUMS = (ops.Dot, ops.Convolution, ops.Fft, ops.CustomCall, ops.SelectAndScatter)
+from hlo_tools.platforms.autotune.rounding import schedule_reorders
 
 
 class Agreement(enum.Enum):
@@ -50,14 +46,4 @@ def _have_same_bits(x: Array, y: Array) -> bool:
 
 
 def reorders(kernel: Tunable, schedule: Schedule) -> bool:
-    """Whether it may round otherwise than the default. A run can miss that, if few results show it."""
-    is_other = schedule.summation_order() != kernel.default.summation_order()
-    return is_other and any(map(_rounds_by_order, kernel.fusions[0].op.calls))
-
-
-def _rounds_by_order(instr: Instruction) -> bool:
-    if not any(leaf.type.is_inexact for x in (instr, *instr.operands) for leaf in x.shape.arrays()):
-        return False
-    if isinstance(instr.op, ops.Reduce | ops.ReduceWindow | ops.Scatter):
-        return not is_idempotent(commutative_op(instr.op.to_apply))
-    return isinstance(instr.op, _SUMS)
+    return schedule_reorders(kernel.fusions[0], schedule, kernel.default)

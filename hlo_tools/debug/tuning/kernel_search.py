@@ -7,6 +7,8 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from hlo_tools.backend.emit.kernel import Kernel
+from hlo_tools.backend.loop_ir.printer import function_text
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.debug.tuning.checking import reorders
 from hlo_tools.debug.tuning.mutation import Move, Proposer
@@ -29,6 +31,12 @@ class _Challenge:
     with_others: Evidence = field(default_factory=Evidence)  # with the kernels that have no challenger
 
 
+def _code_hash(kernel: Kernel) -> int:
+    """Many fields do not matter to a given kernel. Equal code could still win, by where it happens to lie."""
+    phases = tuple((x.extent, function_text("", x.function)) for x in kernel.phases)
+    return hash((phases, kernel.constant_bytes))
+
+
 class KernelSearch:
     """`accept(key, schedule, ratio)` checks a winner's results, and makes it the incumbent's if they are right."""
 
@@ -38,6 +46,7 @@ class KernelSearch:
         self._clock, self._rng, self._accept, self._may_reorder = clock, rng, accept, may_reorder
         self._proposer = Proposer(rng)
         self._tried: dict[str, set[Schedule]] = {}
+        self._codes: dict[str, set[int]] = {}
         self._offered: dict[tuple[str, Schedule], list[Schedule]] = {}
         self._exhausted: set[str] = set()
         self._challenges: dict[str, _Challenge] = {}
@@ -95,7 +104,9 @@ class KernelSearch:
         kernel = optimized.kernels[key]
         fusion, schedule = kernel.fusions[0], incumbent.schedules.get(key, kernel.default)
         tried = self._tried.setdefault(key, {kernel.default, schedule})
+        emit, codes = optimized.backend.emit_kernel, self._codes.setdefault(key, set())
         if (key, schedule) not in self._offered:
+            codes.add(_code_hash(emit(fusion, schedule)))
             offered = optimized.subject.backend.alternative_schedules(fusion, schedule)
             self._offered[key, schedule] = [x for x in offered if self._may_reorder or not reorders(kernel, x)]
         for _ in range(_PROPOSALS):
@@ -104,8 +115,9 @@ class KernelSearch:
                 break
             tried.add(move.schedule)
             try:
-                if self._may_reorder or not reorders(kernel, move.schedule):
-                    optimized.backend.emit_kernel(fusion, move.schedule)
+                is_allowed = self._may_reorder or not reorders(kernel, move.schedule)
+                if is_allowed and (code := _code_hash(emit(fusion, move.schedule))) not in codes:
+                    codes.add(code)
                     return move
             except HloError:
                 pass

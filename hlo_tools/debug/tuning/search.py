@@ -12,11 +12,11 @@ from hlo_tools.backend.schedules import Schedule, schedule_data
 from hlo_tools.debug.tuning.checking import Agreement, Checker, reorders
 from hlo_tools.debug.tuning.kernel_search import KernelSearch
 from hlo_tools.debug.tuning.mutation import differences
-from hlo_tools.debug.tuning.noise import Contest, Evidence, alternate
+from hlo_tools.debug.tuning.noise import MARGIN, Contest, Evidence, alternate
 from hlo_tools.debug.tuning.trials import Clock, Optimized, Subject, Trial
 from hlo_tools.errors import HloError
 from hlo_tools.passes.pipeline_edits import edited, possible_edits
-from hlo_tools.platforms.autotune.applying import checked_schedule
+from hlo_tools.platforms.autotune.applying import checked_pipeline, checked_schedule
 from hlo_tools.platforms.autotune.keys import schedule_key
 from hlo_tools.platforms.autotune.results import KernelEntry, ModuleEntry, Results
 
@@ -42,6 +42,7 @@ class Outcome(NamedTuple):
     ratio: float  # tuned over untuned
     candidates: int
     interrupted: bool
+    dropped: frozenset[tuple[str, str]]  # the known entries of its kernels that are stale, wrong or slower
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,13 @@ class _Variant:
 
     def trial(self, *, profiled: bool = False) -> Trial:
         return Trial(self.optimized, self.schedules, profiled=profiled)
+
+    def with_schedule(self, key: str, schedule: Schedule, ratio: float, *, is_reordered: bool) -> _Variant:
+        return replace(self, schedules={**self.schedules, key: schedule}).noting(key, ratio, is_reordered=is_reordered)
+
+    def noting(self, change: str, ratio: float, *, is_reordered: bool) -> _Variant:
+        reordered = self.reordered | {change} if is_reordered else self.reordered
+        return replace(self, ratios={**self.ratios, change: ratio}, reordered=reordered)
 
 
 @dataclass
@@ -69,6 +77,7 @@ class Search:
     def run(self) -> Outcome:
         """After Ctrl-C it ends early, with the best so far."""
         self._start, self._wins, self._pipelines = self.clock.now(), 0, 0
+        self._resumed, self._dropped = set[str](), set[str]()
         self._untuned = self._best = _Variant(self.subject.optimized([]))
         first = self._untuned.trial(profiled=True)
         self._checker, self._profile = Checker(first), self.clock.sample(first)
@@ -96,27 +105,30 @@ class Search:
         entry = self.known.modules.get((subject.processor, subject.key))
         if entry and entry.edits and (self.may_reorder or not entry.reorders):
             with contextlib.suppress(HloError):
-                edited(subject.pipeline, entry.edits)
+                checked_pipeline(entry, subject.pipeline)
                 known = _Variant(subject.optimized(entry.edits), {}, {}, frozenset(entry.edits * entry.reorders))
         for key, kernel in known.optimized.kernels.items():
-            if (stored := self.known.kernels.get((subject.processor, key))) and stored.reorders <= self.may_reorder:
-                with contextlib.suppress(HloError):
-                    schedule = checked_schedule(stored, kernel.fusions[0], known.optimized.backend)
-                    known = self._with_schedule(known, key, schedule, stored.ratio)
-        if known is not self._untuned:
-            self._adopt(known, None)
+            if not (stored := self.known.kernels.get((subject.processor, key))):
+                continue
+            try:
+                schedule = checked_schedule(stored, kernel.fusions[0], known.optimized.backend)
+            except HloError:
+                self._dropped.add(key)
+            else:
+                if self.may_reorder or not stored.reorders:
+                    known = known.with_schedule(key, schedule, stored.ratio, is_reordered=stored.reorders)
+        self._resumed = set(known.schedules)
+        if known is not self._untuned and not self._adopt(known, None):
+            self._dropped |= self._resumed
 
     def _tune_kernels(self, kernels: KernelSearch, share: float) -> None:
         while self._has_time(share) and kernels.run_round(self._best.optimized, self._best.schedules):
             pass
 
     def _accept(self, key: str, schedule: Schedule, ratio: float) -> bool:
-        return self._adopt(self._with_schedule(self._best, key, schedule, ratio * self._best.ratios.get(key, 1)), key)
-
-    @staticmethod
-    def _with_schedule(old: _Variant, key: str, schedule: Schedule, ratio: float) -> _Variant:
-        reordered = old.reordered | {key} if reorders(old.optimized.kernels[key], schedule) else old.reordered
-        return _Variant(old.optimized, {**old.schedules, key: schedule}, {**old.ratios, key: ratio}, reordered)
+        best = self._best
+        ratio, is_reordered = ratio * best.ratios.get(key, 1), reorders(best.optimized.kernels[key], schedule)
+        return self._adopt(best.with_schedule(key, schedule, ratio, is_reordered=is_reordered), key)
 
     def _adopt(self, variant: _Variant, change: str | None) -> bool:
         """If its results are right. Once some bits differ, a run cannot tell whether a later change is to blame too."""
@@ -141,10 +153,13 @@ class Search:
                 if (optimized := self.subject.optimized(edits)).identity in seen:
                     continue
                 seen.add(optimized.identity)
+                is_reordered = optimized.roundings != self._best.optimized.roundings
+                if is_reordered and not self.may_reorder:
+                    continue
                 self._pipelines += 1
                 variant, incumbent = replace(self._best, optimized=optimized), incumbent or self._best.trial()
                 if (ratio := self._duel(challenger := variant.trial(), incumbent)) is not None:
-                    is_adopted = self._adopt(replace(variant, ratios={**variant.ratios, edit: ratio}), edit)
+                    is_adopted = self._adopt(variant.noting(edit, ratio, is_reordered=is_reordered), edit)
                     incumbent = challenger if is_adopted else incumbent
 
     def _duel(self, challenger: Trial, incumbent: Trial) -> float | None:
@@ -173,6 +188,8 @@ class Search:
                 self._add_round(evidence, tuned, untuned)
         if evidence.bound(1) < 1:
             return evidence
+        if evidence.bound(-3) > 1 + MARGIN:  # one that only fails to help here may help another module
+            self._dropped |= self._resumed
         self._best = self._untuned
         return Evidence([0.0])
 
@@ -191,5 +208,7 @@ class Search:
         changes += [Change("passes", "", [x], best.ratios.get(x, 1.0), 1.0, x in best.reordered) for x in edits]
         ratio = evidence.ratio if evidence else 1 + sum(x.share * (x.ratio - 1) for x in changes)
         name, reordered = subject.workload.module.name, not best.reordered.isdisjoint(edits)
-        entry = ModuleEntry(subject.processor, subject.key, name, reordered, round(ratio, 3), edits)
-        return Outcome(name, Results.of(entries, [entry]), changes, total, ratio, candidates, interrupted)
+        entry = ModuleEntry.of(subject.processor, subject.key, name, edits, round(ratio, 3), reorders=reordered)
+        results = Results.of(entries, [entry] if changes or not interrupted else [])  # an earlier entry then stays
+        dropped = frozenset((subject.processor, key) for key in self._dropped)
+        return Outcome(name, results, changes, total, ratio, candidates, interrupted, dropped)

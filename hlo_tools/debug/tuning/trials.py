@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from hlo_tools.analysis.fusions import hero_of
@@ -25,8 +25,9 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options, TextFile
 from hlo_tools.platforms.autotune.applying import fusions_by_key
-from hlo_tools.platforms.autotune.keys import processor_of, structure_key
+from hlo_tools.platforms.autotune.keys import module_key, processor_of, structure_key
 from hlo_tools.platforms.autotune.results import ModuleEntry, Results
+from hlo_tools.platforms.autotune.rounding import roundings
 from hlo_tools.platforms.compiled import CompiledPlatform, Compiler, PrebuiltPlatform
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.platforms.platform import Platform
@@ -60,6 +61,7 @@ class _Remembering(Backend[Any]):
         self.target, self.alignment = backend.target, backend.alignment
         self.has_tight_loops, self.merges_launches = backend.has_tight_loops, backend.merges_launches
         self._backend, self._kept = backend, 2 * kernels + _SPARE_KERNELS
+        self._choose = cache(backend.choose_schedule)
         self._emit = lru_cache(self._kept)(backend.emit_kernel)
         self._assembler = backend.incremental_assembler(2 * self._kept)
 
@@ -67,7 +69,7 @@ class _Remembering(Backend[Any]):
         return self._backend.schedule_kinds()
 
     def choose_schedule(self, fusion: Instruction[ops.Fusion]) -> Schedule:
-        return self._backend.choose_schedule(fusion)
+        return self._choose(fusion)
 
     def emit_kernel(self, fusion: Instruction[ops.Fusion], schedule: Schedule) -> Kernel:
         return self._emit(fusion, schedule)
@@ -96,11 +98,11 @@ class Subject:
         self.compiler: Compiler[Any] = self.profiler.compiler if self.has_stopwatch else platform.compile
         self.backend = self.compiler.backend_for(self.options)
         self.pipeline = platform.pipeline
-        self.processor, self.key = processor_of(self.backend.target), structure_key(workload.module.entry)
+        self.processor, self.key = processor_of(self.backend.target), module_key(workload.module)
 
     def optimized(self, edits: Iterable[str]) -> Optimized:
         """The edits take the way that they will take from a file."""
-        entry = ModuleEntry(self.processor, self.key, "", False, 1.0, list(edits))
+        entry = ModuleEntry.of(self.processor, self.key, "", list(edits))
         file = TextFile("<trial>", Results.of(modules=[entry]).text())
         with tuned_for_compiling():
             module = self.platform.optimize(
@@ -126,6 +128,11 @@ class Optimized:
     def backend(self) -> Backend[Any]:
         return _Remembering(self.subject.backend, len(self.kernels))
 
+    @cached_property
+    def roundings(self) -> set[Hashable]:
+        """With the default schedules."""
+        return {x for kernel in self.kernels.values() for x in roundings(kernel.fusions[0], kernel.default)}
+
     def keys_in(self, reading: str) -> set[str]:
         """The kernels whose time is in a reading of the stopwatch."""
         return {key for name in reading.split() for key in self._keys_by_name.get(name, ())}
@@ -142,7 +149,7 @@ class Trial:
 
     def __init__(self, optimized: Optimized, schedules: Mapping[str, Schedule], *, profiled: bool) -> None:
         self.optimized, self.schedules, subject = optimized, schedules, optimized.subject
-        named = {x.name: schedules.get(key, y.default) for key, y in optimized.kernels.items() for x in y.fusions}
+        named = {x.name: schedules[key] for key, y in optimized.kernels.items() if key in schedules for x in y.fusions}
         profiled = profiled and subject.has_stopwatch
         with tuned_for_compiling():
             self._program = compile_module(optimized.module, optimized.backend, lambda x: x, named, profiled=profiled)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from hlo_tools.analysis.fingerprint import op_key
 from hlo_tools.analysis.liveness import roles
 from hlo_tools.backend.interface import Backend
 from hlo_tools.backend.schedules import Schedule, read_schedule, require
 from hlo_tools.errors import HloError
 from hlo_tools.ir import ops
-from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.options import TextFile
 from hlo_tools.passes.pipeline_edits import edited
-from hlo_tools.platforms.autotune.keys import processor_of, schedule_key, structure_key
-from hlo_tools.platforms.autotune.results import Entry, KernelEntry, read_results
+from hlo_tools.platforms.autotune.keys import edits_key, module_key, processor_of, schedule_key, structure_key
+from hlo_tools.platforms.autotune.results import Entry, KernelEntry, ModuleEntry, read_results
+from hlo_tools.platforms.autotune.rounding import schedule_reorders
 
 _Entry = TypeVar("_Entry", bound=Entry)
 
@@ -32,9 +35,9 @@ def fusions_by_key(module: Module) -> dict[str, list[Instruction[ops.Fusion]]]:
 
 def tuned_pipeline(module: Module, pipeline: Sequence[str], file: TextFile, processor: str) -> Sequence[str]:
     """For a module as it was read."""
-    entry = _find(module, read_results(file).modules, structure_key(module.entry), file, processor)
+    entry = _find(module, read_results(file).modules, module_key(module), file, processor)
     try:
-        return edited(pipeline, entry.edits) if entry and entry.edits else pipeline
+        return checked_pipeline(entry, pipeline) if entry and entry.edits else pipeline
     except HloError:
         _warn(module, file, processor)
         return pipeline
@@ -42,26 +45,45 @@ def tuned_pipeline(module: Module, pipeline: Sequence[str], file: TextFile, proc
 
 def tuned_schedules(module: Module, backend: Backend[Any], file: TextFile) -> dict[str, Schedule]:
     """By the names of the fusions of an optimised module."""
-    entries, processor = read_results(file).kernels, processor_of(backend.target)
-    schedules: dict[str, Schedule] = {}
-    if entries:
-        module.name_uniquely()
-    for key, fusions in fusions_by_key(module).items() if entries else ():
+    if not (entries := read_results(file).kernels):
+        return {}
+    module.name_uniquely()
+    processor, schedules = processor_of(backend.target), dict[str, Schedule]()
+    for key, fusions in fusions_by_key(module).items():
         if entry := _find(module, entries, key, file, processor):
-            try:
-                schedule = checked_schedule(entry, fusions[0], backend)
-            except HloError:
+            if not (suited := _suited(entry, fusions, backend)):
                 _warn(module, file, processor)
-            else:
-                schedules |= {fusion.name: schedule for fusion in fusions}
+            schedules |= suited
     return schedules
 
 
+def _suited(entry: KernelEntry, fusions: list[Instruction[ops.Fusion]], backend: Backend[Any]) -> dict[str, Schedule]:
+    """Fusions with one key can differ in their constants, and so in what suits them."""
+    known: dict[Computation, Hashable] = {}
+    groups: dict[Hashable, list[Instruction[ops.Fusion]]] = {}
+    for fusion in fusions:
+        groups.setdefault(op_key(fusion, known), []).append(fusion)
+    schedules: dict[str, Schedule] = {}
+    for equal in groups.values():
+        with contextlib.suppress(HloError):
+            schedules |= dict.fromkeys((x.name for x in equal), checked_schedule(entry, equal[0], backend))
+    return schedules
+
+
+def checked_pipeline(entry: ModuleEntry, pipeline: Sequence[str]) -> Sequence[str]:
+    """Raises HloError if the entry is stale."""
+    if entry.checked != edits_key(entry.edits, reorders=entry.reorders):
+        raise HloError("the edits or the default pipeline have changed")
+    return edited(pipeline, entry.edits)
+
+
 def checked_schedule(entry: KernelEntry, fusion: Instruction[ops.Fusion], backend: Backend[Any]) -> Schedule:
-    """Raises ScheduleError if the entry is stale."""
-    require(entry.default == schedule_key(backend.choose_schedule(fusion)), "the default has changed")
+    """Raises HloError if the entry is stale."""
+    default = backend.choose_schedule(fusion)
+    require(entry.default == schedule_key(default), "the default has changed")
     schedule = read_schedule(entry.schedule, entry.label, backend.schedule_kinds())
     backend.emit_kernel(fusion, schedule)
+    require(entry.reorders or not schedule_reorders(fusion, schedule, default), "it reorders, and does not say so")
     return schedule
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -14,9 +15,11 @@ from typing import Any, TypeVar
 from hlo_tools.errors import HloError
 from hlo_tools.formats.output_files import replace_file
 from hlo_tools.options import TextFile
+from hlo_tools.platforms.autotune.keys import edits_key
 from hlo_tools.system import SYSTEM
 
 FORMAT, VERSION = "hlo-tune", 1
+_LARGEST_RATIO = 1e6
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,13 @@ class ModuleEntry(Entry):
     """Each module that was tuned has one, even if nothing was gained."""
 
     edits: list[str]  # of the pipeline
+    checked: str  # their key, as the search left them. With any other, they are stale.
+
+    @staticmethod
+    def of(
+        processor: str, key: str, label: str, edits: Sequence[str] = (), ratio: float = 1.0, *, reorders: bool = False
+    ) -> ModuleEntry:
+        return ModuleEntry(processor, key, label, reorders, ratio, list(edits), edits_key(edits, reorders=reorders))
 
 
 _Entry = TypeVar("_Entry", bound=Entry)
@@ -55,6 +65,10 @@ class Results:
     def of(kernels: Iterable[KernelEntry] = (), modules: Iterable[ModuleEntry] = ()) -> Results:
         return Results({(x.processor, x.key): x for x in kernels}, {(x.processor, x.key): x for x in modules})
 
+    @property
+    def entries(self) -> list[Entry]:
+        return [*self.kernels.values(), *self.modules.values()]
+
     def __or__(self, later: Results) -> Results:
         return Results({**self.kernels, **later.kernels}, {**self.modules, **later.modules})
 
@@ -69,8 +83,8 @@ class Results:
 
 
 def holds_results(text: str) -> bool:
-    """No form of HLO starts so."""
-    return text.lstrip().startswith("{") and f'"{FORMAT}"' in text
+    """From its start: no form of HLO is a JSON object."""
+    return bool(re.match(r'\s*\{\s*"', text))
 
 
 @lru_cache(maxsize=4)
@@ -100,6 +114,8 @@ def _entries(file: TextFile, data: dict[str, Any], name: str, kind: type[_Entry]
         for key, wanted in types.items():
             if not isinstance(item, dict) or not isinstance(item.get(key), (int, float) if wanted is float else wanted):
                 raise _damaged(file, f"{name}[{number}] needs a {key} of type {wanted.__name__}")
+        if not 0 <= item["ratio"] < _LARGEST_RATIO:
+            raise _damaged(file, f"the ratio of {name}[{number}] is out of range")
         if kind is ModuleEntry and not all(isinstance(edit, str) for edit in item["edits"]):
             raise _damaged(file, f"the edits of {name}[{number}] must be strings")
         yield kind(**{key: item[key] for key in types})
@@ -114,9 +130,10 @@ def stored_results(path: str) -> Results:
     return read_results(TextFile.read(path)) if os.path.isfile(path) else Results()
 
 
-def add_to_file(path: str, results: Results) -> Results:
-    """Keep what the file has, also if another process adds to it at the same time. Gives all that it then has."""
+def add_to_file(path: str, results: Results, dropped: Collection[tuple[str, str]] = ()) -> Results:
+    """Keep all but the `dropped` kernels, also if another process adds at the same time. Gives all that it then has."""
     with SYSTEM.folder_lock(os.path.dirname(os.path.realpath(path))):  # the file is replaced, so it can hold no lock
-        merged = stored_results(path) | results
+        stored = stored_results(path)
+        merged = Results({key: x for key, x in stored.kernels.items() if key not in dropped}, stored.modules) | results
         replace_file(path, merged.text().encode())
     return merged

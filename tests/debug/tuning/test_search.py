@@ -128,6 +128,39 @@ def test_an_interrupt_keeps_the_best_so_far(slow_default):
     assert outcome.interrupted and outcome.ratio < 0.7 and outcome.results.kernels
 
 
+def test_an_early_interrupt_leaves_the_earlier_entry_of_the_module(monkeypatch):
+    def interrupt(*unused):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Search, "_resume", interrupt)
+    outcome = search(MAP, FakeClock(lambda schedule: 1.0))
+    assert outcome.interrupted and not outcome.results.entries and not outcome.dropped
+
+
+@pytest.mark.parametrize(("cost", "is_dropped"), [(lanes, True), (lambda schedule: 1.0, False)])
+def test_a_known_entry_is_dropped_only_if_it_is_slower(slow_default, cost, is_dropped):
+    known = search(MAP, FakeClock(slow_default), seconds=12).results
+    outcome = search(MAP, FakeClock(cost), seconds=0.001, known=known)
+    assert known.kernels and outcome.dropped == (set(known.kernels) if is_dropped else set())
+
+
+def test_a_schedule_that_gives_the_same_code_does_not_win():
+    scalar = MAP.replace("4096", "")
+    assert search(scalar, FakeClock(lambda schedule: 0.5 if schedule.prefetch_bytes else 1.0), seconds=10).changes == []
+
+
+@pytest.mark.parametrize("may_reorder", [False, True])
+def test_a_pass_that_reorders_a_sum_is_known_even_if_no_result_shows_it(may_reorder):
+    def reductions(module):
+        return sum(isinstance(x.op, ops.Reduce) for x in module.instructions())
+
+    text = SUM.replace("256", "1048576").replace("ROOT y", "y").rstrip("} ")
+    text += " ROOT finite = pred[] is-finite(y) }"
+    outcome = search(text, FakeClock(lambda schedule: 0.0, reductions), may_reorder=may_reorder)
+    (entry,) = outcome.results.modules.values()
+    assert (entry.edits, entry.reorders) == (["omit tree_reduction_rewriter"] * may_reorder, may_reorder)
+
+
 def test_a_pass_that_helps_is_added(tmp_path):
     def narrowest(module):
         return min(x.array.size for x in module.instructions() if isinstance(x.op, ops.Dot))
