@@ -116,7 +116,7 @@ class Rules:
 
     def _first_match(self, instr: Instruction, b: Builder, fast_math: bool) -> tuple[str, Instruction] | None:
         for function, _, floats_need, _, static_only in self._rules_for(type(instr.op)):
-            if floats_need and not fast_math and _involves_floats(instr):
+            if floats_need and not fast_math and involves_floats(instr):
                 continue
             if static_only and not has_static_shapes(instr):
                 continue
@@ -148,7 +148,7 @@ def rule_pass(name: str, help: str, *, forced: bool = False, required: bool = Fa
     return rules
 
 
-def _involves_floats(instr: Instruction) -> bool:
+def involves_floats(instr: Instruction) -> bool:
     return _has_floats(instr.shape) or bool(instr.operands and _has_floats(instr.operands[0].shape))
 
 
