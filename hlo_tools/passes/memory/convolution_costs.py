@@ -90,13 +90,13 @@ class ConvolutionWork(NamedTuple):
         if self.features == 1:  # a loop nest, whose vectors run along the groups or the channels
             return terms * self.pixels / min(max(self.groups, self.channels), _LANES) * _NEST_FMA
         products = terms * self.pixels * max(ceil_div(self.features, _LANES) * _FMA, _LOADED_FMA)
+        if _is_constant(self._weights):  # they are packed when compiling, and prefetching hides their traffic
+            return products
         packing = self._gemm_packing() * ceil_div(self.pixels, _GEMM_BLOCK)
         return products + self._weights.array.size * (_STREAMED_WEIGHT + packing)
 
     def _gemm_packing(self) -> float:
         """Of one weight."""
-        if _is_constant(self._weights):
-            return 0
         if all(size == 1 for size in self._weights.array.dims[self.instr.op.dim_labels.kernel_output + 1 :]):
             return _VECTOR_COPY / _LANES
         return TRANSPOSED_ELEMENT if self.taps == 1 else _GATHERED_ELEMENT
