@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from hlo_tools.interpreter.elementwise import calculates, divide_complex, multiply_complex
@@ -56,8 +58,24 @@ def logistic(x: Array) -> Array:
 
 @calculates(ops.Power, Kind.FLOAT, in_f64=True)
 def power(x: Array, y: Array) -> Array:
-    """C's pow. NumPy takes a square root for a repeated exponent of 0.5, which is wrong at -0 and -inf."""
-    return np.where((y == 0.5) & ((x == 0) | np.isinf(x)), np.abs(x), np.power(x, y))
+    """C's pow, correctly rounded at a few exponents. NumPy has shortcuts for those, but only where one is repeated.
+
+    Without this the result would depend on strides, and a signalling NaN to the power 0 would be NaN.
+    """
+    result = np.power(x, y)
+    for exponent, formula in _SIMPLE_POWERS.items():
+        if np.any(y == exponent):
+            result = np.where(y == exponent, formula(x), result)
+    return np.where(x == 1, x, result)
+
+
+_SIMPLE_POWERS: dict[float, Callable[[Array], Array]] = {
+    -1: np.reciprocal,
+    0: np.ones_like,
+    0.5: lambda x: np.where(np.isinf(x), np.inf, np.sqrt(x) + 0),  # -inf gives inf, and -0 gives 0
+    1: np.positive,
+    2: np.square,
+}
 
 
 @calculates(ops.Rsqrt, Kind.COMPLEX, in_f64=True)

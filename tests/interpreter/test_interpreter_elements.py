@@ -148,3 +148,11 @@ def test_bitcast_convert_puts_low_bits_first(narrow, pieces):
 def test_bitcast_reads_by_layout():
     shape = ArrayShape(S32, [2, 3], Layout((0, 1)))
     assert evaluate_op(ops.Bitcast(), shape, [array(S32, range(6))]).tolist() == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_simple_powers_are_correctly_rounded_wherever_the_exponent_stands():
+    x = np.random.default_rng(0).uniform(0.1, 9, 20_000)
+    for exponent, expected in ((2, x * x), (-1, 1 / x), (0.5, np.sqrt(x))):
+        assert_same(apply(ops.Power(), F64, x, np.full_like(x, exponent)), expected)
+    signalling_nan = np.array([0x7FF0_0000_0000_0001], np.uint64).view(np.float64)[0]
+    assert_same(apply(ops.Power(), F64, [signalling_nan, 1.0], [0.0, signalling_nan]), [1, 1])
