@@ -177,7 +177,7 @@ def _with_remarks(asked: list[Request]) -> Iterator[Request]:
         for remark in getattr(request.origin, "remarks", ()):  # a dumped module is not read yet
             streams.warn(remark)
         yield request
-        for remark in request.remarks:
+        for remark in request.warnings():
             streams.warn(remark)
 
 

@@ -44,8 +44,8 @@ class Autotuner:
         assert self._platform.processor
         key = self._platform.processor(self._platform.for_running(options)), module_key(module)
         with self._lock:  # two searches would disturb each other
-            if key not in self._results.modules and _is_worth_tuning(module):
-                if key not in (results := stored_results(self._path)).modules:
+            if _lacks(self._results, key) and _is_worth_tuning(module):
+                if _lacks(results := stored_results(self._path), key):
                     results = self._tune(module, options, results, *key)
                 self._results, self.file = results, TextFile(self._path, results.text())
         return dataclasses.replace(options, autotune_results=self.file)
@@ -58,10 +58,15 @@ class Autotuner:
             with contextlib.closing(Child("autotuning")) as child:
                 found, dropped = child.call(_tune_here, *arguments, timeout=2 * self._seconds + _SPARE_SECONDS)
         except (HloError, PlatformCrash) as error:
-            warnings.warn(f"{module.name} cannot be tuned: {error}", RuntimeWarning, stacklevel=1)
+            reason = error.message if isinstance(error, HloError) else error  # its place is in a text that no one has
+            warnings.warn(f"{module.name} cannot be tuned: {reason}", RuntimeWarning, stacklevel=1)
             return add_to_file(self._path, Results.of(modules=[ModuleEntry.of(processor, key, module.name)]))
         modules = [dataclasses.replace(x, key=key) for x in found.modules.values()]
         return add_to_file(self._path, Results.of(found.kernels.values(), modules), dropped)
+
+
+def _lacks(results: Results, key: tuple[str, str]) -> bool:
+    return key not in results.modules or results.modules[key].is_stale
 
 
 def _is_worth_tuning(module: Module) -> bool:

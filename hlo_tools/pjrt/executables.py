@@ -154,8 +154,10 @@ def compile_request(client: Client, request: Request, platform: Platform | None 
     with compilations.under_way(), tuned_for_compiling():
         module = request.module(with_locations=options.dumps)
         compiled = build(module, client.settings.for_module(module, options))
-    for remark in compiled.remarks if options.autotune_results else ():
-        if str(options.autotune_results) in remark:
+    if options.autotune_results:
+        from hlo_tools.platforms.autotune.applying import remarks_on_skipping
+
+        for remark in remarks_on_skipping(compiled.remarks):
             warnings.warn(remark, RuntimeWarning, stacklevel=1)  # Python shows it once
     return LoadedExecutable(client, request, module, compiled)
 

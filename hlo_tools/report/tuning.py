@@ -53,6 +53,7 @@ def tuning_data(outcomes: Sequence[Outcome], *, interrupted: bool) -> dict[str, 
 def tuning_tables(outcomes: Sequence[Outcome]) -> Iterator[RenderableType]:
     for x in outcomes:
         details = f"{x.candidates} candidates; untuned, a run takes {x.untuned_seconds * 1e3:.3g} ms"
+        details += "; interrupted" * x.interrupted
         if not x.changes:
             yield heading(f"{x.name}: nothing beats the defaults by more than the noise", details)
             continue

@@ -10,6 +10,7 @@ import pytest
 import hlo_tools
 from hlo_tools.backend.schedules import schedule_data
 from hlo_tools.debug.tuning.search import Search
+from hlo_tools.debug.watch.judges import watched_platform
 from hlo_tools.options import Options
 from hlo_tools.platforms.autotune.keys import edits_key, module_key, schedule_key, structure_key
 from hlo_tools.platforms.cpu import HOST, PLATFORM
@@ -131,6 +132,17 @@ def test_a_schedule_changes_bits_only_if_its_entry_says_so(shell, reorders):
     assert np.array_equal(tuned.run([x])[0], hlo_tools.compile(module).run([x])[0]) != reorders
     assert bool(tuned.remarks) != reorders
     assert ("1 of its entries may change" in shell("hlo-tune t.json -o all.json").stderr) == reorders
+
+
+@pytest.mark.parametrize("name", ["t.json", "not-yet.json"])
+def test_hlo_watch_takes_the_flags_of_a_program_that_tunes_itself(monkeypatch, name):
+    monkeypatch.setenv("HLO_TOOLS_FLAGS", f"--autotune_results={name} --autotune_seconds=5")
+    assert bool(watched_platform("hlo")[1].autotune_results) == os.path.exists(name)
+
+
+def test_hlo_dump_warns_of_a_stale_entry_too(shell):
+    write(default="an older default")
+    assert shell("hlo-dump m.hlo --view=memory --platform=cpu --autotune_results=t.json").stderr.count("skipped") == 1
 
 
 def test_tuning_again_removes_a_stale_entry(shell):

@@ -77,6 +77,10 @@ def check_autotuning():
         assert [entry["label"] for entry in json.loads(path.read_text())["modules"]] == ["jit_sign"]
         times.add(path.stat().st_mtime_ns)
     assert len(times) == 1
+    path.write_text(path.read_text().replace('"checked": "', '"checked": "by an older pipeline'))
+    with client(HLO_TOOLS_FLAGS=f"--autotune_results={path} --autotune_seconds=0.01"):
+        jnp.sign(x)
+    assert "older" not in path.read_text()
 
 
 def check_bad_settings():

@@ -103,6 +103,10 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         for name in old:
             yield from differences(old[name], new[name], f"{path}.{name}" if path else name)
     elif isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        before, after = ([x["axis"] for x in loops if isinstance(x, dict) and "axis" in x] for loops in (old, new))
+        if before != after and sorted(before) == sorted(after):  # an interchange, rather than a change of each field
+            yield f"order of {path} {_short(tuple(before))} -> {_short(tuple(after))}"
+            old = tuple(old[before.index(axis)] for axis in after)
         for n, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, f"{path}[{n}]")
     elif old != new:

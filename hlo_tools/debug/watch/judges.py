@@ -23,7 +23,7 @@ _PLUGIN = "hlo"
 _QUICK_SECONDS = 1.0  # a study of rounding takes up to a hundred times as long
 _OVERRUN = 5  # of the estimate, after which the interpreter is given up
 _STEP_SECONDS, _BYTE_SECONDS, _FLOP_SECONDS, _FUNCTION_SECONDS = 8e-6, 5e-10, 5e-11, 1e-8
-_NOT_FOR_COMPILING = ("plugin", "xla_force_host_platform_device_count")
+_NOT_FOR_COMPILING = ("autotune_seconds", "plugin", "xla_force_host_platform_device_count")
 _MOST_FLOPS = 5e12
 _overran = weakref.WeakSet[Module]()
 
@@ -34,6 +34,8 @@ def watched_platform(backend: str) -> tuple[Platform, Options]:
     name = f"xla:{backend}"
     if backend == _PLUGIN:
         flags |= own_flags(os.environ.get("HLO_TOOLS_FLAGS", ""))
+        if "autotune_seconds" in flags and not os.path.exists(flags.get("autotune_results", "")):
+            flags.pop("autotune_results", None)  # no module has been tuned yet
         name = os.environ.get("HLO_TOOLS_PLATFORM") or "cpu"
     options = Options.of({flag: value for flag, value in flags.items() if flag not in _NOT_FOR_COMPILING})
     return find(name), options.without_dumps()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from hlo_tools.analysis.fingerprint import op_key
@@ -16,11 +16,12 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.options import TextFile
 from hlo_tools.passes.pipeline_edits import edited
-from hlo_tools.platforms.autotune.keys import edits_key, module_key, processor_of, schedule_key, structure_key
+from hlo_tools.platforms.autotune.keys import module_key, processor_of, schedule_key, structure_key
 from hlo_tools.platforms.autotune.results import Entry, KernelEntry, ModuleEntry, read_results
 from hlo_tools.platforms.autotune.rounding import schedule_reorders
 
 _Entry = TypeVar("_Entry", bound=Entry)
+_SKIPPED = "are skipped, since they are stale or not for this processor"
 
 
 def fusions_by_key(module: Module) -> dict[str, list[Instruction[ops.Fusion]]]:
@@ -72,7 +73,7 @@ def _suited(entry: KernelEntry, fusions: list[Instruction[ops.Fusion]], backend:
 
 def checked_pipeline(entry: ModuleEntry, pipeline: Sequence[str]) -> Sequence[str]:
     """Raises HloError if the entry is stale."""
-    if entry.checked != edits_key(entry.edits, reorders=entry.reorders):
+    if entry.is_stale:
         raise HloError("the edits or the default pipeline have changed")
     return edited(pipeline, entry.edits)
 
@@ -98,6 +99,11 @@ def _find(
     return entry
 
 
+def remarks_on_skipping(remarks: Iterable[str]) -> list[str]:
+    """For a caller that shows no other remarks of a compilation."""
+    return [remark for remark in remarks if _SKIPPED in remark]
+
+
 def _warn(module: Module, file: TextFile, processor: str) -> None:
-    remark = f"entries of {file} are skipped, since they are stale or not for this processor ({processor})"
+    remark = f"entries of {file} {_SKIPPED} ({processor})"
     module.remarks += (remark,) * (remark not in module.remarks)

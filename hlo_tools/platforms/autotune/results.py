@@ -50,6 +50,10 @@ class ModuleEntry(Entry):
     ) -> ModuleEntry:
         return ModuleEntry(processor, key, label, reorders, ratio, list(edits), edits_key(edits, reorders=reorders))
 
+    @property
+    def is_stale(self) -> bool:
+        return self.checked != edits_key(self.edits, reorders=self.reorders)
+
 
 _Entry = TypeVar("_Entry", bound=Entry)
 

@@ -83,6 +83,14 @@ class Request:
         verify(module)
         return module
 
+    def warnings(self) -> list[str]:
+        """Once it has been served."""
+        if not self.options.autotune_results or "module" not in vars(self):
+            return self.remarks
+        from hlo_tools.platforms.autotune.applying import remarks_on_skipping
+
+        return [*self.remarks, *remarks_on_skipping(self.module.remarks)]
+
     @property
     def module_with_collectives(self) -> Module:
         """A platform's pipeline turns collectives into calls of its runtime, so this stops after the partitioner."""

@@ -9,6 +9,7 @@ import hlo_tools
 from hlo_tools.backend.cpu import kernels
 from hlo_tools.debug.arguments.fake import FakeData
 from hlo_tools.debug.measuring.benchmark import Workload
+from hlo_tools.debug.tuning.mutation import differences
 from hlo_tools.debug.tuning.noise import Contest
 from hlo_tools.debug.tuning.search import Search
 from hlo_tools.debug.tuning.trials import Clock, Subject, Timing
@@ -159,6 +160,12 @@ def test_a_pass_that_reorders_a_sum_is_known_even_if_no_result_shows_it(may_reor
     outcome = search(text, FakeClock(lambda schedule: 0.0, reductions), may_reorder=may_reorder)
     (entry,) = outcome.results.modules.values()
     assert (entry.edits, entry.reorders) == (["omit tree_reduction_rewriter"] * may_reorder, may_reorder)
+
+
+def test_an_interchange_of_loops_is_reported_as_one_change():
+    outer, inner = {"axis": 0, "extent": 5, "step": 1}, {"axis": 1, "extent": 9, "step": 8}
+    found = differences({"loops": (outer, inner)}, {"loops": (inner | {"step": 4}, outer)})
+    assert list(found) == ["order of loops [0 1] -> [1 0]", "loops[0].step 8 -> 4"]
 
 
 def test_a_pass_that_helps_is_added(tmp_path):
