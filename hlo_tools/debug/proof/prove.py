@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from hlo_tools.debug.proof.verdicts import Outcome, Verdict
+import importlib.util
+
+from hlo_tools.debug.proof.verdicts import Verdict
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import TupleShape, compatible
@@ -14,4 +16,8 @@ def prove(a: Module, b: Module, *, timeout: float, assume: frozenset[Licence] = 
     first, second = a.entry.signature, b.entry.signature
     if not compatible(TupleShape((*first.parameters, first.result)), TupleShape((*second.parameters, second.result))):
         raise HloError(f"the modules have different signatures: {first} and {second}")
-    return Verdict(Outcome.UNKNOWN, "no method applies")
+    if importlib.util.find_spec("z3") is None:
+        raise HloError("a proof needs z3, which is not installed", hint="pip install 'hlo_tools[prove]'")
+    from hlo_tools.debug.proof.attempt import Attempt
+
+    return Attempt(a, b, timeout, assume).verdict()

@@ -1,0 +1,60 @@
+"""Which values of two graphs are worth comparing. These are guesses, each of which is then proved or dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from difflib import SequenceMatcher
+
+from hlo_tools.debug.proof.values import Value, cone
+from hlo_tools.ir.graph import post_order
+from hlo_tools.ir.op import Trait
+from hlo_tools.ir.shapes import ArrayShape
+
+Pair = tuple[Value, Value]
+
+
+def candidates(goals: Iterable[Pair]) -> dict[Pair, list[Pair]]:
+    """The goals, and the operands of each pair that applies one op. Each comes after those, and lists them."""
+    below: dict[Pair, list[Pair]] = {}
+
+    def descend(pair: Pair) -> list[Pair]:
+        below[pair] = _operand_pairs(*pair)
+        return below[pair]
+
+    pairs = post_order(goals, descend)
+    return {pair: below[pair] for pair in sorted(pairs, key=lambda pair: max(pair[0].serial, pair[1].serial))}
+
+
+def namesakes(goals: Sequence[Pair]) -> list[Pair]:
+    """Values that only one side needs, and that have one name: passes keep the names of what they leave alone."""
+    sides = [cone(side) for side in zip(*goals, strict=True)]
+    shared, named = set(sides[0]).intersection(sides[1]), [dict[Hashable, list[Value]]() for _ in sides]
+    for side, found in zip(sides, named, strict=True):
+        for x in side:
+            if x not in shared and x.operands and isinstance(x.shape, ArrayShape):
+                found.setdefault((x.name, x.shape, getattr(x.op, "index", None)), []).append(x)
+    groups = ((left, named[1].get(key, [])) for key, left in named[0].items())
+    return [pair for left, right in groups if len(left) == len(right) for pair in zip(left, right, strict=True)]
+
+
+def _operand_pairs(x: Value, y: Value) -> list[Pair]:
+    x, y = x.producer, y.producer
+    if type(x.op) is not type(y.op) or (not x.op.callee_fields and x.op != y.op):
+        return []
+    left, right = x.operands, y.operands
+    if x.op.traits & Trait.COMMUTATIVE and _likeness(left, right[::-1]) > _likeness(left, right):
+        right = right[::-1]
+    pairs = zip(left, right, strict=True) if len(left) == len(right) else _aligned(left, right)
+    return [(a, b) for a, b in pairs if a is not b and a.shape is b.shape]
+
+
+def _likeness(left: Sequence[Value], right: Sequence[Value]) -> int:
+    pairs = zip(left, right, strict=True)
+    return sum(4 * (a is b) + 2 * (a.name == b.name) + (type(a.op) is type(b.op)) for a, b in pairs)
+
+
+def _aligned(left: Sequence[Value], right: Sequence[Value]) -> Iterable[Pair]:
+    """As of two loops, of which one has lost some slots."""
+    keys = ([(x.shape, x.name) for x in side] for side in (left, right))
+    for i, j, count in SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks():
+        yield from zip(left[i : i + count], right[j : j + count], strict=True)
