@@ -13,14 +13,12 @@ from hlo_tools.debug.bisection.step_proofs import StepProof, StepProver
 from hlo_tools.debug.execution.devices import pin_partitioning
 from hlo_tools.debug.proof.verdicts import Outcome, Verdict
 from hlo_tools.errors import InternalError
-from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import Module
-from hlo_tools.ir.op import Op
 from hlo_tools.options import Options
 from hlo_tools.passes.registry import Pass, Replacement
 from hlo_tools.passes.rewriting import Licence
-from hlo_tools.platforms.platform import Platform, elided_constants
+from hlo_tools.platforms.platform import Platform
 
 # Each spells out a composite operation and rounds its own steps, so other bits than the interpreter's are no fault.
 ROUNDING_PASSES = frozenset(
@@ -49,21 +47,11 @@ def prove_pipeline(
     is_last: Callable[[StepProof], bool] = lambda proof: proof.verdict.outcome is Outcome.REFUTED,
 ) -> list[StepProof]:
     """A proof for each step that changes a copy of the module, up to the first that `is_last` accepts."""
-    module, options = module.clone(), pin_partitioning(module, options.without_dumps())
-    observer = _Prover(prover, _numbered_constants(module), partial(replay, platform, module, options), is_last)
+    options = pin_partitioning(module, options.without_dumps())
+    observer = _Prover(prover, partial(replay, platform, module, options), is_last)
     with contextlib.suppress(_Stop):
         platform.optimize(module, options, [observer])
     return observer.proofs
-
-
-def _numbered_constants(module: Module) -> Callable[[Instruction], str]:
-    """Give each elided constant an op of its own. Copies share it, whatever they are named."""
-    numbered: dict[int, tuple[int, Op]] = {}  # it holds the ops, so that no other object gets their ids
-    for number, instr in enumerate(elided_constants(module)):
-        assert instr.parent is not None
-        instr.parent.update(instr, op=ops.Constant(instr.op.literal))
-        numbered[id(instr.op)] = number, instr.op
-    return lambda x: str(numbered[id(x.op)][0]) if id(x.op) in numbered else f"new {x.serial}"
 
 
 class _Stop(Exception):
@@ -72,15 +60,11 @@ class _Stop(Exception):
 
 class _Prover(Recorder):
     def __init__(
-        self,
-        prover: StepProver,
-        identify: Callable[[Instruction], str],
-        replay: Callable[[int], Module],
-        is_last: Callable[[StepProof], bool],
+        self, prover: StepProver, replay: Callable[[int], Module], is_last: Callable[[StepProof], bool]
     ) -> None:
         super().__init__()
         self.proofs: list[StepProof] = []
-        self._prover, self._identify, self._replay, self._is_last = prover, identify, replay, is_last
+        self._prover, self._replay, self._is_last = prover, replay, is_last
         self._modules: tuple[Module, Module] | None = None  # the one being edited, and a copy from before this pass
         self._versions: dict[Computation, int] = {}
         self._replacements: list[Replacement] = []
@@ -121,7 +105,7 @@ class _Prover(Recorder):
         return proof._replace(where=local.where, local=local.verdict)
 
     def _whole(self, step: CompilationStep, change: ModulePair) -> StepProof:
-        verdict = _excused(step, self._prover.of_modules(*change, self._identify))
+        verdict = _excused(step, self._prover.of_modules(*change))
         return StepProof(step, verdict, change if verdict.outcome is Outcome.REFUTED else None)
 
     def _add(self, proof: StepProof) -> None:

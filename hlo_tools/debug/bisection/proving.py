@@ -95,7 +95,7 @@ class ProvingBisector:
                 yield StepProof(step, Verdict(Outcome.UNKNOWN, error.message))
                 continue
             if before is not None:
-                verdict = self.prover.of_modules(before, after, lambda constant: constant.name)
+                verdict = self.prover.of_modules(before, after)
                 yield (proof := StepProof(step, verdict, ModulePair(before, after) if verdict.counterexample else None))
                 if self._is_past_bounds(proof):
                     return
@@ -170,7 +170,7 @@ def _differ(actual: list[Array], expected: list[Array]) -> bool:
 
     def negative_zeros(array: Array) -> Array:
         values = Literal.from_array(array).values()
-        return (values == 0) & np.signbit(values.real.astype(np.float64))
+        return np.asarray((values == 0) & np.signbit(values.real.astype(np.float64)))
 
     if compare(actual, expected, _EXACT):
         return True
@@ -178,7 +178,7 @@ def _differ(actual: list[Array], expected: list[Array]) -> bool:
 
 
 def _dumped_checkpoints(dumped: DumpedModule) -> list[Checkpoint]:
-    """They must be loaded in order, since a step's elided constants may be known from the one before."""
+    """They must be loaded in order, since a step's elided constants are those of the one before, known or not."""
     earlier: Module | None = None
 
     def load(dump: DumpedStep) -> Module:

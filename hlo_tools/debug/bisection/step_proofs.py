@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,11 +14,9 @@ from hlo_tools.debug.proof.cones import narrow_cones, wide_cones
 from hlo_tools.debug.proof.prove import prove
 from hlo_tools.debug.proof.signatures import with_one_signature
 from hlo_tools.debug.proof.verdicts import Outcome, Verdict
-from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.passes.rewriting import Licence
-from hlo_tools.platforms.platform import elided_constants
 
 
 class StepProof(NamedTuple):
@@ -51,10 +49,8 @@ class StepProver:
         rest = max(self.seconds - (time.monotonic() - start), self.seconds / 2)
         return self._remembered(*wide_cones(module, old, new), rest)
 
-    def of_modules(self, before: Module, after: Module, identify: Callable[[Instruction], str]) -> Verdict:
-        """Elided constants that `identify` gives the same name stand for the same unknown array."""
-        pair = with_one_signature(*(_with_opaque_constants(x, identify) for x in (before, after)))
-        if pair is None:
+    def of_modules(self, before: Module, after: Module) -> Verdict:
+        if (pair := with_one_signature(before, after)) is None:
             return Verdict(Outcome.UNKNOWN, "the step changes the module's signature")
         return prove(*pair, timeout=self.seconds, assume=self.assume)
 
@@ -63,13 +59,3 @@ class StepProver:
         if key not in self._answers:
             self._answers[key] = prove(a, b, timeout=seconds, assume=self.assume)
         return self._answers[key]
-
-
-def _with_opaque_constants(module: Module, identify: Callable[[Instruction], str]) -> Module:
-    if not elided_constants(module):
-        return module
-    module = module.clone()
-    for instr in elided_constants(module):
-        assert instr.parent is not None
-        instr.parent.update(instr, op=ops.CustomCall(f"elided constant {identify(instr)}"))
-    return module

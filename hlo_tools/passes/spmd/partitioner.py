@@ -93,7 +93,7 @@ def _flatten(module: Module) -> None:
         merge_duplicates(computation, permit=_always)  # now, while no channel id tells collectives apart
 
 
-def _always(rule: str, instr: Instruction) -> bool:
+def _always(*_: object) -> bool:
     return True
 
 
