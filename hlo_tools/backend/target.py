@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 CACHE_LINE_BYTES = 64
+AARCH64 = ("aarch64", "arm64")  # how its triples begin
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,17 @@ class Target:
 
     @property
     def has_fma(self) -> bool:
-        return "fma" in self.features or self.triple.startswith(("aarch64", "arm64", "nvptx"))
+        return "fma" in self.features or self.triple.startswith((*AARCH64, "nvptx"))
+
+    @property
+    def has_fma_by_lane(self) -> bool:
+        """Whether an FMA can multiply a vector by one lane of another."""
+        return self.triple.startswith(AARCH64)
+
+    @property
+    def fma_units(self) -> int:
+        """How many FMAs of a vector a core starts in a cycle. Apple's and Neoverse V cores have four NEON units."""
+        return 4 if self.triple.startswith(AARCH64) else 2
 
     @property
     def has_vectors(self) -> bool:
@@ -33,7 +44,7 @@ class Target:
 
     @property
     def has_f16_conversions(self) -> bool:
-        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64", "nvptx"))
+        return "f16c" in self.features or self.triple.startswith((*AARCH64, "nvptx"))
 
     @property
     def is_gpu(self) -> bool:
@@ -61,7 +72,7 @@ class Target:
     @property
     def keeps_nan_payloads(self) -> bool:
         """Whether a NaN that arithmetic gives has an operand's payload or none. A GPU's has all bits set."""
-        return self.triple.startswith(("x86_64", "aarch64", "arm64"))
+        return self.triple.startswith(("x86_64", *AARCH64))
 
     def lanes(self, itemsize: int) -> int:
         """How many elements of this many bytes fill a vector register."""

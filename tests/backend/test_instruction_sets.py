@@ -1,4 +1,4 @@
-"""Every shape of kernel runs on each narrower x86 level, and is assembled for the processors that we may lack."""
+"""Every shape of kernel runs on each narrower level, and is assembled for the processors that we may lack."""
 
 import dataclasses
 import re
@@ -8,7 +8,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools.analysis.fusions import hero_of
-from hlo_tools.backend.cpu.kernels import HERO_KERNELS
+from hlo_tools.backend.cpu.kernels import HERO_KERNELS, choose_schedule, schedule_kinds
 from hlo_tools.backend.llvm import machines
 from hlo_tools.backend.llvm.host import _X86_LEVELS, host_target, target_for
 from hlo_tools.ir import ops
@@ -53,6 +53,11 @@ SHAPES = {
     "dot of bf16": f"a = bf16[37,75] convert(x)  b = bf16[75,53] convert(w)  r = f32[37,53] dot(a, b), {DOT}",
     "dot of s8": f"a = s8[37,75] convert(x)  b = s8[75,53] convert(w)  r = s32[37,53] dot(a, b), {DOT}",
     "matrix by vector": f"v = f32[75] parameter(4)  r = f32[37] dot(x, v), {DOT}",
+    "attention": f"""v = f32[53,22] parameter(4)  s = f32[37,53] dot(x, w), {DOT}
+        m = f32[37] reduce(s, zero), dimensions={{1}}, to_apply=max  b = f32[37,53] broadcast(m), dimensions={{0}}
+        p = f32[37,53] subtract(s, b)  r = f32[37,22] dot(p, v), {DOT}""",
+    "thin dot": f"a = f32[3,259] parameter(4)  b = f32[259,263] parameter(5)  r = f32[3,263] dot(a, b), {DOT}",
+    "wide concatenate": f"r = f32[{37 * 70},75] concatenate({', '.join('x' * 70)}), dimensions={{0}}",
     "convolution": f"k = f32[3,3,19,21] parameter(4)  r = f32[2,9,11,21] convolution(image, k), {CONVOLUTION}",
     "direct convolution": """p = f32[1,32,7,7] parameter(4)  k = f32[44,32,3,3] parameter(5)
         r = f32[1,44,7,7] convolution(p, k), window={size=3x3 pad=1_1x1_1}, dim_labels=bf01_oi01->bf01""",
@@ -76,10 +81,13 @@ SHAPES = {
     "tight loop": "v = f32[5] parameter(4)  r = f32[5] while(v), condition=small, body=grow",
 }
 
+NEON = target_for("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
+IS_X86 = host_target().triple.startswith("x86_64")
+
 # Each with its number in an ELF header, and a mark that only its vector code has.
 FOREIGN = {
     "AVX-512": (target_for("x86_64-unknown-linux-gnu", *_X86_LEVELS["AVX512"]), 62, "%zmm"),
-    "AArch64": (target_for("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})), 183, ".4s"),
+    "AArch64": (NEON, 183, ".4s"),
 }
 
 
@@ -97,18 +105,20 @@ def assert_agrees(module, options=None, platform=PLATFORM):
 
 
 def test_the_cases_reach_every_kernel_shape():
-    fused = (x for shape in SHAPES for x in PLATFORM.optimize(module_of(shape), Options()).instructions())
-    heroes = [hero_of(x.op.calls) for x in fused if isinstance(x.op, ops.Fusion)]
+    optimized = (x for shape in SHAPES for x in PLATFORM.optimize(module_of(shape), Options()).instructions())
+    fusions = [x for x in optimized if isinstance(x.op, ops.Fusion)]
+    heroes = [hero_of(x.op.calls) for x in fusions]
     assert {hero and type(hero.op) for hero in heroes} == {None, *HERO_KERNELS}
+    assert {choose_schedule(x, NEON).kind for x in fusions} == {x.kind for x in schedule_kinds()} - {"amx"}
 
 
-@pytest.mark.parametrize("level", ["SSE4_2", "AVX", "AVX2"])
+@pytest.mark.parametrize("level", ["SSE4_2", "AVX", "AVX2"] if IS_X86 else ["NEON"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_narrower_level_runs(shape, level):
     assert_agrees(module_of(shape), {"xla_cpu_max_isa": level})
 
 
-@pytest.mark.skipif(not host_target().triple.startswith("x86_64"), reason="the levels are those of x86")
+@pytest.mark.skipif(not IS_X86, reason="the levels are those of x86")
 @pytest.mark.parametrize(("level", "beyond"), [("SSE4_2", "%ymm"), ("AVX", "vfmadd"), ("AVX2", "%zmm")])
 def test_a_level_uses_nothing_beyond_it(level, beyond):
     options = Options(xla_cpu_max_isa=level)
@@ -129,9 +139,11 @@ def test_the_target_that_is_passed_decides_the_vectors(bits):
     assert {int(lanes) for lanes in re.findall(r"f32x(\d+) = fma", loops)} == {bits // 32}
 
 
-@pytest.mark.parametrize("processor", FOREIGN)
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "processor"), [*((x, "AVX-512") for x in SHAPES), ("map", "AArch64"), ("dot", "AArch64")]
+)
 def test_code_for_another_processor_assembles(shape, processor):
+    """`test_mach_o.py` has every shape for AArch64."""
     target, machine, vector_mark = FOREIGN[processor]
     platform = platform_for(target)
     text = platform.stage("llvm-before-optimizations")(platform.optimize(module_of(shape), Options()), Options())

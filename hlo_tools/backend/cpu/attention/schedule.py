@@ -8,6 +8,7 @@ from hlo_tools.analysis.attention import Attention, AttentionSizes, attention_in
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.backend.cpu.amx.microkernel import PANEL
 from hlo_tools.backend.cpu.amx.schedule import operand_types
+from hlo_tools.backend.cpu.outer_products import most_rows
 from hlo_tools.backend.cpu.tasks import TASKS_PER_CORE, choose_task_count, choose_task_size
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.backend.target import Target
@@ -88,9 +89,8 @@ def _tile(vectors: int, target: Target) -> PanelTile:
     """For a matrix with so many vectors in a row. Panels of one width are better than a last one that is narrow."""
     most = (target.vector_registers - 1) // (_TILE_ROWS + 1)
     width = ceil_div(vectors, ceil_div(vectors, most))
-    return PanelTile(
-        _NARROW_TILE_ROWS if (_NARROW_TILE_ROWS + 1) * width < target.vector_registers else _TILE_ROWS, width
-    )
+    fitting = most_rows(target, width)
+    return PanelTile(_NARROW_TILE_ROWS if fitting >= _NARROW_TILE_ROWS else min(fitting, _TILE_ROWS), width)
 
 
 def _row_block(sizes: AttentionSizes, tiles: list[PanelTile], most: int, least_count: int) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock
 from hlo_tools.backend.cpu.contraction.choose import (
+    MOST_TILE_ROWS,
     Candidate,
     GemmChooser,
     block_within,
@@ -17,10 +18,10 @@ from hlo_tools.backend.cpu.contraction.choose import (
 )
 from hlo_tools.backend.cpu.contraction.cost_model import GemmCostModel
 from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule, RegisterTile
+from hlo_tools.backend.cpu.outer_products import most_rows
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 
-_MOST_TILE_ROWS = 12  # each row of the lhs takes a general register
 _MOST_TILE_VECTORS = 6
 _HOPELESS = 1.15  # times the estimate of the best schedule so far
 _RUNNERS_UP = 3
@@ -44,8 +45,8 @@ def gemm_alternatives(body: Computation, hero: Instruction, best: GemmSchedule, 
 def full_tiles(target: Target) -> list[RegisterTile]:
     """The tallest of each width that leaves registers for a row of the rhs, if it uses most of them."""
     registers, widths = target.vector_registers, range(2, _MOST_TILE_VECTORS + 1)
-    tiles = (RegisterTile(min((registers - 1) // width - 1, _MOST_TILE_ROWS), width) for width in widths)
-    return [tile for tile in tiles if 4 * tile.rows * tile.vectors >= 3 * registers]
+    tiles = (RegisterTile(min(most_rows(target, width), MOST_TILE_ROWS), width) for width in widths)
+    return [tile for tile in tiles if 4 * tile.rows * (tile.vectors + target.has_fma_by_lane) >= 3 * registers]
 
 
 def _same_order(

@@ -17,6 +17,7 @@ from hlo_tools.analysis.contractions import Contraction, Loops, contraction_of, 
 from hlo_tools.backend.cpu.contraction import layouts, narrow_integers
 from hlo_tools.backend.cpu.contraction.blocks import BlockedGemm, CacheBlock
 from hlo_tools.backend.cpu.contraction.cost_model import (
+    FMA_LATENCY,
     MOST_BLOCK_BYTES,
     GemmCostModel,
     GemmWork,
@@ -25,13 +26,15 @@ from hlo_tools.backend.cpu.contraction.cost_model import (
 )
 from hlo_tools.backend.cpu.contraction.packing import CONFLICT_STRIDE_BYTES
 from hlo_tools.backend.cpu.contraction.schedule import GemmSchedule, KeptOperand, LhsLayout, RegisterTile, RhsLayout
+from hlo_tools.backend.cpu.outer_products import most_rows
 from hlo_tools.backend.target import Target
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.sizes import ceil_div, round_up
 
 # The register tile
 _TILE_ROWS = 6  # MR
-_NARROW_TILE_ROWS = 8  # MR where NR is one vector: two FMA units with a latency of four cycles need eight accumulators
+_NARROW_TILE_ROWS = (8, 9, 6)  # for a tile of at most half the width: the first that divides the block's rows
+MOST_TILE_ROWS = 12  # each row of the lhs takes a general register
 _LEAST_TILE_ROWS = 4  # fewer take as long, since each iteration waits for the one before
 _TOLERATED_OVERHANG = 0.02  # of a block's rows
 
@@ -105,7 +108,7 @@ class GemmChooser:
             m_block=gemm.m.size,
             n_block=gemm.n.size,
             k_block=gemm.k.size,
-            tiles=_register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile),
+            tiles=_register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile, self.target.fma_units),
             lhs=lhs,
             rhs=_rhs_layout(gemm, model.lanes, tile.vectors),
             accumulate_in_result=in_result,
@@ -130,21 +133,23 @@ def _with_packed_words(c: Contraction, target: Target) -> tuple[Contraction, int
 
 
 def default_tile(target: Target) -> RegisterTile:
-    """As many vectors as leave registers for a row of the rhs and one broadcast element of the lhs."""
-    return RegisterTile(_TILE_ROWS, (target.vector_registers - 1) // (_TILE_ROWS + 1))
+    """As many vectors as leave registers for the operands: 6 x 2 for AVX2, 6 x 4 for AVX-512, 5 x 4 for NEON."""
+    vectors = (target.vector_registers - 1) // (_TILE_ROWS + 1)
+    return RegisterTile(min(_TILE_ROWS, most_rows(target, vectors)), vectors)
 
 
 @lru_cache(maxsize=1024)
-def _register_tiles(rows: int, vectors: int, tile: RegisterTile) -> tuple[RegisterTile, ...]:
+def _register_tiles(rows: int, vectors: int, tile: RegisterTile, fma_units: int) -> tuple[RegisterTile, ...]:
     """For an output block: a full tile, and a narrower one for the columns that are left over."""
     widths = [width for width in (tile.vectors, vectors % tile.vectors) if 0 < width <= vectors]
-    heights = [tile.rows if 2 * width > tile.vectors else _narrow_tile_rows(rows, width, tile) for width in widths]
+    heights = [tile.rows if 2 * x > tile.vectors else _narrow_tile_rows(rows, x, tile, fma_units) for x in widths]
     return tuple(RegisterTile(mr, nr, _edge_rows(rows, mr)) for mr, nr in zip(heights, widths, strict=True))
 
 
-def _narrow_tile_rows(rows: int, vectors: int, full: RegisterTile) -> int:
+def _narrow_tile_rows(rows: int, vectors: int, full: RegisterTile, fma_units: int) -> int:
     """A narrow tile needs more rows to keep the FMA units busy."""
-    heights = (_NARROW_TILE_ROWS,) if vectors == 1 else (_NARROW_TILE_ROWS, _NARROW_TILE_ROWS + 1, _TILE_ROWS)
+    least = min(ceil_div(fma_units * FMA_LATENCY, vectors), MOST_TILE_ROWS)
+    heights = [least] if vectors == 1 else [x for x in _NARROW_TILE_ROWS if x >= least]
     return max(min(heights, key=lambda height: rows % height > 0), full.rows)
 
 
@@ -220,7 +225,8 @@ def _blockings(model: GemmCostModel, tile: RegisterTile, target: Target) -> Iter
 def _work(
     model: GemmCostModel, gemm: BlockedGemm, tile: RegisterTile, target: Target, keep: KeptOperand = "neither"
 ) -> GemmWork:
-    return model.work(gemm, _register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile), target, keep)
+    tiles = _register_tiles(gemm.m.size, ceil_div(gemm.n.size, model.lanes), tile, target.fma_units)
+    return model.work(gemm, tiles, target, keep)
 
 
 def _with_kept_rhs(best: Candidate, target: Target) -> Candidate | None:

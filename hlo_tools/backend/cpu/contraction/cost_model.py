@@ -26,7 +26,7 @@ _STREAMED_BYTE = 0.05  # from beyond the L2 cache: the part of the time that pre
 _TILE_OVERHEAD = 20
 _BLOCK_OVERHEAD = 100
 _STRIDED_LHS = 1.5  # for each iteration of a microkernel whose lhs then needs a new line from the L2 cache
-_FMA_LATENCY = 4
+FMA_LATENCY = 4
 _LEAST_TASK = 12_000  # less than this is done sooner than another thread can be handed it
 _SECOND_PHASE = 3_000  # to wait for every task of split-K
 
@@ -149,7 +149,7 @@ def _microkernel_cycles(tiles: tuple[RegisterTile, ...], rows: int, vectors: int
     for down, across in tiled_regions(tiles, rows, vectors):
         fmas, loads = down.step * across.step, down.step + across.step + 1
         count += len(down) * len(across)
-        cycles += len(down) * len(across) * max(fmas / 2, loads / 2, _FMA_LATENCY)  # a core starts two of each a cycle
+        cycles += len(down) * len(across) * max(fmas / 2, loads / 2, FMA_LATENCY)  # a core starts two of each a cycle
     return count, cycles
 
 

@@ -8,13 +8,14 @@ all that tells a convolution from a dot.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from hlo_tools.backend.cpu.contraction import narrow_integers
 from hlo_tools.backend.cpu.contraction.prefetching import Stream, list_lines, within
 from hlo_tools.backend.cpu.contraction.schedule import RegisterTile
+from hlo_tools.backend.cpu.outer_products import along_k
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
@@ -225,12 +226,11 @@ def _k_loop(
     """The accumulators of one tile, row by row. Each iteration adds an outer product to them."""
     vector = microkernel.vector
 
-    def iteration(offset: Value, carried: Sequence[Value]) -> list[Value]:
+    def iteration(_: Value, lhs_element: Callable[[int], Value], carried: Sequence[Value]) -> list[Value]:
         rhs_row, *before = carried
         ys = _rhs_row(b, microkernel, panel, rhs_row)
         after: list[Value] = []
-        for lhs_row in lhs_rows:
-            x = b.load(b.offset(lhs_row, offset, vector), vector.scalar)
+        for x in map(lhs_element, range(microkernel.rows)):
             for y in ys:
                 after.append(_multiply_add(b, microkernel, x, y, before[len(after)]))
         return [b.offset(rhs_row, panel.row_stride, vector), *after]
@@ -239,13 +239,16 @@ def _k_loop(
         return b.load(b.offset(k_offsets, position, I64), I64)
 
     def by_table(position: Value, carried: Sequence[Value]) -> list[Value]:
-        return iteration(offset_at(position), carried)
+        offset = offset_at(position)
+        return iteration(offset, lambda i: b.load(b.offset(lhs_rows[i], offset, vector), vector.scalar), carried)
 
     def group(first: Value, carried: Sequence[Value]) -> Sequence[Value]:
         offset, count = offset_at(first), b.op("smin", k - first, K_GROUP)
         _prefetch(b, microkernel, ahead, b.op("udiv", first, K_GROUP), offset)
-        start, body = (offset, iteration) if microkernel.is_contiguous else (first, by_table)
-        return b.for_loop(start, start + count, 1, carried, body, may_be_empty=False)
+        if not microkernel.is_contiguous:
+            return b.for_loop(first, first + count, 1, carried, by_table, may_be_empty=False)
+        span = offset, offset + count
+        return along_k(b, vector, microkernel.vectors, lhs_rows, span, carried, iteration, may_be_empty=False)
 
     initial = [panel.pointer, *[*initial_row] * microkernel.rows]
     if ahead.listed or ahead.lhs_rows or microkernel.is_contiguous:

@@ -15,6 +15,7 @@ from hlo_tools.backend.cpu.contraction.blocks import CacheBlock
 from hlo_tools.backend.cpu.convolution.microkernel import tile_runs
 from hlo_tools.backend.cpu.convolution.patches import Patch, windowed_loops
 from hlo_tools.backend.cpu.convolution.schedule import ConvolutionSchedule
+from hlo_tools.backend.cpu.outer_products import most_rows, most_vectors
 from hlo_tools.backend.cpu.tasks import choose_task_size
 from hlo_tools.backend.emit.fusion.indexing import MAX_SHUFFLED_STRIDE
 from hlo_tools.backend.target import Target
@@ -88,10 +89,10 @@ def _schedule(hero: Instruction, best: _Candidate, rows: int, vectors: int, targ
 
 
 def _register_tile(features: int, target: Target) -> tuple[int, int]:
-    """Registers are left for the pixels and one broadcast weight. Fewer rows make a wider tile."""
-    registers = target.vector_registers
-    rows = ceil_div(features, ceil_div(features, registers // (_TILE_VECTORS + 1)))
-    return rows, max(_TILE_VECTORS, min(_LEAST_ACCUMULATORS, (registers - 1) // (rows + 1)))
+    """Registers are left for the pixels and the weights. Fewer rows make a wider tile."""
+    most = min(target.vector_registers // (_TILE_VECTORS + 1), most_rows(target, _TILE_VECTORS))
+    rows = ceil_div(features, ceil_div(features, most))
+    return rows, max(_TILE_VECTORS, min(_LEAST_ACCUMULATORS, most_vectors(target, rows)))
 
 
 def _candidates(c: Contraction, rows: int, vectors: int, lanes: int) -> Iterator[_Candidate]:

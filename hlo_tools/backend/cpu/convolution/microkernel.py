@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from array import array as c_array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from hlo_tools.backend.cpu.contraction.prefetching import Stream, list_lines, within
+from hlo_tools.backend.cpu.outer_products import along_k
 from hlo_tools.backend.emit.fusion.emitter import Emitter
 from hlo_tools.backend.emit.kernel import PhaseBuilder
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
@@ -113,20 +114,19 @@ def _tiles_function(target: Target, vector: Type, rows: int, vectors: int) -> Fu
     with b.loop(0, count) as tile:
         first, wanted = tile * columns.stop, b.offset(addresses, b.op("lshr", tile * k, shift), PTR)
 
-        def iteration(number: Value, before: Sequence[Value]) -> list[Value]:
+        def iteration(number: Value, weight_of: Callable[[int], Value], before: Sequence[Value]) -> list[Value]:
             b.prefetch(b.load(b.offset(wanted, b.op("lshr", number, shift), PTR), PTR), level=2)
             offset = b.resize(b.load(b.offset(offsets, number, I32), I32), I64, signed=True)
             pixels = b.offset(b.offset(patch, first, vector), offset, vector)
             xs = [b.load(b.offset(pixels, column, vector), vector) for column in columns]
             after: list[Value] = []
-            for row in weight_rows:
-                weight = b.load(b.offset(row, number, vector), vector.scalar)
+            for weight in map(weight_of, range(rows)):
                 for x in xs:
                     after.append(b.fma(weight, x, before[len(after)]))
             return after
 
         zeros = [b.constant(vector, 0)] * (rows * vectors)
-        totals = b.for_loop(0, k, 1, zeros, iteration)
+        totals = along_k(b, vector, vectors, weight_rows, (b.index(0), k), zeros, iteration, may_be_empty=True)
         sum_rows = sums.advanced(b, first, vector).pointers(b, rows, vector)
         _store(b, [b.offset(row, column, vector) for row in sum_rows for column in columns], totals, accumulate)
     return b.finish()
