@@ -1,7 +1,9 @@
 """What every test has in common."""
 
+import collections
 import importlib
 import importlib.util
+import itertools
 import os
 import shutil
 import subprocess
@@ -36,3 +38,13 @@ def ffi_library(tmp_path_factory):
     source, library = Path(__file__).with_name("ffi_handlers.cc"), tmp_path_factory.mktemp("ffi") / "libhandlers.so"
     subprocess.run(["c++", "-std=c++17", "-w", "-shared", "-fPIC", "-I", headers, source, "-o", library], check=True)
     return library
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, metavar="N", help="run only every Nth case of each test function")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    counters = collections.defaultdict(itertools.count)
+    items[:] = [x for x in items if next(counters[x.nodeid.partition("[")[0]]) % config.getoption("every") == 0]

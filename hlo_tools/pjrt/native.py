@@ -57,6 +57,10 @@ def exported_names(text: str) -> list[str]:
     return _EXPORTED.findall(text)
 
 
+def plain_text(text: str) -> str:
+    return "\n".join(_plain_lines(text.replace("FORM_SLOTS", str(records.FORM_SLOTS))))
+
+
 def _plain_lines(text: str) -> Iterator[str]:
     """LLVM's own syntax for `%base->Record.field` and `sizeof(Record)`."""
     numbers = itertools.count()
@@ -77,7 +81,7 @@ class _Native:
     ready_event: int
 
     def load(self, text: str) -> None:
-        text = "\n".join(_plain_lines(text.replace("FORM_SLOTS", str(records.FORM_SLOTS))))
+        text = plain_text(text)
         python = {x: Address.from_buffer(ctypes.pythonapi[x]).value for x in _PYTHON_FUNCTION.findall(text)}
         code = object_code(text, host_target(), level=0)  # a fifth of the time, and the entries are too short to gain
         self._library = Library([code], [*exported_names(text), "globals"], python)

@@ -15,6 +15,7 @@ from hlo_tools.passes.rewriting import Rules
 from hlo_tools.platforms.compiled import CompiledPlatform, Compiler, PrebuiltPlatform
 from hlo_tools.platforms.executable import Executable
 from hlo_tools.runtime.cpu.executor import CpuExecutor
+from hlo_tools.runtime.llvm_binding import require_jit
 
 if TYPE_CHECKING:
     from hlo_tools.backend.cpu.backend import CpuBackend
@@ -33,6 +34,7 @@ class _HostPlatform(CompiledPlatform):
     def _compile(
         self, module: Module, options: Options, observers: Sequence[Observer], dump: Dump | None
     ) -> Executable:
+        require_jit()
         if observers or not may_store(self, options) or cache.folder() is None:
             return super()._compile(module, options, observers, dump)
         from hlo_tools.platforms.program_cache import cached_program

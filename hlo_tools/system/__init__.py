@@ -7,8 +7,17 @@ from hlo_tools.system.base import System
 
 
 def _this_system() -> System:
+    """By what Python offers, since a sandbox may bear a system's name and lack its calls."""
+    if os.name == "nt":
+        from hlo_tools.system.windows import Windows
+
+        return Windows()
+    try:
+        from hlo_tools.system.posix import Posix
+    except ImportError:
+        return System()
     name: str = sys.platform
-    if name == "linux":
+    if name == "linux" and hasattr(os, "sched_getaffinity"):
         from hlo_tools.system.linux import Linux
 
         return Linux()
@@ -16,15 +25,7 @@ def _this_system() -> System:
         from hlo_tools.system.macos import MacOS
 
         return MacOS()
-    if name == "win32":
-        from hlo_tools.system.windows import Windows
-
-        return Windows()
-    if hasattr(os, "fork"):
-        from hlo_tools.system.posix import Posix
-
-        return Posix()
-    return System()
+    return Posix()
 
 
 SYSTEM = _this_system()

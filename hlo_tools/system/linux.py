@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import os
 from collections.abc import Mapping
 from functools import cache
@@ -18,7 +19,7 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 class Linux(Posix):
     loads_elf = True
-    libraries_survive_fork = True
+    libraries_survive_fork = Posix.can_fork
 
     def core_count(self) -> int:
         return len(os.sched_getaffinity(0))
@@ -47,8 +48,6 @@ class Linux(Posix):
 
     def die_on_close(self, socket: int) -> None:
         """By SIGIO, which only Linux takes as fatal."""
-        import fcntl
-
         fcntl.fcntl(socket, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(socket, fcntl.F_SETFL, os.O_ASYNC)
 

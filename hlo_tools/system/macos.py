@@ -8,9 +8,6 @@ from hlo_tools.system.posix import Posix
 
 
 class MacOS(Posix):
-    def memory_bytes(self) -> int:
-        return self.sysctl("hw.memsize") or super().memory_bytes()
-
     def cache_sizes(self) -> tuple[int, int]:
         """Of Apple's cores these are the performance cores, which share L2 caches."""
         l1, l2 = (self.sysctl(f"hw.perflevel0.{x}") or self.sysctl(f"hw.{x}") for x in ("l1dcachesize", "l2cachesize"))

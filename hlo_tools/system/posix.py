@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
+import resource
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 class Posix(System):
     runs_generated_code = True
-    can_fork = True
+    can_fork = hasattr(os, "fork")
 
     def memory_bytes(self) -> int:
         try:
@@ -24,7 +26,8 @@ class Posix(System):
             return super().memory_bytes()
 
     def at_fork(self, **handlers: Callable[[], object]) -> None:
-        os.register_at_fork(**handlers)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(**handlers)
 
     def kill_group(self, process: Popen[bytes]) -> None:
         import signal
@@ -39,14 +42,10 @@ class Posix(System):
         return False
 
     def forbid_core_files(self) -> None:
-        import resource
-
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     @contextlib.contextmanager
     def folder_lock(self, folder: str) -> Iterator[None]:
-        import fcntl
-
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))

@@ -41,10 +41,6 @@ def mac_with(values):
     return mac
 
 
-def test_macos_tells_its_memory():
-    assert mac_with({"hw.memsize": 16 << 30}).memory_bytes() == 16 << 30
-
-
 def test_macos_prefers_the_performance_cores():
     values = {"hw.l1dcachesize": 64 * KIB, "hw.l2cachesize": 4096 * KIB}
     assert mac_with(values).cache_sizes() == (64 * KIB, 4096 * KIB)

@@ -6,13 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from hlo_tools.backend.gpu.device import GpuModel
 from hlo_tools.backend.gpu.kernel import Launch
 from hlo_tools.backend.gpu.nvptx import nvptx_text
 from hlo_tools.backend.llvm import machines
 from hlo_tools.runtime.cuda.code import PtxCode
+from hlo_tools.runtime.llvm_binding import llvm
 
 _SIGN_CHANGE = re.compile(r"^\t(neg|abs)\.b?f(16|32|64)(x2)?(\s[^;]*);", re.MULTILINE)
 _NEGATION_IN_16_BITS = re.compile(r"^\t(neg|abs|sub)\.s16\s+([^;]*);", re.MULTILINE)

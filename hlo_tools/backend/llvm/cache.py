@@ -8,11 +8,9 @@ import os
 import threading
 from pathlib import Path
 
-import llvmlite
-import llvmlite.binding as llvm
-
 from hlo_tools.backend.llvm import machines
 from hlo_tools.backend.target import Target
+from hlo_tools.runtime.llvm_binding import llvm, llvmlite_version
 
 _FORMAT = 1  # raise it when machines.py would make other code of the same text
 _NAME_DIGITS = 4  # a name is the start of a key, so a new entry may replace an old one and the cache is bounded
@@ -33,7 +31,7 @@ def object_code(text: str, target: Target, level: int = 2) -> bytes:
 
 def toolchain(target: Target) -> str:
     """All that object code depends on besides its source: the version of LLVM, and the instruction set."""
-    versions = _FORMAT, llvmlite.__version__, llvm.llvm_version_info
+    versions = _FORMAT, llvmlite_version(), llvm.llvm_version_info
     return f"{versions} {target.triple} {target.cpu} {sorted(target.features)} {target.vector_bits}"
 
 

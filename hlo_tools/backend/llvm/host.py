@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 from functools import cache
 
-from hlo_tools.backend.target import Target
+from hlo_tools.backend.llvm.machines import host_features
+from hlo_tools.backend.target import AARCH64, Target
 from hlo_tools.errors import HloError, nearest_hint
 from hlo_tools.runtime.cpu.native import core_count
+from hlo_tools.runtime.llvm_binding import NoMachineCode, llvm
 from hlo_tools.system import SYSTEM
 
 _SSE = frozenset({"64bit", "cmov", "cx8", "cx16", "sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
@@ -24,7 +26,9 @@ _X86_LEVELS = {
     "AVX512_VNNI": ("x86-64-v4", _AVX512 | {"avx512vnni"}),
     "AVX512_BF16": ("x86-64-v4", _AVX512 | {"avx512vnni", "avx512bf16"}),
 }
-_OTHER_LEVELS = ("AMX", "AMX_FP16", "NEON", "SVE", "SVE2")  # these narrow nothing we use
+# Its names for AArch64 levels: how the names of the features beyond each begin.
+_AARCH64_LEVELS = {"NEON": ("sve", "sme"), "SVE": ("sve2", "sve-", "sme"), "SVE2": ("sme",)}
+_OTHER_LEVELS = ("AMX", "AMX_FP16")  # these narrow nothing we use
 
 _PLAUSIBLE_CACHE_BYTES = range(8 * 1024, 64 * 1024 * 1024)  # virtual machines sometimes report nonsense
 
@@ -32,18 +36,12 @@ _PLAUSIBLE_CACHE_BYTES = range(8 * 1024, 64 * 1024 * 1024)  # virtual machines s
 @cache
 def host_target(max_isa: str = "") -> Target:
     """This processor, with no instructions beyond the level that `max_isa` names."""
-    import llvmlite.binding as llvm
-
-    from hlo_tools.backend.llvm.machines import host_features
-
-    level, known = max_isa.upper(), [*_X86_LEVELS, *_OTHER_LEVELS]
+    level, known = max_isa.upper(), [*_X86_LEVELS, *_OTHER_LEVELS, *_AARCH64_LEVELS]
     if level and level not in known:
         hint = nearest_hint(level, known) or f"the levels are {', '.join(known)}"
         raise HloError(f"option xla_cpu_max_isa: unknown instruction set {max_isa!r}", hint=hint)
-    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    features = frozenset(name for name, is_on in host_features().items() if is_on)
-    if level in _X86_LEVELS and features >= _X86_LEVELS[level][1]:
-        cpu, features = _X86_LEVELS[level]
+    triple, cpu, features = _host_processor()
+    cpu, features = narrowed(triple, cpu, features, level)
     if "amx-tile" in features and not SYSTEM.enable_amx():
         features = frozenset(name for name in features if not name.startswith("amx"))
     l1, l2 = SYSTEM.cache_sizes()
@@ -53,6 +51,26 @@ def host_target(max_isa: str = "") -> Target:
         l2_bytes=l2 if l2 in _PLAUSIBLE_CACHE_BYTES else Target.l2_bytes,
         cores=core_count(),
     )
+
+
+def _host_processor() -> tuple[str, str, frozenset[str]]:
+    """Its triple, name and features. Without LLVM there are still schedules and loops to show, for a plain one."""
+    try:
+        features = frozenset(name for name, is_on in host_features().items() if is_on)
+        return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+    except NoMachineCode:
+        import platform
+
+        return f"{platform.machine().lower().replace('amd64', 'x86_64')}-unknown-unknown", "generic", frozenset()
+
+
+def narrowed(triple: str, cpu: str, features: frozenset[str], level: str) -> tuple[str, frozenset[str]]:
+    """A processor's name and features within a level. The name must go too, since it implies features."""
+    if level in _X86_LEVELS and features >= _X86_LEVELS[level][1]:
+        return _X86_LEVELS[level]
+    if level in _AARCH64_LEVELS and triple.startswith(AARCH64):
+        return "generic", frozenset(name for name in features if not name.startswith(_AARCH64_LEVELS[level]))
+    return cpu, features
 
 
 def target_for(triple: str, cpu: str, features: frozenset[str]) -> Target:

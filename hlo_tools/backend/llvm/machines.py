@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from hlo_tools.backend.llvm import ALWAYS_INLINE
 from hlo_tools.backend.target import Target
 from hlo_tools.errors import InternalError
+from hlo_tools.runtime.llvm_binding import llvm
 
 _idle_machines: dict[tuple[Target, int], list[Any]] = {}
 

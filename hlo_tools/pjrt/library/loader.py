@@ -15,6 +15,7 @@ from hlo_tools.backend.llvm import machines
 from hlo_tools.backend.llvm.host import host_target
 from hlo_tools.errors import HloError
 from hlo_tools.pjrt.library import elf
+from hlo_tools.system import SYSTEM
 
 _C_LIBRARIES = ("libc.so.6", "libdl.so.2", "libpthread.so.0")  # since glibc 2.34 the first has all
 
@@ -29,6 +30,8 @@ address = api_address()
 
 
 def plugin_library() -> bytes:
+    if not SYSTEM.loads_elf:
+        raise HloError("the library can be made only on Linux", hint="JAX needs none: set JAX_PLATFORMS=hlo")
     return elf.shared_library(machines.object_code(_source(_libpython()), host_target()), _C_LIBRARIES)
 
 

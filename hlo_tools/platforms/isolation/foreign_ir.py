@@ -10,6 +10,7 @@ from hlo_tools.backend.gpu.device import PTX_VERSIONS, GpuModel
 from hlo_tools.errors import HloError, Place, PlatformCrash, Source
 from hlo_tools.formats.characters import decoded, is_text
 from hlo_tools.platforms.isolation.child import Child
+from hlo_tools.runtime.llvm_binding import llvm
 from hlo_tools.system import SYSTEM
 
 _BITCODE = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
@@ -52,8 +53,6 @@ def _compile(data: bytes, name: str, device: GpuModel, level: int) -> str:
 
 
 def _parse(data: bytes, name: str) -> Any:
-    import llvmlite.binding as llvm
-
     if data.startswith(_BITCODE):
         try:
             return llvm.parse_bitcode(data)

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-
 from hlo_tools.errors import InternalError
+from hlo_tools.runtime.llvm_binding import llvm, require_jit
 
 SCIPY_PREFIX = "scipy."  # of the symbols of LAPACK's routines
 
@@ -34,6 +33,7 @@ class Library:
 
     def __init__(self, objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None):
         """Symbols that are not among `imports` come from the process, as `memcpy` does."""
+        require_jit()
         builder = llvm.JITLibraryBuilder().add_current_process()
         for code in objects:
             builder.add_object_img(code)

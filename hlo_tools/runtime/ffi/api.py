@@ -9,12 +9,11 @@ from collections.abc import Callable, Mapping
 from ctypes import CFUNCTYPE, c_char_p, c_int32, c_void_p
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
 from hlo_tools.errors import HloError
 from hlo_tools.runtime.cpu.linker import Library
 from hlo_tools.runtime.cpu.native import core_count
 from hlo_tools.runtime.ffi.records import STAGES, WORD, Records, sized, text_at, words_at
+from hlo_tools.runtime.llvm_binding import llvm
 
 STATUS_CODES = (
     *("OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND", "ALREADY_EXISTS"),
@@ -109,6 +108,10 @@ def api() -> Api:
         return _made[0]
 
 
+def source() -> str:
+    return Path(__file__).with_suffix(".ll").read_text().replace("CORES", str(core_count()))
+
+
 def _object_code() -> bytes:
     """The interpreter calls handlers too, so this cannot come from a backend, as the rest of the runtime does."""
     llvm.initialize_native_target()
@@ -116,6 +119,5 @@ def _object_code() -> bytes:
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(opt=0, reloc="pic", codemodel="small")
     header = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-    text = Path(__file__).with_suffix(".ll").read_text().replace("CORES", str(core_count()))
-    with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
+    with llvm.create_context() as context, llvm.parse_assembly(header + source(), context) as module:
         return bytes(machine.emit_object(module))
