@@ -13,6 +13,10 @@ OLDEST_JAX = jax==0.10.2 jaxlib==0.10.2
 NEWEST_VENV ?= $(VENV)-newest-jax
 NEWEST_PYTHON ?= $$(.ci/find-python 3.13 $(abspath $(NEWEST_VENV))-python)
 
+# Each requirement at its floor, on the oldest Python.
+OLDEST_VENV ?= $(VENV)-oldest
+OLDEST_PYTHON ?= $$(.ci/find-python 3.11 $(abspath $(OLDEST_VENV))-python)
+
 # With no GPU, JAX's CUDA plugin logs an error in each process, so it is kept out of the others.
 XLA_GPU_VENV ?= $(VENV)-xla-gpu
 
@@ -28,7 +32,7 @@ CORPUS = $(SHARED)/corpus
 
 DEMO = testdata/transformer_block.hlo
 
-.PHONY: demo test test-examples test-newest-jax newest-jax test-xla-gpu xla-gpu lint conformance bench
+.PHONY: demo test test-examples test-oldest test-newest-jax newest-jax test-xla-gpu xla-gpu lint conformance bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/hlo-dump $(DEMO)
@@ -45,6 +49,10 @@ test: $(VENV)/.has-dev
 
 test-examples: $(VENV)/.has-dev
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python $(TEST) -k '$(EXAMPLES)'
+
+test-oldest: $(OLDEST_VENV)/.installed
+	$(OLDEST_VENV)/bin/python -m compileall -q hlo_tools
+	OPENBLAS_NUM_THREADS=1 $(OLDEST_VENV)/bin/python $(TEST) -k 'not ($(EXAMPLES))'
 
 test-newest-jax: newest-jax
 	$(NEWEST_VENV)/bin/python -m compileall -q hlo_tools
@@ -104,6 +112,12 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 $(XLA_GPU_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(XLA_GPU_VENV)
 	$(XLA_GPU_VENV)/bin/python $(INSTALL) --editable '.[test,xla-gpu]' $(OLDEST_JAX) jax-cuda13-pjrt==0.10.2
+	touch $@
+
+$(OLDEST_VENV)/.installed: pyproject.toml
+	python="$(OLDEST_PYTHON)" && "$$python" -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python tools/requirements.py --oldest test graph mpi cuda >$(OLDEST_VENV)/floors.txt
+	$(OLDEST_VENV)/bin/python $(INSTALL) --editable . --requirement $(OLDEST_VENV)/floors.txt mpich
 	touch $@
 
 $(NEWEST_VENV)/bin/python:
