@@ -1,6 +1,7 @@
 """Whatever the search may choose gives the interpreter's results, and the default's bits where it says so."""
 
 import contextlib
+import dataclasses
 import random
 
 import pytest
@@ -68,6 +69,19 @@ def test_a_schedule_with_the_same_summation_order_gives_the_same_bits(name, seed
     schedules = random_schedules(optimized, random.Random(f"{name} {seed}"), may_reorder=False)
     checker = Checker(Trial(optimized, {}, profiled=False))
     assert checker.agreement(Trial(optimized, schedules, profiled=False)) is Agreement.SAME_BITS, schedules
+
+
+def test_the_block_size_of_a_column_reduction_on_a_gpu_is_part_of_its_order():
+    module = hlo_tools.parse("""add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT s = f32[] add(a, b) }
+    ENTRY main { x = f32[301,33] parameter(0)  z = f32[] constant(0)
+      ROOT y = f32[33] reduce(x, z), dimensions={0}, to_apply=add }""")
+    workload = Workload(module, FakeData(module).arguments(), Options())
+    optimized = Subject(workload, find("cuda-sim"), Options()).optimized([])
+    ((key, kernel),) = optimized.kernels.items()
+    halved = dataclasses.replace(kernel.default, block_size=kernel.default.block_size // 2)
+    checker = Checker(Trial(optimized, {}, profiled=False))
+    assert checker.agreement(Trial(optimized, {key: halved}, profiled=False)) is Agreement.CLOSE
+    assert reorders(kernel, halved)
 
 
 @pytest.mark.parametrize(

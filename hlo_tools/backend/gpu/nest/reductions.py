@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -42,6 +42,7 @@ class ReductionSchedule(Schedule):
         "unroll",
         "unroll_terms",
         "row_tile",
+        "stage_rows",
     )
 
     outer_axes: int  # how many axes of the iteration space pick the row
@@ -55,6 +56,10 @@ class ReductionSchedule(Schedule):
     unroll_terms: int = 0  # a reduction that one thread computes has no loop if it has at most so many terms
     row_tile: tuple[int, ...] = ()  # the rows along each outer axis that a group computes together; empty for one row
     stage_rows: bool = True  # whether a staged row goes to shared memory, or is computed where it is read
+
+    def summation_order(self) -> Hashable:
+        """In the column layout, the block's size sets how many threads of a group share a warp."""
+        return super().summation_order(), self.layout == "column" and self.block_size
 
     @property
     def plan(self) -> GroupPlan:
