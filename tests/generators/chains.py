@@ -38,8 +38,11 @@ class Chain:
         self.rng, self.b = random.Random(seed), Builder(Computation("main"))
         self.values = [self.like(ArrayShape(self.rng.choice(TYPES), self.dims(self.rng.randint(0, 3))))]
 
+    def makers(self) -> list[str]:
+        return [name for name in dir(self) if name.startswith("make_")]
+
     def module(self, steps: int) -> Module:
-        makers = [getattr(self, name) for name in dir(self) if name.startswith("make_")]
+        makers = [getattr(self, name) for name in self.makers()]
         for _ in range(steps):
             try:
                 value = self.rng.choice(makers)(self.values[-1])

@@ -28,6 +28,7 @@ from hlo_tools.passes.driver import Observer
 from hlo_tools.passes.registry import Pass, Replacement
 from hlo_tools.passes.rewriting import involves_floats
 from hlo_tools.platforms.registry import transforms
+from tests.generators.bounded_chains import BoundedChain
 from tests.generators.chains import Chain
 from tests.generators.indexed_chains import IndexedChain
 from tests.generators.programs import random_module
@@ -55,6 +56,7 @@ def case_runs(pattern: str = "*") -> Iterator[Run]:
 def random_runs(seeds: Iterable[int]) -> Iterator[Run]:
     for seed in seeds:
         yield Run(f"indexed chain {seed}", IndexedChain(seed).module(steps=16), "algsimp")
+        yield Run(f"bounded chain {seed}", BoundedChain(seed).module(steps=16), "algsimp")
         yield Run(f"chain {seed}", Chain(seed).module(steps=20), "simplification")
         yield Run(f"program {seed}", random_module(seed), "simplification")
 

@@ -13,7 +13,6 @@ from hlo_tools.ir.op import Trait
 from hlo_tools.ir.types import F6E2M3FN, F8E8M0FNU
 from hlo_tools.passes.patterns import is_constant, same_number, uniform_value
 from hlo_tools.passes.rewriting import Licence, Rules
-from hlo_tools.passes.simplify.algebraic.facts import integer_bounds
 from hlo_tools.passes.simplify.constant_folding import fold_constant
 
 RULES = Rules()
@@ -22,7 +21,7 @@ rule = RULES.rule
 _ROUNDINGS = (ops.Floor, ops.Ceil, ops.RoundNearestAfz, ops.RoundNearestEven)
 
 
-@rule(ops.Elementwise, ops.Convert, ops.Reshape, ops.Slice)
+@rule(ops.Elementwise, ops.Convert, ops.BitcastConvert, ops.Reshape, ops.Slice)
 def fold_scalar(instr: Instruction, b: Builder) -> Instruction | None:
     """op(constants) -> constant for a single element, so that the rules for its users see the value in this round"""
     return fold_constant(instr, b) if instr.array.size == 1 else None
@@ -68,7 +67,12 @@ def cancel_self(instr: Instruction, b: Builder) -> Instruction | None:
 def drop_repeated_operand(instr: Instruction, b: Builder) -> Instruction | None:
     """max(x, x) -> x, and max(max(x, y), y) -> max(x, y)"""
     x, y = instr.operands
-    return x if x is y or (x.op == instr.op and y in x.operands and not x.array.type.is_complex) else None
+    if x is y:
+        return x
+    for inner, repeated in ((x, y), (y, x)):
+        if type(inner.op) is type(instr.op) and repeated in inner.operands and not x.array.type.is_complex:
+            return inner
+    return None
 
 
 @rule(ops.Add, ops.Multiply, ops.And, ops.Or, ops.Xor, floats_need=Licence.REROUND)
@@ -78,9 +82,35 @@ def gather_constants(instr: Instruction, b: Builder) -> Instruction | None:
     if inner.op != instr.op or len(inner.users) > 1 or not is_constant(d):
         return None
     x, c = inner.operands
-    if is_constant(x) or uniform_value(c) is None or uniform_value(d) is None:
+    return b.emit(instr.op, x, b.emit(instr.op, c, d)) if not is_constant(x) and _fold_together(c, d) else None
+
+
+@rule(ops.Add, ops.Subtract, floats_need=Licence.REROUND)
+def gather_offsets(instr: Instruction, b: Builder) -> Instruction | None:
+    """(x - c) + d -> x + (d - c), (c - x) + d -> (c + d) - x, and so for any two such steps with a subtraction"""
+    inner, d = instr.operands
+    if type(inner.op) not in (ops.Add, ops.Subtract) or len(inner.users) > 1 or not is_constant(d):
         return None
-    return b.emit(instr.op, x, b.emit(instr.op, c, d))
+    (x, c), subtracts = inner.operands, isinstance(inner.op, ops.Subtract)
+    if not (subtracts or isinstance(instr.op, ops.Subtract)) or is_constant(x) == is_constant(c):
+        return None
+    if not (instr.array.type.is_integer or instr.array.type.bits >= 16):  # tiny floats may lack negative numbers
+        return None
+    if is_constant(x):
+        return b.emit(inner.op, b.emit(instr.op, x, d), c) if _fold_together(x, d) else None
+    if not _fold_together(c, d):
+        return None
+    return b.emit(inner.op, x, b.emit(ops.Add() if inner.op == instr.op else ops.Subtract(), c, d))
+
+
+def _fold_together(x: Instruction, y: Instruction) -> bool:
+    """Whether both are constants, perhaps behind broadcasts, and an op on them needs no more data than one has."""
+    if not is_constant(x) or not is_constant(y):
+        return False
+    if not all((z.operands[0] if z.operands else z).op.literal.is_known for z in (x, y)):
+        return False
+    first, second = (set(z.op.dimensions if z.operands else range(z.array.rank)) for z in (x, y))
+    return first <= second or second <= first or uniform_value(x) is not None or uniform_value(y) is not None
 
 
 @rule(ops.Subtract, floats_need=Licence.REROUND)
@@ -110,43 +140,6 @@ def factor_out(instr: Instruction, b: Builder) -> Instruction | None:
 def _other_operand(binary: Instruction, known: Instruction) -> Instruction:
     first, second = binary.operands
     return second if first is known else first
-
-
-@rule(ops.Maximum, ops.Minimum)
-def decide_extreme(instr: Instruction, b: Builder) -> Instruction | None:
-    """max(x, y) -> x, for integers where x is known to be no less"""
-    if instr.array.type.is_inexact:
-        return None
-    (x, x_bounds), (y, y_bounds) = sorted(((z, integer_bounds(z)) for z in instr.operands), key=lambda pair: pair[1])
-    return None if x_bounds[1] > y_bounds[0] else y if isinstance(instr.op, ops.Maximum) else x
-
-
-@rule(ops.Divide, ops.Remainder)
-def divide_by_larger(instr: Instruction, b: Builder) -> Instruction | None:
-    """x % y -> x and x / y -> 0, for integers known to be nearer to 0 than y is"""
-    x, y = instr.operands
-    if not instr.array.type.is_integer or max(map(abs, integer_bounds(x))) >= integer_bounds(y)[0]:
-        return None
-    return x if isinstance(instr.op, ops.Remainder) else b.zeros(instr.array)
-
-
-@rule(ops.Divide, ops.Remainder)
-def divide_by_shifting(instr: Instruction, b: Builder) -> Instruction | None:
-    """x / 8 -> x >> 3 and x % 8 -> x & 7, for integers that are not negative"""
-    x, divisor = instr.operands[0], uniform_value(instr.operands[1])
-    if not instr.array.type.is_integer or not divisor or divisor < 2 or divisor.bit_count() > 1:
-        return None
-    if integer_bounds(x)[0] < 0:
-        return None
-    if isinstance(instr.op, ops.Remainder):
-        return b.emit(ops.And(), x, b.full(instr.array, divisor - 1))
-    return b.emit(ops.ShiftRightLogical(), x, b.full(instr.array, divisor.bit_length() - 1))
-
-
-@rule(ops.Remainder)
-def remainder_by_one(instr: Instruction, b: Builder) -> Instruction | None:
-    """x % 1 -> 0 for integers"""
-    return b.zeros(instr.array) if instr.array.type.is_integer and uniform_value(instr.operands[1]) == 1 else None
 
 
 @rule(ops.Divide)

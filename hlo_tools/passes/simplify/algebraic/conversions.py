@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from hlo_tools.analysis.ranges import holds
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import PRED, ElementType, Specials, widens
 from hlo_tools.passes.rewriting import Rules
-from hlo_tools.passes.simplify.algebraic.facts import holds, integer_bounds
+from hlo_tools.passes.simplify.algebraic.facts import integer_bounds
 
 RULES = Rules()
 rule = RULES.rule
+
+_MOVES = (ops.Concatenate, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse)
 
 
 @rule(ops.Convert, ops.BitcastConvert)
@@ -41,13 +44,41 @@ def convert_of_iota(instr: Instruction, b: Builder) -> Instruction | None:
 
 @rule(ops.BitcastConvert)
 def merge_bitcast_converts(instr: Instruction, b: Builder) -> Instruction | None:
-    """bitcast-convert(bitcast-convert(x)) -> bitcast-convert(x), between types of one width"""
-    match instr.operands[0]:
-        case Instruction(ops.BitcastConvert(), [x]) as middle:
-            types = {x.array.type, middle.array.type, instr.array.type}
-            if len({type.bits for type in types}) == 1 and PRED not in types:
-                return b.emit(instr.op, x, shape=instr.shape)
-    return None
+    """bitcast-convert(bitcast-convert(x)) -> bitcast-convert(x), also over a reshape. The bits keep their order."""
+    middle = instr.operands[0]
+    if isinstance(middle.op, ops.Reshape) and len(middle.users) == 1:
+        middle = middle.operands[0]
+    if not isinstance(middle.op, ops.BitcastConvert):
+        return None
+    x, result = middle.operands[0], instr.array
+    source, target = x.array.type.bits, result.type.bits
+    if PRED in (x.array.type, middle.array.type, result.type) or max(source, target) % min(source, target):
+        return None
+    if x.array.type is result.type:
+        return b.reshape(x, result.dims)
+    if source < target:
+        return b.emit(instr.op, b.reshape(x, (*result.dims, target // source)), shape=result)
+    dims = x.array.dims if source == target else (*x.array.dims, source // target)
+    return b.reshape(b.emit(instr.op, x, shape=result.with_dims(dims)), result.dims)
+
+
+@rule(ops.Convert, ops.BitcastConvert)
+def cancel_converts_over_move(instr: Instruction, b: Builder) -> Instruction | None:
+    """convert(concatenate(convert(x), convert(y))) -> concatenate(x, y), and so for any move and exact round trip"""
+    move, type = instr.operands[0], instr.array.type
+    if not isinstance(move.op, _MOVES) or len(move.users) > 1:
+        return None
+    if any(x.op != instr.op or x.operands[0].array.type is not type for x in move.operands):
+        return None
+    sources, middle = [x.operands[0] for x in move.operands], move.array.type
+    if isinstance(instr.op, ops.Convert):
+        is_exact = all(widens(type, middle) if type.is_inexact else holds(middle, *integer_bounds(x)) for x in sources)
+    elif type.bits == middle.bits:
+        is_exact = PRED not in (type, middle)
+    else:  # the pieces of an element must stay together
+        is_joined = isinstance(move.op, ops.Concatenate) and move.op.dimensions[0] < instr.array.rank
+        is_exact = is_joined and PRED not in (type, middle)
+    return b.emit(move.op, *sources, shape=instr.array) if is_exact else None
 
 
 @rule(ops.ReducePrecision)

@@ -6,6 +6,7 @@ import functools
 import math
 
 from hlo_tools.analysis.dimensions import others, surviving_dimensions
+from hlo_tools.analysis.ranges import holds
 from hlo_tools.analysis.reducers import commutative_op, identity_of, is_idempotent, is_sum
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
@@ -14,7 +15,6 @@ from hlo_tools.ir.types import PRED
 from hlo_tools.passes.expand.maps import widen
 from hlo_tools.passes.patterns import uniform_value
 from hlo_tools.passes.rewriting import Licence, Rules
-from hlo_tools.passes.simplify.algebraic.facts import holds
 
 RULES = Rules()
 rule = RULES.rule

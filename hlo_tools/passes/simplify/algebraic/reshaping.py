@@ -150,6 +150,18 @@ def trim_reverse(instr: Instruction[ops.Reverse], b: Builder) -> Instruction | N
 
 
 @rule(ops.Reverse)
+def merge_reverses_over_move(instr: Instruction[ops.Reverse], b: Builder) -> Instruction | None:
+    """reverse(move(reverse(x))) -> move(reverse(x)), for a transpose, or a reshape that keeps those dimensions"""
+    match instr.operands[0]:
+        case Instruction(ops.Transpose() | ops.Reshape(), [Instruction(ops.Reverse(first), [x])]) as move:
+            source = {target: d for d, target in _destinations(move).items()}
+            if len(move.users) == 1 and all(d in source for d in instr.op.dimensions):
+                flipped = set(first) ^ {source[d] for d in instr.op.dimensions}
+                return b.emit(move.op, b.emit(ops.Reverse(tuple(sorted(flipped))), x), shape=instr.array)
+    return None
+
+
+@rule(ops.Reverse)
 def reverse_before_broadcast(instr: Instruction[ops.Reverse], b: Builder) -> Instruction | None:
     """reverse(broadcast(x)) -> broadcast(reverse(x))"""
     match instr.operands[0]:
@@ -159,7 +171,7 @@ def reverse_before_broadcast(instr: Instruction[ops.Reverse], b: Builder) -> Ins
     return None
 
 
-@rule(ops.Elementwise, ops.Convert, ops.ReducePrecision)
+@rule(ops.Elementwise, ops.Convert, ops.BitcastConvert, ops.ReducePrecision)
 def sink_broadcasts(instr: Instruction, b: Builder) -> Instruction | None:
     """op(broadcast(x), broadcast(y)) -> broadcast(op(x, y)), computed at the size of the largest of x and y"""
     arrays = []
@@ -168,7 +180,7 @@ def sink_broadcasts(instr: Instruction, b: Builder) -> Instruction | None:
             if not isinstance(x.op, ops.Broadcast):
                 return None
             arrays.append(x)
-    if not arrays:
+    if not arrays or arrays[0].array.rank != instr.array.rank:  # a bitcast-convert to another width
         return None
     widest = max(arrays, key=lambda x: len(x.op.dimensions))
     kept, dims = widest.op.dimensions, widest.operands[0].array.dims

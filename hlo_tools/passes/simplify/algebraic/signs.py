@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hlo_tools.analysis.ranges import value_range
 from hlo_tools.analysis.reducers import is_sum
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Ordering
@@ -10,7 +11,7 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import ElementType
 from hlo_tools.passes.patterns import uniform_value
 from hlo_tools.passes.rewriting import Licence, Rules
-from hlo_tools.passes.simplify.algebraic.facts import is_never_minus_zero, is_never_negative
+from hlo_tools.passes.simplify.algebraic.facts import is_never_minus_zero
 
 RULES = Rules()
 rule = RULES.rule
@@ -35,7 +36,7 @@ def drop_sign_under_abs(instr: Instruction, b: Builder) -> Instruction | None:
 @rule(ops.Abs, floats_need=Licence.FINITE)
 def drop_idle_abs(instr: Instruction, b: Builder) -> Instruction | None:
     """abs(x) -> x, where x is a square, an exponential, an iota, ... A total order would see the sign of a NaN."""
-    return instr.operands[0] if is_never_negative(instr.operands[0]) else None
+    return instr.operands[0] if value_range(instr.operands[0]).is_never_negative else None
 
 
 @rule(ops.Add, ops.Subtract)

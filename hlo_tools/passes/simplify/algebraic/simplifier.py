@@ -11,19 +11,23 @@ from hlo_tools.passes.rewriting import Rules
 from hlo_tools.passes.simplify import tuples, zero_sized
 from hlo_tools.passes.simplify.algebraic import (
     arithmetic,
+    comparisons,
     contractions,
     conversions,
     indexing,
+    integers,
+    limits,
     logic,
     reductions,
     reshaping,
+    scatters,
     signs,
     slicing,
     windows,
 )
 
-_ELEMENTWISE = (arithmetic, signs, conversions, logic)
-_STRUCTURAL = (reshaping, slicing, indexing, reductions, contractions, windows)
+_ELEMENTWISE = (arithmetic, integers, signs, conversions, comparisons, logic, limits)
+_STRUCTURAL = (reshaping, slicing, indexing, scatters, reductions, contractions, windows)
 RULES = Rules(*(family.RULES for family in (tuples, zero_sized, maps, *_ELEMENTWISE, *_STRUCTURAL)))
 
 

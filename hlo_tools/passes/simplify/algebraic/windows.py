@@ -10,11 +10,26 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import PadDim, WindowDim
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.passes.expand.maps import widen
 from hlo_tools.passes.patterns import same_number, uniform_value
 from hlo_tools.passes.rewriting import Rules
+from hlo_tools.passes.simplify.algebraic.slicing import sliced
 
 RULES = Rules()
 rule = RULES.rule
+
+
+@rule(ops.ReduceWindow)
+def window_of_one_element(instr: Instruction[ops.ReduceWindow], b: Builder) -> Instruction | None:
+    """A window of one element, with strides, padding or dilation -> f(init, slice(pad(x, init)))"""
+    window, count, dims = instr.op.window, len(instr.operands) // 2, instr.shape.arrays()[0].dims
+    if any(w.size > 1 for w in window) or 0 in dims:
+        return None
+    inputs, initial = instr.operands[:count], instr.operands[count:]
+    padding = [PadDim(w.low, w.high, w.lhs_dilate - 1) for w in window]
+    taken = [range(0, places * w.stride, w.stride) for w, places in zip(window, dims, strict=True)]
+    terms = [sliced(b, b.pad(x, value, padding), taken) for x, value in zip(inputs, initial, strict=True)]
+    return widen(b, instr.op.to_apply, [*(b.broadcast(value, dims) for value in initial), *terms])
 
 
 @rule(ops.ReduceWindow)
