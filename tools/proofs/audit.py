@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import hlo_tools
-from hlo_tools.debug.bisection.step_proofs import StepProver
+from hlo_tools.debug.bisection.step_proofs import RewriteProver, StepProver
 from hlo_tools.debug.proof.cones import wide_cones
 from hlo_tools.debug.proof.verdicts import Outcome
 from hlo_tools.ir.graph import Instruction
@@ -90,18 +90,18 @@ class _Auditor(Observer):
         self._prover = StepProver(seconds)
 
     def before_pass(self, pass_: Pass, module: Module) -> bool:
-        self._module = module
+        self._rewrites = RewriteProver(self._prover, module)
         return True
 
     def before_replacement(self, rule: str, instr: Instruction, replacement: Replacement) -> None:
         if rule not in self._rules:
             return
-        verdict, record = self._prover.of_rewrite(self._module, instr, replacement.new), self.records[rule]
+        verdict, record = self._rewrites.verdict(instr, replacement.new), self.records[rule]
         is_licensed = self._rules[rule].floats_need and involves_floats(instr)
         (record.licensed if is_licensed else record.exact)[verdict.outcome] += 1
         if not is_licensed and verdict.outcome is not Outcome.PROVED:
             text = f"{self.source}: {instr!r}: {verdict.reason}"
-            first, second = (x.clone() for x in wide_cones(self._module, instr, replacement.new))
+            first, second = (x.clone() for x in wide_cones(self._rewrites.module, instr, replacement.new))
             record.doubts.append(Doubt(verdict.outcome, text, (first, second)))
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from hlo_tools.debug.bisection.findings import CompilationStep
 from hlo_tools.debug.bisection.rewrites import Recorder, replay
 from hlo_tools.debug.bisection.search import ModulePair
-from hlo_tools.debug.bisection.step_proofs import StepProof, StepProver
+from hlo_tools.debug.bisection.step_proofs import RewriteProver, StepProof, StepProver
 from hlo_tools.debug.execution.devices import pin_partitioning
 from hlo_tools.debug.proof.verdicts import Outcome, Verdict
 from hlo_tools.errors import InternalError
@@ -65,33 +65,34 @@ class _Prover(Recorder):
         super().__init__()
         self.proofs: list[StepProof] = []
         self._prover, self._replay, self._is_last = prover, replay, is_last
-        self._modules: tuple[Module, Module] | None = None  # the one being edited, and a copy from before this pass
+        self._rewrites: RewriteProver | None = None
+        self._before: Module | None = None  # a copy from before this pass
         self._versions: dict[Computation, int] = {}
         self._replacements: list[Replacement] = []
 
     def before_pass(self, pass_: Pass, module: Module) -> bool:
-        self._modules = self._modules or (module, module.clone())
+        self._rewrites, self._before = RewriteProver(self._prover, module), self._before or module.clone()
         self._versions = {computation: computation.version for computation in module.computations()}
         self._replacements = []
         return super().before_pass(pass_, module)
 
     def before_replacement(self, rule: str, instr: Instruction, replacement: Replacement) -> None:
-        assert self._modules is not None
+        assert self._rewrites is not None
         self._replacements.append(replacement)
         where = f"{instr!r}, at {instr.place}" if instr.place else repr(instr)
-        verdict = self._prover.of_rewrite(self._modules[0], instr, replacement.new)
+        verdict = self._rewrites.verdict(instr, replacement.new)
         proof = StepProof(self.running[-1], _excused(self.running[-1], verdict), where=where)
         self._add(self._in_module(proof) if proof.verdict.outcome is Outcome.REFUTED else proof)
 
     def after_pass(self, pass_: Pass, module: Module, changed: bool) -> None:
-        assert self._modules is not None
+        assert self._before is not None
         if changed:
-            before, after = self._modules[1], module.clone()
-            self._modules = module, after
+            change = ModulePair(self._before, module.clone())
+            self._before = change.wrong
             edits = sum(computation.version - version for computation, version in self._versions.items())
             if not self._replacements or edits != sum(x.edits for x in self._replacements):
                 step = self.running[0] if len(self.running) == 1 else self.running[0]._replace(limit=None)
-                self._add(self._whole(step, ModulePair(before, after)))
+                self._add(self._whole(step, change))
         super().after_pass(pass_, module, changed)
 
     def _in_module(self, local: StepProof) -> StepProof:

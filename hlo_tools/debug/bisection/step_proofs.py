@@ -5,12 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from hlo_tools.analysis.fingerprint import fingerprint
 from hlo_tools.debug.bisection.findings import CompilationStep
 from hlo_tools.debug.bisection.search import ModulePair
 from hlo_tools.debug.proof.cones import narrow_cones, wide_cones
+from hlo_tools.debug.proof.nan_bits import defines_nan_bits, observes_nan_bits, with_bits_as_results
 from hlo_tools.debug.proof.prove import prove
 from hlo_tools.debug.proof.signatures import with_one_signature
 from hlo_tools.debug.proof.verdicts import Outcome, Verdict
@@ -40,22 +42,40 @@ class StepProver:
     assume: frozenset[Licence] = frozenset()
     _answers: dict[Hashable, Verdict] = field(default_factory=dict)
 
-    def of_rewrite(self, module: Module, old: Instruction, new: Instruction) -> Verdict:
-        """For any values of what lies below the two, so a counterexample need not be one to the module."""
-        start = time.monotonic()
-        narrow = self._remembered(*narrow_cones(module, old, new), self.seconds / 2)
-        if narrow.outcome is Outcome.PROVED:
-            return narrow
-        rest = max(self.seconds - (time.monotonic() - start), self.seconds / 2)
-        return self._remembered(*wide_cones(module, old, new), rest)
-
     def of_modules(self, before: Module, after: Module) -> Verdict:
         if (pair := with_one_signature(before, after)) is None:
             return Verdict(Outcome.UNKNOWN, "the step changes the module's signature")
         return prove(*pair, timeout=self.seconds, assume=self.assume)
 
-    def _remembered(self, a: Module, b: Module, seconds: float) -> Verdict:
+    def of_cones(self, a: Module, b: Module, seconds: float) -> Verdict:
+        """The answer is remembered."""
         key = fingerprint(a.entry), fingerprint(b.entry), a.replica_count, a.num_partitions
         if key not in self._answers:
             self._answers[key] = prove(a, b, timeout=seconds, assume=self.assume)
         return self._answers[key]
+
+
+@dataclass
+class RewriteProver:
+    """For the rewrites of one pass over a module."""
+
+    prover: StepProver
+    module: Module
+
+    def verdict(self, old: Instruction, new: Instruction) -> Verdict:
+        """For any values of what lies below the two, so a counterexample need not be one to the module."""
+        start, half = time.monotonic(), self.prover.seconds / 2
+        narrow = self._of_cones(old, narrow_cones(self.module, old, new), half)
+        if narrow.outcome is Outcome.PROVED:
+            return narrow
+        spare = max(half - (time.monotonic() - start), 0)
+        return self._of_cones(old, wide_cones(self.module, old, new), half + spare)
+
+    def _of_cones(self, old: Instruction, cones: tuple[Module, Module], seconds: float) -> Verdict:
+        if Licence.FINITE not in self.prover.assume and defines_nan_bits(old) and self._observes_nan_bits:
+            cones = with_bits_as_results(cones[0]), with_bits_as_results(cones[1])
+        return self.prover.of_cones(*cones, seconds)
+
+    @cached_property
+    def _observes_nan_bits(self) -> bool:
+        return observes_nan_bits(self.module)

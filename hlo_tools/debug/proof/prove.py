@@ -11,13 +11,17 @@ from hlo_tools.ir.shapes import TupleShape, compatible
 from hlo_tools.passes.rewriting import Licence
 
 
+def require_solver() -> None:
+    if importlib.util.find_spec("z3") is None:
+        raise HloError("a proof needs z3, which is not installed", hint="pip install 'hlo_tools[prove]'")
+
+
 def prove(a: Module, b: Module, *, timeout: float, assume: frozenset[Licence] = frozenset()) -> Verdict:
     """Neither module is changed. Raises HloError if their signatures differ. `timeout` is in seconds, for all of it."""
     first, second = a.entry.signature, b.entry.signature
     if not compatible(TupleShape((*first.parameters, first.result)), TupleShape((*second.parameters, second.result))):
         raise HloError(f"the modules have different signatures: {first} and {second}")
-    if importlib.util.find_spec("z3") is None:
-        raise HloError("a proof needs z3, which is not installed", hint="pip install 'hlo_tools[prove]'")
+    require_solver()
     from hlo_tools.debug.proof.attempt import Attempt
 
     return Attempt(a, b, timeout, assume).verdict()

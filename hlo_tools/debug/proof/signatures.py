@@ -30,7 +30,7 @@ def _flattened(module: Module) -> Module:
     inner, b = module.entry, Builder(Computation(module.entry.name))
     arguments = [_assembled(b, x.shape) for x in inner.parameters]
     call = b.emit(ops.Call(inner), *arguments)
-    module.entry = b.finish(b.tuple_of(list(_leaves(b, call))))
+    module.entry = b.finish(b.tuple_of(list(leaves(b, call))))
     inline(call, inner, arguments)
     module.listed, module.entry_layout, module.aliases, module.donors = [], None, (), ()
     module.name_uniquely()
@@ -43,9 +43,9 @@ def _assembled(b: Builder, shape: Shape) -> Instruction:
     return b.parameter(shape)
 
 
-def _leaves(b: Builder, value: Instruction) -> Iterator[Instruction]:
+def leaves(b: Builder, value: Instruction) -> Iterator[Instruction]:
     if isinstance(value.shape, TupleShape):
         for index in range(len(value.shape.elements)):
-            yield from _leaves(b, b.element(value, index))
+            yield from leaves(b, b.element(value, index))
     else:
         yield value
