@@ -115,9 +115,13 @@ class Rules:
         return found
 
     def _first_match(self, instr: Instruction, b: Builder, fast_math: bool) -> tuple[str, Instruction] | None:
+        is_licensed = fast_math or None  # worked out for the first rule that asks
         for function, _, floats_need, _, static_only in self._rules_for(type(instr.op)):
-            if floats_need and not fast_math and involves_floats(instr):
-                continue
+            if floats_need:
+                if is_licensed is None:
+                    is_licensed = not involves_floats(instr)
+                if not is_licensed:
+                    continue
             if static_only and not has_static_shapes(instr):
                 continue
             if (new := function(instr, b)) is not None and self._may_replace(instr, new):
