@@ -70,6 +70,14 @@ class Target:
         return "avx512vl" in self.features
 
     @property
+    def gains_from_stream_hints(self) -> bool:
+        """Whether it pays to prefetch plain streams and to store past the caches, as on Intel's cores.
+
+        On AMD's both cost time: the hardware follows streams well, and the L3 cache is quick.
+        """
+        return self.triple.startswith("x86_64") and not self.cpu.startswith("znver")
+
+    @property
     def keeps_nan_payloads(self) -> bool:
         """Whether a NaN that arithmetic gives has an operand's payload or none. A GPU's has all bits set."""
         return self.triple.startswith(("x86_64", *AARCH64))

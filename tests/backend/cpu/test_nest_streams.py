@@ -56,11 +56,19 @@ def test_a_staged_row_prefetches_the_operand_and_the_result():
 @pytest.mark.parametrize(("target", "store", "fences"), [(AVX2, "vmovnt", 1), (NEON, "stnp", 0)], ids=["avx2", "neon"])
 def test_a_large_transpose_stores_whole_lines_past_the_caches(target, store, fences):
     (fusion,) = fusions_of(transpose(2048, 2048, "f64"))
-    kernel = emit_kernel(fusion, choose_schedule(fusion, target), target)
+    kernel = emit_kernel(fusion, choose_schedule(fusion, AVX2), target)
     assembly = machines.assembly(module_text({"kernel": kernel.phases[0].function}), target)
     assert store in assembly and assembly.count("sfence") == fences
     for other in (transpose(256, 256), transpose(2048, 2050), transpose(4096, 4096, "s8")):
         assert not choose_schedule(*fusions_of(other), target).nontemporal
+
+
+def test_on_amd_a_large_transpose_is_blocked_instead():
+    zen = dataclasses.replace(AVX2, cpu="znver3")
+    schedule = choose_schedule(*fusions_of(transpose(2048, 2048)), zen)
+    assert (schedule.nontemporal, schedule.prefetch_bytes) == (False, 0)
+    assert [(loop.kind, loop.task_size) for loop in schedule.loops] == [("tile", 256), ("vector", 64)]
+    assert choose_schedule(*fusions_of(transpose(1 << 16, 1 << 16)), zen).tasks <= 1024
 
 
 @dataclasses.dataclass

@@ -77,7 +77,7 @@ def choose_attention(body: Computation, hero: Instruction, target: Target) -> At
         task_size=choose_task_size(items, cost / items, target),
         skip_zeros=not amx and min(sizes.rows, sizes.terms) >= _LEAST_SKIPPING,
         prefetch_inputs=not is_shared and sizes.batch * sizes.packed * itemsize > _LEAST_PREFETCHED_BYTES,
-        prefetch_panels=streams,
+        prefetch_panels=streams and target.gains_from_stream_hints,
     )
 
 

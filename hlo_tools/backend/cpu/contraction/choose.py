@@ -101,6 +101,7 @@ class GemmChooser:
         _, tasks, split_k, gemm, model, keep = candidate
         in_result = split_k == 1 and layouts.can_accumulate_in_result(gemm, self.body, self.hero, model.lanes)
         lhs, prefetch = _lhs_layout(gemm), _is_worth_prefetching(gemm, self.target)
+        by_rows = lhs == "in_place" and self.target.gains_from_stream_hints and _has_long_rows(gemm, model, self.target)
         return GemmSchedule(
             pmaddwd=self.pmaddwd,
             vnni=self.vnni,
@@ -115,7 +116,7 @@ class GemmChooser:
             split_k=split_k,
             tasks=min(tasks, gemm.output_blocks * split_k),
             prefetch=prefetch,
-            prefetch_rows=prefetch and lhs == "in_place" and _has_long_rows(gemm, model, self.target),
+            prefetch_rows=prefetch and by_rows,
             keep=keep,
         )
 

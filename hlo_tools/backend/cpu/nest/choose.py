@@ -42,6 +42,8 @@ _MOST_INTERLEAVED_NODES = 200
 _MOST_RECOMPUTED_TERMS = 2048  # several tasks do not each compute a reduction that is longer than this
 _LEAST_TILED_ELEMENTS = 2048  # a smaller array does not repay the time to compile the shuffles
 _MOST_TILED_READS = 4
+_BLOCK_ROWS, _BLOCK_LENGTH = 64, 256  # of the operand, in one task of a large transpose
+_MOST_BLOCKED_ELEMENTS = 1 << 24  # beyond that the blocks grow longer, which bounds the number of tasks
 _BYTES_PER_OPERATION = 8  # that come from beyond the L2 cache in the time of a simple operation
 _PREFETCH_BYTES, _TILE_PREFETCH_BYTES = 4096, 128
 # The band, and the widths that get one, set the order of a sum. So they do not depend on the target's caches.
@@ -63,14 +65,19 @@ def choose_nest(
         return NestSchedule((), None, (), ())
     space = IterationSpace(target, dims, body, is_known)
     outputs = [instr for instr, _ in body(_any_point(dims)).roots]
-    line_tile = _nontemporal_tile(target, space, outputs) if parallel else None
+    line_tile = _line_tile(target, space, outputs) if parallel else None
+    nontemporal = bool(line_tile) and target.gains_from_stream_hints
     footprint = _footprint(space, outputs) if parallel else 0
-    nest = _choose_loops(target, space, parallel=parallel, footprint=footprint, line_tile=line_tile)
+    nest = _choose_loops(
+        target, space, parallel=parallel, footprint=footprint, line_tile=line_tile if nontemporal else None
+    )
+    loops = _in_cache_blocks(nest.loops) if line_tile and not nontemporal else nest.loops
     instructions = instructions_under(outputs)
     rows = tuple(_choose_row(target, instr) for instr in staged_instructions(instructions))
     reductions = tuple(_choose_reduction(target, instr) for instr in reduction_instructions(instructions))
-    schedule = NestSchedule(nest.loops, nest.band, rows, reductions, nontemporal=bool(line_tile))
-    return _with_prefetch(schedule) if 2 * footprint >= target.l2_bytes else schedule
+    schedule = NestSchedule(loops, nest.band, rows, reductions, nontemporal=nontemporal)
+    is_streaming = 2 * footprint >= target.l2_bytes
+    return _with_prefetch(schedule) if is_streaming and target.gains_from_stream_hints else schedule
 
 
 def _choose_row(target: Target, instr: Instruction) -> LoopNest:
@@ -114,7 +121,7 @@ def _choose_loops(
     footprint: int = 0,
     line_tile: int | None = None,
 ) -> LoopNest:
-    """The loops stay in row-major order, but for `_nontemporal_tile`. `repeats` says how often the nest runs."""
+    """The loops stay in row-major order, but with a `line_tile`. `repeats` says how often the nest runs."""
     vector, interleaved = _vector_axis(space)
     tile = None if interleaved else _tile_axis(space, vector)
     band = _BAND if _is_column_reduction(space, vector) else None
@@ -238,7 +245,7 @@ def _with_prefetch(schedule: NestSchedule) -> NestSchedule:
     return replace(schedule, prefetch_bytes=_PREFETCH_BYTES, rows=rows)
 
 
-def _nontemporal_tile(target: Target, space: IterationSpace, outputs: Sequence[Instruction]) -> int | None:
+def _line_tile(target: Target, space: IterationSpace, outputs: Sequence[Instruction]) -> int | None:
     """For a transpose whose results the cores' own caches cannot hold, the side of a tile that writes whole lines."""
     sizes = [x.array.type.itemsize for x in outputs]
     size = max(_tile_size(space), CACHE_LINE_BYTES // min(sizes))
@@ -250,6 +257,16 @@ def _nontemporal_tile(target: Target, space: IterationSpace, outputs: Sequence[I
         return None
     is_aligned = all(at.stride(vector.step) == 1 and (at.stride(tile.step) or 1) % size == 0 for at in space.stores)
     return size if is_aligned and not any(x.array.type.is_complex for x in outputs) else None
+
+
+def _in_cache_blocks(loops: tuple[Loop, ...]) -> tuple[Loop, ...]:
+    """The rows of such a transpose crowd into few cache sets, so a task reads only a few of them at a time."""
+    scale = ceil_div(math.prod(loop.extent for loop in loops), _MOST_BLOCKED_ELEMENTS)
+    sizes = {"tile": _BLOCK_LENGTH * scale, "vector": _BLOCK_ROWS}
+    return tuple(
+        replace(loop, task_size=min(round_up(sizes[loop.kind], loop.step), loop.extent)) if loop.kind in sizes else loop
+        for loop in loops
+    )
 
 
 # Tasks
