@@ -27,8 +27,9 @@ from hlo_tools.debug.execution.devices import first_arguments
 from hlo_tools.debug.reduction.delta_debugging import reduce_case
 from hlo_tools.debug.reduction.reproducer import Reproducer, write_reproducer
 from hlo_tools.debug.reduction.script import script_predicate
-from hlo_tools.errors import HloError, nearest_hint
-from hlo_tools.formats.dump_folder import DumpedModule, list_dump
+from hlo_tools.errors import HloError
+from hlo_tools.formats.dump_folder import list_dump
+from hlo_tools.formats.module_choice import choose_dumped, choose_loaded
 from hlo_tools.formats.snippets import is_mlir
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
@@ -82,7 +83,7 @@ class Bisections:
         self.reports.append((finding, reproducer))
 
     def run_folder(self, path: str) -> None:
-        chosen = self._chosen_in(path)
+        chosen = choose_dumped(list_dump(path), self.module)
         bounds = Bounds(self.abs_error, self.rel_error, self._liberties("xla"))
         identities = self.options.identity_custom_calls
         bisector = FolderBisector(bounds, self._seconds, list(self.inputs), streams.say, identities)
@@ -108,14 +109,6 @@ class Bisections:
         if worst[0].crash or worst[0].blame is Blame.TRANSLATION:
             return Status.CRASH
         return Status.DIFFERENT if worst[0].blame.is_fault else Status.FINE
-
-    def _chosen_in(self, folder: str) -> list[DumpedModule]:
-        held = list_dump(folder)
-        chosen = [dumped for dumped in held if (self.module or "") in dumped.title]
-        if not chosen:
-            hint = nearest_hint(self.module or "", [dumped.name for dumped in held])
-            raise HloError(f"no module in {folder} has {self.module!r} in its name", hint=hint)
-        return chosen
 
     def _warn_of_remarks(self) -> None:
         for finding, _ in self.reports:
@@ -157,7 +150,7 @@ class Bisections:
         return Case.of(loaded.module, arguments, self.options), remarks
 
     def _first_module(self, path: str, selection: formats.Selection) -> tuple[formats.Loaded, list[str]]:
-        loaded, *others = formats.load_all(path, selection)
+        loaded, *others = choose_loaded(formats.load_all(path, selection), self.module)
         hlo_tools.verify(loaded.module)
         return loaded, [f"only the first of the {len(others) + 1} modules in {path} is bisected"] if others else []
 

@@ -15,9 +15,10 @@ from hlo_tools.debug.diff.runs import run_difference, signature_difference, with
 from hlo_tools.debug.differential.compare import Bounds
 from hlo_tools.debug.execution.case import Case
 from hlo_tools.debug.execution.devices import first_arguments
-from hlo_tools.errors import HloError, nearest_hint
+from hlo_tools.errors import HloError
 from hlo_tools.formats.dump_folder import list_dump
 from hlo_tools.formats.loaded import Loaded
+from hlo_tools.formats.module_choice import choose_dumped
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.platforms.platform import elided_constants
@@ -65,14 +66,12 @@ class Comparisons:
         return case(a), case(b)
 
     def of_folders(self, first: str, second: str, wanted: str) -> dict[str, Any]:
-        """`wanted` is part of a module's number or name, in either folder."""
+        """`wanted` may name a module of either folder."""
         held = list_dump(first), list_dump(second)
         pairing = pair_modules(*held)
-        chosen = [pair for pair in pairing.pairs if any(wanted in x.dumped.title for x in pair)]
-        ours, theirs = ([x.dumped.title for x in side if wanted in x.dumped.title] for side in pairing[1:])
-        if not (chosen or ours or theirs):
-            hint = nearest_hint(wanted, [dumped.name for side in held for dumped in side])
-            raise HloError(f"no module in either folder has {wanted!r} in its name", hint=hint)
+        titles = {x.title for x in choose_dumped([*held[0], *held[1]], wanted)}
+        chosen = [pair for pair in pairing.pairs if any(x.dumped.title in titles for x in pair)]
+        ours, theirs = ([x.dumped.title for x in side if x.dumped.title in titles] for side in pairing[1:])
         if self.inputs and len(chosen) != 1:
             raise HloError(f"--inputs is for one pair of modules, not {len(chosen)}", hint="--module picks one")
         pairs = [self._of_pair(*pair) for pair in chosen]

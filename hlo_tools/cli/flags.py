@@ -181,6 +181,11 @@ def selection(inputs: tuple[str, ...] = (), literals_file: str | None = None) ->
     return chosen._replace(argument_sizes=SavedSizes(inputs, literals_file))
 
 
+def module_choice(default: str) -> Callable[[_Function], _Function]:
+    help = f"The modules with this number or name, or else with it in their name. Default: {default}."
+    return click.option("--module", metavar="NAME", help=help)
+
+
 def debug_options(function: _Function) -> _Function:
     """Give the command `options`, made of these flags, its `--xla_*` flags and XLA_FLAGS."""
     as_option: dict[str, Any] = {"is_eager": True, "expose_value": False, "callback": _set_option}

@@ -15,6 +15,7 @@ from hlo_tools.cli.flags import (
     debug_options,
     input_format,
     json_report,
+    module_choice,
     one_input,
     proof_seconds,
     selection,
@@ -54,7 +55,7 @@ _PROOF_SECONDS = 10
 @click.option("--abs_error", "--abs_error_bound", type=AMOUNT, metavar="X", help="Default: 0.01; for a folder, 1e-3.")
 @click.option("--rel_error", "--rel_error_bound", type=AMOUNT, metavar="X", help="Default: 0.1; for a folder, 1e-3.")
 @accept_rounding()
-@click.option("--module", metavar="TEXT", help="In a folder, only the modules with this in their number or name.")
+@module_choice("all of a folder")
 @click.option("--script", metavar="FILE", help="Only reduce. 'SCRIPT MODULE' fails for as long as the fault is there.")
 @click.option("--dump_path", metavar="FOLDER", help="For the reproducer. Default: hlo_bisect in the temporary folder.")
 @click.option(
@@ -102,9 +103,9 @@ def main(file: str | None, named_file: str | None, as_json: bool, options: Optio
 
 
 def _refuse_conflicts(flags: dict[str, Any], is_folder: bool) -> None:
-    for name in _NOT_FOR_FOLDERS if is_folder else ["module"]:
+    for name in _NOT_FOR_FOLDERS if is_folder else ():
         if flags[name]:
-            raise click.UsageError(f"--{name} is not for {'a dump folder' if is_folder else 'a single module'}")
+            raise click.UsageError(f"--{name} is not for a dump folder")
     for name in ("inputs", "script") if flags["prove"] else ():
         if flags[name]:
             raise click.UsageError(f"--{name} does not go with --prove")

@@ -18,6 +18,7 @@ from hlo_tools.cli.flags import (
     debug_options,
     input_format,
     json_report,
+    module_choice,
     output_file,
     proof_seconds,
     selection,
@@ -68,7 +69,7 @@ def _module_flag(which: str) -> Callable[[Callable[..., Status]], Callable[..., 
 @click.option("--rel_error_bound", type=AMOUNT, metavar="X", help="Likewise.")
 @accept_rounding()
 @time_limit("each run, or the proof", 300, _PROOF_SECONDS)
-@click.option("--module", metavar="TEXT", help="In folders, only the modules with this in their number or name.")
+@module_choice("all")
 @top_rows(f"{_ROWS}, or {_ROWS_OF_RUNS} with --run")
 @json_report("Print the report as JSON, with every entry.")
 @output_file
@@ -107,7 +108,7 @@ def main(files: tuple[str, ...], top: int | None, output: str, options: Options,
     if are_folders:
         data = comparisons.of_folders(paths[0], paths[1], flags["module"] or "")
     else:
-        data = comparisons.of_modules(*(_load(path, flags["inputs"]) for path in paths))
+        data = comparisons.of_modules(*(_load(path, flags["inputs"], flags["module"]) for path in paths))
     if flags["text_output"]:
         streams.write_tables(_tables(data, None), flags["text_output"])
     if flags["html_output"]:
@@ -128,7 +129,7 @@ def _prove(paths: list[str], output: str, options: Options, flags: dict[str, Any
 
     saved = counterexample_path(flags["dump_path"])
     streams.refuse_overwriting([str(saved)], paths)
-    first, second = (_load(path, ()).module for path in paths)
+    first, second = (_load(path, (), flags["module"]).module for path in paths)
     data = prove_modules(first, second, options, proof_seconds(flags["timeout"], _PROOF_SECONDS), saved)
     if flags["as_json"]:
         streams.write_json(data, output)
@@ -154,11 +155,7 @@ def _check_usage(paths: list[str], output: str, flags: dict[str, Any]) -> bool:
     refusals |= {} if flags["run"] else dict.fromkeys(_FOR_RUNS, "needs --run")
     refusals |= dict.fromkeys(_NOT_FOR_PROOFS, "does not go with --prove") if flags["prove"] else {}
     refusals |= {} if flags["prove"] else {"dump_path": "needs --prove"}
-    refusals |= (
-        dict.fromkeys(["html_output", "prove"], "is not for folders")
-        if are_folders
-        else {"module": "is for dump folders"}
-    )
+    refusals |= dict.fromkeys(["html_output", "prove"], "is not for folders") if are_folders else {}
     for name, reason in refusals.items():
         if flags[name] or isinstance(flags[name], float):  # a bound may be 0
             raise click.UsageError(f"--{name} {reason}")
@@ -180,11 +177,14 @@ def _folders_differ(data: dict[str, Any]) -> bool:
     return bool(data["only_in_first"] or data["only_in_second"]) or any(x["same"] is False for x in data["pairs"])
 
 
-def _load(path: str, inputs: tuple[str, ...]) -> Loaded:
+def _load(path: str, inputs: tuple[str, ...], wanted: str | None) -> Loaded:
     from hlo_tools import formats
+    from hlo_tools.formats.module_choice import choose_loaded
 
-    held = formats.load_all(path, selection(inputs))
+    held = choose_loaded(formats.load_all(path, selection(inputs)), wanted)
     if len(held) != 1:
-        raise HloError(f"{path} holds {len(held)} modules, and hlo-diff compares one with one")
+        raise HloError(
+            f"{path} holds {len(held)} modules, and hlo-diff compares one with one", hint="--module picks one"
+        )
     hlo_tools.verify(held[0].module)
     return held[0]

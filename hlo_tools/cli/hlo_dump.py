@@ -16,6 +16,7 @@ from hlo_tools.cli.flags import (
     debug_options,
     input_format,
     json_report,
+    module_choice,
     output_file,
     selection,
     selection_flags,
@@ -87,9 +88,7 @@ or the bug is ours.
     metavar="NAME",
     help="What to show: one of the views above. -o FILE.html, .dot, .svg or .png implies its view.",
 )
-@click.option(
-    "--module", metavar="NAME", help="Which module, by number or part of its name. Default in a folder: the largest."
-)
+@module_choice("the largest of a folder")
 @click.option("--step", metavar="NAME", help="A step's number, or a pass, as the view passes lists them.")
 @click.option("--instruction", "--around", metavar="NAME", help="The instruction to look at.")
 @click.option("--radius", type=click.IntRange(0), default=3, metavar="N", help="Edges from --around. Default: 3.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hlo_tools import formats
-from hlo_tools.errors import HloError, nearest_hint
+from hlo_tools.formats.module_choice import choose_dumped, choose_loaded
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.verifier import verify
 
@@ -152,24 +152,15 @@ def requests(
     """One for each module of a file, or for the largest module of a folder, which is also the first of them all."""
     wanted = flags.get("module")
     if path == "-" or not Path(path).is_dir():
-        modules = [loaded.module for loaded in formats.load_all(path, selection)]
-        chosen = _matching([(str(number), x.name) for number, x in enumerate(modules)], wanted)
-        return [Request(modules[i], output, options, flags) for i in chosen]
+        return [
+            Request(x.module, output, options, flags) for x in choose_loaded(formats.load_all(path, selection), wanted)
+        ]
     from hlo_tools.formats.dump_folder import list_dump
 
-    dumped = largest_first(list_dump(path))
-    chosen = _matching([(x.name, x.title, str(x.id), f"{x.id:04}", f"module_{x.id:04}") for x in dumped], wanted)
+    chosen = choose_dumped(largest_first(list_dump(path)), wanted)
     if len(chosen) > 1:
-        say(f"showing {dumped[chosen[0]].title}, the largest of {len(chosen)} modules; --module chooses another")
-    return [Request(dumped[i], output, options, flags) for i in (chosen if whole_folder else chosen[:1])]
-
-
-def _matching(names: list[tuple[str, ...]], wanted: str | None) -> list[int]:
-    if found := [i for i, known in enumerate(names) if wanted is None or wanted in known]:
-        return found
-    if wanted and not wanted.isdigit() and (found := [i for i, known in enumerate(names) if wanted in " ".join(known)]):
-        return found  # a part of the name will do, as for hlo-bisect
-    raise HloError(f"there is no module {wanted!r}", hint=nearest_hint(str(wanted), (x for xs in names for x in xs)))
+        say(f"showing {chosen[0].title}, the largest of {len(chosen)} modules; --module chooses another")
+    return [Request(x, output, options, flags) for x in (chosen if whole_folder else chosen[:1])]
 
 
 def largest_first(modules: Iterable[DumpedModule]) -> list[DumpedModule]:
