@@ -9,6 +9,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from hlo_tools import _sources  # noqa: F401  (it notes the time)
+from hlo_tools._forks import delaying_forks as _delaying_forks
+from hlo_tools._tuning import loading_code as _loading_code
 from hlo_tools.errors import HloError
 from hlo_tools.ir import WRITERS as _WRITERS
 
@@ -63,14 +65,13 @@ def load(
 
     For MLIR, `entry` names the function to read, and `dimensions` gives symbolic sizes their values, as in {"b": 8}.
     """
-    from hlo_tools.backend.gc_tuning import loading_code
-
-    with loading_code():
+    with _loading_code():
         from hlo_tools import formats
 
         return formats.load(path, formats.Selection.of(entry, dimensions))
 
 
+@_loading_code()
 def load_all(
     path: str | os.PathLike[str], *, entry: str | None = None, dimensions: Mapping[str, int] | None = None
 ) -> list[Loaded]:
@@ -82,14 +83,13 @@ def load_all(
 
 def parse(text: str, *, entry: str | None = None, dimensions: Mapping[str, int] | None = None) -> Module:
     """Read the first module of a text: HLO, StableHLO or a text proto. It is not verified."""
-    from hlo_tools.backend.gc_tuning import loading_code
-
-    with loading_code():
+    with _loading_code():
         from hlo_tools import formats
 
         return formats.parse(text, selection=formats.Selection.of(entry, dimensions))
 
 
+@_delaying_forks()
 def verify(module: Module) -> None:
     """Raise HloError, with the place of the fault, unless the module is valid."""
     from hlo_tools.ir import verifier
@@ -97,6 +97,7 @@ def verify(module: Module) -> None:
     verifier.verify(module)
 
 
+@_delaying_forks()
 def run_passes(module: Module, passes: Sequence[str], *, options: Mapping[str, object] | None = None) -> Module:
     """Verify the module, and give a new one that has been through the passes, such as "cse{layout_sensitive=true}"."""
     from hlo_tools.platforms.registry import transforms
@@ -109,6 +110,7 @@ def run_passes(module: Module, passes: Sequence[str], *, options: Mapping[str, o
     return transforms(passes).optimize(module, user_options(options))
 
 
+@_delaying_forks()
 def pass_names(*, value_preserving: bool = False) -> list[str]:
     """The names of all passes, or only of those that, run alone, keep any module's signature and results."""
     from hlo_tools.passes import registry
@@ -118,6 +120,7 @@ def pass_names(*, value_preserving: bool = False) -> list[str]:
     return registry.pass_names(value_preserving=value_preserving)
 
 
+@_delaying_forks()
 def compile(
     module: Module, platform: str = "cpu", *, partitioned: bool = False, options: Mapping[str, object] | None = None
 ) -> Executable:
@@ -125,20 +128,20 @@ def compile(
 
     `partitioned=True` says that the module is already the program of each device, even if it does not look so.
     """
-    from hlo_tools.backend.gc_tuning import loading_code
-
-    with loading_code():
-        from hlo_tools.platforms import registry
-        from hlo_tools.plugins.loading import discover
+    with _loading_code():
+        from hlo_tools._pickling import Recipe, platform_named
+        from hlo_tools.ir.snapshot import Snapshot
         from hlo_tools.report.dumps import user_options
 
-        discover()
-        found = registry.find(platform)
+        found = platform_named(platform)
     if partitioned:
         options = {**(options or {}), "is_spmd_partitioned_module": True}
-    return found.build(module, user_options(options))
+    executable = found.build(module, settled := user_options(options))
+    executable.recipe = Recipe(platform, found, Snapshot(module), settled)
+    return executable
 
 
+@_delaying_forks()
 def _proto_bytes(module: Module) -> bytes:
     from hlo_tools.formats.proto import module_bytes
 
@@ -149,6 +152,7 @@ _WRITERS["proto"] = _proto_bytes
 
 if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
 
+    @_delaying_forks()
     def __getattr__(name):
         if name == "jax":
             return importlib.import_module("hlo_tools.jax")

@@ -84,6 +84,10 @@ class OutOfMemoryError(HloError):
     """A valid module needs more memory than there is."""
 
 
+class DiskFullError(HloError):
+    """An output could not be written. It ends a batch too, since each later module would fail alike."""
+
+
 class NoSuchMember(HloError, AttributeError):
     """Being an AttributeError, it lets `hasattr` and `getattr` work."""
 

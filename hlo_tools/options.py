@@ -50,6 +50,7 @@ class Options:
     schedules: TextFile = TextFile()  # in the form of `--stage=schedules`; it overrides the choice for its fusions
     xla_cpu_enable_fast_math: bool = False
     xla_cpu_max_isa: str = ""
+    xla_cpu_multi_thread_eigen: bool = True  # without it, the module compiles and runs on one thread
     xla_gpu_target_config_filename: str = ""
     xla_disable_hlo_passes: tuple[str, ...] = ()
     xla_disable_all_hlo_passes: bool = False  # passes that a backend cannot do without still run

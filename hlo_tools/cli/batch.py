@@ -13,13 +13,17 @@ from functools import partial
 from typing import NamedTuple
 
 from hlo_tools import formats
+from hlo_tools._tuning import claim_process
 from hlo_tools.cli import streams
 from hlo_tools.cli.folders import ModuleFile
 from hlo_tools.cli.runs import Runner, Task, record_error
+from hlo_tools.cli.xla_flags import limit_library_threads
+from hlo_tools.errors import DiskFullError
 from hlo_tools.platforms.isolation.child import Child, call_host
 from hlo_tools.platforms.registry import find, is_built_in
 from hlo_tools.report.differential import Outcome
 from hlo_tools.report.progress import ProgressBar
+from hlo_tools.runtime.thread_count import share_cores
 
 
 class _Transcript:
@@ -79,12 +83,20 @@ class _Batch:
         self.bar = ProgressBar(len(files), sys.stderr)
         self._runner, self._jobs, self._timeout = runner, jobs, timeout
         self._is_alone = len(files) == 1 and not timeout
+        self._is_serial = not runner.settings.test.options.xla_cpu_multi_thread_eigen
         self._workers: list[Child] = []
 
     def completions(self) -> Iterator[_Completion]:
         """Work until nothing waits. A thread only waits for its worker; all else happens in the caller's."""
-        done: queue.SimpleQueue[tuple[Child, _Completion]] = queue.SimpleQueue()
+        done: queue.SimpleQueue[tuple[Child, _Completion | Exception]] = queue.SimpleQueue()
         idle: list[Child] = []
+
+        def attempt(item: _Item, worker: Child) -> None:
+            try:
+                done.put((worker, self._attempt(item, worker)))
+            except Exception as error:  # one that ends the whole batch
+                done.put((worker, error))
+
         while self.waiting or len(idle) < len(self._workers):
             if self._is_alone:  # a crash can stop no other module, so no process is started
                 self._is_alone = False
@@ -94,11 +106,11 @@ class _Batch:
                 yield self._attempt(self.waiting.popleft(), idle[0])
             elif self.waiting and (idle or len(self._workers) < self._jobs):
                 assignment = self.waiting.popleft(), idle.pop() if idle else self._new_worker()
-                threading.Thread(
-                    target=lambda x, w: done.put((w, self._attempt(x, w))), args=assignment, daemon=True
-                ).start()
+                threading.Thread(target=attempt, args=assignment, daemon=True).start()
             else:
                 worker, completion = done.get()
+                if isinstance(completion, Exception):
+                    raise completion
                 idle.append(worker)
                 yield completion
 
@@ -124,10 +136,10 @@ class _Batch:
             if worker is None:
                 result = self._runner.perform(task, transcript)
             else:
-                worker.call(_start_up)  # which is no part of the module's time
+                worker.call(_start_up, self._jobs, self._is_serial)  # which is no part of the module's time
                 start = time.perf_counter()
                 result = worker.call(_perform, self._runner, task, timeout=self._timeout, host=transcript)
-        except BrokenPipeError:
+        except (BrokenPipeError, DiskFullError):
             raise
         except Exception as error:
             record_error(outcome, error, transcript)
@@ -147,8 +159,11 @@ class _ParentOutput:
         call_host("write", content)
 
 
-def _start_up() -> None:
-    """Does nothing. Calling it makes the worker import this file and all that it needs."""
+def _start_up(jobs: int, is_serial: bool) -> None:
+    """Calling it also makes the worker import this file and all that it needs."""
+    claim_process()
+    share_cores(jobs)
+    limit_library_threads(is_serial)
 
 
 def _perform(runner: Runner, task: Task) -> Outcome | list[Task]:

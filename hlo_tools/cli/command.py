@@ -17,9 +17,11 @@ from typing import Any
 
 import click
 
+from hlo_tools._tuning import claim_process
 from hlo_tools.cli import streams
 from hlo_tools.cli.flags import Switch, check_value
 from hlo_tools.errors import CompilerFailure, HloError, InternalError, PlatformCrash, PluginError, PluginWarning
+from hlo_tools.formats.output_files import is_disk_full
 from hlo_tools.options import flag_name, takes_value
 from hlo_tools.plugins import loading
 
@@ -52,6 +54,8 @@ def diagnose(error: Exception) -> tuple[Status, str]:
             return Status.BAD_INPUT, f"error: {error.format_message()}{hint}"
         case OSError(filename=str(name)):
             return Status.BAD_INPUT, f"error: {name}: {error.strerror}"
+        case OSError() if is_disk_full(error) or "No usable temporary directory" in str(error):
+            return Status.BAD_INPUT, f"error: cannot write a temporary file: {error.strerror}"
         case MemoryError():
             return Status.BAD_INPUT, f"error: out of memory. {error}".rstrip()
         case PlatformCrash() | PluginError():
@@ -182,6 +186,7 @@ class _Command(click.Command):
         return f"did you mean {spellings[close[0]]!r}?" if close else f"{self.name} --help lists the flags"
 
     def main(self, *args: Any, **keywords: Any) -> Any:
+        claim_process()
         gc.set_threshold(100_000)  # GC tuning: a module is many long-lived objects, which the default rescans
         atexit.register(gc.freeze)  # nor need they be scanned on the way out
         streams.replace_closed()

@@ -14,6 +14,7 @@ from hlo_tools import formats
 from hlo_tools.cli import streams
 from hlo_tools.debug.multihost.runner import LocalRunner, MultihostSettings
 from hlo_tools.errors import HloError
+from hlo_tools.formats.output_files import write_error
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import Array
 from hlo_tools.report.literals import literal_text
@@ -100,11 +101,14 @@ def _save(stem: str, shapes: Sequence[ArrayShape], results: Mapping[int, list[Ar
 def _append_profile(path: Path, means: Sequence[tuple[str, float]]) -> None:
     now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", newline="", encoding="utf-8") as file:
-        rows = csv.writer(file, lineterminator="\n")
-        if not file.tell():
-            rows.writerow(["time", "file", "mean_ms"])
-        rows.writerows([now, _inert(printable(name)), f"{seconds * 1e3:.6g}"] for name, seconds in means)
+    try:
+        with path.open("a", newline="", encoding="utf-8") as file:
+            rows = csv.writer(file, lineterminator="\n")
+            if not file.tell():
+                rows.writerow(["time", "file", "mean_ms"])
+            rows.writerows([now, _inert(printable(name)), f"{seconds * 1e3:.6g}"] for name, seconds in means)
+    except OSError as error:
+        raise write_error(f"cannot write {path}", error) from None
 
 
 def _inert(path: str) -> str:

@@ -14,7 +14,7 @@ from hlo_tools.debug.arguments.saved import saved_results
 from hlo_tools.debug.differential.run import DifferentialRun, DifferentialSettings, Verdict, differential_runs
 from hlo_tools.debug.execution.devices import Devices
 from hlo_tools.debug.reduction.reproducer import arguments_beside
-from hlo_tools.errors import HloError, PlatformCrash
+from hlo_tools.errors import DiskFullError, HloError, PlatformCrash
 from hlo_tools.formats.loaded import Loaded
 from hlo_tools.formats.selection import DEFAULT, Selection
 from hlo_tools.ir.module import Module
@@ -70,7 +70,7 @@ class Runner:
                 out.say("** Ran nothing: the module has no instruction that computes. **")
             else:
                 self._run(loaded, task.outcome, out)
-        except BrokenPipeError:
+        except (BrokenPipeError, DiskFullError):
             raise
         except Exception as error:
             record_error(task.outcome, error, out)

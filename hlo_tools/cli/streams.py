@@ -6,13 +6,14 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 import click
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.output_files import STANDARD as STANDARD
-from hlo_tools.formats.output_files import check_folder, replace_file
+from hlo_tools.formats.output_files import abandon as abandon
+from hlo_tools.formats.output_files import check_folder, replace_file, writing_to_stdout
 from hlo_tools.formats.output_files import check_writable as check_writable
 from hlo_tools.report.terminal import printable
 
@@ -57,21 +58,10 @@ def write(content: str | bytes, path: str = STANDARD) -> None:
     if sys.stdout.isatty() and isinstance(content, bytes):
         raise HloError("binary output would garble the terminal", hint="name a file, or use a pipe")
     rest = memoryview(data)
-    try:
+    with writing_to_stdout():
         while rest:  # an unbuffered stream may take only a part
             rest = rest[sys.stdout.buffer.write(rest) :]
         sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        abandon(sys.stdout)
-        raise HloError(f"cannot write to standard output: {error.strerror}") from None
-
-
-def abandon(*broken: TextIO) -> None:
-    """Python flushes its streams as it exits, and would complain of these again."""
-    for stream in broken:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def write_texts(texts: Iterable[str], path: str = STANDARD) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hlo_tools import formats
 from hlo_tools.errors import HloError
+from hlo_tools.formats.output_files import replace_file
 from hlo_tools.ir import ops
 from hlo_tools.ir.literal_text import literal_text
 
@@ -35,4 +36,4 @@ def restore_constants(text: Path, proto: Path) -> None:
             if (literal := literals.get((computation, definition[1]))) is None:
                 raise HloError(f"{proto.name} has no constant %{definition[1].decode(errors='replace')}")
             lines[number] = line.replace(_ELIDED, f" constant({literal_text(literal)})".encode(), 1)
-    text.write_bytes(b"".join(lines))
+    replace_file(str(text), b"".join(lines))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
-from hlo_tools.errors import HloError
+from hlo_tools.errors import DiskFullError, HloError
 
 STANDARD = "-"
 _OPEN_STREAM = re.compile(r"/dev/(stdout|stderr|fd/\d+)")  # it may lead to a log that must not be replaced
@@ -57,4 +61,29 @@ def replace_file(path: str, data: bytes) -> None:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise HloError(f"cannot write {path}: {error.strerror}") from None
+        raise write_error(f"cannot write {path}", error) from None
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def write_error(problem: str, error: OSError) -> HloError:
+    return (DiskFullError if is_disk_full(error) else HloError)(f"{problem}: {error.strerror}")
+
+
+@contextlib.contextmanager
+def writing_to_stdout() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        abandon(sys.stdout)
+        raise write_error("cannot write to standard output", error) from None
+
+
+def abandon(*broken: TextIO) -> None:
+    """Python flushes its streams as it exits, and would complain of these again."""
+    for stream in broken:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-from hlo_tools.backend.gc_tuning import tuned_for_compiling
+from hlo_tools._tuning import tuned_for_compiling
 from hlo_tools.errors import HloError
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape

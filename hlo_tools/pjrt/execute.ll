@@ -251,7 +251,9 @@ entry:
   %words = load i64, ptr %plan->Plan.image.count
   %bytes = shl i64 %words, 3
   call ptr @memcpy(ptr %block, ptr %image, i64 %bytes)
-  %pool = load ptr, ptr @globals->Globals.pool
+  %is.parallel = load i1, ptr %plan->Plan.is_parallel
+  %shared.pool = load ptr, ptr @globals->Globals.pool
+  %pool = select i1 %is.parallel, ptr %shared.pool, ptr null
   %pool.offset = load i64, ptr %plan->Plan.pool
   %pool.at = getelementptr i8, ptr %block, i64 %pool.offset
   store ptr %pool, ptr %pool.at

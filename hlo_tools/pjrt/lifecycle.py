@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
+from hlo_tools._forks import delaying_forks
 from hlo_tools.pjrt.native import native
 from hlo_tools.system import SYSTEM
 
@@ -19,39 +20,24 @@ _LONGEST_WAIT_SECONDS = 10
 
 
 class _Compilations:
-    """A compilation takes locks, in LLVM too, that a child would inherit as held. So a fork waits for them all."""
-
     def __init__(self) -> None:
         self.use_clients_threads = False  # whether any has come on a thread that Python did not start
-        self._reset()
-        SYSTEM.at_fork(before=self._wait, after_in_parent=self._release, after_in_child=self._reset)
+        self._tickets: set[object] = set()
+        SYSTEM.at_fork(after_in_child=self._tickets.clear)
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
         self.use_clients_threads |= isinstance(threading.current_thread(), threading._DummyThread)
-        ticket = object()
+        self._tickets.add(ticket := object())
         try:
-            with self._starting:
-                self._threads[ticket] = threading.get_ident()
-            yield
+            with delaying_forks():
+                yield
         finally:
-            self._threads.pop(ticket, None)
+            self._tickets.discard(ticket)
 
     @property
     def are_under_way(self) -> bool:
-        return bool(self._threads)
-
-    def _wait(self) -> None:
-        self._starting.acquire()  # none starts from now on
-        while set(self._threads.values()) - {threading.get_ident()}:
-            time.sleep(0.005)
-
-    def _release(self) -> None:
-        self._starting.release()
-
-    def _reset(self) -> None:
-        self._starting = threading.RLock()
-        self._threads: dict[object, int] = {}
+        return bool(self._tickets)
 
 
 compilations = _Compilations()

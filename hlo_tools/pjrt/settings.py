@@ -15,6 +15,7 @@ from hlo_tools.pjrt.ffi import serves_jax
 from hlo_tools.platforms import registry
 from hlo_tools.plugins.loading import discover, load_file
 from hlo_tools.report.dumps import user_options
+from hlo_tools.runtime.host.blas_threads import keep_blas_serial
 
 if TYPE_CHECKING:
     from hlo_tools.ir.module import Module
@@ -44,6 +45,8 @@ class Settings:
             self.platform = replace(self.platform, partitioner=PARTITIONER, divides=lambda module: True)
         self._autotuner = self._autotuning()
         self._options = user_options(self._flags)
+        if not self._options.xla_cpu_multi_thread_eigen:
+            keep_blas_serial()
         self.device_memory = self.platform.device_memory(self._options)
 
     def _autotuning(self) -> Autotuner | None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 
-from hlo_tools.backend.gc_tuning import promote_young_objects, tuned_for_compiling
+from hlo_tools._tuning import promote_young_objects, tuned_for_compiling
 from hlo_tools.backend.threads import CompilerThreads
+from hlo_tools.runtime.thread_count import thread_count
 
 _SMALLEST_PROGRAM = """module {
   func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
@@ -17,7 +18,7 @@ _SMALLEST_PROGRAM = """module {
 
 def start() -> int:
     """The address of the PJRT_Api."""
-    with tuned_for_compiling(), CompilerThreads(1) as helper:
+    with tuned_for_compiling(), CompilerThreads(min(thread_count() - 1, 1)) as helper:
         from hlo_tools.backend.llvm.runtime import runtime_object
 
         if is_cpu := os.environ.get("HLO_TOOLS_PLATFORM", "") in ("", "cpu"):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, cast
 
+from hlo_tools._tuning import loading_code, tuned_for_compiling
 from hlo_tools.analysis.devices import communicates, is_sharded
-from hlo_tools.backend.gc_tuning import loading_code, tuned_for_compiling
 from hlo_tools.ir.module import Module, Partitioning
 from hlo_tools.ir.shapes import TupleShape
 from hlo_tools.ir.types import Array

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hlo_tools.backend.llvm import cache
-from hlo_tools.backend.llvm.host import host_target
+from hlo_tools.backend.llvm.host import target_of
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer
@@ -63,7 +63,7 @@ def _backend(target: Target) -> CpuBackend:
 
 
 def _host_backend(options: Options) -> CpuBackend:
-    return _backend(host_target(options.xla_cpu_max_isa))
+    return _backend(target_of(options))
 
 
 def platform_for(target: Target) -> CompiledPlatform:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +17,7 @@ from hlo_tools.runtime.distributed.devices import Device, Grid, run_together
 from hlo_tools.runtime.feeds import Feeds
 
 if TYPE_CHECKING:
+    from hlo_tools._pickling import Recipe
     from hlo_tools.runtime.distributed.transport import Transport
     from hlo_tools.runtime.host_driven import HostDrivenExecutor
 
@@ -31,6 +32,7 @@ class Executable(abc.ABC):
     remarks: tuple[str, ...] = ()  # what a user should know about how the module was compiled
     partitioning: Partitioning | None = None  # if the platform has made a program for each device of a global one
     device_executor: HostDrivenExecutor | None = None  # if it can also run on buffers that stay on a device
+    recipe: Recipe | None = None  # what a pickle holds
 
     def __init__(self, module: Module) -> None:
         self._name = module.name
@@ -58,6 +60,20 @@ class Executable(abc.ABC):
         """
         queues = feeds_by_device(args, feeds)
         return [self.run(own, feeds=queue) for own, queue in zip(args, queues, strict=True)]
+
+    def __copy__(self) -> Self:
+        """Copies share their code, which never changes, and which any number of threads may run."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.recipe is None:
+            raise HloError(f"this executable of {self._name} cannot be pickled, as hlo_tools.compile did not make it")
+        return self.recipe.reduce(self)
 
     @abc.abstractmethod
     def _execute(self, args: list[Array], donate: bool, feeds: Feeds | None) -> list[Array]:

@@ -15,7 +15,7 @@ import numpy as np
 from hlo_tools import _sources
 from hlo_tools.analysis.annotations import target as call_target
 from hlo_tools.backend.llvm import cache as disk
-from hlo_tools.backend.llvm.host import host_target
+from hlo_tools.backend.llvm.host import target_of
 from hlo_tools.ir import ops
 from hlo_tools.ir.attribute_text import shape_text
 from hlo_tools.ir.graph import Computation, Instruction
@@ -64,7 +64,7 @@ def cached_program(module: Module, options: Options, build: Callable[[], Program
 
 def compiler_identity(options: Options) -> str:
     """All that a program depends on besides its module."""
-    target = host_target(options.xla_cpu_max_isa)
+    target = target_of(options)
     machine = disk.toolchain(target), target.l1_bytes, target.l2_bytes, target.cores  # schedules depend on these
     compiler = _sources.digest(), sys.version, np.__version__, machine
     # A plug-in's target is called, where a library call of the same name would have been expanded.

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from hlo_tools._tuning import has_process_to_itself
 from hlo_tools.errors import HloError, PluginWarning
 from hlo_tools.plugins.blame import described
 from hlo_tools.plugins.targets import load_library
@@ -92,7 +93,8 @@ def _load(name: str, run: Callable[[], object], title: str) -> None:
     registrations: list[Callable[[], None]] = []
     _importing.append((name, registrations))
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # stdout is for data
+        # Stdout is for data. But where other threads print, it is not ours to redirect.
+        with contextlib.redirect_stdout(sys.stderr) if has_process_to_itself() else contextlib.nullcontext():
             run()
     except (Exception, SystemExit) as error:
         _warn(f"the plug-in {title} failed to import, and is left out: {described(error)}")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hlo_tools._forks import hold_during_forks
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.sizes import round_up
 from hlo_tools.ir.types import PRED, Array, ElementType
@@ -63,6 +64,7 @@ class HostDrivenExecutor:
         self._users = _slots_by_buffer(program)
         self._idle_frames: dict[tuple[int, ...], Frame] = {}  # by their addresses, the least recently used first
         self._lock = threading.Lock()
+        hold_during_forks(self._lock)
 
     def run(self, args: list[Array], donate: bool, feeds: Feeds | None) -> list[Array]:
         return self.run_on(Device(), args, feeds or Feeds())

@@ -7,6 +7,7 @@ import sys
 from functools import cache
 from typing import Any
 
+from hlo_tools._forks import hold_during_forks
 from hlo_tools.errors import HloError
 from hlo_tools.system import SYSTEM
 
@@ -38,6 +39,7 @@ def llvmlite_version() -> str:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == "llvmlite"
         reason = "is not installed" if is_absent else f"does not load: {str(error).partition(chr(10))[0]}"
         raise NoMachineCode(f"{needed}, which {reason}") from None
+    hold_during_forks(llvmlite.binding.ffi.lib._lock, by_finalisers=True)
     return version
 
 

@@ -24,6 +24,10 @@ class System:
         """How many cores this process may use."""
         return os.cpu_count() or 1
 
+    def cpu_quota(self) -> float:
+        """How many cores' worth of time a container grants this process, if that is limited."""
+        return float("inf")
+
     def memory_bytes(self) -> int:
         """The machine's memory, or the container's share of it. If it is not known, all that can be addressed."""
         return sys.maxsize

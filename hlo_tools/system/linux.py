@@ -24,6 +24,11 @@ class Linux(Posix):
     def core_count(self) -> int:
         return len(os.sched_getaffinity(0))
 
+    def cpu_quota(self) -> float:
+        from hlo_tools.system.cgroups import cpu_quota
+
+        return cpu_quota(Path("/proc/self"))
+
     def memory_bytes(self) -> int:
         limits = [super().memory_bytes()]
         for path in _MEMORY_LIMITS:

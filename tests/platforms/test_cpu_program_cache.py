@@ -13,7 +13,7 @@ import pytest
 
 import hlo_tools
 from hlo_tools import _sources
-from hlo_tools.backend.gc_tuning import promote_young_objects
+from hlo_tools._tuning import promote_young_objects
 from hlo_tools.backend.llvm import assembler
 from hlo_tools.options import Options
 from hlo_tools.passes import driver, registry
@@ -117,9 +117,9 @@ def test_an_alias_and_an_instruction_set_miss(builds):
 
 
 def test_other_caches_or_cores_are_a_miss(builds, monkeypatch):
-    host = program_cache.host_target()
+    host = program_cache.target_of(Options())
     for changes in ({}, {}, {"l1_bytes": 1}, {"l2_bytes": 1}, {"cores": host.cores + 1}):
-        monkeypatch.setattr(program_cache, "host_target", lambda isa, x=changes: dataclasses.replace(host, **x))
+        monkeypatch.setattr(program_cache, "target_of", lambda isa, x=changes: dataclasses.replace(host, **x))
         compiled("ENTRY main {\nx = s32[4] parameter(0)\nROOT y = s32[4] negate(x)\n}")
     assert len(builds) == 4
 

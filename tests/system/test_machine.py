@@ -3,7 +3,7 @@
 import pytest
 
 from hlo_tools.backend.llvm.host import host_target
-from hlo_tools.runtime.cpu.native import core_count
+from hlo_tools.runtime.thread_count import allowed_threads
 from hlo_tools.system.linux import cache_sizes_in
 from hlo_tools.system.macos import MacOS
 
@@ -50,4 +50,4 @@ def test_macos_prefers_the_performance_cores():
 
 
 def test_the_host_has_the_cores_that_the_process_may_use():
-    assert host_target().cores == core_count()
+    assert host_target().cores == allowed_threads()

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 
-from hlo_tools.backend.gc_tuning import collect_while_idle
+from hlo_tools._tuning import collect_while_idle
 from hlo_tools.backend.interface import Unit
 from hlo_tools.backend.llvm.cache import object_code, toolchain
 from hlo_tools.backend.llvm.machines import add_spare_machine
@@ -17,8 +17,8 @@ from hlo_tools.backend.llvm.runtime import runtime_object
 from hlo_tools.backend.loop_ir.nodes import Function, walk
 from hlo_tools.backend.target import Target
 from hlo_tools.backend.threads import CompilerThreads
-from hlo_tools.runtime.cpu import native
 from hlo_tools.runtime.cpu.linker import SCIPY_PREFIX, NativeCode
+from hlo_tools.runtime.thread_count import thread_count
 
 _FIRST_BATCH_STATEMENTS = 30  # batches start small and grow, so that LLVM starts early and a small module has several
 _BATCH_STATEMENTS = 200  # enough to spread LLVM's cost for each module, and few enough to keep every core busy
@@ -31,8 +31,12 @@ _routine_objects: dict[tuple[Target, str], bytes] = {}  # each routine is compil
 @contextmanager
 def native_assembler(target: Target, memo: _Compile | None = None) -> Iterator[NativeAssembler]:
     """The caller's thread keeps one core, on which it emits and in the end compiles too."""
-    with CompilerThreads(max(native.core_count() - 1, 1), on_other_cores=True) as threads:
+    with CompilerThreads(_thread_count(target) - 1, on_other_cores=True) as threads:
         yield NativeAssembler(target, threads, memo)
+
+
+def _thread_count(target: Target) -> int:
+    return min(thread_count(), target.cores)
 
 
 class _Job:
@@ -67,7 +71,7 @@ class NativeAssembler:
         self._runtime: Future[bytes] | None = None
         if not runtime_object.cache_info().currsize:  # a process's first compilation, which has imports to overlap
             self._runtime = threads.submit(runtime_object)
-            if native.core_count() > 1:
+            if _thread_count(target) > 1:
                 threads.submit(add_spare_machine, target)
 
     def add_routine(self, name: str, build: Callable[[], Function]) -> None:
@@ -100,7 +104,9 @@ class NativeAssembler:
         _routine_objects.update({(target, name): job.code.result() for name, job in self._routines.items() if job})
         routines = {name: _routine_objects[target, name] for name in self._routines}
         objects = [job.code.result() for job in self._objects]
-        return NativeCode(toolchain(target), self._names, objects, routines, runtime, sorted(self._lapack))
+        return NativeCode(
+            toolchain(target), self._names, objects, routines, runtime, sorted(self._lapack), target.cores == 1
+        )
 
     def _flush(self, *, keep: bool = False) -> None:
         if self._batch:

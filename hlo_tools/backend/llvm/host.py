@@ -8,8 +8,9 @@ from functools import cache
 from hlo_tools.backend.llvm.machines import host_features
 from hlo_tools.backend.target import AARCH64, Target
 from hlo_tools.errors import HloError, nearest_hint
-from hlo_tools.runtime.cpu.native import core_count
+from hlo_tools.options import Options
 from hlo_tools.runtime.llvm_binding import NoMachineCode, llvm
+from hlo_tools.runtime.thread_count import allowed_threads
 from hlo_tools.system import SYSTEM
 
 _SSE = frozenset({"64bit", "cmov", "cx8", "cx16", "sse", "sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
@@ -33,8 +34,19 @@ _OTHER_LEVELS = ("AMX", "AMX_FP16")  # these narrow nothing we use
 _PLAUSIBLE_CACHE_BYTES = range(8 * 1024, 64 * 1024 * 1024)  # virtual machines sometimes report nonsense
 
 
-@cache
+def target_of(options: Options) -> Target:
+    """The host, as far as a compilation with these options may use it."""
+    target = host_target(options.xla_cpu_max_isa)
+    return target if options.xla_cpu_multi_thread_eigen else dataclasses.replace(target, cores=1)
+
+
 def host_target(max_isa: str = "") -> Target:
+    """The count of threads is not cached: the first to ask may be a thread that is pinned to fewer cores."""
+    return dataclasses.replace(_processor(max_isa), cores=allowed_threads())
+
+
+@cache
+def _processor(max_isa: str) -> Target:
     """This processor, with no instructions beyond the level that `max_isa` names."""
     level, known = max_isa.upper(), [*_X86_LEVELS, *_OTHER_LEVELS, *_AARCH64_LEVELS]
     if level and level not in known:
@@ -49,7 +61,6 @@ def host_target(max_isa: str = "") -> Target:
         target_for(triple, cpu, features),
         l1_bytes=l1 if l1 in _PLAUSIBLE_CACHE_BYTES else Target.l1_bytes,
         l2_bytes=l2 if l2 in _PLAUSIBLE_CACHE_BYTES else Target.l2_bytes,
-        cores=core_count(),
     )
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from hlo_tools.debug.arguments.saved import saved_arguments
 from hlo_tools.debug.execution.case import Case
-from hlo_tools.errors import HloError, UnsupportedError
+from hlo_tools.errors import UnsupportedError
+from hlo_tools.formats.output_files import write_error
 from hlo_tools.options import Options
 
 _LONGEST_STEM = 200  # file systems allow 255 bytes
@@ -57,7 +58,7 @@ def write_reproducer(
             path.write_bytes(content)
         script.chmod(script.stat().st_mode | 0o100)
     except OSError as error:
-        raise HloError(f"cannot write {error.filename or home}: {error.strerror}") from None
+        raise write_error(f"cannot write {error.filename or home}", error) from None
     return Reproducer(module, arguments, script, line)
 
 

@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from hlo_tools._tuning import tuned_for_compiling
 from hlo_tools.analysis.fusions import hero_of
 from hlo_tools.backend.compile import compile_module
 from hlo_tools.backend.emit.kernel import Kernel
-from hlo_tools.backend.gc_tuning import tuned_for_compiling
 from hlo_tools.backend.interface import Assembler, Backend
 from hlo_tools.backend.schedules import Schedule
 from hlo_tools.backend.tight_loops import inner_instructions

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from hlo_tools.errors import HloError, Source
 from hlo_tools.formats.limits import MAX_NESTING, MAX_RANK
@@ -15,6 +14,16 @@ from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape
 
 _MAX_INFERRED_PARTS = 1 << 20
+_LEVELS_ON_A_STACK = 16
+
+_T = TypeVar("_T")
+
+
+def _on_new_thread(work: Callable[[], _T]) -> _T:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
 
 
 class Context:
@@ -28,13 +37,14 @@ class Context:
         self.has_unknowns = False
         self.extents: dict[Shape, tuple[int, int]] = {}
 
-    @contextmanager
-    def nested(self, things: str, position: int) -> Iterator[None]:
+    def nested(self, things: str, position: int, read: Callable[[], _T]) -> _T:
+        """Python's limit on recursion is the whole process's to set, but each thread has a count of its own."""
         self.depth += 1
         if self.depth > MAX_NESTING:
             raise lexer.too_deep(things, position)
-        yield
+        value = read() if self.depth % _LEVELS_ON_A_STACK else _on_new_thread(read)
         self.depth -= 1
+        return value
 
     def check_inferred(self, shape: Shape, call: Token) -> None:
         """A shape that is not written can outgrow any text: each `tuple(x, x)` doubles it."""

@@ -177,8 +177,7 @@ class BodyReader:
         end = start + len(text)
         if text.startswith("{"):
             body = parse_structure("body", self.text, lexer.tokens(self.text, start + 1, end - 1, inside=True))
-            with self.context.nested("computations", start):
-                return BodyReader(self.context, "_").read(body)
+            return self.context.nested("computations", start, lambda: BodyReader(self.context, "_").read(body))
         callee = self.context.named.get(name := text.removeprefix("%"))
         if callee is None:
             hint = nearest_hint(name, self.context.named) or "a computation must come before its callers"
@@ -229,8 +228,8 @@ class BodyReader:
         if text[end] == "(":
             close = lexer.group_end(text, end)
             call = Token("CALL", position, close, found[1], text[end + 1 : close - 1], end + 1)
-            with self.context.nested("instructions", start):
-                return self._instruction(f"{found[1]}.anon", shape, call, [], start), lexer.after_space(text, close)
+            read = partial(self._instruction, f"{found[1]}.anon", shape, call, [], start)
+            return self.context.nested("instructions", start, read), lexer.after_space(text, close)
         operand = self._named(found[1], shape, found.start(1))
         for index in found[2].split("#")[1:]:
             operand = self._element(operand, int(index), found)

@@ -58,7 +58,13 @@ def _tuple(text: str, shape: TupleShape | None) -> Literal:
     if shape and len(spans) != len(shape.elements):
         raise TextError(f"the literal has {len(spans)} parts, but {shape} has {len(shape.elements)}", start, end)
     shapes = shape.elements if shape else [None] * len(spans)
-    return Literal.tuple_of(tuple(_part(text, *span, part) for span, part in zip(spans, shapes, strict=True)))
+    parts = []
+    for (first, last), part in zip(spans, shapes, strict=True):
+        try:  # not through `_part`: with two frames for each level, the deepest tuple fits Python's stack
+            parts.append(read_literal(text[first:last], part))
+        except TextError as error:
+            raise error.shifted(first) from None
+    return Literal.tuple_of(tuple(parts))
 
 
 def _split(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:

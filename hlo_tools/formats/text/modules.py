@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from hlo_tools._tuning import collector_paused
 from hlo_tools.errors import HloError, Place, Source
-from hlo_tools.formats.limits import MAX_NESTING
 from hlo_tools.formats.text import bounds, lexer
 from hlo_tools.formats.text.annotations import read_frontend_attributes
 from hlo_tools.formats.text.attributes import read_bool, read_pairs, read_string, unknown_key
@@ -24,7 +21,6 @@ from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.module import FileLocation, Module, ParameterAlias, StackFrame, StackFrames
 from hlo_tools.ir.unknowns import remarks_on_unknowns
 
-_FRAMES = 20 * MAX_NESTING
 _NUMBERED = re.compile(r"(.+)\.([0-9]{1,18})")
 
 
@@ -50,7 +46,7 @@ def parse_modules(text: str, name: str) -> Iterator[Module]:
 
 def _built(source: Source, build: Callable[[Context], Module]) -> Module:
     try:
-        with _room_to_parse():
+        with collector_paused():  # looking for garbage would take a third of the time
             module = build(context := Context(source))
             _rename_repeats(module.listed)
             _rename_repeats([instr for computation in module.listed for instr in computation])
@@ -59,24 +55,6 @@ def _built(source: Source, build: Callable[[Context], Module]) -> Module:
     if context.has_unknowns:
         module.remarks += remarks_on_unknowns(module)
     return module
-
-
-@contextmanager
-def _room_to_parse() -> Iterator[None]:
-    """Parsing makes many objects and no garbage, so looking for some would only take a third of the time.
-
-    It also follows nested text by recursion, which the limit on nesting bounds.
-    """
-    collecting, frames = gc.isenabled(), sys.getrecursionlimit()
-    gc.disable()
-    sys.setrecursionlimit(max(frames, _FRAMES))
-    try:
-        yield
-    finally:
-        if frames < _FRAMES:  # otherwise the room may be another thread's to give back
-            sys.setrecursionlimit(frames)
-        if collecting:
-            gc.enable()
 
 
 def _rename_repeats(things: Sequence[Instruction | Computation]) -> None:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from hlo_tools.errors import HloError
+from hlo_tools.formats.output_files import write_error, writing_to_stdout
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.passes.driver import Observer
@@ -76,8 +76,9 @@ class Dump:
             self.write(suffix, text.encode(errors="surrogateescape"))
             return
         name = f"{self._prefix}.{suffix}"
-        sys.stdout.write(f"*** Begin {name} ***\n{text}\n*** End {name} ***\n")
-        sys.stdout.flush()
+        with writing_to_stdout():
+            sys.stdout.write(f"*** Begin {name} ***\n{text}\n*** End {name} ***\n")
+            sys.stdout.flush()
 
     def write(self, suffix: str, data: bytes) -> None:
         assert self._folder is not None
@@ -85,7 +86,7 @@ class Dump:
             self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / f"{self._prefix}.{suffix}").write_bytes(data)
         except OSError as error:
-            raise HloError(f"cannot dump to {self._folder}: {error.strerror}") from None
+            raise write_error(f"cannot dump to {self._folder}", error) from None
 
 
 class PassDumper(Observer):

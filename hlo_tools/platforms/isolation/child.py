@@ -22,7 +22,9 @@ from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
+from hlo_tools._tuning import claim_process
 from hlo_tools.errors import HloError, InternalError, PlatformCrash
+from hlo_tools.runtime.thread_count import thread_count
 from hlo_tools.system import SYSTEM
 
 _Result = TypeVar("_Result")
@@ -154,6 +156,8 @@ class _Process:
         # The options of a call carry these flags, and XLA aborts on one that it does not know.
         environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # this process may hold most of a GPU already
+        if environment.get("HLO_TOOLS_THREADS"):  # so that XLA is held to as many
+            environment["PJRT_NPROC"] = str(thread_count())
         if environment.get("TF_CPP_MIN_LOG_LEVEL") == "1":  # as importing jax sets it; XLA would warn at each compile
             del environment["TF_CPP_MIN_LOG_LEVEL"]
         sockets = SYSTEM.inheriting([channel, lifeline])
@@ -228,6 +232,7 @@ def serve(channel: int, lifeline: int) -> NoReturn:
     """The child's main loop."""
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to both, and the parent decides
+        claim_process()
         _die_with_parent(lifeline)
         _parents.append(connection := Connection(channel))
         while True:

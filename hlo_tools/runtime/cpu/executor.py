@@ -16,6 +16,7 @@ from hlo_tools.runtime.cpu.native import PAUSED, address_of, runtime_from
 from hlo_tools.runtime.cpu.stopwatch import Stopwatch
 from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.runtime.host.blas_threads import limit_blas_threads
 from hlo_tools.runtime.memory import bytes_at, memory_bytes
 from hlo_tools.runtime.program import FINISHED, Action, Program
 
@@ -37,7 +38,9 @@ class CpuExecutor:
         addresses = {name: self._library.address(name) for name in program.code.names} if self._library else {}
         self._host_functions = _host_functions(program)
         self._handlers = _handler_steps(program, [function for function, _ in self._host_functions])
-        self._is_parallel = any(step.action == Action.LAUNCH for step in program.steps)
+        self._is_parallel = not program.code.is_serial and any(step.action == Action.LAUNCH for step in program.steps)
+        if program.code.lapack or program.host_calls:
+            limit_blas_threads()
         self.stopwatch = Stopwatch(program.timed)
         threads = self._runtime.threads if self._is_parallel else 1
         loaded = self._handlers.program if self._handlers else program

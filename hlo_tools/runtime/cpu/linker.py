@@ -26,6 +26,7 @@ class NativeCode(NamedTuple):
     routines: Mapping[str, bytes]  # shape-generic functions that those call, such as microkernels
     runtime: bytes  # `native.source`, compiled
     lapack: Sequence[str] = ()  # the routines that `objects` call, such as `sgetrf`
+    is_serial: bool = False  # the caller's thread runs all the tasks
 
 
 class Library:

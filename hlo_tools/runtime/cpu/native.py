@@ -12,6 +12,7 @@ from hlo_tools.errors import InternalError
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.cpu.linker import Library
 from hlo_tools.runtime.program import COPY, LAP
+from hlo_tools.runtime.thread_count import thread_count
 from hlo_tools.system import SYSTEM
 
 PAUSED = -1  # what a run returns now and then in a long loop, so that its caller can see a signal
@@ -34,11 +35,6 @@ def source(triple: str) -> str:
     return "\n".join([threads, program, python, pause])
 
 
-def core_count() -> int:
-    """How many cores this process may use."""
-    return SYSTEM.core_count()
-
-
 class Runtime:
     """`start(frame, buffers)` takes a C array with the address of each argument and then of each result.
 
@@ -58,7 +54,7 @@ class Runtime:
         self.resume = ctypes.CFUNCTYPE(word, pointer)(library.address("program_resume"))
         self.start_on_arrays = ctypes.CFUNCTYPE(word, pointer, ctypes.py_object)(library.address("start_on_arrays"))
         self.functions = {name: library.address(name) for name in (COPY, LAP)}
-        self.threads = core_count()
+        self.threads = thread_count()
         self._create_pool = ctypes.CFUNCTYPE(pointer, word)(library.address("pool_create"))
         self._forget_pool()
         SYSTEM.at_fork(after_in_child=self._forget_pool)  # a child has none of its parent's threads
@@ -67,7 +63,7 @@ class Runtime:
         """The address of the thread pool, whose threads start on first use."""
         if not self._pool:
             with self._starting:
-                self._pool = self._pool or self._create_pool(self.threads)
+                self._pool = self._pool or self._create_pool(min(self.threads, thread_count()))
         return self._pool
 
     def _forget_pool(self) -> None:

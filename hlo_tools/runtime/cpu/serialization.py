@@ -24,6 +24,7 @@ def program_bytes(program: Program[NativeCode]) -> bytes:
     routines = {name: len(blob) for name, blob in code.routines.items()}
     header = vars(program) | {
         "code": (code.target, code.names, list(map(len, code.objects)), routines, len(code.runtime), code.lapack),
+        "is_serial": code.is_serial,
         "constants": [x.nbytes for x in program.constants],
         "host_calls": [(_alone(call.instr).to_text(), call.slot) for call in program.host_calls],
         "results": [(shape.type.name, shape.dims) for shape in program.results],
@@ -39,7 +40,9 @@ def read_program(data: bytes) -> Program[NativeCode]:
     target, names, object_lengths, routine_lengths, runtime_length, lapack = header["code"]
     objects = list(map(stream.read, object_lengths))
     routines = {name: stream.read(length) for name, length in routine_lengths.items()}
-    header["code"] = NativeCode(target, names, objects, routines, stream.read(runtime_length), lapack)
+    header["code"] = NativeCode(
+        target, names, objects, routines, stream.read(runtime_length), lapack, header.pop("is_serial")
+    )
     ends = itertools.accumulate(header["constants"], initial=stream.tell())
     header["constants"] = [np.frombuffer(data, np.uint8)[start:end] for start, end in itertools.pairwise(ends)]
     header["steps"], header["table"] = list(map(Step._make, header["steps"])), list(map(Slot._make, header["table"]))

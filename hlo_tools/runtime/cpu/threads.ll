@@ -49,12 +49,15 @@ done:
 ; Once the word at `stop` is not 0, the tasks that are left count as done.
 define void @pool_run(ptr %pool, ptr %function, ptr %buffers, i64 %tasks, ptr %scratch, i64 %stride, ptr %stop) nounwind {
 entry:
+  %serial = icmp eq ptr %pool, null
+  br i1 %serial, label %alone, label %take
+take:
   %owner = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %taken = atomicrmw xchg ptr %owner, i64 1 acquire
   %busy = icmp ne i64 %taken, 0
   br i1 %busy, label %alone, label %post
-alone:  ; another run has the workers
-  %task = phi i64 [0, %entry], [%task.next, %alone]
+alone:  ; there are no workers, or another run has them
+  %task = phi i64 [0, %entry], [0, %take], [%task.next, %alone]
   call void @run_task(ptr %function, ptr %buffers, i64 %task, ptr %scratch, ptr %stop)
   %task.next = add i64 %task, 1
   %task.more = icmp slt i64 %task.next, %tasks

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from functools import cache
 
+from hlo_tools._forks import hold_during_forks
 from hlo_tools.ir.sizes import round_up
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.cpu.linker import Library
@@ -49,6 +50,7 @@ class Simulator:
         self._reverse = reverse or environment_says("HLO_TOOLS_SIM_ORDER", "forward", "reverse")
         self._races = races = races or environment_says("HLO_TOOLS_SIM_RACES", "off", "on")
         self._lock = threading.Lock()
+        hold_during_forks(self._lock)
         self._freed: list[int] = []
         self._memory = Heap(memory_bytes, watched=races)
         self._shared = PoisonedAllocation(0, watched=races)

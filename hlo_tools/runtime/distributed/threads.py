@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from hlo_tools._tuning import HELPER_PREFIX
 from hlo_tools.system import SYSTEM
 
 _IDLE_SECONDS = 1.0
@@ -21,7 +22,7 @@ def on_spare_thread(job: Callable[[], None]) -> threading.Lock:
         inbox, _ = _idle.popitem()
     except KeyError:
         inbox = SimpleQueue()
-        threading.Thread(target=_serve, args=[inbox], name="device", daemon=True).start()
+        threading.Thread(target=_serve, args=[inbox], name=f"{HELPER_PREFIX}device", daemon=True).start()
     running = threading.Lock()
     running.acquire()
     inbox.put((job, running))

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from hlo_tools.errors import HloError
 from hlo_tools.runtime.cpu.linker import Library
-from hlo_tools.runtime.cpu.native import core_count
 from hlo_tools.runtime.ffi.records import STAGES, WORD, Records, sized, text_at, words_at
 from hlo_tools.runtime.llvm_binding import llvm
+from hlo_tools.runtime.thread_count import thread_count
 
 STATUS_CODES = (
     *("OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND", "ALREADY_EXISTS"),
@@ -109,7 +109,7 @@ def api() -> Api:
 
 
 def source() -> str:
-    return Path(__file__).with_suffix(".ll").read_text().replace("CORES", str(core_count()))
+    return Path(__file__).with_suffix(".ll").read_text().replace("CORES", str(thread_count()))
 
 
 def _object_code() -> bytes:

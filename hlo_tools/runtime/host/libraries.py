@@ -16,6 +16,7 @@ from hlo_tools.ir.op import Op
 from hlo_tools.ir.shapes import ArrayShape, Shape, TupleShape, compatible
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.host import lapack, numerical
+from hlo_tools.runtime.host.blas_threads import limit_blas_threads
 from hlo_tools.runtime.host.c_buffers import CustomCallSite
 from hlo_tools.runtime.host.c_calls import TYPED_FFI, CTarget
 
@@ -69,6 +70,7 @@ def host_function(op: Op, operand_shapes: Sequence[Shape], result_shape: Shape, 
     """
     dtypes = [shape.type.dtype for shape in result_shape.arrays()]
     routine = _routine(op, operand_shapes, result_shape, config)
+    limit_blas_threads()
 
     @np.errstate(all="ignore")
     def call(operands: Sequence[Array]) -> list[Array]:

@@ -24,9 +24,9 @@ from hlo_tools.backend.loop_ir.nodes import FLOAT, I16, I32, Function
 from hlo_tools.backend.target import Target
 from hlo_tools.backend.threads import CompilerThreads
 from hlo_tools.ir.types import BF16, F16, ElementType
-from hlo_tools.runtime.cpu.native import core_count
 from hlo_tools.runtime.cuda.code import SimulatedKernel, SimulatorCode
 from hlo_tools.runtime.cuda.executor import KernelFault
+from hlo_tools.runtime.thread_count import thread_count
 
 
 def _widen(type: ElementType, target: Target) -> Function:
@@ -55,7 +55,7 @@ _PLACEHOLDER = "the.kernel"
 
 @contextmanager
 def simulator_assembler(device: GpuModel, *, counted: bool = False) -> Iterator[SimulatorAssembler]:
-    with CompilerThreads(core_count()) as threads:
+    with CompilerThreads(thread_count()) as threads:
         yield SimulatorAssembler(device, threads, counted)
 
 
