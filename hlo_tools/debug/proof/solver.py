@@ -6,18 +6,24 @@ the Functions really give, which often shows at once that the model's free value
 
 from __future__ import annotations
 
+import itertools
+import math
+import random
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import z3
 
 from hlo_tools.debug.proof.functions import Function, function_of
-from hlo_tools.debug.proof.scalars import Term
+from hlo_tools.debug.proof.scalars import Term, bits, constant
 from hlo_tools.debug.proof.tactics import check, subterms
 
 _ROUNDS = 12  # of learning single points of the math functions, which need not end
+_SAMPLES = 24
+_SPECIAL_VALUES = (0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 100.0, -100.0, 1e30, 1e-30, math.inf, -math.inf, math.nan)
 
 
 @dataclass(frozen=True)
@@ -57,11 +63,16 @@ class _Refinement:
     def __init__(self, goal: Term, deadline: float) -> None:
         self.goal, self.deadline = goal, deadline
         self.seen: dict[int, Term] = {}
-        self.applications = self._new_applications(goal)  # operands first
         self.implied: list[_Application] = []  # those that only lemmas mention
         self.defined: set[int] = set()
         self.facts: list[Term] = []
         self.model: z3.ModelRef | None = None
+        self.samples_left = 0
+
+    @cached_property
+    def applications(self) -> list[_Application]:
+        """Those in the goal, operands first."""
+        return self._new_applications(self.goal)
 
     def run(self, exact: bool) -> Answer:
         for facts in self._steps(exact):
@@ -72,14 +83,16 @@ class _Refinement:
             if model is None:
                 return Answer(z3.unknown, self.model, reason=reason)
             self.model = model
-            if (real := self._real_model(model)) is not None:
-                return Answer(z3.sat, real, is_real=True)
+            for changes in itertools.chain([[]], self._samples()):
+                if (real := self._real_model(model, changes)) is not None:
+                    return Answer(z3.sat, real, is_real=True)
         unknown = sorted({a.function.op.opcode for a in self.applications if a.term.get_id() not in self.defined})
         return Answer(z3.sat, self.model, reason=f"too little is known of {', '.join(unknown)}")
 
     def _steps(self, exact: bool) -> Iterator[list[Term]]:
         """The facts to add before each try."""
         yield []
+        self.samples_left = _SAMPLES if exact else 0
         if lemmas := self._lemmas():
             yield lemmas
         everything = self.applications + self.implied
@@ -127,11 +140,23 @@ class _Refinement:
         point = _point(application, [model.eval(x, model_completion=True) for x in application.term.children()])
         return None if point.result.eq(model.eval(application.term, model_completion=True)) else point
 
-    def _real_model(self, model: z3.ModelRef) -> z3.ModelRef | None:
-        """Keep the model's free values, recompute the applications from them, and see if the goal still holds."""
+    def _samples(self) -> Iterator[list[tuple[Term, Term]]]:
+        """Other values for the free floats. Most differences in rounding show at once, where z3 would take seconds."""
+        if not self.samples_left:
+            return
+        types = {t.bits: t for a in self.applications for t in a.function.operand_types if t.is_inexact}
+        free = [x for x in subterms(self.goal, {}) if _is_free(x) and x.size() in types]
+        rng = random.Random(0)
+        while free and self.samples_left:
+            self.samples_left -= 1
+            values = [rng.choice(_SPECIAL_VALUES) if rng.random() < 0.25 else rng.gauss(1, 3) for _ in free]
+            yield [(x, z3.simplify(bits(constant(types[x.size()], v)))) for x, v in zip(free, values, strict=True)]
+
+    def _real_model(self, model: z3.ModelRef, changes: list[tuple[Term, Term]]) -> z3.ModelRef | None:
+        """Keep the model's free values but for `changes`, recompute the applications, and see if the goal holds."""
         points: list[_Point] = []
-        values: list[tuple[Term, Term]] = []
-        is_real = True
+        values = list(changes)
+        is_real = not changes
 
         def recomputed(term: Term) -> Term:
             return model.eval(term if is_real else z3.substitute(term, *values), model_completion=True)
@@ -147,10 +172,16 @@ class _Refinement:
         if not z3.is_true(recomputed(self.goal)):
             return None
         pins = [x == value for p in points for x, value in zip(p.application.term.children(), p.operands, strict=True)]
+        pins += [x == value for x, value in changes]
         return check([self.goal, *pins, *(point.fact for point in points)], self.deadline).model
 
     def _is_late(self) -> bool:
         return time.monotonic() > self.deadline
+
+
+def _is_free(term: Term) -> bool:
+    declaration = term.decl()
+    return z3.is_bv(term) and declaration.kind() == z3.Z3_OP_UNINTERPRETED and function_of(declaration) is None
 
 
 def _point(application: _Application, operands: list[Term]) -> _Point:
