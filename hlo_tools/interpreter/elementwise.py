@@ -74,7 +74,7 @@ calculates(ops.Ceil)(np.ceil)
 calculates(ops.Floor)(np.floor)
 calculates(ops.RoundNearestEven)(np.rint)
 calculates(ops.IsFinite)(np.isfinite)
-calculates(ops.Real)(np.real)
+evaluates(ops.Real)(lambda op, x: np.real(x))  # without widening, which would change the bits of a NaN
 calculates(ops.Imag)(np.imag)
 calculates(ops.Complex)(make_complex)
 calculates(ops.Not)(np.invert)

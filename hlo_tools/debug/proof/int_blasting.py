@@ -98,7 +98,7 @@ _DIVISIONS = {
     **dict.fromkeys((z3.Z3_OP_BSDIV, z3.Z3_OP_BSDIV_I), _division(signed=True, remainder=False)),
     **dict.fromkeys((z3.Z3_OP_BSREM, z3.Z3_OP_BSREM_I), _division(signed=True, remainder=True)),
 }
-# Only what z3's simplifier leaves: it rewrites subtraction, extension, most comparisons and logical shifts by a constant.
+# Only what z3's simplifier leaves: it rewrites subtraction, extension, most comparisons and most constant shifts.
 _TRANSLATIONS: dict[int, Callable[..., _Word | Term]] = {
     **_DIVISIONS,
     z3.Z3_OP_BADD: _add,
