@@ -115,7 +115,7 @@ class Rules:
         return found
 
     def _first_match(self, instr: Instruction, b: Builder, fast_math: bool) -> tuple[str, Instruction] | None:
-        is_licensed = fast_math or None  # worked out for the first rule that asks
+        is_licensed: bool | None = fast_math or None  # worked out for the first rule that asks
         for function, _, floats_need, _, static_only in self._rules_for(type(instr.op)):
             if floats_need:
                 if is_licensed is None:
