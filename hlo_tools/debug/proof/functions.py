@@ -82,20 +82,39 @@ def function_of(declaration: z3.FuncDeclRef) -> Function | None:
     return _BY_DECLARATION.get(declaration.get_id())
 
 
+class _Table(Function):
+    def __init__(
+        self, op: Op, type: ElementType, operand: ElementType, constants: Sequence[int | None], keeps_nan_bits: bool
+    ) -> None:
+        super().__init__(op, type, [operand], definition=self._look_up, is_cheap=True, keeps_nan_bits=keeps_nan_bits)
+        self._constants = constants
+        self._whole = Function(op, type, [operand] * len(constants), keeps_nan_bits=keeps_nan_bits)
+
+    def evaluate(self, *operands: Sequence[int]) -> list[int]:
+        (points,) = operands
+        return self._whole.evaluate(*(points if x is None else [x] * len(points) for x in self._constants))
+
+    def _look_up(self, x: Term) -> Term:
+        return z3.substitute_vars(self._search, x)
+
+    @cached_property
+    def _search(self) -> Term:
+        width = self.operand_types[0].bits
+        points = range(1 << width)
+        return step_function(z3.Var(0, z3.BitVecSort(width)), points, self.evaluate(points), self.type.bits)
+
+
 @cache
-def tabulated(op: Op, type: ElementType, operand: ElementType, *, keeps_nan_bits: bool = False) -> Function:
-    """A unary operation on at most TABLE_BITS bits."""
-
-    @cache
-    def table() -> Term:
-        points = range(1 << operand.bits)
-        return step_function(z3.Var(0, z3.BitVecSort(operand.bits)), points, function.evaluate(points), type.bits)
-
-    def look_up(x: Term) -> Term:
-        return z3.substitute_vars(table(), x)
-
-    function = Function(op, type, [operand], definition=look_up, is_cheap=True, keeps_nan_bits=keeps_nan_bits)
-    return function
+def tabulated(
+    op: Op,
+    type: ElementType,
+    operand: ElementType,
+    constants: tuple[int | None, ...] = (None,),
+    *,
+    keeps_nan_bits: bool = False,
+) -> Function:
+    """An op as a function of one value of at most TABLE_BITS bits, which is each operand that `constants` lacks."""
+    return _Table(op, type, operand, constants, keeps_nan_bits)
 
 
 def step_function(x: Term, starts: Sequence[int], values: Sequence[int], width: int) -> Term:

@@ -67,16 +67,19 @@ def _made(name: str, type: ElementType, term: Term, operands: Sequence[Scalar]) 
 
 
 def _arithmetic(formula: Callable[..., Float], op: Op, type: ElementType, *operands: Scalar) -> Scalar:
-    """Tiny floats are widened, to a type in which a second rounding does no harm."""
-    if not is_tiny(type):
-        term = formula(*(Float(type, x.term) for x in operands)).bits
-    elif len(operands) == 1:
-        term = tabulated(op.__class__(), type, type)(operands[0].term)
-    else:
-        wide = F64 if op.traits & Trait.TRANSCENDENTAL or isinstance(op, ops.Fma) else F32
-        widened = [Float(wide, convert(of_term(type, x.term), wide).term) for x in operands]
-        term = round_result(formula(*widened), type)
+    terms = [x.term for x in operands]
+    term = _tiny_result(formula, op, type, terms) if is_tiny(type) else formula(*(Float(type, x) for x in terms)).bits
     return _made(op.opcode, type, term, operands)
+
+
+def _tiny_result(formula: Callable[..., Float], op: Op, type: ElementType, terms: Sequence[Term]) -> Term:
+    """A table if one value varies. Otherwise they are widened, to a type in which a second rounding does no harm."""
+    constants = tuple(x.as_long() if z3.is_bv_value(x) else None for x in terms)
+    variables = [x for x in terms if not z3.is_bv_value(x)]
+    if variables and all(x.eq(variables[0]) for x in variables):
+        return tabulated(op.__class__(), type, type, constants)(variables[0])
+    wide = F64 if op.traits & Trait.TRANSCENDENTAL or isinstance(op, ops.Fma) else F32
+    return round_result(formula(*(Float(wide, convert(of_term(type, x), wide).term) for x in terms)), type)
 
 
 def _on_bits(formula: Callable[[Op, Float], Float], op: Op, type: ElementType, x: Scalar) -> Scalar:

@@ -119,6 +119,16 @@ def test_a_conversion_rounds_and_saturates_as_the_interpreter_does(pair):
     check_agreement(np.random.default_rng(1), instruction(ops.Convert(), target, source), 64)
 
 
+def test_a_conversion_keeps_the_sign_of_a_nan():
+    for source, target in itertools.permutations([F16, BF16, F32, F64], 2):
+        instr, sign = instruction(ops.Convert(), target, source), 1 << (source.bits - 1)
+        signalling = scalars.constant(source, np.inf).term.as_long() + 1
+        points = [[signalling, sign | signalling, sign - 1, 2 * sign - 1]]
+        found = scalars.bits(apply(instr.op, target, [scalars.from_bits(source, x := z3.BitVec("x", source.bits))]))
+        for patterns in (evaluate(found, [x], points), scalars.patterns_of(interpret(instr, points))):
+            assert [pattern >> (target.bits - 1) for pattern in patterns] == [0, 1, 0, 1]
+
+
 def test_a_constant_comes_back_from_a_model_to_the_bit():
     rng = np.random.default_rng(2)
     for type in (PRED, S8, S64, BF16, F64, C64):

@@ -12,7 +12,7 @@ from hlo_tools.ir.attributes import Direction, Ordering
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.types import ELEMENT_TYPES, F32, F64
 from tests.debug.proof.test_scalar_operations import ignoring_nan_bits, interpret
-from tests.generators.elements import instruction
+from tests.generators.elements import ELEMENTWISE, instruction, random_instruction, random_patterns
 
 _OPS = {name.replace("-", "_"): cls for name, cls in OPCODES.items()}
 _SHORT = {"sub": "subtract", "mul": "multiply", "div": "divide", "rem": "remainder", "neg": "negate", "pow": "power"}
@@ -101,6 +101,8 @@ BY_LEMMAS = [
     "f32: f16(f64(x)) = f16(x)",
     "bf16: f4e2m1fn(f32(x)) = f4e2m1fn(x)",
     "f8e4m3fn: f8e4m3fn(f32(x)) = x",
+    "f6e3m2fn: rem(rem(x, 5), 5) = rem(x, 5)",
+    "f6e2m3fn: pow(x, 2) = mul(x, x)",
     "s16: s32(f32(x)) = s32(x)",
     "f32: reduce_precision(x, 8, 7) = f32(bf16(x))",
     "f32: as_s32(neg(neg(x))) = as_s32(x)",
@@ -131,6 +133,7 @@ FALSE = [
     "f32: fma(x, x, -1) = add(mul(x, x), -1)",
     "f32: max(x, y) = select(gt(x, y), x, y)",
     "f32: neg(sub(x, y)) = sub(y, x)",
+    "f4e2m1fn: div(2, x) = div(x, 2)",
     "f32: f32(bf16(x)) = x",
     "f64: f16(f32(x)) = f16(x)",
     "s32: bf16(f32(x)) = bf16(x)",
@@ -188,6 +191,21 @@ def test_an_integer_element_as_an_index():
     third = scalars.to_index(apply(ops.Divide(), s64, [scalars.from_index(s64, i), scalars.constant(s64, 3)]))
     assert solve(i >= 0, i < 10**12, third != i / 3, timeout=300).status == z3.unsat
     assert solve(i > -10, i < 10**12, third != i / 3, timeout=300).model[i].as_long() < 0
+
+
+def test_a_value_that_a_random_program_takes_is_never_ruled_out(seeds=range(12), exact=False):
+    for seed in seeds:
+        rng = np.random.default_rng(seed)
+        type = ELEMENT_TYPES[rng.choice(["s8", "u16", "s32", "f16", "bf16", "f32", "f6e2m3fn"])]
+        values = [(scalars.unknown(name, type), random_patterns(rng, type, 1)) for name in "xy"]
+        while len(values) < 6:
+            instr = random_instruction(rng, rng.choice([*ELEMENTWISE, *[ops.Divide, ops.Multiply] * 4]), type)
+            if instr and all(x.array.type is type for x in (instr, *instr.operands)):
+                terms, points = zip(*(values[rng.integers(len(values))] for _ in instr.operands), strict=True)
+                values.append((apply(instr.op, type, terms), scalars.patterns_of(interpret(instr, points))))
+        claims = [scalars.same(x, scalars.constant(type, scalars.array_of(type, point)[0])) for x, point in values[2:]]
+        status = solve(*claims, timeout=10, exact=exact).status
+        assert status != z3.unsat, seed
 
 
 def test_running_out_of_time_is_unknown():
