@@ -63,7 +63,7 @@ def _readings() -> dict[int, float]:
 
 
 def _wait_for_other_threads() -> None:
-    last, changed = {}, time.monotonic()
+    last, changed = dict[int, float](), time.monotonic()
     while (now := _readings()) and time.monotonic() - changed < _STALLED_SECONDS:
         if now != last:
             last, changed = now, time.monotonic()

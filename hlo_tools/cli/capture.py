@@ -15,6 +15,7 @@ from hlo_tools.errors import HloError
 from hlo_tools.formats.dump_folder import DumpedModule, list_dump
 from hlo_tools.formats.flag_text import from_environment
 from hlo_tools.formats.jax_version import OLDEST_JAX, has_jaxlib
+from hlo_tools.formats.output_files import check_room
 
 _STDERR = 2
 _LARGE_CONSTANTS, _PROTOS = "xla_dump_large_constants", "xla_dump_hlo_as_proto"
@@ -50,6 +51,7 @@ def run_dumping(
     except OSError as error:
         hint = f"name its interpreter too: -- python {program[0]}" if program[0].endswith(".py") else None
         raise HloError(f"cannot run {program[0]}: {error.strerror}", hint=hint) from None
+    check_room(folder)
     if code:
         streams.warn(f"{program[0]} " + (f"ended with status {code}" if code > 0 else f"was ended by signal {-code}"))
     try:

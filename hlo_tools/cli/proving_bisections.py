@@ -17,6 +17,8 @@ from hlo_tools.debug.bisection.proving import ProvedSteps, ProvingBisector
 from hlo_tools.debug.bisection.step_proofs import StepProver
 from hlo_tools.debug.differential.compare import Bounds
 from hlo_tools.debug.reduction.reproducer import Reproducer, write_reproducer
+from hlo_tools.formats.dump_folder import list_dump
+from hlo_tools.formats.module_choice import choose_dumped
 from hlo_tools.plugins.loading import plugin_flags
 from hlo_tools.report.bisection import finding_json, finding_text
 from hlo_tools.report.proofs import steps_data, steps_lines, steps_summary
@@ -40,7 +42,7 @@ class ProvingBisections(Bisections):
 
     def run_folder(self, path: str) -> None:
         prover = self._prover(Bounds(self.abs_error, self.rel_error, self._liberties("xla")))
-        for dumped in self._chosen_in(path):
+        for dumped in choose_dumped(list_dump(path), self.module):
             proved = prover.of_dump(dumped)
             folder, reproducer = self._folder / dumped.title, None
             if proved.refutation and self.platform:

@@ -10,7 +10,7 @@ from pathlib import Path
 from hlo_tools.formats.flag_text import from_environment, read_text
 from hlo_tools.options import Options
 from hlo_tools.report.dumps import user_options
-from hlo_tools.runtime.host.blas_threads import NUMPY, keep_blas_serial, limit_blas_threads
+from hlo_tools.runtime.host.blas_threads import include_numpy, keep_blas_serial
 
 _NAME_IN_A_DUMP = re.compile(r"(\d+\.)?module_\d+\.(.*\.)?debug_options")
 
@@ -23,10 +23,9 @@ def gather(command_line: Mapping[str, str], file: str | None) -> Options:
 
 
 def limit_library_threads(is_serial: bool) -> None:
-    """A command has its process to itself, so NumPy's BLAS, which the interpreter uses, is its to limit too."""
     if is_serial:
         keep_blas_serial()
-    limit_blas_threads(NUMPY)
+    include_numpy()
 
 
 def from_file(path: str) -> dict[str, str]:

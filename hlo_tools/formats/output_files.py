@@ -14,6 +14,7 @@ from typing import TextIO
 from hlo_tools.errors import DiskFullError, HloError
 
 STANDARD = "-"
+_PROBE_BYTES = 1 << 14
 _OPEN_STREAM = re.compile(r"/dev/(stdout|stderr|fd/\d+)")  # it may lead to a log that must not be replaced
 
 
@@ -62,6 +63,18 @@ def replace_file(path: str, data: bytes) -> None:
         raise
     except OSError as error:
         raise write_error(f"cannot write {path}", error) from None
+
+
+def check_room(folder: str | Path) -> None:
+    """After XLA has dumped there. It passes over a write that fails, and so leaves files cut short."""
+    import tempfile
+
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(_PROBE_BYTES))
+    except OSError as error:
+        if is_disk_full(error):
+            raise write_error(f"cannot dump to {folder}", error) from None
 
 
 def is_disk_full(error: OSError) -> bool:

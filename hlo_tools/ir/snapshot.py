@@ -55,8 +55,8 @@ def module_from(snapshot: bytes) -> Module:
         def persistent_load(self, id: tuple[bool, int]) -> Computation | int:
             return computations[id[1]] if id[0] else id[1]
 
-    module: Module
-    module, bodies = Unpickler(io.BytesIO(snapshot)).load()
+    loaded: tuple[Module, list[_Body]] = Unpickler(io.BytesIO(snapshot)).load()
+    module, bodies = loaded
     for body in bodies:
         _fill(body)
     return module

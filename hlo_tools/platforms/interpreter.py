@@ -13,12 +13,14 @@ from hlo_tools.platforms.manual_regions import ManualRegions
 from hlo_tools.platforms.platform import Platform
 from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.feeds import Feeds
+from hlo_tools.runtime.host.blas_threads import limit_blas_threads
 from hlo_tools.runtime.memory import require_memory, total_bytes
 
 
 class Interpreted(Executable):
     def __init__(self, module: Module, options: Options, watch: Watcher | None = None) -> None:
         super().__init__(module)
+        limit_blas_threads()
         self._watch = watch
         self._partitions = module.num_partitions if has_manual_regions(module) else 1
         self._evaluator = Evaluator(module.entry, ManualRegions(module).step_for if self._partitions > 1 else step_for)

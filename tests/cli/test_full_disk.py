@@ -48,6 +48,7 @@ def modules(tmp_path):
         f"{RUN} m.hlo m.hlo m.hlo --xla_dump_to=dump",
         f"{RUN} m.hlo m.hlo m.hlo --xla_dump_to=dump --jobs=2",
         "multihost-hlo-runner m.hlo --append_profile_to_csv_file=out",
+        f"hlo-dump --capture=dump -- {shutil.which('true')}",
         "hlo-watch -- python absent.py",
     ],
 )

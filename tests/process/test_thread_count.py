@@ -13,6 +13,7 @@ import hlo_tools
 from hlo_tools import HloError
 from hlo_tools.backend.llvm import machines
 from hlo_tools.runtime import thread_count
+from hlo_tools.runtime.host import blas_threads
 from hlo_tools.system import SYSTEM
 from hlo_tools.system.cgroups import cpu_quota
 from tests.commands import invoke
@@ -112,6 +113,19 @@ def test_without_eigen_threads_one_thread_compiles_and_runs(monkeypatch):
     serial = hlo_tools.compile(hlo_tools.parse(SUMS), options={"xla_cpu_multi_thread_eigen": False})
     assert threads == {threading.get_ident()} and usual.executor.pool() and not serial.executor.pool()
     assert [x.tobytes() for x in serial.run([X])] == [x.tobytes() for x in usual.run([X])]
+
+
+@pytest.mark.parametrize(("flag", "count"), [("true", 3), ("false", 1)])
+def test_a_command_limits_the_blas_of_the_interpreter(monkeypatch, flag, count):
+    counts = []
+    monkeypatch.setenv("HLO_TOOLS_THREADS", "3")
+    monkeypatch.setattr(blas_threads, "_is_serial", False)
+    monkeypatch.setattr(blas_threads, "_controls", lambda path: (lambda: 8, lambda n: counts.append((path, n))))
+    invoke(
+        ["run-hlo-module", "--platform=interpreter", f"--xla_cpu_multi_thread_eigen={flag}"],
+        "ENTRY e { x = s32[] parameter(0) }",
+    )
+    assert (sys.modules[blas_threads.NUMPY].__file__, count) in counts
 
 
 COUNTING = f"""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hlo_tools.analysis.devices import grid_of, is_partitioned
 from hlo_tools.errors import UnsupportedError
+from hlo_tools.formats.output_files import check_room
 from hlo_tools.ir.module import Module
 from hlo_tools.options import Options
 from hlo_tools.platforms.xla.callbacks import Callbacks
@@ -46,6 +47,8 @@ def load(backend: Backend, module: Module, options: Options, stablehlo: str | No
     # Not as text: XLA prints the constant -0.0 as `-0`, as we do, but reads that as +0.0.
     program = stablehlo or module.to_proto_bytes()
     executable = pjrt.PjrtExecutable(program, backend, flags_of(options), grid, shardy, callbacks.functions)
+    if options.xla_dump_to:
+        check_room(options.xla_dump_to)
     remarks += (f"XLA has no compile option {name}" for name in executable.ignored_flags)
     return Loaded(executable, grid, callbacks, tuple(remarks))
 

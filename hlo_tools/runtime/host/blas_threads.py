@@ -13,6 +13,7 @@ from hlo_tools.runtime.thread_count import thread_count
 SCIPY, NUMPY = "scipy.linalg.cython_lapack", "numpy.linalg._umath_linalg"
 _SPELLINGS = ("scipy_openblas_{}", "scipy_openblas_{}64_", "openblas_{}", "openblas_{}64_")
 
+_libraries = {SCIPY}
 _is_serial = False
 
 
@@ -22,12 +23,18 @@ def keep_blas_serial() -> None:
     _is_serial = True
 
 
-def limit_blas_threads(library: str = SCIPY) -> None:
-    """Lower its count to ours, if it is loaded. The count is the process's, so it is never raised."""
-    if (path := getattr(sys.modules.get(library), "__file__", None)) and (controls := _controls(path)):
-        read, write = controls
-        if read() > (count := 1 if _is_serial else thread_count()):
-            write(count)
+def include_numpy() -> None:
+    """For a command, in whose process only the interpreter multiplies with NumPy."""
+    _libraries.add(NUMPY)
+
+
+def limit_blas_threads() -> None:
+    """Lower the count of each that is loaded to ours. The count is the process's, so it is never raised."""
+    for library in _libraries:
+        if (path := getattr(sys.modules.get(library), "__file__", None)) and (controls := _controls(path)):
+            read, write = controls
+            if read() > (count := 1 if _is_serial else thread_count()):
+                write(count)
 
 
 @cache
