@@ -14,9 +14,9 @@ RULES = Rules()
 rule = RULES.rule
 
 
-@rule(ops.Divide, ops.Remainder, ops.Sign, ops.ShiftLeft, ops.ShiftRightLogical, ops.ShiftRightArithmetic)
+@rule(ops.Divide, ops.Remainder, ops.Sign, ops.Clamp, ops.ShiftLeft, ops.ShiftRightLogical, ops.ShiftRightArithmetic)
 def fold_single_value(instr: Instruction, b: Builder) -> Instruction | None:
-    """x % 1, iota / 1000, x >> 32, ... -> constant, for integers whose range is one value"""
+    """x % 1, iota / 1000, x >> 32, clamp(0, x, 0), ... -> constant, for integers whose range is one value"""
     if not instr.array.type.is_integer:
         return None
     low, high = integer_bounds(instr)
