@@ -339,6 +339,8 @@ def _operand_bytes(c: Contraction) -> int:
 
 def _is_worth_prefetching(gemm: BlockedGemm, target: Target) -> bool:
     """Small arrays are likely to be in the cache already, and short sums leave no time between the prefetches."""
+    if not target.has_vectors:  # the exported loop IR has neither prefetches nor the casts that list their addresses
+        return False
     c, m, n, k = gemm
     nbytes = _operand_bytes(c) + gemm.output_blocks * m.size * n.size * c.accumulator.itemsize
     return nbytes > target.l2_bytes // 2 and k.size >= _LEAST_PREFETCHING_K and m.size > _FEW_ROWS
