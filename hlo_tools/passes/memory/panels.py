@@ -21,8 +21,12 @@ from hlo_tools.passes.patterns import has_static_shapes
 
 def may_pack(gemm: Instruction, side: int) -> bool:
     """Whether the kernel of a dot or a convolution could read that operand in place, if it were panels."""
+    return may_rearrange(gemm, side) and is_worth_tiling(gemm)
+
+
+def may_rearrange(gemm: Instruction, side: int) -> bool:
     is_plain = not (gemm.has_control_edges or gemm.sharding) and len(gemm.operands) == 2
-    if not (is_plain and has_static_shapes(gemm) and gemm.array.type.is_float and is_worth_tiling(gemm)):
+    if not (is_plain and has_static_shapes(gemm) and gemm.array.type.is_float):
         return False
     # The kernel reads in place only what has the type of its sums, and widening would take yet more memory.
     return gemm.operands[side].array.type is accumulator_type(gemm.array.type)

@@ -15,7 +15,14 @@ from hlo_tools.ir.builder import Builder, DraftBuilder
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.types import Array
-from hlo_tools.passes.memory.panels import as_panels, free_size, may_pack, multiply_by_panels, panel_width
+from hlo_tools.passes.memory.panels import (
+    as_panels,
+    free_size,
+    may_pack,
+    may_rearrange,
+    multiply_by_panels,
+    panel_width,
+)
 from hlo_tools.passes.registry import Permit, computation_pass
 
 _LEAST_BYTES = 1 << 14  # a smaller matrix stays in the L1 cache in any form
@@ -50,16 +57,20 @@ def pack_constant_weights(computation: Computation, *, permit: Permit) -> None:
 
 
 def _is_weights(gemm: Instruction, side: int) -> bool:
-    x = gemm.operands[side]
+    return _is_large_constant(gemm.operands[side]) and may_pack(gemm, side)
+
+
+def _is_large_constant(operand: Instruction) -> bool:
+    x = operand
     while isinstance(x.op, _VIEWS) and not x.has_control_edges:
         x = x.operands[0]
     is_known = isinstance(x.op, ops.Constant) and x.op.literal.is_known and not x.has_control_edges
-    return is_known and gemm.operands[side].array.nbytes >= _LEAST_BYTES and may_pack(gemm, side)
+    return is_known and operand.array.nbytes >= _LEAST_BYTES
 
 
 def _is_better_streamed(dot: Instruction, side: int) -> bool:
-    is_large = dot.operands[side].array.nbytes > _CACHED_BYTES
-    return is_large and free_size(dot, 1 - side) <= _MOST_STREAMED_ROWS and _is_weights(dot, side)
+    is_large = dot.operands[side].array.nbytes > _CACHED_BYTES and _is_large_constant(dot.operands[side])
+    return is_large and free_size(dot, 1 - side) <= _MOST_STREAMED_ROWS and may_rearrange(dot, side)
 
 
 def _put_terms_innermost(computation: Computation, dot: Instruction[ops.Dot], side: int, transposed: _Packed) -> None:

@@ -144,10 +144,11 @@ def test_a_loop_keeps_no_copy_of_narrow_or_large_weights(weights, n):
     assert hlo_tools.compile(parsed, platform="cpu").executor.program.arena_bytes < 512 * n
 
 
-def test_constant_weights_are_stored_with_their_terms_innermost():
+@pytest.mark.parametrize("rows", [1, 5])
+def test_constant_weights_are_stored_with_their_terms_innermost(rows):
     rng = np.random.default_rng(0)
-    x, weights = (rng.integers(-3, 4, dims).astype("f4") for dims in ((5, 301), (301, 450)))
+    x, weights = (rng.integers(-3, 4, dims).astype("f4") for dims in ((rows, 301), (301, 450)))
     b = hlo_tools.Builder("m")
-    parsed = b.build(b.parameter("f32[5,301]") @ b.constant("f32", weights))
+    parsed = b.build(b.parameter(f"f32[{rows},301]") @ b.constant("f32", weights))
     np.testing.assert_array_equal(hlo_tools.compile(parsed).run([x])[0], x @ weights)
     assert choose_schedule(PLATFORM.optimize(parsed, Options()).entry.root, host_target()).along == "k"

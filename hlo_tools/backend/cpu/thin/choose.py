@@ -16,6 +16,7 @@ from hlo_tools.ir.sizes import ceil_div, power_below, round_up
 
 _STREAMS = 8  # enough to use a core's bandwidth, and no more than the ways of an L1 cache
 _PREFETCH_BYTES = 768
+_NEAR_PREFETCH_BYTES, _FEW_STREAMS = 256, 4  # where the hardware's prefetcher does most of the work
 _LEAST_BROADCAST_BYTES = 16  # narrower pieces make the rows slow to pack
 _FMA_LATENCY = 4
 
@@ -67,7 +68,16 @@ def thin_schedules(hero: Instruction, target: Target) -> Iterator[ThinSchedule]:
         return
     tiles, schedule_of = (_tiles_along_n, _along_n) if along_n else (_tiles_along_k, _along_k)
     for tile in sorted(tiles(product, target)):
-        yield with_work_items(schedule_of(product, tile, target), product, target)
+        schedule = schedule_of(product, tile, target)
+        if tile.rows == 1 and not target.gains_from_stream_hints:
+            schedule = _for_hardware_prefetcher(schedule)
+        yield with_work_items(schedule, product, target)
+
+
+def _for_hardware_prefetcher(s: ThinSchedule) -> ThinSchedule:
+    """For one row, which leaves no arithmetic to hide the prefetches behind. It changes no sum."""
+    columns = min(s.tile_columns, _FEW_STREAMS) if s.along == "k" else s.tile_columns
+    return dataclasses.replace(s, tile_columns=columns, prefetch_bytes=_NEAR_PREFETCH_BYTES)
 
 
 def _step_cycles(accumulators: int, loads: int, other_operations: float) -> float:
