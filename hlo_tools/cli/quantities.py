@@ -11,7 +11,7 @@ import click
 _PREFIXES = "kmgtpe"
 
 
-class Quantity(click.ParamType[int]):
+class Quantity(click.ParamType):  # type: ignore[type-arg]  # the oldest click takes no type argument
     """`k`, `M`, `G` and so on are powers of 1000, and `Ki`, `Mi` and `Gi` of 1024. A fraction is rounded down."""
 
     name = "quantity"

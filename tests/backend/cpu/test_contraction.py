@@ -29,6 +29,7 @@ from hlo_tools.platforms.compiled import Compiler
 from hlo_tools.platforms.cpu import PLATFORM, platform_for
 from hlo_tools.runtime.cpu.executor import CpuExecutor
 from tests.backend.contraction_cases import arguments, matmul, module_text, random_convolution, random_dot, shuffled
+from tests.backend.cpu.test_nest import AVX2
 
 
 def assert_agrees(text, args=None, platform=PLATFORM):
@@ -146,7 +147,7 @@ def test_large_and_thin_products(sizes, epilogue):
 @pytest.mark.parametrize("epilogue", [False, True])
 @pytest.mark.parametrize("sizes", [(4, 130, 1531), (8, 301, 517), (4, 900, 100), (2, 5000, 21)])
 def test_few_rows_get_whole_vectors_of_columns_which_need_no_packing(sizes, epilogue):
-    assert chosen(matmul(*sizes)).rhs == "in_place"
+    assert chosen(matmul(*sizes), AVX2).rhs == "in_place"  # with 4 lanes the rows fill vectors, and a swap is as good
     assert_agrees(matmul(*sizes, epilogue))
 
 
