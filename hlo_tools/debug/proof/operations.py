@@ -156,11 +156,11 @@ def _complex_extreme(direction: Direction, op: Op, type: ElementType, x: Scalar,
 
 def _complex_abs(op: Op, type: ElementType, z: Scalar) -> Scalar:
     sizes = of_parts(z.type, [apply(op, type, [part]) for part in z.parts])
-    return _made(op.opcode, type, transcendentals.opaque(ops.Abs, type, sizes).term, [z])
+    return _made(op.opcode, type, transcendentals.opaque(op, type, sizes).term, [z])
 
 
 def _opaque(op: Op, type: ElementType, *operands: Scalar) -> Scalar:
-    terms = transcendentals.opaque(op.__class__, type, *operands).terms
+    terms = transcendentals.opaque(op.__class__(), type, *operands).terms
     return of_parts(type, [_made(f"{op.opcode}.{i}", type.real, term, operands) for i, term in enumerate(terms)])
 
 
@@ -216,7 +216,7 @@ _FLOAT: _Table = {
     ops.ReducePrecision: partial(_on_bits, _reduce_precision),
     ops.StochasticConvert: lambda op, type, x, random: stochastic_convert(x, random, type),
 }
-_OPAQUE_IF_COMPLEX = {ops.Abs, ops.Divide, ops.Sign, ops.Sqrt, *transcendentals.REAL} - {ops.Erf}
+_OPAQUE_IF_COMPLEX: set[type[Op]] = {ops.Abs, ops.Divide, ops.Sign, ops.Sqrt, *transcendentals.REAL}
 _COMPLEX: _Table = {
     **dict.fromkeys(_OPAQUE_IF_COMPLEX, _opaque),
     **dict.fromkeys((ops.Add, ops.Negate, ops.Subtract), _by_parts),

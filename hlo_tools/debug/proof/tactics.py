@@ -40,7 +40,7 @@ def check(formulas: Sequence[Term], deadline: float) -> Result:
     result = directly(_FIRST_BUDGET)
     if not _may_continue(result, deadline):
         return result
-    methods = [*_relaxed_methods(formula, deadline), (directly, 1)]
+    methods: list[tuple[Callable[[int], Result], int]] = [*_relaxed_methods(formula, deadline), (directly, 1)]
     budget = _FIRST_BUDGET
     while methods:
         budget *= _GROWTH

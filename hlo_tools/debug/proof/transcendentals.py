@@ -135,22 +135,22 @@ REAL: dict[type[Op], Callable[..., Float]] = {
 }
 
 
-def opaque(cls: type[Op], type: ElementType, *operands: Scalar) -> Scalar:
-    """A function of which little or nothing is known. It gets the bits of NaNs too: a complex one may read a sign."""
-    return from_bits(type, _opaque_function(cls, type, *(x.type for x in operands))(*map(bits, operands)))
+def opaque(op: Op, type: ElementType, *operands: Scalar) -> Scalar:
+    """A complex function, of which little or nothing is known. It gets the bits of NaNs, since some read the sign."""
+    return from_bits(type, _opaque_function(op, type, *(x.type for x in operands))(*map(bits, operands)))
 
 
 @cache
-def _opaque_function(cls: type[Op], type: ElementType, *operand_types: ElementType) -> Function:
+def _opaque_function(op: Op, type: ElementType, *operand_types: ElementType) -> Function:
     def lemmas(*terms: Term) -> Iterator[Term]:
         r, *operands = map(from_bits, (type, *operand_types), terms)
-        if cls is ops.Power:
+        if isinstance(op, ops.Power):
             x, y = operands
             yield Implies(Or(_equals(y, 0), _equals(x, 1)), identical(r, constant(type, 1)))
-        elif cls is ops.Abs:
+        elif isinstance(op, ops.Abs):
             yield Not(Float(type, key(r)).is_negative)
 
-    return Function(cls(), type, operand_types, lemmas if operand_types[0].is_complex else lambda *terms: ())
+    return Function(op, type, operand_types, lemmas)
 
 
 def _equals(z: Scalar, value: float) -> Term:
