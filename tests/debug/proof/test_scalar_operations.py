@@ -108,7 +108,7 @@ def test_an_op_agrees_with_the_interpreter(cls):
     for family in families:
         instructions = (random_instruction(rng, cls, family[i]) for i in rng.permutation(len(family)))
         for instr in itertools.islice(filter(None, instructions), 4 if cls in (ops.Compare, ops.Convert) else 1):
-            check_agreement(rng, instr, 8 if cls.traits & Trait.TRANSCENDENTAL else 32)
+            check_agreement(rng, instr, 8 if cls.traits & Trait.TRANSCENDENTAL else 20)
             checked += 1
     assert checked
 

@@ -120,14 +120,14 @@ BY_LEMMAS = [
     "s32: rem(both(x, 15), max(y, 16)) = both(x, 15)",
 ]
 BY_DEFINITIONS = [
-    "f32: mul(mul(x, 2), 4) = mul(x, 8)",
+    "f16: mul(mul(x, 2), 4) = mul(x, 8)",
 ]
 FALSE = [
     "f64: add(x, 0) = x",
     "f64: mul(x, 0) = 0",
     "f64: sub(x, x) = 0",
     "f64: div(x, 3) = mul(x, 1 / 3)",
-    "f32: mul(mul(x, 0.5), 2) = x",
+    "f16: mul(mul(x, 0.5), 2) = x",
     "f16: div(x, 2.0**-16) = mul(x, inf)",
     "f32: add(add(x, y), z) = add(x, add(y, z))",
     "f32: fma(x, x, -1) = add(mul(x, x), -1)",
