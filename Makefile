@@ -17,6 +17,17 @@ NEWEST_PYTHON ?= $$(.ci/find-python 3.13 $(abspath $(NEWEST_VENV))-python)
 OLDEST_VENV ?= $(VENV)-oldest
 OLDEST_PYTHON ?= $$(.ci/find-python 3.11 $(abspath $(OLDEST_VENV))-python)
 
+# Debian's Python for AArch64, under QEMU, which is ten times slower. Every shape of kernel runs, as ELF and as Mach-O.
+# Of the sample, the first case of each test function runs, and then every 13th.
+AARCH64 ?= $(VENV)-aarch64
+AARCH64_TEST = $(AARCH64)/python -m pytest -q -p no:cacheprovider
+AARCH64_SHAPES = tests/backend/test_instruction_sets.py::test_a_narrower_level_runs \
+	tests/backend/test_mach_o.py::test_every_kernel_shape_links
+AARCH64_KERNELS = attention convolution fft lapack linalg nest_streams scan scatter sort thin
+AARCH64_SAMPLE = $(AARCH64_KERNELS:%=tests/backend/cpu/test_%.py) tests/backend/emit \
+	tests/backend/cpu/test_contraction.py::test_large_and_thin_products \
+	tests/platforms/test_cpu_runs.py tests/platforms/test_random_instructions.py
+
 # With no GPU, JAX's CUDA plugin logs an error in each process, so it is kept out of the others.
 XLA_GPU_VENV ?= $(VENV)-xla-gpu
 
@@ -32,7 +43,7 @@ CORPUS = $(SHARED)/corpus
 
 DEMO = testdata/transformer_block.hlo
 
-.PHONY: demo test test-examples test-oldest test-newest-jax newest-jax test-xla-gpu xla-gpu lint conformance bench
+.PHONY: demo test test-examples test-oldest test-aarch64 aarch64 test-newest-jax newest-jax test-xla-gpu xla-gpu lint conformance bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/hlo-dump $(DEMO)
@@ -53,6 +64,12 @@ test-examples: $(VENV)/.has-dev
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/python -m compileall -q hlo_tools
 	OPENBLAS_NUM_THREADS=1 $(OLDEST_VENV)/bin/python $(TEST) -k 'not ($(EXAMPLES))'
+
+test-aarch64: aarch64
+	$(AARCH64_TEST) $(AARCH64_SHAPES)
+	$(AARCH64_TEST) --every 13 $(AARCH64_SAMPLE)
+
+aarch64: $(AARCH64)/.installed
 
 test-newest-jax: newest-jax
 	$(NEWEST_VENV)/bin/python -m compileall -q hlo_tools
@@ -118,6 +135,10 @@ $(OLDEST_VENV)/.installed: pyproject.toml
 	python="$(OLDEST_PYTHON)" && "$$python" -m venv $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python tools/requirements.py --oldest test graph mpi cuda >$(OLDEST_VENV)/floors.txt
 	$(OLDEST_VENV)/bin/python $(INSTALL) --editable . --requirement $(OLDEST_VENV)/floors.txt mpich
+	touch $@
+
+$(AARCH64)/.installed: pyproject.toml .ci/install-aarch64 | $(BIN)/python
+	.ci/install-aarch64 $(AARCH64) $(BIN)/python
 	touch $@
 
 $(NEWEST_VENV)/bin/python:

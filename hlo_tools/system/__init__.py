@@ -8,7 +8,7 @@ from hlo_tools.system.base import System
 
 def _this_system() -> System:
     """By what Python offers, since a sandbox may bear a system's name and lack its calls."""
-    if os.name == "nt":
+    if sys.platform == "win32" and os.name == "nt":
         from hlo_tools.system.windows import Windows
 
         return Windows()
