@@ -43,7 +43,7 @@ CORPUS = $(SHARED)/corpus
 
 DEMO = testdata/transformer_block.hlo
 
-.PHONY: demo test test-examples test-oldest test-aarch64 aarch64 test-newest-jax newest-jax test-xla-gpu xla-gpu lint conformance bench
+.PHONY: demo test test-examples test-oldest test-aarch64 aarch64 test-newest-jax newest-jax test-xla-gpu xla-gpu lint proofs conformance bench
 
 demo: $(VENV)/.has-base
 	$(BIN)/hlo-dump $(DEMO)
@@ -89,8 +89,12 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-conformance: $(VENV)/.has-xla
+proofs: $(VENV)/.has-dev
+	$(BIN)/python -m tools.proofs.audit
+
+conformance: $(VENV)/.has-dev
 	$(BIN)/python $(SHARED)/tools/released.py
+	$(BIN)/python -m tools.proofs --every $(EVERY) $(CORPUS)
 	$(CHECK) text $(CORPUS)/programs
 	$(CHECK) run $(CORPUS)/programs $(CORPUS)/reports --platform interpreter
 	$(CHECK) run $(CORPUS)/programs $(CORPUS)/reports --platform cpu

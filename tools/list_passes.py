@@ -1,15 +1,15 @@
 """Rewrite the generated tables of docs/passes.md from the registry: `python -m tools.list_passes`."""
 
 import inspect
-from collections import defaultdict
+import re
 from pathlib import Path
 
 from hlo_tools import passes
 from hlo_tools.passes.registry import Pass, Pipeline, all_passes, canonical, spellings
-from hlo_tools.passes.rewriting import RULE_PASSES
-from hlo_tools.passes.simplify.algebraic.simplifier import RULES
+from hlo_tools.passes.rewriting import RULE_PASSES, Rule
 from hlo_tools.report.passes import heading
 from tools.pages import DOCS, filled, table
+from tools.proofs.claims import audited_rules, claim
 
 PAGE = DOCS / "passes.md"
 _PURPOSES = {
@@ -49,12 +49,15 @@ def _passes() -> str:
     return "\n".join(sections)
 
 
+def _rule_row(rule: Rule) -> tuple[str, ...]:
+    summary = " ".join((inspect.getdoc(rule.function) or "").partition("\n\n")[0].split())
+    pieces = summary.split("`")
+    pieces[::2] = (re.sub(r"[*~<\[]", r"\\\g<0>", text) for text in pieces[::2])
+    return f"`{rule.name}`", f"`{Path(inspect.getfile(rule.function)).name}`", "`".join(pieces), claim(rule)
+
+
 def _rules() -> str:
-    names = defaultdict(list)
-    for rule in RULES.rules:
-        licence = f" ({rule.floats_need.name})" if rule.floats_need else ""
-        names[Path(inspect.getfile(rule.function)).stem].append(f"`{rule.name}`{licence}")
-    return table(["File", "Rules"], [(f"`{file}.py`", ", ".join(rules)) for file, rules in names.items()])
+    return table(["Rule", "File", "Rewrite", "Proved"], map(_rule_row, audited_rules().values()))
 
 
 def page() -> str:

@@ -65,7 +65,7 @@ class ProvingBisections(Bisections):
 
     def _prover(self, bounds: Bounds) -> ProvingBisector:
         is_lenient = self.accept_rounding or (self.abs_error, self.rel_error) != (None, None)
-        steps = StepProver(self.proof_seconds, licences(self.options))
+        steps = StepProver(self.proof_seconds, licences(self.options), bounds)
         return ProvingBisector(steps, bounds, self._seconds, self.options.without_dumps(), is_lenient, streams.say)
 
     def _add(self, proved: ProvedSteps, reproducer: Reproducer | None) -> None:

@@ -24,6 +24,7 @@ BODIES = {
     "negated": "ROOT r = abs(negate(negate(x)))",
     "plus_zero": "ROOT r = add(x, bf16[4] broadcast(bf16[] constant(0)))",
     "same": "ROOT r = copy(x)",
+    "rounded": "ROOT r = bf16[4] convert(f8e4m3fn[4] convert(x))",
     "in_tuple": "ROOT r = tuple(tuple(abs(x)))",
     "wider": "ROOT r = f32[4] convert(x)",
     "opaque": 'ROOT r = bf16[4] custom-call(x), custom_call_target="mine"',
@@ -73,6 +74,11 @@ def test_the_counterexample_can_be_run(shell, given, file):
 
 def test_a_proof_names_its_licences(shell):
     assert "licences FINITE" in shell("hlo-diff --prove same.hlo plus_zero.hlo --xla_cpu_enable_fast_math").stdout
+
+
+def test_a_licence_covers_a_rounding_to_a_coarser_type(shell):
+    shell("hlo-diff --prove same.hlo rounded.hlo", status=1)
+    shell("hlo-diff --prove same.hlo rounded.hlo --xla_cpu_enable_fast_math", status=4)
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,19 @@ def test_a_fault_past_the_bounds_is_blamed_before_an_earlier_small_one(with_plug
     assert [step["rule"] for step in report["proof"]["steps"]] == ["add_zero", "abs_is_not_negative"]
 
 
+def test_a_counterexample_past_the_bounds_is_preferred(with_plugin):
+    rule = """
+        @plugins.register_rule("multiply")
+        def merge_exponentials_of(instr, b):
+            x, y = (factor.operands[0] for factor in instr.operands)
+            return b.exponential(x + y)
+    """
+    product = "ROOT out = multiply(exponential(x), exponential(y))"
+    text = module("x = f32[3] parameter(0)", "y = f32[3] parameter(1)", product)
+    report = bisect(with_plugin, rule, text, "--abs_error=0.5 --reduce_seconds=0 --timeout=0")
+    assert report["command"].startswith("run-hlo-module")
+
+
 @pytest.mark.parametrize("flag", ["--abs_error=0.5", "--accept_rounding"])
 def test_with_bounds_a_small_change_is_unknown(with_plugin, flag):
     report = bisect(with_plugin, ADD_ZERO, abs_test("not(x)", *SIGN_OF_ZERO, root="sum"), flag, status=4)

@@ -1,4 +1,4 @@
-"""Print the figures of docs/proving.md. It needs the extras `prove` and `xla`.
+"""Print the figures of docs/proving.md. It needs the extra `dev`.
 
     python -m tools.proofs [--every N] CORPUS [FIGURE...]
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -31,6 +32,7 @@ from tools.proofs.claims import audited_rules
 Figures = Iterator[tuple[str, bool]]  # a line of text, and whether its bound is kept
 
 WRONG_RULES = Path(__file__).with_name("wrong_rules")
+LONG_RUNS = {"test_scalar_operations": 1, "test_elements": 3, "test_mutations": 100}  # and how many seeds
 LEAST_PROVED = 0.9
 MEDIAN_SECONDS = 10
 STEP_SECONDS = 10  # the default of hlo-opt
@@ -85,10 +87,19 @@ def wrong_rules(corpus: Path, every: int) -> Figures:
     yield f"{refuted} of {len(proofs)} wrong rules are refuted", refuted == len(proofs)
 
 
+def encoding(corpus: Path, every: int) -> Figures:
+    """The long runs of the prover's own tests. Each prints its totals last."""
+    for name, seeds in LONG_RUNS.items():
+        command = [sys.executable, "-m", f"tests.debug.proof.{name}", "0", str(math.ceil(seeds / every))]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+        lines = (done.stdout + done.stderr * bool(done.returncode)).splitlines()
+        yield f"{name}: {lines[-1] if lines else 'no disagreement'}", not done.returncode
+
+
 def simplification(corpus: Path, every: int) -> Figures:
     """Each module starts with no answer remembered. Time is this process's CPU time."""
     by_rules, whole, seconds = Counter[Outcome](), Counter[Outcome](), []
-    for path in [x for x in sorted((corpus / "programs").glob("*.hlo")) if ".opt" not in x.suffixes][::every]:
+    for path in sorted((corpus / "programs").glob("*.hlo"))[::every]:
         module, start = hlo_tools.load(path), time.process_time()
         proofs = prove_pipeline(module, transforms(["simplification"]), Options(), StepProver(STEP_SECONDS))
         seconds.append(time.process_time() - start)
@@ -106,7 +117,7 @@ def simplification(corpus: Path, every: int) -> Figures:
     yield text, median < MEDIAN_SECONDS
 
 
-FIGURES = {figure.__name__: figure for figure in (xla_faults, rules, wrong_rules, simplification)}
+FIGURES = {figure.__name__: figure for figure in (xla_faults, rules, wrong_rules, encoding, simplification)}
 
 
 def main() -> int:

@@ -4,6 +4,7 @@
 
 Exits with 1 unless all that docs/passes.md says of the rules is true: an exact rule is proved at every firing, and so
 is a licensed one on integers, while on floats it is refuted without its licence. `claims.py` has the exceptions.
+Nor may a step of any other pass be refuted in its test cases.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import hlo_tools
+from hlo_tools.debug.bisection.pipeline_proofs import licences, prove_pipeline
 from hlo_tools.debug.bisection.step_proofs import RewriteProver, StepProver
 from hlo_tools.debug.proof.cones import wide_cones
 from hlo_tools.debug.proof.verdicts import Outcome
@@ -37,6 +39,7 @@ from tools.proofs.claims import UNPROVED, audited_rules
 CASES = Path(__file__).parents[2] / "tests" / "passes" / "cases"
 SEEDS = 150  # as many as the rules' own random tests take
 SECONDS = 20.0
+_PASS_SECONDS = 1.0
 
 
 class Run(NamedTuple):
@@ -124,6 +127,15 @@ def faults(records: dict[str, Record]) -> Iterator[str]:
             yield f"{name} has a licence, but is not refuted without it"
 
 
+def refuted_steps(runs: Iterable[Run]) -> Iterator[str]:
+    """Most expanders are beyond the prover, so its search for counterexamples gets little time."""
+    for run in runs:
+        prover = StepProver(_PASS_SECONDS, licences(run.options))
+        for step, verdict, *_ in prove_pipeline(run.module, transforms([run.passes]), run.options, prover):
+            if verdict.outcome is Outcome.REFUTED:
+                yield f"{step.label} is refuted in {run.source}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rules", nargs="*", metavar="RULE", help="Only these. Their doubtful firings are printed.")
@@ -138,7 +150,9 @@ def main() -> int:
             module.name_uniquely()
         print(f"// {doubt.text}", *(module.to_text() for module in doubt.pair), sep="\n")
     found = [*faults(records), *(f"{x} never fired" for x in flags.rules or audited_rules() if x not in records)]
-    if flags.seeds >= SEEDS:
+    if not flags.rules:
+        found += refuted_steps(run for run in case_runs() if not run.passes.startswith("algsimp"))
+    if not flags.rules and flags.seeds >= SEEDS:
         found += [f"{x} is listed as unproved, but is proved" for x in UNPROVED if records.get(x, Record()).is_proved]
     total = sum((record.exact for record in records.values()), Counter[Outcome]())
     print(*found, f"{total[Outcome.PROVED]:,} of {total.total():,} exact firings are proved", sep="\n")

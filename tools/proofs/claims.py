@@ -18,3 +18,9 @@ def audited_rules() -> dict[str, Rule]:
     files = [module for name, module in sorted(sys.modules.items()) if name.startswith("hlo_tools.passes.simplify.")]
     tables = [RULES, *(x for file in files for x in vars(file).values() if isinstance(x, Rules))]
     return {rule.name: rule for table in tables for rule in table.rules if not rule.plugin}
+
+
+def claim(rule: Rule) -> str:
+    if rule.name in UNPROVED:
+        return f"Not always: {UNPROVED[rule.name]}" + (f"; needs {rule.floats_need.name}" if rule.floats_need else "")
+    return f"Needs {rule.floats_need.name}" if rule.floats_need else "Yes"

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import time
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from hlo_tools.analysis.fingerprint import fingerprint
 from hlo_tools.debug.bisection.findings import CompilationStep
 from hlo_tools.debug.bisection.search import ModulePair
+from hlo_tools.debug.differential.compare import Bounds, compare
 from hlo_tools.debug.proof.cones import narrow_cones, wide_cones
 from hlo_tools.debug.proof.nan_bits import defines_nan_bits, observes_nan_bits, with_bits_as_results
 from hlo_tools.debug.proof.prove import prove
 from hlo_tools.debug.proof.signatures import with_one_signature
-from hlo_tools.debug.proof.verdicts import Outcome, Verdict
+from hlo_tools.debug.proof.time_limit import OutOfTimeError, TimeLimit
+from hlo_tools.debug.proof.verdicts import Counterexample, Outcome, Verdict
 from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.passes.rewriting import Licence
+
+_SEARCH_SECONDS = 3
 
 
 class StepProof(NamedTuple):
@@ -40,12 +44,25 @@ class StepProver:
 
     seconds: float
     assume: frozenset[Licence] = frozenset()
+    bounds: Bounds | None = None  # a counterexample to a whole module is past these, if a short search finds one
     _answers: dict[Hashable, Verdict] = field(default_factory=dict)
 
     def of_modules(self, before: Module, after: Module) -> Verdict:
         if (pair := with_one_signature(before, after)) is None:
             return Verdict(Outcome.UNKNOWN, "the step changes the module's signature")
-        return prove(*pair, timeout=self.seconds, assume=self.assume)
+        verdict = prove(*pair, timeout=self.seconds, assume=self.assume)
+        example = verdict.counterexample
+        if example and self.bounds and not compare([example.first], [example.second], self.bounds):
+            return replace(verdict, counterexample=self._past_bounds(*pair) or example)
+        return verdict
+
+    def _past_bounds(self, a: Module, b: Module) -> Counterexample | None:
+        from hlo_tools.debug.proof.counterexamples import Search
+
+        try:
+            return Search(a, b, self.assume, TimeLimit(self.seconds), self.bounds).run([], _SEARCH_SECONDS)
+        except OutOfTimeError:
+            return None
 
     def of_cones(self, a: Module, b: Module, seconds: float) -> Verdict:
         """The answer is remembered."""

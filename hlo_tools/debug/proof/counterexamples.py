@@ -35,7 +35,12 @@ _RUN_SECONDS = 0.3  # a first run gets no less; arguments may make a loop endles
 
 
 class Search:
-    def __init__(self, a: Module, b: Module, assume: frozenset[Licence], limit: TimeLimit) -> None:
+    """With `bounds`, only a difference past them counts."""
+
+    def __init__(
+        self, a: Module, b: Module, assume: frozenset[Licence], limit: TimeLimit, bounds: Bounds | None = None
+    ) -> None:
+        self._bounds = bounds or (_rounding_bounds(a, b) if Licence.REROUND in assume else None)
         self.obstacle = ""  # why the modules cannot be run
         self.runs = 0
         self.saw_reordering = False
@@ -101,11 +106,11 @@ class Search:
         common = tuple(slice(min(sizes)) for sizes in zip(x.shape, y.shape, strict=True))
         x, y = np.asarray(x[common]), np.asarray(y[common])
         wrong = mismatches(x, y)
-        if self._assume and element_type(x).is_inexact:
+        if element_type(x).is_inexact:
             if Licence.FINITE in self._assume:
                 wrong &= widest(x) != widest(y)
-            if Licence.REROUND in self._assume:
-                wrong &= np.isin(np.arange(x.size), mismatching(x, y, Bounds())).reshape(x.shape)
+            if self._bounds:
+                wrong &= np.isin(np.arange(x.size), mismatching(x, y, self._bounds)).reshape(x.shape)
         return np.asarray(wrong)
 
     def _is_licensed(self, arguments: list[Array]) -> bool:
@@ -126,6 +131,12 @@ class Search:
             limit = self._limit.at_most(self._run_seconds * 4 * _MOVED_RUNS)
             moved.append([runner.moved_results(arguments, limit, suspects, seed) for seed in seeds])
         return moved
+
+
+def _rounding_bounds(*modules: Module) -> Bounds:
+    """Those of the coarsest type in use, since a rounding to that may come or go."""
+    types = {array.type for module in modules for x in module.instructions() for array in x.shape.arrays()}
+    return Bounds(*max((Bounds().for_type(type) for type in types), default=(0, 0)))
 
 
 def _is_finite(x: Array) -> bool:
