@@ -159,7 +159,7 @@ def test_a_counterexample_past_the_bounds_is_preferred(with_plugin):
     product = "ROOT out = multiply(exponential(x), exponential(y))"
     text = module("x = f32[3] parameter(0)", "y = f32[3] parameter(1)", product)
     report = bisect(with_plugin, rule, text, "--abs_error=0.5 --reduce_seconds=0 --timeout=0")
-    assert report["command"].startswith("run-hlo-module")
+    assert "--prove" not in report["command"]  # a run shows it
 
 
 @pytest.mark.parametrize("flag", ["--abs_error=0.5", "--accept_rounding"])

@@ -93,7 +93,7 @@ def encoding(corpus: Path, every: int) -> Figures:
         command = [sys.executable, "-m", f"tests.debug.proof.{name}", "0", str(math.ceil(seeds / every))]
         done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
         lines = (done.stdout + done.stderr * bool(done.returncode)).splitlines()
-        yield f"{name}: {lines[-1] if lines else 'no disagreement'}", not done.returncode
+        yield f"{name}: {lines[-1]}", not done.returncode
 
 
 def simplification(corpus: Path, every: int) -> Figures:

@@ -50,6 +50,7 @@ def _matrix(b: Builder, x: Instruction, indexing: Indexing) -> Instruction:
 
 @GATHER_RULES.rule(ops.Gather, static_only=True)
 def plain_gather(instr: Instruction[ops.Gather], b: Builder) -> Instruction | None:
+    """A gather -> one by a matrix of indices into the leading dimensions, between transposes and reshapes"""
     op, (x, indices), indexing = instr.op, instr.operands, indexing_of(instr)
     if _is_plain(indexing) or 0 in op.slice_sizes:
         return None
@@ -70,7 +71,7 @@ def plain_gather(instr: Instruction[ops.Gather], b: Builder) -> Instruction | No
 
 @SCATTER_RULES.rule(ops.Scatter, static_only=True)
 def plain_scatter(instr: Instruction[ops.Scatter], b: Builder) -> Instruction | None:
-    """The rows keep the order of the index vectors, so updates to one place still come in the same order."""
+    """A scatter -> one by a matrix of indices. Its rows keep their order, and so do updates to one place."""
     op, (inputs, indices, updates), indexing = instr.op, scatter_operands(instr.operands), indexing_of(instr)
     if _is_plain(indexing) or not inputs[0].array.size:
         return None

@@ -159,12 +159,17 @@ def test_only_the_ops_that_say_so_see_the_bits_of_a_nan():
 
 
 if __name__ == "__main__":
+    tried = wrong = 0
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         rng = np.random.default_rng(seed)
         for cls, type in itertools.product(CLASSES, TYPES):
             for _ in range(6 if cls in (ops.Compare, ops.Convert) else 1):
                 if instr := random_instruction(rng, cls, type):
+                    tried += 1
                     try:
                         check_agreement(rng, instr, 16 if cls.traits & Trait.TRANSCENDENTAL else 64)
                     except AssertionError as error:
+                        wrong += 1
                         print(f"seed {seed}: {error}")
+    print(f"{tried - wrong} of {tried} scalar instructions agree")
+    sys.exit(bool(wrong))
