@@ -28,7 +28,8 @@ _X86_LEVELS = {
     "AVX512_BF16": ("x86-64-v4", _AVX512 | {"avx512vnni", "avx512bf16"}),
 }
 # Its names for AArch64 levels: how the names of the features beyond each begin.
-_AARCH64_LEVELS = {"NEON": ("sve", "sme"), "SVE": ("sve2", "sve-", "sme"), "SVE2": ("sme",)}
+_SME = ("sme", "ssve")
+_AARCH64_LEVELS = {"NEON": ("sve", "f32mm", "f64mm", *_SME), "SVE": ("sve2", "sve-", *_SME), "SVE2": _SME}
 _OTHER_LEVELS = ("AMX", "AMX_FP16")  # these narrow nothing we use
 
 _PLAUSIBLE_CACHE_BYTES = range(8 * 1024, 64 * 1024 * 1024)  # virtual machines sometimes report nonsense

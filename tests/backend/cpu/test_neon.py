@@ -67,15 +67,15 @@ def test_k_need_not_be_whole_vectors(type, m, k, n):
     assert_agrees(module, platform=ON_HOST)
 
 
-GRAVITON_4 = "aarch64-unknown-linux-gnu", "neoverse-v2", frozenset({"neon", "lse", "sve", "sve2", "sve-aes"})
+WITH_SVE2 = "aarch64-unknown-linux-gnu", "neoverse-v2", frozenset({"neon", "lse", "sve", "sve2", "sve-aes", "f32mm"})
 
 
 @pytest.mark.parametrize(("level", "has_sve"), [("", True), ("AVX2", True), ("SVE", True), ("NEON", False)])
 def test_neon_leaves_sve_out(level, has_sve):
     module = hlo_tools.parse("HloModule m ENTRY e { x = s64[64] parameter(0)  r = s64[64] multiply(x, x) }")
-    assembly = assembly_of(module, target_for(GRAVITON_4[0], *narrowed(*GRAVITON_4, level)))
+    assembly = assembly_of(module, target_for(WITH_SVE2[0], *narrowed(*WITH_SVE2, level)))
     assert bool(re.search(r"\bz\d+\.d", assembly)) == has_sve
 
 
 def test_sve_leaves_sve2_out():
-    assert narrowed(*GRAVITON_4, "SVE") == ("generic", {"neon", "lse", "sve"})
+    assert narrowed(*WITH_SVE2, "SVE") == ("generic", {"neon", "lse", "sve", "f32mm"})
