@@ -70,7 +70,8 @@ def _is_on(flags: Mapping[str, str], name: str) -> bool:
 
 def _has_recent_xla(command: str) -> bool:
     """It is known only of our own interpreter. Any other command may bring any version, and must run only once."""
-    return os.path.abspath(shutil.which(command) or command) == sys.executable and has_jaxlib(OLDEST_JAX)
+    is_ours = os.path.abspath(shutil.which(command) or command) == os.path.abspath(sys.executable)
+    return is_ours and has_jaxlib(OLDEST_JAX)
 
 
 def _restore_constants(modules: Sequence[DumpedModule], keeps_protos: bool) -> None:

@@ -112,6 +112,11 @@ def their_schema():
     return pool
 
 
+def is_repeated(field):
+    """No spelling is in both the oldest protobuf and the newest."""
+    return field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED
+
+
 def differences(theirs, ours, seen):
     if ours.name in DESCRIPTIVE or (theirs, ours) in seen:
         return
@@ -122,7 +127,7 @@ def differences(theirs, ours, seen):
             is_harmless = ours.name == "HloModuleProto" and field.name in HARMLESS_IN_MODULES
             if not is_harmless and HARMLESS.get(ours.name, {}).get(field.number) != field.name:
                 yield path
-        elif (own.name, own.type, own.is_repeated) != (field.name, field.type, field.is_repeated):
+        elif (own.name, own.type, is_repeated(own)) != (field.name, field.type, is_repeated(field)):
             yield f"{path} differs from ours"
         elif field.enum_type:
             known = {(value.name, value.number) for value in own.enum_type.values}

@@ -27,3 +27,13 @@ def faults_in(where: str) -> Iterator[None]:
         yield
     except FAULTS as error:
         raise fault_in(where, error) from None
+
+
+@contextmanager
+def faults_writing(what: str) -> Iterator[None]:
+    """Protobuf copies a message by parsing it. Ours can fail only by their depth, which old releases do not say."""
+    with faults_in(f"cannot write {what}"):
+        try:
+            yield
+        except DecodeError:
+            raise RecursionError from None

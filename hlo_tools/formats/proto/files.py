@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from hlo_tools.errors import HloError
 from hlo_tools.formats.loaded import Loaded
-from hlo_tools.formats.proto.faults import faults_in
+from hlo_tools.formats.proto.faults import faults_in, faults_writing
 from hlo_tools.formats.proto.framing import Frames, argument_frame, framed
 from hlo_tools.formats.proto.large_literals import Detached, detach_large_literals
 from hlo_tools.formats.proto.literals import arrays_messages, read_arrays
@@ -129,7 +129,7 @@ def read_literals(data: bytes, name: str) -> list[Iteration]:
 
 def module_bytes(module: Module, *, wrapped: bool = False, text: bool = False) -> bytes:
     """An HloModuleProto, or if `wrapped` an HloProto."""
-    with faults_in("cannot write a proto"):
+    with faults_writing("a proto"):
         message = module_message(module, as_text=text)
         return _encoded(message_class("HloProto")(hlo_module=message) if wrapped else message, text)
 
@@ -144,7 +144,7 @@ def snapshot_bytes(
 ) -> bytes:
     """An HloSnapshot."""
     parameters, result = module.entry_layout or module.entry.signature
-    with faults_in("cannot write a snapshot"):
+    with faults_writing("a snapshot"):
         message = message_class("HloSnapshot")(
             hlo={"hlo_module": module_message(module, as_text=text)},
             arguments=[] if arguments is None else arrays_messages(parameters, arguments),
@@ -157,7 +157,7 @@ def snapshot_bytes(
 def unoptimized_snapshot_bytes(module: Module, arguments: Sequence[Array], *, text: bool = False) -> bytes:
     """An HloUnoptimizedSnapshot, which in binary has its arguments after the message."""
     shapes = [parameter.shape.without_layout() for parameter in module.entry.parameters]
-    with faults_in("cannot write a snapshot"):
+    with faults_writing("a snapshot"):
         literals = arrays_messages(shapes, arguments)  # this also checks them
         message = message_class("HloUnoptimizedSnapshot")(hlo_module=module_message(module, as_text=text))
         if text:
@@ -171,7 +171,7 @@ def unoptimized_snapshot_bytes(module: Module, arguments: Sequence[Array], *, te
 
 def literals_bytes(signature: Signature, iterations: Sequence[Iteration], *, text: bool = False) -> bytes:
     """A RunHloModuleLiterals."""
-    with faults_in("cannot write literals"):
+    with faults_writing("literals"):
         runs = [_iteration_fields(signature, iteration) for iteration in iterations]
         return _encoded(message_class("RunHloModuleLiterals")(iterations=runs), text)
 
