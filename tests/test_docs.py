@@ -20,6 +20,7 @@ import pytest
 from hlo_tools.platforms.xla.gpu_toolkit import has_plugin
 from tests.commands import SCRIPTS, invoke
 from tests.support import HAS_XLA, ROOT, uses_xla_if_there
+from tools import list_reference
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -164,6 +165,11 @@ def test_the_files_and_targets_that_are_named_exist():
     assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) == set(targets)
 
 
+def test_the_flags_and_the_fields_of_schedules_are_current():
+    stale = [path.name for path, text in list_reference.pages().items() if path.read_text() != text]
+    assert stale == [], "run: python -m tools.list_reference"
+
+
 def flags(text):
     return {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--(?!xla)([a-z][\w-]*)", text)}
 
@@ -174,5 +180,5 @@ def test_the_manual_and_the_commands_have_the_same_flags():
     shown = [flags(" ".join(option.opts)) for option in options if not getattr(option, "hidden", False)]
     assert [names for names in shown if names and not names & documented] == []
     known = flags(" ".join(name for option in options for name in option.opts))
-    # A placeholder, a flag of the plugin, and flags of scripts in tools.
-    assert documented - known == {"name", "autotune_seconds", "scaling", "chebyshev"}
+    # A placeholder, a flag of the plugin, flags of scripts in tools, and one of pip.
+    assert documented - known == {"name", "autotune_seconds", "scaling", "chebyshev", "no_deps"}

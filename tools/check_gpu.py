@@ -2,6 +2,10 @@
 
 It runs the corpora and every elementwise operation, and then times the benchmarks beside XLA:GPU, if JAX has a GPU. The
 report is rewritten after each result, so a run that is cut short loses nothing. It exits with 1 if a check fails.
+
+It needs the `cuda` extra and the corpora, and stops within 8 minutes. By both clocks of `gpu_timing`, a memory-bound
+module may take 1.1 times XLA's time, and one with a bf16 dot 1.5 times. A module is memory-bound if it has no loop or
+sort, and does fewer than 10 operations for each byte of its arguments and results.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Timing work on a GPU, whichever library of the process starts it and on whichever stream."""
+"""Timing work on a GPU, whichever library of the process starts it and on whichever stream.
+
+There are two clocks. Between events: up to 24 runs queue up behind a held stream, between two CUDA events, and the
+median of 7 such batches counts. This includes the gaps between kernels, and the host's work only where a run waits for
+the device. In kernels: the time for which at least one kernel or copy runs, from CUPTI. A run of more than 0.1 s is not
+traced.
+"""
 
 from __future__ import annotations
 

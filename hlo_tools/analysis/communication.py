@@ -1,4 +1,8 @@
-"""Who takes part in a collective operation, and how much each of them sends."""
+"""Who takes part in a collective operation, and how much each of them sends.
+
+For groups of n and operands of b bytes, a device sends 2b(n - 1)/n in an all-reduce, b(n - 1)/n in a reduce-scatter or
+an all-to-all, b(n - 1) in an all-gather, and b in a permute, a broadcast or a send.
+"""
 
 from __future__ import annotations
 

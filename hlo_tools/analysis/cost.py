@@ -2,6 +2,12 @@
 
 There are three differences. A loop counts once per iteration, if their number is known. A tuple costs nothing, since it
 only names its parts. And a gather or a scatter in a fusion touches only the elements that it would touch outside one.
+
+- An elementwise operation is one flop for each element; `exponential` and the like count as transcendentals instead.
+- A dot or a convolution is two for each product. Padding and the holes of a dilation are no work.
+- A reduction, a window or a scatter counts its reducer each time that it is applied.
+- A fusion counts each of its instructions once, however often the kernel repeats it, and the bytes that cross its
+  boundary. Slices, gathers and updates move only the elements that they touch.
 """
 
 from __future__ import annotations

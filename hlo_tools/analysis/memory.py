@@ -2,6 +2,10 @@
 
 Instructions run in the order in which they are listed. An array lives from the instruction that makes it to its last
 reader, and an update or an elementwise operation writes over an operand that it is the last to read.
+
+Arguments that are not donated live throughout, and arrays in host memory, `S(5)`, do not count. Loops, branches and
+calls are followed. With no schedule, a reshape is free, and so is a broadcast or iota that only elementwise operations
+read.
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""Where in the user's program an instruction comes from: its line, its layer, or the argument that it copies."""
+"""Where in the user's program an instruction comes from: its line, its layer, or the argument that it copies.
+
+A frame is judged by its path alone. It is not the user's under `site-packages`, `dist-packages` or Python's own
+library, or in a checkout of a framework such as JAX or Flax. If no frame is the user's, the innermost library's is
+shown.
+
+- An instruction of an inner `jit` with no frame of the user's is charged to the call.
+- A copy, a tuple's element, loop state or the result of a call is charged to what computed the values.
+- Any other that XLA made and gave no line is charged to the nearest instruction that it feeds, or else that feeds it.
+"""
 
 from __future__ import annotations
 

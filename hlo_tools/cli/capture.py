@@ -1,4 +1,8 @@
-"""Running a user's program so that XLA dumps what it compiles."""
+"""Running a user's program so that XLA dumps what it compiles.
+
+An old XLA, such as that of jax 0.4.23, aborts on `--xla_dump_large_constants`. So unless the program is this very
+Python, with a recent jax, XLA is asked for protos too, whose constants are then written into the text.
+"""
 
 from __future__ import annotations
 

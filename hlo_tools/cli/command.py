@@ -48,7 +48,7 @@ def diagnose(error: Exception) -> tuple[Status, str]:
         case HloError():
             return Status.BAD_INPUT, str(error) if error.place else f"error: {error}"
         case click.MissingParameter(param=click.Option() as flag):
-            return Status.BAD_INPUT, f"error: {_usage(flag)} is required\nhint: {flag.help}"
+            return Status.BAD_INPUT, f"error: {usage(flag)} is required\nhint: {flag.help}"
         case click.UsageError():
             hint = f"\nhint: {error.ctx.command.name} --help lists the flags" if error.ctx else ""
             return Status.BAD_INPUT, f"error: {error.format_message()}{hint}"
@@ -69,12 +69,15 @@ def diagnose(error: Exception) -> tuple[Status, str]:
 
 
 def command(
-    name: str, *, example: str, help: str | None = None
+    name: str, *, example: str, help: str | None = None, notes: str = ""
 ) -> Callable[[Callable[..., Status | None]], click.Command]:
-    """Declare a command. Its help is by default its docstring. The tests run each line of `example`."""
+    """Declare a command. Its help is by default its docstring. The tests run each line of `example`.
+
+    `notes` are paragraphs that follow the flags: how those work together, and the keys of the JSON.
+    """
 
     def declare(function: Callable[..., Status | None]) -> click.Command:
-        epilog = f"\b\nFor example:\n{textwrap.indent(example, '  ')}"
+        epilog = f"{notes}\n\b\nFor example:\n{textwrap.indent(example, '  ')}"
         made = click.command(name, _Command, help=help, epilog=epilog, add_help_option=False)(function)
         made.context_settings["max_content_width"] = 110
         made = click.option(
@@ -108,7 +111,7 @@ def _version(ctx: click.Context) -> str:
     return f"{ctx.info_name}, version {version('hlo_tools')}"
 
 
-def _usage(flag: click.Option) -> str:
+def usage(flag: click.Option) -> str:
     """As the docs write it: `--top=N`, or `--run=false` for a switch that is on."""
     names = ", ".join(sorted(flag.opts, key=lambda name: name.startswith("--")))
     if flag.is_flag or isinstance(flag, Switch):
@@ -146,7 +149,7 @@ class _Command(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Options"):
-            formatter.write_dl([(_usage(flag), flag.help or "") for flag in self._flags if not flag.hidden])
+            formatter.write_dl([(usage(flag), flag.help or "") for flag in self._flags if not flag.hidden])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Respell the flags as click knows them, and set aside those that start with `--xla_`."""

@@ -28,6 +28,20 @@ from hlo_tools.options import Options
 _NOT_FOR_FOLDERS = ("passes", "script", "all_computations")
 _PROOF_SECONDS = 10
 
+_NOTES = """
+The bounds default to those of XLA's hlo_bisect, and a warning says when the tighter ones of run-hlo-module would find a
+difference. If it is --reference_platform that departs from the interpreter, that one is bisected. On xla, --passes come
+before XLA's own. Of a file with several modules, the default is the first.
+
+The reproducer is NAME_trimmed.hlo, with its arguments as .npz and its command as .sh. --script exits with a non-zero
+status while the fault is there.
+
+The JSON has `verdict`, `pass`, `rule`, `bisect_limit`, `instruction`, `source` (FILE:LINE), `stack`, `crash`,
+`reproducer`, `arguments` and `command`. `pass` is null if the step is no single pass, such as XLA's import. Steps that
+cannot be interpreted are under `skipped`, and those just before the first wrong one are `suspects` too. For a folder
+the report is that of the first module with a fault, and `modules` holds them all.
+"""
+
 
 @command(
     "hlo-bisect",
@@ -35,6 +49,7 @@ _PROOF_SECONDS = 10
     "hlo-bisect model.hlo --passes=algsimp,cse\n"
     "hlo-bisect model.hlo --passes=simplification --prove\n"
     "hlo-bisect dump",
+    notes=_NOTES,
 )
 @click.argument("file", required=False)
 @click.option("--input", "named_file", metavar="FILE", help="The module or dump folder, if it is not the argument.")

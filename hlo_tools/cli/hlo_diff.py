@@ -48,10 +48,31 @@ def _module_flag(which: str) -> Callable[[Callable[..., Status]], Callable[..., 
     return click.option(*names, which, hidden=True)
 
 
+_NOTES = """
+By structure, these count: opcodes, attributes, shapes, layouts and the bits of constants; operands, control edges,
+roots and parameter numbers; shardings, frontend attributes and backend configs; the header. The values of two elided
+constants do not. The JSON has `same`; the lists `added`, `removed` and `changed`; and the totals `first`, `second` and
+`delta`.
+
+With --run, results are the same if they are within the default bounds and rounding explains the difference. If a bound
+is given, the bounds alone decide. The JSON has `same`, `is_exact`, `rounding_explains`, `mismatches` and
+`first_difference`, with `instruction`, `source`, `operands` and the first module's side as `counterpart`.
+
+A sharded module and its partitioned form are compared on whole arrays, and no first value is named. An elided constant
+is taken to be the one that the other module uses in its place, or gets seeded values if both elide it. With no such
+counterpart, or with a Python callback whose result is used, the status is 2.
+
+The modules of two folders are paired by name, then by structure, by signature and by order. Each pair is compared
+before optimisation and, if that agrees, after it; with --run, on the first snapshot if there is one. The JSON has
+`pairs`, `only_in_first` and `only_in_second`. If nothing differs but a pair could not be compared, the status is 2.
+"""
+
+
 @command(
     "hlo-diff",
     example="hlo-diff before.hlo after.hlo\nhlo-opt --passes=algsimp model.hlo | hlo-diff model.hlo -\n"
     "hlo-diff --run before.hlo after.hlo --inputs=batch.npz\nhlo-diff --prove before.hlo after.hlo",
+    notes=_NOTES,
 )
 @click.argument("files", nargs=-1, metavar="FIRST SECOND")
 @_module_flag("first")

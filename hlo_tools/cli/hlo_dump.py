@@ -72,6 +72,33 @@ Exit status: 0 fine; 1 a budget is not kept; 2 bad usage or input; 3 the program
 or the bug is ours.
 """
 
+_NOTES = """
+With no --module, each module of a file is shown, as a list in JSON. With no --step, a folder's module is shown at its
+last step. The steps of a file are those of the cpu platform. --view=passes --step=N prints that step's diff. --platform
+may be xla or xla:gpu too.
+
+The keys of the JSON, by view. summary: `opcodes`, `largest`. passes: `steps`. cost: `flops`, `instructions`, `opcodes`,
+`sources`, `layers`, `is_lower_bound`, and for custom calls of unknown arithmetic `unknown_calls` and `unknown_targets`.
+memory: `basis`, `peak_bytes`, `peak_at`, `curve`, `live`, `sources`, `layers`, `arguments`, `padding`; on our platforms
+`arena_bytes` and each thread's `scratch_bytes`; on xla:gpu `device`, with `name`, `memory_bytes` and `fits`.
+collectives: `bytes`, `collectives`, `patterns`. indexing: `outputs`.
+
+An entry of `layers` has only its own part, so that they add up. Each instruction or array has a `layer` and a `phase`;
+what is outside a gradient has no phase. `is_guess` marks a line that is a neighbour's.
+
+In a budget, k, M, G, T and P are powers of 1000, and Ki, Mi and so on of 1024. Budgets add the keys `within_budget` and
+`budgets`, each with `module`, `budget`, `limit`, `value` and `verdict`: within, over, or unknown with a `reason`. A
+figure is unknown if a size is unbounded, if it depends on a loop of unknown length or a custom call of unknown
+arithmetic, or for collectives if the module is yet to be partitioned.
+
+--capture keeps large constants, turns off JAX's compilation cache, and hands the --xla_* flags to the program. It works
+with any version of XLA, and refuses a folder that holds a dump already. The program's output goes to stderr.
+
+In a graph, parameters are orange; dots and convolutions blue; reductions, sorts and scatters purple; collectives red;
+control flow and custom calls yellow; data movement green; tuples and constants grey. A root has a double outline. A
+picture needs the graph extra and holds at most 3,000 nodes; DOT has no limit.
+"""
+
 
 @command(
     "hlo-dump",
@@ -80,6 +107,7 @@ or the bug is ours.
     "hlo-dump dump --view=memory --module=jit_train_step\n"
     "hlo-dump model.hlo --view=cost --json\n"
     "hlo-dump dump --max_peak_bytes=16GiB --max_flops=1e12",
+    notes=_NOTES,
 )
 @click.argument("words", nargs=-1, metavar="[FILE | FOLDER | -- PROGRAM...]")
 @click.option(

@@ -42,12 +42,26 @@ _PAGE_STAGE = "html"  # every platform has it
 _PROVE, _PROOF_SECONDS = "prove", 10
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
+_NOTES = """
+With --json, the lists are under `passes` or `stages`, and --time_passes gives `modules`, each with its `passes`. A
+pass's time includes that of verifying its edits.
+
+--verify_passes uses one set of fake arguments, and three with special values unless fast math is on. Results and
+outfeeds count. Integers, NaN, infinities and the signs of real zeros must agree. Other floats have the bounds of
+run-hlo-module, with the absolute one scaled by the array's largest finite value. So a smaller fault is missed, and a
+reordered sum that cancels badly may be reported. A pass that changes the signature gets a warning and no check.
+
+A binary format or a page holds one module, and binary is never written to a terminal. A snapshot is written with no
+arguments, and a graph with its fusions open.
+"""
+
 
 @command(
     "hlo-opt",
     example="hlo-opt --passes=call-inliner,algsimp,cse model.hlo -o simpler.hlo\n"
     "hlo-opt --platform=cpu --stage=loops model.hlo\n"
     "hlo-opt --platform=cuda --arch=9.0 --stage=ptx model.hlo",
+    notes=_NOTES,
 )
 @click.argument("file", required=False)
 @click.option(

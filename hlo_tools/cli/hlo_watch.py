@@ -20,9 +20,21 @@ _CALLS = 3
 _REMARKS = 8
 _FOLDER = "hlo_watch"
 
+_NOTES = """
+The flags come before the program's name. The program keeps stdin and stdout, and the report goes to stderr, also after
+a crash or Ctrl-C. Without a finding, the status after Ctrl-C is 130. A --plugin is loaded in the program's process.
+
+The JSON has `findings`, each with `kind` (nan or mismatch), `function`, `call` (from 1), `instruction`, `source`
+(FILE:LINE), `pass` and `reproducer`; what is not known is null. `reproducer` is the path of a module, beside which lie
+its arguments (.npz) and a script that runs it (.sh). `functions` has each one's `name`, `calls` and `compilations`,
+summed over all processes.
+"""
+
 
 @command(
-    "hlo-watch", example="hlo-watch --nan -- python train.py\nhlo-watch --check --report=watch.json -- python train.py"
+    "hlo-watch",
+    example="hlo-watch --nan -- python train.py\nhlo-watch --check --report=watch.json -- python train.py",
+    notes=_NOTES,
 )
 @click.argument("program", nargs=-1, metavar="-- COMMAND...")
 @switch("--nan", help="Stop at the first call that makes a NaN, trace it, and save the call.")

@@ -27,11 +27,25 @@ from hlo_tools.options import Options
 if TYPE_CHECKING:
     from hlo_tools.debug.execution.case import Case
 
+_NOTES = """
+At --height=0 each operand slot becomes a parameter. The -done or -update of an asynchronous operation comes with its
+-start. Of a file with several modules, each that has the name gives one.
+
+The interpreter computes the real values, and counts --execution over the whole program. For an instruction of the entry
+it runs only what the operands depend on. An instruction that never runs has no values, nor has one in a reducer or
+comparator. With --output_format=snapshot the values go into the output, which works in a pipe too.
+
+Operands keep their shardings. What is cut from a per-device module stays per device, and so does a collective from a
+manual region. What is cut from a region gets the values of partition 0, or those of all partitions if it holds a
+collective.
+"""
+
 
 @command(
     "isolate-hlo",
     example="isolate-hlo --input=model.hlo --instruction_name=dot.7 --output=- | run-hlo-module --platform=cpu -\n"
     "isolate-hlo model.hlo --instruction_name=dot.7 --inputs=batch.npz --output=dot.hlo  # and dot.npz",
+    notes=_NOTES,
 )
 @click.argument("file", required=False)
 @click.option("--input", "named_file", metavar="FILE", help="The module, if it is not the argument.")

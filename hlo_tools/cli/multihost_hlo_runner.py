@@ -70,10 +70,30 @@ def _number(name: str, help: str) -> Callable[[Callable[..., Status]], Callable[
     return click.option(name, type=int, metavar="N", callback=_unless_negative, help=help)
 
 
+_NOTES = """
+A negative count or seed means unset. --is_spmd_partitioned_module overrides --use_spmd_partitioning, and so does
+--disable_all_hlo_passes. --dump_output_literal_to takes one module only. Only task 0 dumps.
+
+Random arguments are those of run-hlo-module, seeded for each shard. Copies of a shard are equal, and so are the bounds
+of loops. use_shared_random_inputs gives all devices the same, and uninitialized gives zeros. A snapshot brings its own
+arguments. With mocked peers each collective gives back the device's own data, so only the times mean anything.
+
+--profile_execution prints `## Execution time, file=F repeat=0 duration=123ns`, with the slowest task's time. The JSON
+has `runs`, each with its `file` and the `run_seconds` of every repeat. A row of the CSV file is `time,file,mean_ms`,
+and leaves out the first of several runs. Of an ExecutionOptions, `num_replicas`, `num_partitions` and `debug_options`
+count.
+
+These flags of XLA's are accepted and have no effect: input_format, use_shardy_partitioner, address,
+xla_gpu_dump_xspace_to, gpu_client_mem_fraction, gpu_client_initialization_timeout_sec, compile_as_stablehlo,
+use_layouts_from_hlo_module and force_auto_layout. A serialized PjRt executable cannot be read.
+"""
+
+
 @command(
     "multihost-hlo-runner",
     example="multihost-hlo-runner --dump_output_literal_to=out/step.txt model.hlo\n"
     "mpiexec -n 4 multihost-hlo-runner --num_repeats=10 --profile_execution model.hlo",
+    notes=_NOTES,
 )
 @click.argument("files", nargs=-1)
 @click.option(

@@ -11,10 +11,17 @@ from hlo_tools.cli.command import command
 from hlo_tools.cli.flags import output_file, time_limit
 from hlo_tools.errors import HloError
 
+_NOTES = """
+The compute capability is from 7.0 to 12.1. The PTX is of version 8.7, or later where the architecture needs it.
+NVIDIA's libdevice is not linked in: a call to __nv_expf stays external, with a warning. IR that LLVM cannot compile,
+such as a call to llvm.exp, gives status 2. --xla_* flags are accepted and have no effect.
+"""
+
 
 @command(
     "ptx-opt",
     example="ptx-opt --arch=9.0 kernel.ll\nhlo-opt --platform=cuda --stage=llvm model.hlo | ptx-opt --arch=8.0",
+    notes=_NOTES,
 )
 @click.argument("file", required=False)
 @click.option(

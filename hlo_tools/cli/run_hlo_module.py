@@ -29,6 +29,27 @@ if TYPE_CHECKING:
     from hlo_tools.debug.measuring.measurements import MeasurementSettings
     from hlo_tools.report.differential import Outcome
 
+_NOTES = """
+A folder stands for the .hlo, .mlir, .mlirbc, .pb and .pbtxt files in and under it, compressed or not, and for .txt
+files with HloModule near the start. Of a dump, only the before_optimizations.txt files and the snapshots run. With
+several modules or a --timeout, they run in worker processes, so a crash or a hang ends only its own module.
+
+Snapshots run first, in the order of their calls, and are numbered from 1 (`call` in JSON). Between modules that order
+comes from the times of the files, so copy a dump with cp -p. A module that has snapshots gets no run on fake arguments.
+--inputs, --input_literals_file and --isolate_instructions set a snapshot's arguments and result aside.
+
+Each module gets a verdict, and the worst gives the exit status. 0: MATCHED; ACCEPTED, by --accept_rounding; RAN, with
+nothing compared. 1, a failure in JUnit: MISMATCH; NOT_FINITE, from --trace_nan. 2 and 3, errors in JUnit: ERROR;
+TIMEOUT and CRASH.
+
+--input_literals_file may be text or binary, and may hold a single iteration. Iterations past its end get fake
+arguments. Each module overwrites --output_literals_file. --inputs and --expected_outputs may be repeated.
+
+On cuda-sim, --profile --json gives `profile.kernels`, each with `name`, `fusions`, `shape`, `source` and `launches`;
+`global_loads` and `global_stores`, each with `requests`, `sectors` and `bytes_used`; and `shared_loads` and
+`shared_stores`, each with `requests`, `wavefronts` and `bank_conflicts`.
+"""
+
 
 @command(
     "run-hlo-module",
@@ -37,6 +58,7 @@ if TYPE_CHECKING:
     "run-hlo-module --trace_nan --inputs=batch.npz model.hlo\n"
     "run-hlo-module --platform=cpu --reference_platform=xla --benchmark --profile model.hlo\n"
     "run-hlo-module --platform=cpu --jobs=4 --timeout=60 --junit=report.xml modules/",
+    notes=_NOTES,
 )
 @click.argument("files", nargs=-1)
 @click.option(

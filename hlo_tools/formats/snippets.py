@@ -1,6 +1,9 @@
 """Finding code in what surrounds it: log prefixes, string literals and Markdown.
 
 Each step gives texts whose lines have the numbers that they had in the file, so errors point at what the user sees.
+
+What stands before `ENTRY` or `func.func` is a log's prefix, apart from times and line numbers. Lines with another
+prefix, such as another thread's, are passed over. Each Markdown block and each prefix is judged by itself.
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""The dots and convolution. Each becomes a batch of matrix products, summed wider than its type and rounded once."""
+"""The dots and convolution. Each becomes a batch of matrix products, summed wider than its type and rounded once.
+
+In a block-scaled operand, `scale_idx` and `zero_idx` name the operands with a scale and a zero point for each block,
+and an element x stands for `(x - zero) * scale`. Without `block_sizes`, the scales' shape cuts the operand into equal
+blocks; spare scales are not read. A block is made of runs of `step` adjacent elements that start `stride` apart, and 0
+for both means one run. Scaling is done in f32 or wider, or wraps in the result's type if all types are integers.
+
+With `sparsity=1xN`, one element is stored for each group of N that lie `stride` apart along `dimension`. The operand
+`idx` has each element's place in its group, and one whose index is out of range is dropped.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""Random numbers from the counter-based generators of Salmon et al., laid out as XLA:CPU lays them out."""
+"""Random numbers from the counter-based generators of Salmon et al., laid out as XLA:CPU lays them out.
+
+XLA does not define the bits of `rng`, so these are ours. A module has one 128-bit state, which starts at 0x7012395 in
+every run. `rng-get-and-update-state` gives the old state as (low, high) and adds `delta`; `rng` adds its element count.
+Element i takes Philox block `state + i` under key 0, as two u64 words w0 and w1. Their top 53 bits, times 2^-53, are u
+and v.
+
+- Integers and pred are `a + w0 % (b - a)`, or `a` if the limits are equal.
+- A uniform float is `a + u * (b - a)`, computed in f64 and rounded, or `a` if that is not below `b`.
+- A normal float is `a + b * sqrt(-2 log(1 - u)) * cos(2 pi v)`, computed in f64.
+"""
 
 from __future__ import annotations
 

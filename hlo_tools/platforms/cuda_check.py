@@ -3,6 +3,8 @@
 The simulator and the code generator could share one misreading of how these instructions lay out their matrices, and
 only a device can show that. So the first time that a process needs one form of them, it multiplies one tile with it and
 with the plain kernel. If the results differ, the plain kernel takes its place.
+
+That gives a RuntimeWarning. Schedules that are handed in, and `hlo-opt --stage`, are not checked.
 """
 
 from __future__ import annotations

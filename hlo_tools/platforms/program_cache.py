@@ -1,4 +1,10 @@
-"""Whole programs for the CPU on disk, so that a second compilation skips the passes and code generation too."""
+"""Whole programs for the CPU on disk, so that a second compilation skips the passes and code generation too.
+
+The key is the module but for its metadata, the options, the instruction set, the cache sizes and core count, this
+package's source, and the versions of Python, NumPy and LLVM. Programs that were used longest ago go first, and each
+further process that is writing may add a sixteenth to the bound. Nothing is read or written under an observer, or once
+this package's files have changed under a running process.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 This is checkpointing with replay. A training step is given its own last results, so one copy of those and the other
 arguments of the steps since then are enough to compute them again.
+
+Host callbacks are muted in a replay. A call that cannot be replayed, since it writes to a reference or takes data from
+a callback, has its donated arguments copied every time.
 """
 
 from __future__ import annotations

@@ -1,6 +1,10 @@
-"""The error of each math function in ULPs. As a script, it prints the table of docs/math.md.
+"""The error of each math function in ULPs. As a script, it prints the table of docs/operations.md.
 
 python -m tests.backend.accuracy SAMPLES
+
+The arguments are the special values, random bit patterns, the ranges where functions bend or overflow, and numbers
+close to 1 and to multiples of pi/2. The reference is NumPy in f64 for f32, and in 80-bit `long double` for f64. A wrong
+NaN, infinity or sign counts as an infinite error.
 """
 
 import math

@@ -22,7 +22,10 @@ _BYTES_PER_OPERATION = 16
 
 @dataclass(frozen=True)
 class ConcatenateSchedule(Schedule):
-    """A work item is one operand."""
+    """A work item is one operand.
+
+    It is for 32 or more operands that are in memory, which it copies by a table.
+    """
 
     kind = "concatenate"
     task_size: int

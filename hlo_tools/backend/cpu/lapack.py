@@ -35,7 +35,10 @@ _OTHER_SERIAL_ORDERS = (91, 91, 40, 40)
 
 @dataclass(frozen=True)
 class LapackSchedule(Schedule):
-    """A work item is one matrix."""
+    """A work item is one matrix.
+
+    Those on which the library uses its own threads are all in one task.
+    """
 
     kind = "lapack"
     ordering = ()

@@ -44,8 +44,8 @@ class ScatterSchedule(Schedule):
 
     kind = "scatter"
     ordering = ()
-    partitioned_dimension: int | None  # of the result
-    partitions: int
+    partitioned_dimension: int | None  # an indexed one of the result
+    partitions: int  # its ranges. A work item reads all the indices, and updates one range
     lanes: int  # along the last dimension of a window
     prefetch_distance: int  # in windows; 0 for no prefetching
     task_size: int

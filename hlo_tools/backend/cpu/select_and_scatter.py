@@ -44,7 +44,7 @@ class SelectAndScatterSchedule(Schedule):
 
     kind = "select-and-scatter"
     ordering = ("vector_dimension", "lanes")
-    vector_dimension: int | None
+    vector_dimension: int | None  # one in which the window is trivial; with none, lanes hold neighbouring windows
     lanes: int
     fill: NestSchedule  # of the loops that store the initial value in the slice
     task_size: int

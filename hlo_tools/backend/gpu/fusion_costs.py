@@ -1,4 +1,7 @@
-"""Tuning the fusion pass to a GPU's figures."""
+"""Tuning the fusion pass to a GPU's figures.
+
+These are estimates, not tuned on hardware.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 They add these operations to the loop IR: `block`, `thread`, `shared`, `barrier`, `warp_shuffle`, asynchronous copies
 and those of tensor cores.
+
+A kernel takes one pointer for each operand, one for each result, and one for its workspace. An operand that no result
+may overwrite is loaded with `ld.global.nc`, unless its launch is merged with others.
 """
 
 from __future__ import annotations

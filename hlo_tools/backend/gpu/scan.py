@@ -47,6 +47,8 @@ _Sink = Callable[[Emitter, Point, Element], None]
 
 @dataclass(frozen=True)
 class ScanSchedule(Schedule):
+    """`columns_per_warp`, `run_length` and `warps_per_column` are powers of two."""
+
     kind = "scan"
 
     block_size: int

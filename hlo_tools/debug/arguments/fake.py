@@ -1,4 +1,8 @@
-"""Fake values for parameters, infeeds and elided constants, in the ranges that XLA's tools use."""
+"""Fake values for parameters, infeeds and elided constants, in the ranges that XLA's tools use.
+
+With special values, about eight elements of each array, and on average at most half, are replaced. Loop bounds, sizes
+and the initial values of sums and products stay as they are.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Values for the constants that XLA's text dumps elide as `{...}`."""
+"""Values for the constants that XLA's text dumps elide as `{...}`.
+
+A step can be guilty only if its constants come from its own proto, or by name from the last step that was right. With
+values from `module.mlir` or from folding, it is right or it is skipped.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Compilations and runs that give no result: catching them, and telling one from another."""
+"""Compilations and runs that give no result: catching them, and telling one from another.
+
+A pass that crashes, hangs or gives an error is blamed, unless an earlier one left the module invalid. A failure after
+the last pass is the backend's. After a failed run, the first step that is wrong on the interpreter, or does not end
+there, is blamed, and with none the backend. What XLA says that it lacks (UNIMPLEMENTED, NOT_FOUND), or refuses before
+its first pass, is bad input.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""A guard against blaming XLA for our own translation: XLA never sees the user's file, but what we make of it."""
+"""A guard against blaming XLA for our own translation: XLA never sees the user's file, but what we make of it.
+
+If no one pass is to blame, the module that XLA was handed is verified and interpreted. In it Shardy's annotations have
+become GSPMD's, so StableHLO input is also compiled as it stands, as JAX would have it compiled:
+
+- If only our translation fails, the verdict is `clean`, with a warning.
+- If only the text is wrong after a pass or fails to compile, that is the fault, and the reproducer is the whole text.
+- If only the text is refused, crashes as it runs, or is wrong in the backend, the verdict is `clean`, with a warning.
+- If both fail, the fault is that of the translated module, with a warning if they fail in different ways.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Pairing the modules of two dump folders. Their numbers differ from run to run, so they count only for order."""
+"""Pairing the modules of two dump folders. Their numbers differ from run to run, so they count only for order.
+
+Where the text is missing or elides constants, the protos, a snapshot or `module.mlir` stand in. Failing that, elided
+constants are taken to agree, and a pair whose results then differ counts as not compared.
+"""
 
 from __future__ import annotations
 

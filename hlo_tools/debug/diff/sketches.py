@@ -1,4 +1,8 @@
-"""Sketches of arrays: a few numbers by which to find an array that is equal but for rounding, without keeping any."""
+"""Sketches of arrays: a few numbers by which to find an array that is equal but for rounding, without keeping any.
+
+Floats match within 1e-4 of their size. So one wrong element in a million may be missed until later, if it is off by
+less than a twentieth of a typical one.
+"""
 
 from __future__ import annotations
 

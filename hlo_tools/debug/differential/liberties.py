@@ -1,4 +1,10 @@
-"""Which instructions round, and what a platform may do to floats beyond rounding them in an order of its own."""
+"""Which instructions round, and what a platform may do to floats beyond rounding them in an order of its own.
+
+- Every platform may break ties between computed values, and choose the signs of eigenvectors and singular vectors.
+- `xla`, snapshots and saved results may flush subnormals, keep excess precision in narrow floats, round each partial
+  sum, and multiply by a reciprocal.
+- `xla:DEVICE` may multiply f32 as TF32 on a GPU, or as bf16 on a TPU, unless the precision is `highest`.
+"""
 
 from __future__ import annotations
 

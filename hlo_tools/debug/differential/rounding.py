@@ -4,6 +4,12 @@ The module is evaluated in f64, to see which side is nearer to the exact result.
 its own precision with random rounding (Monte Carlo arithmetic), which shows how far rounding can move each element.
 A rare event, such as the flip of an `argmax`, escapes so few samples. So while an element is unexplained, more are
 drawn, with larger errors.
+
+A `convert` that loses digits still rounds in the f64 run. After four random runs, rounding explains an element if both
+sides are within eight times their spread of the f64 result, or equal one of them. Up to 24 further runs have errors of
+f32 and f64 that are eight times as large, and a margin of two. An integer that moves in any run is explained, and so is
+a float that is finite in some runs only. A run is given up after 10 s or 30 times the reference's time, whichever is
+longer.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 This is taint tracking: the interpreter runs the module, and each such element carries a tag that says where it was
 made. A tag ends with its element, so one that a `select` masks, a `slice` drops or `exp` makes 0 is never reported.
+
+Past an operation that combines many elements, such as a dot, the instruction is still exact, but the index may be that
+of another element which it spoiled. A module with manual regions is partitioned first, so its indices are a shard's.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Checking the results of one real call. What rounding does not explain is bisected and reduced."""
+"""Checking the results of one real call. What rounding does not explain is bisected and reduced.
+
+If rounding explains a difference of over 10% in a module with loops, that could hide a fault, so the module is checked
+once more with each loop cut short. A wrong result that does not repeat when the module is compiled again names no pass.
+A call whose results differ is left unchecked if fewer than eight of the further roundings end in time.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Which platform a watched call ran on, and which other one can judge its results in a reasonable time."""
+"""Which platform a watched call ran on, and which other one can judge its results in a reasonable time.
+
+The interpreter judges a module that takes it under 1 s by an estimate, and under 5 s in fact. `cpu` judges a slower
+one, with the random rounding compiled into a copy, unless that has a `shard_map` or eigenvectors. If the call ran on
+`cpu` itself, XLA judges, and then the interpreter if the two differ beyond rounding.
+"""
 
 from __future__ import annotations
 

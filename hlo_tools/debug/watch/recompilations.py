@@ -1,4 +1,8 @@
-"""Why a function was compiled more than once: what differs between its variants."""
+"""Why a function was compiled more than once: what differs between its variants.
+
+The reasons are shapes, dtypes, weak types, shardings, tree structures, static arguments, a new function object, a
+transformation outside `jit`, and JAX's configuration.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The results of a module that two right platforms may give differently, whatever their rounding."""
+"""The results of a module that two right platforms may give differently, whatever their rounding.
+
+They depend on `rng`, an unstable sort, an approximate top-k, a TPU's `Eigh` or uninitialised memory; or, beyond one CPU
+device, on the default `rng-bit-generator` or a scatter that may overwrite.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Computing as cuBLAS and cuDNN do: in wide types, with scales and activations, and rounding once."""
+"""Computing as cuBLAS and cuDNN do: in wide types, with scales and activations, and rounding once.
+
+A result in fp8 saturates. One in int8 also rounds to the nearest, where the program's `convert` truncated.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Calls that only tell a compiler about memory, or keep a value alive."""
+"""Calls that only tell a compiler about memory, or keep a value alive.
+
+Under JAX a sink is jaxlib's handler, so what it takes is still computed.
+"""
 
 from __future__ import annotations
 

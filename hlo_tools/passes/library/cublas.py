@@ -1,4 +1,9 @@
-"""cuBLAS and cuBLASLt: D = epilogue(alpha * A @ B + beta * C), and triangular solves. hipBLAS has the same calls."""
+"""cuBLAS and cuBLASLt: D = epilogue(alpha * A @ B + beta * C), and triangular solves. hipBLAS has the same calls.
+
+Alpha, beta, batches and every epilogue are covered: bias, ReLU, GELU with its auxiliary result, and SiLU. So are the
+scales and amax of fp8, block scales and ragged groups. cuBLASLt adds a bias along the minor dimension of the result, so
+that layout is part of the call's meaning.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 All arrays here are [batch, head, position, feature] in f32, and scores are [batch, head, query, key]. A query that
 may see no key, such as one past its sequence's length, gives zeros.
+
+Also covered: fp8, causal and padding masks, a sliding window, grouped queries, packed sequences and paged caches.
 """
 
 from __future__ import annotations

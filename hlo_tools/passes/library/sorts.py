@@ -1,4 +1,7 @@
-"""Sorts, selections and scans: CUB's routines, and the kinds of top-k."""
+"""Sorts, selections and scans: CUB's routines, and the kinds of top-k.
+
+CUB's sorts are stable, and in them -0 equals 0. An approximate top-k gives the exact answer.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Making a module safe to publish. Text stays only where it is known to be XLA's or a public library's own."""
+"""Making a module safe to publish. Text stays only where it is known to be XLA's or a public library's own.
+
+Metadata, stack frames, origins, statistics and feed configs are dropped. Modules, computations, instructions, meshes,
+axes, composites and execution threads are numbered. Frontend attributes and backend configs keep only XLA's own keys,
+with no free text.
+"""
 
 from __future__ import annotations
 

@@ -6,4 +6,7 @@ by the cheapest of `routes`, and a rule emits the local computation with the bui
 
 `rules` has the table of rules and the general one. The others are in one file for each family of ops, and `fallback`
 replicates what has none. `halos` is the halo exchange, built on `halo_transfers` and `local_dimension`.
+
+Uneven shards are padded to one size, and the padding is masked wherever it could reach a result. Calls and fusions are
+inlined; loops and conditionals run their partitioned callees.
 """

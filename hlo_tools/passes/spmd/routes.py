@@ -2,6 +2,8 @@
 
 Each step is one operation. A dimension is split further (a local slice) or less (an all-gather), the minor part of a
 split moves to another dimension (an all-to-all), or the same tiles go to other devices (a collective-permute).
+
+Where most shards are only padding, an all-reduce collects the real ones.
 """
 
 from __future__ import annotations

@@ -1,4 +1,12 @@
-"""Expanding what the installed jaxlib lacks, and nothing else: XLA is the compiler under test."""
+"""Expanding what the installed jaxlib lacks, and nothing else: XLA is the compiler under test.
+
+On the CPU, jaxlib 0.10.2 lacks `sinh`, `cosh`, `asin`, `acos`, `asinh`, `acosh`, `atanh`, `exp2`, `log2`, `fma`,
+`mulhi` and `order=WEAK`; 0.12.1 lacks `domain`, and `fma` of bf16 and f16. Both lack `shuffle`, `ragged-dot`,
+`scaled-dot`, `collective-broadcast`, `collective-reduce`, `copy-start`, `async-start`, and some types of
+`stochastic-convert` and `bitcast-convert`. Forms that crash its compiler are expanded without a probe.
+
+Complex `exp2` and `log2` are only as good as XLA's `exponential` and `log`, and the angle of `exp2` is rounded first.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Preparing a module for jaxlib, which converts it to StableHLO and back before XLA compiles it."""
+"""Preparing a module for jaxlib, which converts it to StableHLO and back before XLA compiles it.
+
+An entry with tokens or dynamic sizes is wrapped, so that it takes and gives static arrays. On any backend but the CPU,
+other ops stand in for `copy`, `add-dependency` and an `all-to-all` of a tuple, since a plugin takes only portable
+StableHLO.
+"""
 
 from __future__ import annotations
 

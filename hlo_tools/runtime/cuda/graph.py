@@ -1,4 +1,9 @@
-"""Building a CUDA graph from commands, and launching it on the addresses of each run."""
+"""Building a CUDA graph from commands, and launching it on the addresses of each run.
+
+A program keeps graphs for its last four sets of addresses. Graphs are built without stream capture, so other libraries
+of the process can use the GPU meanwhile. Ctrl-C sets a flag that `while` nodes read every millisecond, so an endless
+loop leaves the device.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Choosing the parts of a program that become CUDA graphs. The host drives what is left."""
+"""Choosing the parts of a program that become CUDA graphs. The host drives what is left.
+
+- One kernel is a plain launch, and several kernels and copies are a graph.
+- A loop with a known trip count does not run its condition. Iterations are unrolled into a graph, which the host
+  launches as often as needed, without waiting.
+- A conditional is a `switch` node, and any other loop a `while` node, for whose end the call waits.
+- If one of these has a host step inside, or is nested too deeply, the host waits, reads the predicate, and launches a
+  graph for the body.
+"""
 
 from __future__ import annotations
 

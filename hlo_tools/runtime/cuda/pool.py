@@ -1,4 +1,8 @@
-"""A caching allocator. NVIDIA's own takes far longer than a small kernel does, and freeing waits for the device."""
+"""A caching allocator. NVIDIA's own takes far longer than a small kernel does, and freeing waits for the device.
+
+Nothing is reserved in advance. Idle blocks go back to the driver when an executable is freed, when memory runs out, and
+before the pool grows if they fill a quarter of the device.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """How a value travels between processes: an envelope of JSON, and the raw bytes of each array in it.
 
 Reading an envelope runs no code that the sender chose. It can only give plain data, bytes and arrays.
+
+An array of any type goes from its own memory, with no copy if it is contiguous, and may exceed 2 GiB.
 """
 
 from __future__ import annotations

@@ -26,7 +26,11 @@ _PACKED_PANELS = 8
 
 @dataclass(frozen=True)
 class AmxSchedule(Schedule):
-    """No field changes a bit of the result."""
+    """No field changes a bit of the result.
+
+    It is for a dot of bf16 or of 8-bit integers, on Intel's matrix unit. That flushes subnormals, so a tile of 32 by 32
+    whose exponents could give one is multiplied with FMAs.
+    """
 
     kind = "amx"
     ordering = ()
@@ -37,7 +41,7 @@ class AmxSchedule(Schedule):
     # Whether a first phase packs the whole operand. Otherwise each task packs its own part, into scratch memory.
     shares_lhs: bool
     shares_rhs: bool
-    packed_panels: int  # the most that one task of the first phase packs
+    packed_panels: int  # the most panels of 32 that one task of the first phase packs
 
 
 def operand_types(dot: Instruction, target: Target) -> tuple[ElementType, ElementType] | None:

@@ -28,10 +28,13 @@ class AxisSchedule:
     """The transforms along one dimension. If the product of all radices is not their length, Bluestein's is used."""
 
     first_radices: tuple[int, ...]  # of the first half of the four-step algorithm, or none without it
+    # Of the Stockham passes: 2, 4, 8 or odd up to 127. An even real transform has half its length.
     radices: tuple[int, ...]
     first_width: int  # columns in a cache block, for each half
     width: int
-    chunk: int  # how much of the outer dimensions a work item takes
+    # How much of the outer dimensions a work item takes. Without `first_radices`, a chunk of contiguous transforms lies
+    # across the lanes.
+    chunk: int
     fused: bool  # a work item takes its chunk through all steps; otherwise each step is a phase
     tasks: int  # at most, in each phase
 
@@ -39,7 +42,7 @@ class AxisSchedule:
 @dataclass(frozen=True)
 class FftSchedule(Schedule):
     kind = "fft"
-    axes: tuple[AxisSchedule, ...]
+    axes: tuple[AxisSchedule, ...]  # for each transformed dimension, in the order in which they are taken
 
     def summation_order(self) -> Hashable:
         return tuple((axis.first_radices, axis.radices) for axis in self.axes)

@@ -49,7 +49,7 @@ class LinalgSchedule(Schedule):
     kind = "linalg"
     ordering = ()
     across: Literal["batch", "right-hand sides"]
-    lanes: int
+    lanes: int  # a power of two
     task_size: int
 
 

@@ -29,15 +29,15 @@ _MAX_STEP = {"serial": _MAX_UNROLLING, "vector": MAX_LANES, "tile": MAX_TILE}
 class Loop:
     """The loop over one axis. Each iteration covers `step` elements, and one more iteration takes the remainder.
 
-    serial  The body is unrolled `step` times. If the loop is innermost, the stores of the copies are interleaved.
-    vector  The elements are the lanes of a vector, which may fill several registers.
-    tile    The elements are the rows of a square tile whose columns are the vector's lanes; see `transposes`.
+    - `serial`: The body is unrolled `step` times. If the loop is innermost, the stores of the copies are interleaved.
+    - `vector`: The elements are the lanes of a vector, which may fill several registers.
+    - `tile`: The elements are the rows of a square tile whose columns are the vector's lanes; see `transposes`.
     """
 
     axis: int
     extent: int
     kind: Literal["serial", "vector", "tile"]
-    step: int
+    step: int  # at most 16 over all serial loops; up to 256 in the one vector loop, and 16 in a tile
     task_size: int  # how many of the elements one task takes
     splits: tuple[int, ...]  # index-set splitting: a new loop begins at each, so that guards are constant in a loop
 
@@ -50,8 +50,11 @@ class Loop:
 class LoopNest:
     """The loops run over a reshape of the array, whose dimension `loop.axis` has size `loop.extent`."""
 
-    loops: tuple[Loop, ...]  # the outermost first
-    band: int | None  # for a column reduction, how many rows are reduced at a time; see `columns`
+    # The outermost first. Reorder them to interchange loops; any extents with the right product will do.
+    loops: tuple[Loop, ...]
+    # For a column reduction, how many rows are reduced at a time across the whole width. The innermost loop must be the
+    # vector loop and hold one reduction; see `columns`.
+    band: int | None
     prefetch_bytes: int = field(default=0, kw_only=True)  # how far ahead of the innermost loop; see `streams`
 
     @property
@@ -76,9 +79,11 @@ class LoopNest:
 
 @dataclass(frozen=True)
 class NestSchedule(LoopNest, Schedule):
+    """For a fusion without a hero, and for a `dynamic-update-slice` in place. Lists have operands first."""
+
     kind = "nest"
-    rows: tuple[LoopNest, ...]  # the nest that computes one row, for each of `staged_instructions`
-    reductions: tuple[ReductionLoops, ...]  # for each of `reduction_instructions`
+    rows: tuple[LoopNest, ...]  # the nest that computes one row, for each instruction that is staged in scratch memory
+    reductions: tuple[ReductionLoops, ...]  # for each reduction of the fusion
     nontemporal: bool = False  # whether whole lines of the results bypass the caches
 
     def summation_order(self) -> Hashable:

@@ -28,8 +28,9 @@ class SortSchedule(Schedule):
 
     kind = "sort"
     algorithm: Literal["merge", "keys"]  # `keys` needs a comparator that only compares keys
-    slice_sorts: tuple[SliceSort, ...]  # for each slice of the keys, the least significant first
-    segments: int  # into how many ranges a row is divided
+    # For each 32-bit slice of the keys, the least significant first. `rank` takes up to 4,096 elements.
+    slice_sorts: tuple[SliceSort, ...]
+    segments: int  # into how many ranges a row is divided; if several, of at least 256 elements
     lanes: int  # how many keys are computed at a time
     task_size: int
 

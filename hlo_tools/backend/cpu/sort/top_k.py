@@ -41,6 +41,7 @@ class TopKSchedule(Schedule):
     """A work item is one row. For `selection`, the block is the whole row, which gives k candidates and no sort."""
 
     kind = "top-k"
+    # `filter` collects candidates in one pass. `selection` keeps a row of up to 64 in registers.
     algorithm: Literal["filter", "selection"]
     block: int  # how many elements are compared at a time
     candidates: int  # how many are collected before they are sorted

@@ -10,7 +10,10 @@ from hlo_tools.backend.schedules import Schedule
 
 @dataclass(frozen=True)
 class ThinSchedule(Schedule):
-    """M counts the rows of the thin operand. `along`, `k_lanes`, `k_block`, `spread` and `split_k` order each sum."""
+    """M counts the rows of the thin operand. `along`, `k_lanes`, `k_block`, `spread` and `split_k` order each sum.
+
+    It is for a dot of up to 64 rows with a large matrix. Only `along` N splits K.
+    """
 
     kind = "thin"
     ordering = ("along", "k_lanes", "k_block", "spread", "split_k")

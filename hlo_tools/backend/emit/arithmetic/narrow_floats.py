@@ -1,4 +1,8 @@
-"""Floats of 16 bits or fewer. They are widened to f32 for each operation, and rounded after it."""
+"""Floats of 16 bits or fewer. They are widened to f32 for each operation, and rounded after it.
+
+From compute capability 8.0 on, a GPU has instructions for the simplest operations on f16 and bf16, which give the same
+results. Its f8 conversions saturate, and so are not used.
+"""
 
 from __future__ import annotations
 

@@ -30,10 +30,10 @@ class ReductionLoops:
     """
 
     extents: tuple[int, ...]
-    vector_axis: int | None
+    vector_axis: int | None  # only the last one, if the reducer may not commute
     lanes: int  # of each register of accumulators
     registers: int
-    unrolled: bool  # whether, where no axis is vectorised, there are no loops at all
+    unrolled: bool  # whether, where no axis is vectorised, there are no loops at all; for at most 40 terms
 
 
 def reduction_space(

@@ -1,4 +1,9 @@
-"""Copying the tiles of a GEMM's operand into shared memory. The whole block takes part, each thread with a few runs."""
+"""Copying the tiles of a GEMM's operand into shared memory. The whole block takes part, each thread with a few runs.
+
+`cp.async` is much the quickest method. It needs capability 8.0, and an array that is seen only through views and
+padding with zeros, in aligned runs of 4 to 16 bytes. So `passes/fuse` stores some computed operands beforehand, and
+pads rows.
+"""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ class TileAxis:
     """The M or the N of a block's tile: `workers` lie along it, and each has `per_worker` of its indices."""
 
     workers: int
-    per_worker: int
+    per_worker: int  # a thread has up to 16, a warp 16 to 128, and a warpgroup 64 of M and 64 to 256 of N
 
     @property
     def size(self) -> int:
@@ -46,11 +46,13 @@ class TileAxis:
 class GemmTiling:
     """All sizes of tiles are powers of two. They need not divide the sizes of the matrices."""
 
-    unit: Unit
+    unit: Unit  # the workers are threads, warps or warpgroups. `fma` suits any types
     m: TileAxis
     n: TileAxis
-    k: int  # of a shared-memory tile
-    stages: int  # of the software pipeline: how many tiles of each operand shared memory holds
+    k: int  # of a shared-memory tile, up to 256
+    # Of the software pipeline: how many tiles of each operand shared memory holds. From 2 to 8, or 1 for a single step.
+    # With 4 or more, a `wgmma` stays in flight across the barrier.
+    stages: int
     split_k: int  # at most so many blocks share the sums of one tile of the result
 
     @property

@@ -2,6 +2,15 @@
 
 The kind of the schedule says how threads share the nest: a thread for each element (`maps`), a thread group for each
 row (`reductions`), a block for each tile (`transposes`), or several blocks for one reduction (`split_reductions`).
+
+All are limited by memory. A thread takes a chunk of adjacent elements at a time, and adjacent threads take adjacent
+chunks. The nest emits scalar code, which `gpu/transforms` vectorises, so any chunk size is right for any shape. The
+default is the widest at which each large array moves as one aligned vector: 4 elements of f32, 2 of a slice that starts
+at column 2, and 1 for rows of odd length or a start that is known only at run time. Default schedules depend on shapes
+alone, and not on the device.
+
+A fusion with no hero can take any kind that its structure allows, a dynamic-update-slice any but `split-reduction`, and
+a large dot also `map` or `reduction`.
 """
 
 from __future__ import annotations

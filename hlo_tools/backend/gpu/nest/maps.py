@@ -32,11 +32,13 @@ _MAX_ELEMENTS_PER_THREAD = 2**16
 
 @dataclass(frozen=True)
 class MapSchedule(Schedule):
+    """Each thread computes whole elements. `vector_size` is a power of two up to 16, here and in other nests."""
+
     kind = "map"
     ordering = ("vector_size", "unroll_terms")
 
     block_size: int
-    elements_per_thread: int
+    elements_per_thread: int  # a multiple of `vector_size`
     vector_size: int = 1  # the adjacent elements of a chunk; a thread's chunks lie `block_size` chunks apart
     unroll: int = 1  # chunks in an iteration, whose loads are in flight together
     unroll_terms: int = 0  # a reduction of at most so many terms has no loop

@@ -31,6 +31,8 @@ _MOST_ROWS = 64  # of a tile
 
 @dataclass(frozen=True)
 class ReductionSchedule(Schedule):
+    """A thread group shares each row. `block_size` and `threads_per_row` are powers of two."""
+
     kind = "reduction"
     ordering = (
         "outer_axes",
@@ -48,13 +50,14 @@ class ReductionSchedule(Schedule):
     outer_axes: int  # how many axes of the iteration space pick the row
     block_size: int
     threads_per_row: int  # the size of a thread group
-    layout: ThreadLayout
+    layout: ThreadLayout  # a group's threads are adjacent (`row`), or interleaved with other groups' (`column`)
     groups_per_row: int  # each computes a segment of the row's elements, and all of the row's reductions
     serial_below: int  # every thread of a group computes a reduction of fewer terms by itself
     vector_size: int = 1  # the adjacent terms, or elements of the row, in a chunk
     unroll: int = 1  # chunks in an iteration, whose loads are in flight together
     unroll_terms: int = 0  # a reduction that one thread computes has no loop if it has at most so many terms
-    row_tile: tuple[int, ...] = ()  # the rows along each outer axis that a group computes together; empty for one row
+    # The rows along each outer axis that a group computes together. Each divides its axis; empty for one row.
+    row_tile: tuple[int, ...] = ()
     stage_rows: bool = True  # whether a staged row goes to shared memory, or is computed where it is read
 
     def summation_order(self) -> Hashable:

@@ -43,6 +43,8 @@ _UNROLL = 4
 
 @dataclass(frozen=True)
 class SplitReductionSchedule(Schedule):
+    """`block_size` and `columns` are powers of two, and there must be a term for each thread."""
+
     kind = "split-reduction"
 
     splits: int  # ranges of the terms of each result

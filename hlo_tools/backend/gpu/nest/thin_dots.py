@@ -1,4 +1,7 @@
-"""Thin dots: those that use each value of their larger operand so few times that memory limits them."""
+"""Thin dots: those that use each value of their larger operand so few times that memory limits them.
+
+They are reductions, not GEMMs. A thread group computes all the few rows together, so it reads the large operand once.
+"""
 
 from __future__ import annotations
 

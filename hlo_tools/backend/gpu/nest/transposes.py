@@ -41,7 +41,7 @@ class TransposeSchedule(Schedule):
     axis: int  # of the iteration space; a tile spans this axis and the last one
     tiles: int  # how many of the transposed reads go through shared memory
     block_size: int
-    tile_size: int = 32
+    tile_size: int = 32  # 32 or 64
     vector_size: int = 1  # the adjacent elements of a chunk, in either direction; fewer where an axis is not a multiple
 
 

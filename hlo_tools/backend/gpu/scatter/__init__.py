@@ -50,7 +50,7 @@ class ScatterSchedule(Schedule):
     width: int = 1  # the adjacent elements of a window that a thread applies
     prefetch: int = 1  # the updates to one element that it loads before it applies any
     # For "partition":
-    partitions: int = 1  # of the targets
+    partitions: int = 1  # of the targets, among blocks; a power of two
     column_splits: int = 1  # the blocks that share each window
     fills: bool = False  # whether each block fills its part of a result that starts as a constant, or a launch before
 

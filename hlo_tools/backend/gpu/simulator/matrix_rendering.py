@@ -1,4 +1,8 @@
-"""The operations of tensor cores in a simulated kernel. At each, a thread waits for its warp, as at a shuffle."""
+"""The operations of tensor cores in a simulated kernel. At each, a thread waits for its warp, as at a shuffle.
+
+The whole warp must arrive, with one aligned address. A warpgroup (`--arch=9.0a`) reads its operands as late as it may,
+and its sums are NaN until `warpgroup_wait`.
+"""
 
 from __future__ import annotations
 

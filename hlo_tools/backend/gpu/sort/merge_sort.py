@@ -29,6 +29,8 @@ _MOST_SEARCHED = 128  # elements of one thread, where there are too few rows to 
 
 @dataclass(frozen=True)
 class SortSchedule(Schedule):
+    """`threads_per_tile` and `tiles_per_block` are powers of two, and with a network so is `chunk_size`."""
+
     kind = "sort"
 
     chunk_size: int  # how many records a thread sorts

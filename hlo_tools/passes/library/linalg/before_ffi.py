@@ -1,4 +1,7 @@
-"""JAX's LAPACK and BLAS calls from before the FFI. Sizes and flags are leading operands, and workspaces are results."""
+"""JAX's LAPACK and BLAS calls from before the FFI. Sizes and flags are leading operands, and workspaces are results.
+
+Operands that are flags must be constants.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """The calls of `jax.experimental.sparse` on GPUs, as gathers and scatters.
 
 A matrix is its values with their rows and columns (COO), or with their columns and the start of each row (CSR).
+
+The solver makes its matrix dense.
 """
 
 from __future__ import annotations

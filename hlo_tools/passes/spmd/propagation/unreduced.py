@@ -1,4 +1,9 @@
-"""Which values are left unreduced, besides those that are annotated so."""
+"""Which values are left unreduced, besides those that are annotated so.
+
+An unreduced value is the sum of one term from each device. A term is the local result of a manual region, the partial
+result of a sum along a split dimension, or a linear operation on another term. A value that is split over the same
+devices gives its shard with zeros around it, and any other gives itself on the first device and zeros on the rest.
+"""
 
 from __future__ import annotations
 
