@@ -112,12 +112,26 @@ def test_fast_math_grants_the_licences(with_plugin):
     with_plugin(ADD_ZERO, f"{PROVE} --xla_cpu_enable_fast_math", text)
 
 
-def test_equal_questions_are_asked_once(with_plugin, monkeypatch):
+@pytest.fixture
+def asked(monkeypatch):
+    """The pairs of modules that reach the prover."""
     asked, prove = [], step_proofs.prove
     monkeypatch.setattr(step_proofs, "prove", lambda *pair, **more: asked.append(pair) or prove(*pair, **more))
+    return asked
+
+
+def test_equal_questions_are_asked_once(with_plugin, asked):
     chain = [f"x{n + 1} = sine(negate(negate(x{n})))" for n in range(40)]
     result = with_plugin("", PROVE, module("x0 = f32[1000,1000] parameter(0)", *chain, "ROOT out = tuple(x40)"))
     assert "40 of 40 step(s) proved" in result.stderr
+    assert [[len(side.entry) for side in pair] for pair in asked] == [[3, 1]]
+
+
+def test_a_question_does_not_grow_with_a_tuple(with_plugin, asked):
+    lines = [f"x{n} = f32[2] parameter({n})" for n in range(50)]
+    lines += [f"t = tuple({','.join(f'x{n}' for n in range(50))})"]
+    lines += [f"y{n} = get-tuple-element(t), index={n}" for n in (7, 8)]
+    assert "2 of 2 step(s) proved" in with_plugin("", PROVE, module(*lines, "ROOT out = add(y7, y8)")).stderr
     assert [[len(side.entry) for side in pair] for pair in asked] == [[3, 1]]
 
 

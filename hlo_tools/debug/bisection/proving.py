@@ -19,7 +19,7 @@ from hlo_tools.debug.bisection.divergence import diverging
 from hlo_tools.debug.bisection.findings import Blame, CompilationStep, Finding
 from hlo_tools.debug.bisection.modules import ModuleBisector
 from hlo_tools.debug.bisection.oracle import Oracle
-from hlo_tools.debug.bisection.pipeline_proofs import prove_pipeline
+from hlo_tools.debug.bisection.pipeline_proofs import ROUNDING_PASSES, prove_pipeline
 from hlo_tools.debug.bisection.repair import repair_dump
 from hlo_tools.debug.bisection.search import Checkpoint, ModulePair
 from hlo_tools.debug.bisection.step_proofs import StepProof, StepProver, overall
@@ -115,9 +115,7 @@ class ProvingBisector:
 
     def _conclude(self, title: str, given: Module | None, proofs: list[StepProof]) -> ProvedSteps:
         blamed = next(filter(self._is_past_bounds, proofs), None)
-        if self.is_lenient:
-            excuse = Verdict(Outcome.UNKNOWN, _WITHIN_BOUNDS)
-            proofs = [x._replace(verdict=excuse, change=None) if x.change and x is not blamed else x for x in proofs]
+        proofs = [x if x is blamed else self._within_bounds(x) for x in proofs]
         blamed = blamed or next((x for x in proofs if x.change), None)
         finding = Finding(title, Blame.CLEAN if overall(proofs) is Outcome.PROVED else Blame.INCONCLUSIVE)
         finding.steps_compared = sum(x.verdict.outcome is not Outcome.UNKNOWN for x in proofs)
@@ -126,6 +124,10 @@ class ProvingBisector:
             finding.last_right = next((x.step for x in earlier[::-1] if x.verdict.outcome is Outcome.PROVED), None)
             self._blame(finding, blamed, given)
         return ProvedSteps(finding, proofs, blamed)
+
+    def _within_bounds(self, proof: StepProof) -> StepProof:
+        is_excused = proof.change and (self.is_lenient or proof.step.pass_name in ROUNDING_PASSES)
+        return proof._replace(verdict=Verdict(Outcome.UNKNOWN, _WITHIN_BOUNDS), change=None) if is_excused else proof
 
     def _blame(self, finding: Finding, proof: StepProof, given: Module | None) -> None:
         """The case is the module as it was given, unless an earlier step has changed its arguments."""

@@ -38,14 +38,14 @@ def wide_cones(module: Module, old: Instruction, new: Instruction) -> tuple[Modu
 
 def _parts_of(new: Instruction) -> tuple[set[Instruction], dict[Instruction, None]]:
     """The drafts of a replacement, and the existing instructions that they use."""
-    order = post_order([new], lambda x: () if x.parent else x.operands)
+    order = post_order([new], lambda x: () if x.parent else _operands(x))
     return {x for x in order if not x.parent}, dict.fromkeys(x for x in order if x.parent)
 
 
 def _below(roots: list[Instruction], depth: int, admits: Callable[[Instruction], bool]) -> set[Instruction]:
     found, level = set(roots), set(roots)
     while level and depth and len(found) < _MOST_INSTRUCTIONS:
-        level = {x for user in level for x in user.operands if x not in found and admits(x)}
+        level = {x for user in level for x in _operands(user) if x not in found and admits(x)}
         found |= level
         depth -= 1
     return found
@@ -56,10 +56,27 @@ def _paths(old: Instruction, reused: Iterable[Instruction]) -> set[Instruction]:
     ends = set(reused)
     near = _below([old], _FACT_DEPTH, lambda x: x not in ends and _is_transparent(x))
     between: set[Instruction] = set()
-    for instr in post_order([old], lambda x: [y for y in x.operands if y in near]):
-        if any(x in ends or x in between for x in instr.operands):
+    for instr in post_order([old], lambda x: [y for y in _operands(x) if y in near]):
+        if any(x in ends or x in between for x in _operands(instr)):
             between.add(instr)
     return between
+
+
+def _reads_built_tuple(instr: Instruction) -> bool:
+    return isinstance(instr.op, ops.GetTupleElement) and isinstance(instr.operands[0].op, ops.Tuple)
+
+
+def _operands(instr: Instruction) -> tuple[Instruction, ...]:
+    """Of a tuple, only the element that is read: a loop's state may have thousands, each with a reader."""
+    return (instr.operands[0].operands[instr.op.index],) if _reads_built_tuple(instr) else instr.operands
+
+
+def _copy(b: Builder, instr: Instruction, operands: list[Instruction]) -> Instruction:
+    if _reads_built_tuple(instr):
+        return b.emit(ops.GetTupleElement(0), b.tuple_of(operands), shape=instr.shape)
+    copy = b.computation.add(instr.copy(operands))
+    copy.sharding = None
+    return copy
 
 
 def _is_transparent(instr: Instruction) -> bool:
@@ -81,7 +98,7 @@ def _pair(module: Module, old: Instruction, new: Instruction, kept: set[Instruct
         return instr in kept or _is_constant(instr)
 
     def cone(*roots: Instruction) -> list[Instruction]:
-        return post_order(roots, lambda x: x.operands if inside(x) else ())
+        return post_order(roots, lambda x: _operands(x) if inside(x) else ())
 
     inputs = [x for x in cone(old, new) if not inside(x)]
 
@@ -89,8 +106,7 @@ def _pair(module: Module, old: Instruction, new: Instruction, kept: set[Instruct
         b = Builder(Computation(module.entry.name))  # the name tells if it is a program for each partition
         copies = {x: b.parameter(x.shape, x.name) for x in inputs}
         for instr in filter(inside, cone(root)):
-            copies[instr] = b.computation.add(instr.copy([copies[x] for x in instr.operands]))
-            copies[instr].sharding = None
+            copies[instr] = _copy(b, instr, [copies[x] for x in _operands(instr)])
         if not root.parent:
             copies[root].shape = old.shape  # a draft takes the layout too, and a `bitcast` observes that
         b.computation.root = copies[root]
