@@ -240,6 +240,8 @@ def _with_kept_rhs(best: Candidate, target: Target) -> Candidate | None:
     if best.split_k > 1 or rows < 2 * _ROWS_PER_PACKING or model.is_prepacked:
         return None
     columns = min(kept_elements(old, target), _KEPT_VECTORS * model.lanes)
+    if trip_count(c.n) * old.k.size * old.k.count * model.itemsize <= operand_budget(target):
+        columns = trip_count(c.n)  # the lhs then streams past only once
     if columns < min(trip_count(c.n), _KEPT_VECTORS * model.lanes * 3 // 4):
         return None
     n = block_within(c.n, columns, tile.vectors * model.lanes)

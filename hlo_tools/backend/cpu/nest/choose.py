@@ -187,6 +187,9 @@ def _vector_lanes(space: IterationSpace, axis: LoopAxis, repeats: int) -> int:
             lanes *= 2
     elif CHEAP_WORK <= work <= _MOST_UNROLLED_WORK and axis.size >= 32 * lanes:
         lanes *= 4 if repeats * space.cost(axis) >= _WORTH_UNROLLING else 1
+    elif work < CHEAP_WORK and space.trace.outer and axis.size % (2 * lanes) == 0 and axis.size >= 32 * lanes:
+        # The row is in the cache after its reductions, so the loop's own counting sets the pace.
+        lanes *= 2 if space.cost(axis) >= _WORTH_UNROLLING / 2 else 1
     return min(lanes, axis.size)
 
 
