@@ -29,6 +29,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the xla extra")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The oldest ml_dtypes lacks the newest element types."""
+    try:
+        return (yield)
+    except Exception as error:
+        if getattr(error, "hint", None) == "upgrade ml_dtypes":
+            pytest.skip(error.message)
+        raise
+
+
 @pytest.fixture(scope="session")
 def ffi_library(tmp_path_factory):
     """The handlers of ffi_handlers.cc. A test that takes it needs the mark `needs_xla`."""

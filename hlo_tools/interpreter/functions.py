@@ -14,9 +14,9 @@ from hlo_tools.ir.types import Array, Kind
 
 _UFUNCS: list[tuple[type[Op], Kind, np.ufunc]] = [
     (ops.Acos, Kind.INEXACT, np.arccos),
-    (ops.Acosh, Kind.INEXACT, np.arccosh),
-    (ops.Asin, Kind.INEXACT, np.arcsin),
-    (ops.Asinh, Kind.INEXACT, np.arcsinh),
+    (ops.Acosh, Kind.FLOAT, np.arccosh),
+    (ops.Asin, Kind.FLOAT, np.arcsin),
+    (ops.Asinh, Kind.FLOAT, np.arcsinh),
     (ops.Atan2, Kind.FLOAT, np.arctan2),
     (ops.Atanh, Kind.INEXACT, np.arctanh),
     (ops.Cbrt, Kind.FLOAT, np.cbrt),
@@ -76,6 +76,26 @@ _SIMPLE_POWERS: dict[float, Callable[[Array], Array]] = {
     1: np.positive,
     2: np.square,
 }
+
+
+# Builds of NumPy differ where one part is NaN. These three give glibc's values there.
+
+
+@calculates(ops.Acosh, Kind.COMPLEX, in_f64=True)
+def complex_acosh(z: Array) -> Array:
+    return np.where((z.real == 0) & np.isnan(z.imag), complex(np.nan, np.pi / 2), np.arccosh(z))
+
+
+@calculates(ops.Asin, Kind.COMPLEX, in_f64=True)
+def complex_asin(z: Array) -> Array:
+    value = np.arcsin(z)
+    return make_complex(value.real, np.where(np.isinf(value.imag), np.copysign(np.inf, z.imag), value.imag))
+
+
+@calculates(ops.Asinh, Kind.COMPLEX, in_f64=True)
+def complex_asinh(z: Array) -> Array:
+    value = np.arcsinh(z)
+    return make_complex(np.where(np.isinf(value.real), np.copysign(np.inf, z.real), value.real), value.imag)
 
 
 @calculates(ops.Rsqrt, Kind.COMPLEX, in_f64=True)

@@ -32,7 +32,7 @@ def corner_values(type):
     if type.bits <= 8:
         return np.arange(1 << type.bits, dtype=np.uint8).view(type.dtype)
     sizes = np.array([0, 1e-320, 1e-40, 1e-6, 0.1, 0.5 - 2**-25, 0.5, 1, 1.5, 2.5, 127.9, 256, 2**23 + 1])
-    sizes = np.array([*sizes, 2**31 - 0.5, 2**32, 2**63, 2**64, 3e38, 1e308, np.inf, np.nan])
+    sizes = np.array([*sizes, 2**31 - 0.5, 2**32, 2**63, 2**64, 3e38, 1e308, np.inf, np.nan], np.float64)
     return np.concatenate([sizes, -sizes]).astype(type.dtype)
 
 

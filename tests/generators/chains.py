@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import random
 
+import ml_dtypes
+
 from hlo_tools.errors import ShapeError
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction, PadDim, SliceDim
@@ -15,6 +17,8 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES, PRED, S32
 
 NAMES = "f32 f32 f32 s32 s32 s32 bf16 f16 f64 f8e4m3fn f8e5m2fnuz f8e8m0fnu f8e5m3fnu f4e2m1fn s8 u8 s4 u64 s64 pred"
+if not hasattr(ml_dtypes, "float8_e5m3fnu"):
+    NAMES = NAMES.replace("f8e5m3fnu", "f8e8m0fnu")
 TYPES = [ELEMENT_TYPES[name] for name in NAMES.split()]
 BINARY = [
     ops.Add,
