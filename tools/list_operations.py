@@ -6,6 +6,7 @@ instructions, and an expander is the pass after which such an instruction is gon
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import re
 from collections import defaultdict
@@ -23,6 +24,7 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.op import OPCODES
 from hlo_tools.ir.ops.collectives import Reducing
+from hlo_tools.passes.library.table import expansions
 from hlo_tools.passes.registry import Pipeline, find_pass
 from hlo_tools.runtime.host.functions import DEVICE_OPS, HOST_OPS, REFUSALS
 from hlo_tools.runtime.host.libraries import TARGETS
@@ -148,6 +150,15 @@ def _target_rows() -> list[tuple[str, str]]:
     ]
 
 
+def _library_rows() -> list[tuple[str, str]]:
+    """One for each file of `passes/library`, with the first sentence of its docstring."""
+    targets = defaultdict(list)
+    for target, function in expansions().items():
+        if not target.startswith(("hip", "oneapi")):
+            targets[inspect.getmodule(getattr(function, "func", function))].append(target)
+    return sorted((re.split(r"\.\s", f"{file.__doc__} ")[0], _quoted(names)) for file, names in targets.items())
+
+
 def page(rows: dict[str, tuple[str, str, str]]) -> str:
     """The page as it should be."""
     formats = [type for type in types.ELEMENT_TYPES.values() if type.is_float]
@@ -162,6 +173,7 @@ def page(rows: dict[str, tuple[str, str, str]]) -> str:
             ),
         ),
         "targets": table(["Targets", "How they run"], _target_rows()),
+        "libraries": table(["Calls", "Targets"], _library_rows()),
     }
     return filled(PAGE, tables)
 

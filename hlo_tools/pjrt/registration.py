@@ -1,4 +1,14 @@
-"""Making the plugin JAX's backend `hlo`."""
+"""Making the plugin JAX's backend `hlo`.
+
+These tests of JAX 0.10.2, with one generated case each and mpmath 1.3.0, are known to pass only on XLA:CPU:
+
+- `testFailureOnComplexPlane_sign_complex64` expects an inaccurate result.
+- `testSuccessOnComplexPlane_tan_complex64` expects NaN as the imaginary part of tan(inf + 0i). Ours is 0, as in C.
+- `test_near_singular_inverse` expects f32 subnormals to be flushed to zero.
+- Four tests of `Layout.AUTO` expect a transposed result to get the transposed layout, which here would cost a copy.
+- `test_xla_metadata_call_inlineable` looks for an attribute on a call that we inline.
+- `test_jit_lower_compile_with_compiler_options_invalid` expects an error for an option that only XLA knows.
+"""
 
 from __future__ import annotations
 

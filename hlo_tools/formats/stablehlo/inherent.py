@@ -1,6 +1,9 @@
 """The attributes that belong to each operation, so that one from a newer producer is never dropped unseen.
 
 MLIR calls them inherent. The others are discardable: they have a dialect's prefix, and do not change the meaning.
+
+Unknown discardable ones are dropped. So are names that start with `_`, importers' notes such as `xla_shape`, and
+unknown attributes outside `<{...}>` on a call that stays a custom call.
 """
 
 from __future__ import annotations

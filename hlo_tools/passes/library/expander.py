@@ -1,4 +1,9 @@
-"""The pass that puts plain HLO in the place of each library call."""
+"""The pass that puts plain HLO in the place of each library call.
+
+A form with no expansion still goes through passes, and compiling it is an error that says why. A call that runs as an
+identity gives the tuple of its operands or its first operand, whichever has its shape. The debugging tools treat a call
+as one instruction.
+"""
 
 from __future__ import annotations
 
