@@ -21,7 +21,7 @@ from hlo_tools.ir.shapes import Shape, TupleShape
 from hlo_tools.passes.rewriting import Licence
 
 _MAX_TRIPS = 64  # of a loop that is unrolled, where induction has failed
-_SEARCH_SHARES = (0, 0.01, 0.1, 0.3)  # of the time that is left after each effort
+_SEARCH_SHARES = (0, 0.005, 0.02, 0.1, 0.3)  # of the time that is left after each effort
 _MAX_MODELS = 4  # tried after each effort
 
 

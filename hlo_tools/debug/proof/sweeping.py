@@ -19,7 +19,8 @@ from hlo_tools.ir.graph import post_order
 # Each is tried only after those before it.
 EFFORTS = (
     Effort(private=24, shared=0, unroll=0, seconds=1, exact=False),
-    Effort(private=48, shared=8, unroll=32, seconds=2, exact=True),
+    Effort(private=32, shared=4, unroll=0, seconds=1, exact=False),
+    Effort(private=48, shared=12, unroll=32, seconds=2, exact=True),
     Effort(private=200, shared=64, unroll=0, seconds=5, exact=True),
     Effort(private=2000, shared=2000, unroll=32, seconds=float("inf"), exact=True),
 )
@@ -48,7 +49,7 @@ class Sweeper:
         for pair, below in candidates(open_goals + (namesakes(open_goals) if self.level else [])).items():
             x, y = map(images.fresh, pair)
             height = 1 + max((heights.get(lower, 0) for lower in below), default=0)
-            is_worth_trying = height <= _MAX_HEIGHT + self.level or (is_last and pair in open_goals)
+            is_worth_trying = height <= _MAX_HEIGHT + self.level // 2 or (is_last and pair in open_goals)
             is_strict = not observed.isdisjoint(pair) and x.array.type.is_inexact
             if x is y or (is_worth_trying and self._are_equal(x, y, is_strict, pair in open_goals)):
                 images.merge(*pair)
