@@ -30,7 +30,7 @@ Element = tuple[Value, Point]
 
 _MAX_ELEMENTS = 4000  # a chain of stencils reads exponentially many
 _MAX_INDEX_LENGTH = 200
-_MAX_TABULATED = 64  # elements of a constant expression that are listed rather than computed
+_MAX_TABULATED = 64  # elements of a constant expression on floats that are listed rather than computed
 
 
 class Elements:
@@ -119,8 +119,11 @@ class Elements:
         return self._atoms[atom]
 
     def _table(self, value: Value) -> Array | None:
+        if not value.is_constant:
+            return None
         is_computed = isinstance(value.op, ops.Iota) or value.op.traits & Trait.MOVES_DATA
-        is_computed = is_computed or (value.op.traits & Trait.ELEMENTWISE and value.array.size > _MAX_TABULATED)
+        if value.op.traits & Trait.ELEMENTWISE and not is_computed:
+            is_computed = value.array.size > _MAX_TABULATED or not value.operands[-1].array.type.is_inexact
         return None if is_computed else cast(Array | None, self.graph.constants.of(value))
 
     def _computed(self, value: Value, point: Point, reads: list[Read] | None) -> Scalar:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import z3
@@ -14,7 +16,7 @@ from hlo_tools.analysis.index_maps import Read, operand_reads, reduction_sizes
 from hlo_tools.analysis.lookups import indexing_of, scatter_operands
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.debug.proof import scalars
-from hlo_tools.debug.proof.elements import Elements, converted, zero
+from hlo_tools.debug.proof.elements import Elements, call, converted, zero
 from hlo_tools.debug.proof.operations import apply
 from hlo_tools.debug.proof.scalars import Scalar, Term
 from hlo_tools.debug.proof.values import Function, Value
@@ -53,6 +55,27 @@ class Fold:
         """That of the first of the items' scalars."""
         return self.initial[0].type
 
+    @property
+    def rounds(self) -> bool:
+        """Whether it is a float sum or product, whose order is open and does matter."""
+        return rounds(self.reducer, self.type)
+
+    def combined(self, total: list[Scalar], item: Item) -> list[Scalar]:
+        if isinstance(self.reducer, Op):
+            following = [apply(self.reducer, self.type, total + item.values)]
+        else:
+            following = call(self.reducer, total + item.values)
+        if z3.is_true(item.guard):
+            return following
+        return [scalars.choose(item.guard, new, old) for new, old in zip(following, total, strict=True)]
+
+    def items(self) -> list[Item]:
+        points = itertools.product(*map(range, self.sizes)) if self.count else ()
+        return [self.item(tuple(map(fixed, point))) for point in points]
+
+    def unrolled(self) -> list[Scalar]:
+        return reduce(self.combined, self.items(), self.initial)
+
 
 def fold_at(elements: Elements, value: Value, point: Point) -> Fold | None:
     """None unless `value` is a reduction that is modelled and in the region."""
@@ -76,6 +99,10 @@ def monoid_op(function: Function) -> Op | None:
     if others or not isinstance(root.op, _MONOIDS) or set(root.operands) != parameters:
         return None
     return None if root.array.type.is_complex and not isinstance(root.op, ops.Add) else root.op
+
+
+def rounds(reducer: Op | Function, type: ElementType) -> bool:
+    return type.is_inexact and isinstance(reducer, ops.Add | ops.Multiply)
 
 
 def _reduction(elements: Elements, value: Value, point: Point) -> Fold:
@@ -147,4 +174,6 @@ def _scatter(elements: Elements, value: Value, point: Point) -> Fold:
         return Item(list(map(elements.read, reads(batch))), z3.And(guards))
 
     sizes = indexing.batch if updates[0].array.size else (0,)
-    return Fold(value, point, value.functions[0], [elements.at(x, point) for x in inputs], sizes, item, reads)
+    op, initial = monoid_op(value.functions[0]), [elements.at(x, point) for x in inputs]
+    reducer = value.functions[0] if op is None or rounds(op, initial[0].type) else op  # each update rounds
+    return Fold(value, point, reducer, initial, sizes, item, reads)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import z3
 
+from hlo_tools.analysis.affine import Point, fixed
 from hlo_tools.debug.proof import scalars, tables
 from hlo_tools.debug.proof.cuts import region
 from hlo_tools.debug.proof.elements import Elements
@@ -28,6 +30,7 @@ class Effort(NamedTuple):
     unroll: int  # the most items of a fold that are spelled out
     seconds: float
     exact: bool  # whether the solver may use the IEEE definitions
+    points: int = 0  # the most elements that are asked about one by one, so that their indices fold
 
 
 class Hint(NamedTuple):
@@ -48,14 +51,25 @@ class Doubt:
 
 def doubt_of(graph: ValueGraph, x: Value, y: Value, effort: Effort, *, strict: bool, finite: bool) -> Doubt | None:
     """None if they are equal; if `strict`, in the bits of their NaNs too. `finite` grants the licence of that name."""
-    elements = Elements(graph, region(x, y, effort.private, effort.shared))
-    point = elements.any_point(x.array.dims)
+    spelled_out, limit = region(x, y, effort.private, effort.shared), graph.limit.at_most(effort.seconds)
+    is_small = x.array.size <= effort.points
+    for index in np.ndindex(x.array.dims) if is_small else [None]:
+        elements = Elements(graph, spelled_out)
+        point = elements.any_point(x.array.dims) if index is None else tuple(map(fixed, index))
+        if doubt := _doubt_at(elements, x, y, point, effort._replace(seconds=limit.left), strict, finite):
+            return doubt
+    return None
+
+
+def _doubt_at(
+    elements: Elements, x: Value, y: Value, point: Point, effort: Effort, strict: bool, finite: bool
+) -> Doubt | None:
     left, right = elements.at(x, point), elements.at(y, point)
     if z3.is_true(z3.simplify(equal := _equal(left, right, strict, finite))):
         return None
     FoldLemmas(elements, effort.unroll).add()
     assumed = [scalars.is_finite(z) for z in elements.unknowns.values() if z.type.is_inexact] if finite else []
-    seconds = min(effort.seconds, graph.limit.left)
+    seconds = min(effort.seconds, elements.graph.limit.left)
     answer = solve(z3.Not(equal), *elements.facts, *assumed, timeout=seconds, exact=effort.exact)
     if answer.status == z3.unsat:
         return None

@@ -20,7 +20,7 @@ from hlo_tools.ir.graph import post_order
 EFFORTS = (
     Effort(private=24, shared=0, unroll=0, seconds=1, exact=False),
     Effort(private=32, shared=4, unroll=0, seconds=1, exact=False),
-    Effort(private=48, shared=12, unroll=32, seconds=2, exact=True),
+    Effort(private=48, shared=12, unroll=32, seconds=2, exact=True, points=8),
     Effort(private=200, shared=64, unroll=0, seconds=5, exact=True),
     Effort(private=2000, shared=2000, unroll=32, seconds=float("inf"), exact=True),
 )

@@ -135,7 +135,9 @@ def _identity(literal: Literal) -> Hashable:
 
 @_translates(ops.Parameter)
 def _parameter(body: _Body, instr: Instruction[ops.Parameter], operands: list[Leaves]) -> Leaves:
-    return body.parameters[instr.op.number]
+    is_static = not body.translator.dynamic_sizes
+    variables = body.parameters[instr.op.number]
+    return [body.graph.literal(Literal(x.shape, b"")) if is_static and not x.array.size else x for x in variables]
 
 
 @_translates(ops.Constant)

@@ -13,7 +13,6 @@ import z3
 from hlo_tools.analysis.affine import fixed
 from hlo_tools.debug.proof import scalars
 from hlo_tools.debug.proof.elements import Elements, converted
-from hlo_tools.debug.proof.fold_lemmas import unrolled
 from hlo_tools.debug.proof.folds import fold_at
 from hlo_tools.debug.proof.solver import solve
 from hlo_tools.debug.proof.time_limit import TimeLimit
@@ -57,7 +56,7 @@ class Interpretation:
         fold = fold_at(self.elements, value.producer, point)
         if fold is None or fold.count > MAX_ITEMS:
             return False
-        total = converted(unrolled(fold)[self.graph.parts(value.producer).index(value)], value.array.type)
+        total = converted(fold.unrolled()[self.graph.parts(value.producer).index(value)], value.array.type)
         self.elements.facts.append(scalars.same(self.elements.at(value, point), total))
         return True
 
