@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from functools import cached_property
 
 from hlo_tools.debug.proof.counterexamples import Search
@@ -22,6 +23,8 @@ from hlo_tools.passes.rewriting import Licence
 
 _MAX_TRIPS = 64  # of a loop that is unrolled, where induction has failed
 _SEARCH_SHARES = (0, 0.005, 0.02, 0.1, 0.3)  # of the time that is left after each effort
+_REFUTED = "the interpreter gives different results"
+_DRAWS_FOR_NANS = 28
 _MAX_MODELS = 4  # tried after each effort
 
 
@@ -73,13 +76,22 @@ class Attempt:
             for level in range(len(EFFORTS)):
                 start = time.monotonic()
                 if self._proves(level):
-                    return Verdict(Outcome.PROVED)
+                    return self._proved()
                 seconds = max(_SEARCH_SHARES[level] * self._limit.left, time.monotonic() - start)
                 if found := self._search.run(self._new_models(), seconds if level else 0):
-                    return Verdict(Outcome.REFUTED, "the interpreter gives different results", found)
+                    return Verdict(Outcome.REFUTED, _REFUTED, found)
         except OutOfTimeError:
             return Verdict(Outcome.UNKNOWN, "; ".join(filter(None, [f"no answer in {self._timeout:g} s", self._doubt])))
         return Verdict(Outcome.UNKNOWN, f"{self._obstacle or self._doubt}; {self._search_summary()}")
+
+    def _proved(self) -> Verdict:
+        """The interpreter does fix the bits of each NaN, and a difference that it shows is worth more than a proof."""
+        if not any(track.sweeper.relies_on_open_nans for track in self._tracks):
+            return Verdict(Outcome.PROVED)
+        with suppress(OutOfTimeError):
+            if found := self._search.run([], _SEARCH_SHARES[-1] * self._limit.left, _DRAWS_FOR_NANS):
+                return Verdict(Outcome.REFUTED, _REFUTED, found)
+        return Verdict(Outcome.PROVED, "given that arithmetic may give any NaN where it gives one")
 
     @cached_property
     def _search(self) -> Search:

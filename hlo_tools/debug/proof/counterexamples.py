@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -54,9 +55,9 @@ class Search:
             self.obstacle = error.message
             return
         self._arguments = TrialArguments([a, b])
-        self._draws = (arguments for _, arguments in zip(range(_MAX_DRAWS), self._arguments, strict=False))
+        self._draws = itertools.islice(self._arguments, _MAX_DRAWS)
 
-    def run(self, models: Iterable[list[Hint]], seconds: float) -> Counterexample | None:
+    def run(self, models: Iterable[list[Hint]], seconds: float, draws: int = _MAX_DRAWS) -> Counterexample | None:
         """Try each of the solver's models, and then draw for about that long."""
         if self.obstacle:
             return None
@@ -64,8 +65,8 @@ class Search:
             for arguments in self._arguments.following(hints):
                 if found := self._try(arguments):
                     return found
-        share = self._limit.at_most(seconds)
-        while share.left > 0 and not self.obstacle and (drawn := next(self._draws, None)) is not None:
+        share, stream = self._limit.at_most(seconds), itertools.islice(self._draws, draws)
+        while share.left > 0 and not self.obstacle and (drawn := next(stream, None)) is not None:
             if found := self._try(drawn):
                 return found
         return None

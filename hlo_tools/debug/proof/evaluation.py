@@ -39,12 +39,16 @@ def work(instr: Instruction) -> int:
     return max(results, operands) * (_CALLEE_COST if instr.op.callee_fields else 1)
 
 
+def is_evaluable(x: Value) -> bool:
+    """Whether `evaluated` takes it."""
+    is_known = type(x.op) in (ops.Constant, ops.GetTupleElement) or is_plain(x.op)
+    return is_known and x.detail is None and all(function.is_scalar for function in x.functions)
+
+
 def is_cheap_constant(x: Value) -> bool:
-    if x.detail is not None or not all(operand.is_constant for operand in x.operands):
+    if not all(operand.is_constant for operand in x.operands) or not is_evaluable(x):
         return False
-    if type(x.op) in (ops.Constant, ops.GetTupleElement):
-        return True
-    return is_plain(x.op) and all(function.is_scalar for function in x.functions) and work(x) <= _MAX_WORK
+    return type(x.op) is ops.Constant or work(x) <= _MAX_WORK
 
 
 class Constants:

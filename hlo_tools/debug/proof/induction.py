@@ -23,6 +23,7 @@ _FIXED = -1  # the class of a slot that keeps its initial value; any other class
 class Prover(Protocol):
     graph: ValueGraph
     depth: int
+    level: int
 
     def proves(self, goals: Sequence[Pair], *, strict: bool) -> list[bool]: ...
 
@@ -35,9 +36,8 @@ def equal_slots(
     try:
         loops = _Loops(prover, first, second, strict)
         classes = loops.guess(used)
-        found = loops.refined(classes, None)
-        if found != classes and (counter := loops.counter(classes)) is not None:
-            found = loops.refined(classes, counter) or found
+        counter = loops.counter(classes) if prover.level else None  # its range is a fact from behind the first cut
+        found = (counter and loops.refined(classes, counter)) or loops.refined(classes, None)
     finally:
         prover.depth -= 1
     count = len(first.operands)
@@ -88,12 +88,12 @@ class _Loops:
             needs = [(left, right)]
             if counter is not None:
                 needs.append((following[counter.slot], counter.clamped(self.graph, following[counter.slot])))
-            proved = self.prover.proves(goals + needs, strict=self.strict)
-            if not all(proved[len(goals) :]):
+            if not all(self.prover.proves(needs, strict=self.strict)):
                 return None
+            proved = self.prover.proves(goals, strict=self.strict)
             if all(proved):
                 return classes
-            failed = {slot for slot, holds in zip(slots, proved, strict=False) if not holds}
+            failed = {slot for slot, holds in zip(slots, proved, strict=True) if not holds}
             classes = [slot if slot in failed else label for slot, label in enumerate(classes)]
 
     def counter(self, classes: list[int]) -> _Counter | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from difflib import SequenceMatcher
 
-from hlo_tools.debug.proof.values import Value, cone
+from hlo_tools.debug.proof.values import Value
 from hlo_tools.ir.graph import post_order
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import ArrayShape
@@ -13,28 +13,24 @@ from hlo_tools.ir.shapes import ArrayShape
 Pair = tuple[Value, Value]
 
 
-def candidates(goals: Iterable[Pair]) -> dict[Pair, list[Pair]]:
-    """The goals, and the operands of each pair that applies one op. Each comes after those, and lists them."""
-    below: dict[Pair, list[Pair]] = {}
-
-    def descend(pair: Pair) -> list[Pair]:
-        below[pair] = _operand_pairs(*pair)
-        return below[pair]
-
-    pairs = post_order(goals, descend)
-    return {pair: below[pair] for pair in sorted(pairs, key=lambda pair: max(pair[0].serial, pair[1].serial))}
+def partners(pairs: Iterable[Pair]) -> dict[Value, list[Value]]:
+    """The pairs, and the operands of each that applies one op, and so on: the older values under the newer."""
+    found: dict[Value, list[Value]] = {}
+    for x, y in post_order(pairs, lambda pair: _operand_pairs(*pair)):
+        older, newer = (x, y) if x.serial < y.serial else (y, x)
+        found.setdefault(newer, []).append(older)
+    return found
 
 
-def namesakes(goals: Sequence[Pair]) -> list[Pair]:
-    """Values that only one side needs, and that have one name: passes keep the names of what they leave alone."""
-    sides = [cone(side) for side in zip(*goals, strict=True)]
-    shared, named = set(sides[0]).intersection(sides[1]), [dict[Hashable, list[Value]]() for _ in sides]
-    for side, found in zip(sides, named, strict=True):
+def namesakes(left: Iterable[Value], right: Iterable[Value]) -> list[Pair]:
+    """Values that have one name, since passes keep the names of what they leave alone."""
+    named: list[dict[Hashable, list[Value]]] = [{}, {}]
+    for side, found in zip((left, right), named, strict=True):
         for x in side:
-            if x not in shared and x.operands and isinstance(x.shape, ArrayShape):
+            if x.operands and isinstance(x.shape, ArrayShape):
                 found.setdefault((x.name, x.shape, getattr(x.op, "index", None)), []).append(x)
-    groups = ((left, named[1].get(key, [])) for key, left in named[0].items())
-    return [pair for left, right in groups if len(left) == len(right) for pair in zip(left, right, strict=True)]
+    groups = ((ours, named[1].get(key, [])) for key, ours in named[0].items())
+    return [pair for ours, theirs in groups if len(ours) == len(theirs) for pair in zip(ours, theirs, strict=True)]
 
 
 def _operand_pairs(x: Value, y: Value) -> list[Pair]:

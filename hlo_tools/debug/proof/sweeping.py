@@ -10,11 +10,13 @@ from typing import Any
 
 from hlo_tools.debug.proof.evaluation import mismatches
 from hlo_tools.debug.proof.induction import equal_slots
-from hlo_tools.debug.proof.pairs import Pair, candidates, namesakes
+from hlo_tools.debug.proof.pairs import Pair, namesakes, partners
 from hlo_tools.debug.proof.questions import Doubt, Effort, doubt_of
+from hlo_tools.debug.proof.simulation import LookAlikes, Simulation
 from hlo_tools.debug.proof.value_graph import ValueGraph
-from hlo_tools.debug.proof.values import Function, Loop, Value, cone, nan_bits_observed
+from hlo_tools.debug.proof.values import Function, Loop, Value, cone, leaves_nan_bits_open, nan_bits_observed
 from hlo_tools.ir.graph import post_order
+from hlo_tools.ir.shapes import ArrayShape
 
 # Each is tried only after those before it.
 EFFORTS = (
@@ -24,54 +26,49 @@ EFFORTS = (
     Effort(private=200, shared=64, unroll=0, seconds=5, exact=True),
     Effort(private=2000, shared=2000, unroll=32, seconds=float("inf"), exact=True),
 )
-_MAX_HEIGHT = 3  # a pair is tried if fewer unproved ones than this lie in a row below it
+_MAX_WASTED = 2  # questions, after which the first sweep leaves the rest to those that simulate
+_MAX_FAILURES = 3  # in a row, above which nothing is tried: most likely all of it depends on the first
 
 
 class Sweeper:
     def __init__(self, graph: ValueGraph, *, finite: bool) -> None:
         self.graph, self.finite = graph, finite
         self.level = 0  # the last of the efforts that may be tried
+        self.relies_on_open_nans = False  # something sees the bits of a NaN that other arithmetic now gives
         self.depth = 0  # of inductions within each other
         self.doubts: dict[Pair, Doubt] = {}  # of the pairs that are still open, in the order in which they were met
         self._answers: dict[tuple[Value, Value, bool, int], Doubt | None] = {}
         self._equal_slots: dict[tuple[Value, Value, bool, int], set[tuple[int, int]]] = {}
-        self._used: set[Value] = set()
+        self.simulation = Simulation(graph.limit)
+        self.used: set[Value] = set()
 
     def sweep(self, goals: Sequence[Pair], *, strict: bool = False) -> list[Pair]:
         """For each goal, two values that equal its own, and that are one if it is proved. `strict` counts NaN bits."""
         if not (open_goals := [(x, y) for x, y in goals if x is not y]):
             return list(goals)
-        values = cone(roots := [x for pair in open_goals for x in pair])
-        self._used.update(values)
-        observed = nan_bits_observed(values, roots if strict else ())
-        images, heights = _Images(self.graph), dict[Pair, int]()
-        is_last = self.level == len(EFFORTS) - 1
-        for pair, below in candidates(open_goals + (namesakes(open_goals) if self.level else [])).items():
-            x, y = map(images.fresh, pair)
-            height = 1 + max((heights.get(lower, 0) for lower in below), default=0)
-            is_worth_trying = height <= _MAX_HEIGHT + self.level // 2 or (is_last and pair in open_goals)
-            is_strict = not observed.isdisjoint(pair) and x.array.type.is_inexact
-            if x is y or (is_worth_trying and self._are_equal(x, y, is_strict, pair in open_goals)):
-                images.merge(*pair)
-            else:
-                heights[pair] = height
+        images = _Sweep(self, open_goals, strict).run()
         return [(x, y) if x is y else (images.of(x), images.of(y)) for x, y in goals]
 
     def proves(self, goals: Sequence[Pair], *, strict: bool) -> list[bool]:
         return [x is y for x, y in self.sweep(goals, strict=strict)]
 
-    def _are_equal(self, x: Value, y: Value, strict: bool, is_goal: bool) -> bool:
-        if x.array.dynamic or y.array.dynamic or min(x.array.dims, default=0) < 0:
-            return self._are_congruent(x, y, strict)
-        if not x.array.size or self._are_congruent(x, y, strict):
+    def are_plainly_equal(self, x: Value, y: Value, strict: bool) -> bool | None:
+        """What can be told with no question about their elements; None if nothing."""
+        if x is y or self._are_congruent(x, y, strict):
             return True
-        left, right = self.graph.constants.of(x), self.graph.constants.of(y) if x.is_constant else None
-        if left is not None and right is not None:
-            return self._are_equal_constants(x, y, left, right, strict)
+        if x.array.dynamic or min(x.array.dims, default=0) < 0:
+            return False
+        if not x.array.size:
+            return True
+        left, right = (self.graph.constants.of(z) if x.is_constant and y.is_constant else None for z in (x, y))
+        return None if left is None or right is None else self._are_equal_constants(x, y, left, right, strict)
+
+    def are_equal_elements(self, x: Value, y: Value, strict: bool, share: float) -> bool:
+        """One question may take that share of the time that is left."""
         for level, effort in enumerate(EFFORTS[: self.level + 1]):
             if (key := (x, y, strict, level)) not in self._answers:
-                share = effort._replace(seconds=min(effort.seconds, self.graph.limit.left / (2 if is_goal else 6)))
-                self._answers[key] = doubt_of(self.graph, x, y, share, strict=strict, finite=self.finite)
+                limited = effort._replace(seconds=min(effort.seconds, self.graph.limit.left * share))
+                self._answers[key] = doubt_of(self.graph, x, y, limited, strict=strict, finite=self.finite)
             if (doubt := self._answers[key]) is None:
                 self.doubts.pop((x, y), None)
                 return True
@@ -91,7 +88,7 @@ class Sweeper:
             return False
         if type(first.op) is Loop:
             if (key := (first, second, strict, self.level)) not in self._equal_slots:
-                self._equal_slots[key] = equal_slots(self, first, second, self._used, strict)
+                self._equal_slots[key] = equal_slots(self, first, second, self.used, strict)
             return (x.op.index, y.op.index) in self._equal_slots[key]
         callees = iter(second.functions)
         if (first.operands, first.shape, first.detail) != (second.operands, second.shape, second.detail):
@@ -108,6 +105,75 @@ class Sweeper:
             return False
         goals = list(zip(f.results, g.results, strict=True))
         return all(self.proves(goals, strict=strict or f.sees_nan_bits or g.sees_nan_bits))
+
+
+class _Sweep:
+    """One pass over the values. The first goes by structure alone, which is all that a few rewrites need."""
+
+    def __init__(self, sweeper: Sweeper, goals: list[Pair], strict: bool) -> None:
+        self.sweeper, self.images = sweeper, _Images(sweeper.graph)
+        self.goals = {frozenset(pair) for pair in goals}
+        left, right = (cone(side) for side in zip(*goals, strict=True))
+        self.sides = set(left), set(right)
+        self.values = sorted(self.sides[0] | self.sides[1], key=lambda x: x.serial)
+        roots = [x for pair in goals for x in pair] if strict else []
+        self.reached = nan_bits_observed(self.values, roots, through_arithmetic=True)
+        self.observed = nan_bits_observed(self.values, roots, through_arithmetic=False) if self.reached else set()
+        private = [x for x in left if x not in self.sides[1]], [y for y in right if y not in self.sides[0]]
+        self.partners = partners(goals + (namesakes(*private) if sweeper.level else []))
+        self.look_alikes = [LookAlikes(sweeper.simulation) for _ in self.sides]
+        self.seen: list[set[Value]] = [set(), set()]  # the images of each side so far
+        self.failures: dict[Value, int] = {}  # in a row, up to each value
+        self.wasted = 0  # questions that proved nothing
+        sweeper.used.update(self.values)
+
+    def run(self) -> _Images:
+        for value in self.values:
+            self.failures[value] = max([self.failures[x] for x in value.operands], default=0)
+            for partner in self.partners.get(value, ()):
+                self._try(partner, value)
+            if self.sweeper.level and isinstance(value.shape, ArrayShape):
+                self._meet_look_alikes(value)
+            elif self.wasted > _MAX_WASTED and not self.sweeper.level:
+                break
+        return self.images
+
+    def _meet_look_alikes(self, value: Value) -> None:
+        """Only among the values that have no equal on the other side yet."""
+        if value in self.sides[0] and value in self.sides[1]:
+            for seen in self.seen:
+                seen.add(self.images.of(value))
+            return
+        own, other = (0, 1) if value in self.sides[0] else (1, 0)
+        if (image := self.images.of(value)) not in self.seen[other]:
+            single = (x for x in self.look_alikes[other].of(image) if self.images.of(x) not in self.seen[own])
+            if not any(self._try(partner, value) for partner in single):
+                self.look_alikes[own].add(value, image)
+        self.seen[own].add(self.images.of(value))
+
+    def _try(self, older: Value, newer: Value) -> bool:
+        sweeper, x, y = self.sweeper, self.images.fresh(older), self.images.fresh(newer)
+        is_open = not x.array.type.is_inexact or (leaves_nan_bits_open(older) and leaves_nan_bits_open(newer))
+        strict = not is_open and not self.observed.isdisjoint((older, newer))
+        if (is_equal := sweeper.are_plainly_equal(x, y, strict)) is None:
+            is_goal = frozenset((older, newer)) in self.goals
+            if not (is_goal and sweeper.level == len(EFFORTS) - 1) and not self._is_promising(x, y, newer):
+                return False
+            is_equal = sweeper.are_equal_elements(x, y, strict, share=1 / 2 if is_goal else 1 / 6)
+            self.wasted += not is_equal
+            self.failures[newer] += 1
+        if is_equal:
+            self.images.merge(older, newer)
+            self.failures[newer] = 0
+            is_reached = x.array.type.is_inexact and not self.reached.isdisjoint((older, newer))
+            sweeper.relies_on_open_nans |= is_reached and not strict and x is not y
+        return is_equal
+
+    def _is_promising(self, x: Value, y: Value, newer: Value) -> bool:
+        sweeper = self.sweeper
+        if self.failures[newer] >= _MAX_FAILURES + sweeper.level // 2:
+            return False
+        return not sweeper.level or sweeper.finite or not sweeper.simulation.differ(x, y)
 
 
 class _Images:

@@ -16,6 +16,7 @@ from hlo_tools.ir.types import U64
 
 # The state of all that side effects read and change. Only opaque ops and `select` take it, so its width is no limit.
 WORLD = ArrayShape(U64)
+_KEEP_NAN_BITS = (ops.Abs, ops.Negate, ops.Select, ops.Real, ops.Imag, ops.Complex, ops.ReducePrecision, ops.Map)
 
 
 class Value(Instruction[Any]):
@@ -118,11 +119,17 @@ def observes_nan_bits(x: Value) -> bool:
     return x.detail is not None or sees_nan_bits(op, x.array.type, x.operands[0].array.type)
 
 
-def nan_bits_observed(values: list[Value], roots: Iterable[Value]) -> set[Value]:
+def leaves_nan_bits_open(x: Value) -> bool:
+    """Whether it is arithmetic, which may give any NaN where it gives one."""
+    is_arithmetic = x.op.traits & Trait.ELEMENTWISE or isinstance(x.op, ops.Dot | ops.Convolution)
+    return bool(is_arithmetic) and x.detail is None and not isinstance(x.op, _KEEP_NAN_BITS)
+
+
+def nan_bits_observed(values: list[Value], roots: Iterable[Value], *, through_arithmetic: bool) -> set[Value]:
     """Those of a cone whose NaNs may not be exchanged for others, if those of `roots` may not."""
     observed = set(roots)
     for x in reversed(values):
         passes_on = x in observed and any(array.type.is_inexact for array in x.shape.arrays())
-        if passes_on or observes_nan_bits(x):
+        if (passes_on and (through_arithmetic or not leaves_nan_bits_open(x))) or observes_nan_bits(x):
             observed.update(x.operands)
     return observed
