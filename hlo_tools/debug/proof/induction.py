@@ -12,10 +12,12 @@ from typing import Protocol
 
 from hlo_tools.debug.proof.pairs import Pair
 from hlo_tools.debug.proof.value_graph import ValueGraph
-from hlo_tools.debug.proof.values import Value
+from hlo_tools.debug.proof.values import Loop, Value
 from hlo_tools.ir import ops
 from hlo_tools.ir.attributes import Direction
 from hlo_tools.ir.graph import post_order
+
+Slot = tuple[Loop, int]
 
 _FIXED = -1  # the class of a slot that keeps its initial value; any other class is named by a slot in it
 
@@ -29,7 +31,7 @@ class Prover(Protocol):
 
 
 def equal_slots(
-    prover: Prover, first: Value, second: Value, used: Container[Value], strict: bool
+    prover: Prover, first: Value, second: Value, used: Container[Slot], strict: bool
 ) -> set[tuple[int, int]]:
     """The slots of two loops that are equal when both end. It is empty unless they end together."""
     prover.depth += 1
@@ -53,7 +55,7 @@ class _Loops:
         self.strict = strict or any(function.sees_nan_bits for loop in self.loops for function in loop.functions)
         self.initial, self.count = first.operands + second.operands, len(first.operands)
 
-    def guess(self, used: Container[Value]) -> list[int]:
+    def guess(self, used: Container[Slot]) -> list[int]:
         """What each loop keeps fixed or equal by its structure; then pairs across, in order, that start equal."""
         classes = self._structural_classes()
         left, right = (self._live(side, used, classes) for side in (0, 1))
@@ -145,12 +147,12 @@ class _Loops:
                 return classes
             classes = split
 
-    def _live(self, side: int, used: Container[Value], classes: list[int]) -> list[int]:
+    def _live(self, side: int, used: Container[Slot], classes: list[int]) -> list[int]:
         """The classes on which the condition and the used results depend."""
         loop, first = self.loops[side], side * self.count
         condition, body = loop.functions
         wanted = condition.parameters_read(condition.results)
-        wanted |= {slot for slot, part in enumerate(self.graph.parts(loop)) if part in used}
+        wanted |= {slot for slot in range(len(loop.operands)) if (loop.op, slot) in used}
         slots = post_order(wanted, lambda slot: body.parameters_read([body.results[slot]]))
         return sorted({classes[first + slot] for slot in slots} - {_FIXED})
 

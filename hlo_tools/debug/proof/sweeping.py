@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hlo_tools.debug.proof.evaluation import mismatches
-from hlo_tools.debug.proof.induction import equal_slots
+from hlo_tools.debug.proof.induction import Slot, equal_slots
 from hlo_tools.debug.proof.pairs import Pair, namesakes, partners
 from hlo_tools.debug.proof.questions import Doubt, Effort, doubt_of
 from hlo_tools.debug.proof.simulation import LookAlikes, Simulation
@@ -40,7 +40,7 @@ class Sweeper:
         self._answers: dict[tuple[Value, Value, bool, int], Doubt | None] = {}
         self._equal_slots: dict[tuple[Value, Value, bool, int], set[tuple[int, int]]] = {}
         self.simulation = Simulation(graph.limit)
-        self.used: set[Value] = set()
+        self.used: set[Slot] = set()
 
     def sweep(self, goals: Sequence[Pair], *, strict: bool = False) -> list[Pair]:
         """For each goal, two values that equal its own, and that are one if it is proved. `strict` counts NaN bits."""
@@ -125,7 +125,8 @@ class _Sweep:
         self.seen: list[set[Value]] = [set(), set()]  # the images of each side so far
         self.failures: dict[Value, int] = {}  # in a row, up to each value
         self.wasted = 0  # questions that proved nothing
-        sweeper.used.update(self.values)
+        results = (x for x in self.values if x.producer is not x and type(x.producer.op) is Loop)
+        sweeper.used.update((x.producer.op, x.op.index) for x in results)
 
     def run(self) -> _Images:
         for value in self.values:

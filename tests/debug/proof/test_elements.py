@@ -25,8 +25,8 @@ from tests.generators.instructions import random_instruction
 
 OPCODES = """
     bitcast bitcast-convert broadcast call clamp concatenate conditional constant convolution copy dot dynamic-slice
-    dynamic-update-slice fusion gather get-tuple-element iota map pad reduce reduce-window reshape reverse scatter select
-    slice transpose
+    dynamic-update-slice fusion gather get-tuple-element iota map pad reduce reduce-window reshape reverse scatter
+    select slice transpose
 """.split()  # noqa: SIM905
 MAX_ITEMS = 32  # the interpreter regroups longer reductions
 

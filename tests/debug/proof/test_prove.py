@@ -62,6 +62,7 @@ def total(x, dimensions, initial=ZERO, reducer="add_f"):
     return f"reduce({x}, {initial}), dimensions={{{dimensions}}}, to_apply={reducer}"
 
 
+DRAW = "f32[4] rng(x, y), distribution=rng_uniform"
 SHORT = {"test": "compare(i, s32[] constant(3)), direction=LT"}
 EQUAL = {
     "a million elements transposed in two ways": pair(
@@ -118,6 +119,16 @@ EQUAL = {
         loop("b = add(a, a)", **SHORT),
         module("s32[4]", "multiply(x, s32[4] broadcast(s32[] constant(8)))"),
     ),
+    "two scatters to the same places": pair(
+        "s32[50] s32[70] s32[70] s32[70]",
+        f"s = scatter(x, y, z), {SCATTER}, to_apply=add_s; scatter(s, y, u), {SCATTER}, to_apply=add_s",
+        f"scatter(x, y, add(z, u)), {SCATTER}, to_apply=add_s",
+    ),
+    "rewrites on both sides of what is opaque": pair(
+        "s32[40]",
+        "a = add(x, x); s = sort(a), dimensions={0}, to_apply=less; subtract(s, negate(a))",
+        "b = multiply(x, s32[40] broadcast(s32[] constant(2))); t = sort(b), dimensions={0}, to_apply=less; add(b, t)",
+    ),
     "a change before an outfeed": pair(
         "s32[4]", *(f"o = outfeed({x}, after-all()); copy(x)" for x in ("x", "not(not(x))"))
     ),
@@ -130,7 +141,8 @@ DIFFERENT = {
     ),
     "one value of four billion": pair(
         "s32[]",
-        "p = compare(multiply(x, s32[] constant(12345)), s32[] constant(987654321)), direction=EQ; select(p, not(x), x)",
+        "m = multiply(x, s32[] constant(12345)); p = compare(m, s32[] constant(987654321)), direction=EQ;"
+        "select(p, not(x), x)",
         "copy(x)",
     ),
     "a sum that starts from -0": pair("f32[40]", total("x", 0), total("x", 0, "f32[] constant(-0)")),
@@ -162,7 +174,16 @@ DIFFERENT = {
     "updates to one place in another order": pair(
         "s32[50] s32[40] s32[40]",
         f"scatter(x, y, z), {SCATTER}, to_apply=last",
-        f"i = reverse(y), dimensions={{0}}; w = reverse(z), dimensions={{0}}; scatter(x, i, w), {SCATTER}, to_apply=last",
+        "i = reverse(y), dimensions={0}; w = reverse(z), dimensions={0};"
+        f"scatter(x, i, w), {SCATTER}, to_apply=last",
+    ),
+    "two scatters to other places": pair(
+        "s32[50] s32[40] s32[40] s32[40]",
+        f"s = scatter(x, y, z), {SCATTER}, to_apply=add_s; scatter(s, u, z), {SCATTER}, to_apply=add_s",
+        f"scatter(x, y, add(z, z)), {SCATTER}, to_apply=add_s",
+    ),
+    "the sign of a NaN from arithmetic": pair(
+        "f32[8] f32[8]", "s32[8] bitcast-convert(add(x, negate(y)))", "s32[8] bitcast-convert(subtract(x, y))"
     ),
     "a scatter that would clamp": pair(
         "s32[50] s32[1] s32[1]",
@@ -173,7 +194,8 @@ DIFFERENT = {
         "f32[300]",
         "copy(x)",
         "i = u8[300] iota(), iota_dimension=0;"
-        "gather(x, i), offset_dims={}, collapsed_slice_dims={0}, start_index_map={0}, index_vector_dim=1, slice_sizes={1}",
+        "gather(x, i), offset_dims={}, collapsed_slice_dims={0}, start_index_map={0}, index_vector_dim=1,"
+        "slice_sizes={1}",
     ),
     "a layout under a bitcast": pair(
         "f32[3,3]", *(f"c = f32[3,3]{{{n}}} copy(x); f32[9] bitcast(c)" for n in ("0,1", "1,0"))
@@ -189,10 +211,7 @@ DIFFERENT = {
     ),
     "two draws as one": pair(
         "f32[] f32[]",
-        *(
-            f"a = f32[4] rng(x, y), distribution=rng_uniform; b = f32[4] rng(x, y), distribution=rng_uniform; tuple(a, {y})"
-            for y in "ab"
-        ),
+        *(f"a = {DRAW}; b = {DRAW}; tuple(a, {y})" for y in "ab"),
     ),
     "a loop that ends sooner": (loop("b = add(a, a)", **SHORT), loop("b = add(a, a)", first=1, **SHORT)),
     "a counter that wraps": signed_step(
@@ -241,13 +260,13 @@ def no_search(monkeypatch):
 @pytest.mark.parametrize("name", EQUAL)
 def test_equal_modules_are_proved(name):
     texts = [x.to_text() for x in EQUAL[name]]
-    assert prove(*EQUAL[name], timeout=300).outcome is Outcome.PROVED
+    assert prove(*EQUAL[name], timeout=60).outcome is Outcome.PROVED
     assert [x.to_text() for x in EQUAL[name]] == texts
 
 
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_different_modules_are_refuted(name):
-    verdict = prove(*DIFFERENT[name], timeout=300)
+    verdict = prove(*DIFFERENT[name], timeout=60)
     assert verdict.outcome is Outcome.REFUTED
     found = verdict.counterexample
     for side, expected in zip(DIFFERENT[name], (found.first, found.second), strict=True):
@@ -256,7 +275,7 @@ def test_different_modules_are_refuted(name):
     assert found.first.tobytes() != found.second.tobytes()
 
 
-@pytest.mark.parametrize("name", DIFFERENT)
+@pytest.mark.parametrize("name", [name for name in DIFFERENT if "from arithmetic" not in name])
 def test_no_effort_proves_different_modules(name, no_search):
     assert prove(*DIFFERENT[name], timeout=0.5).outcome is Outcome.UNKNOWN
 
@@ -270,7 +289,7 @@ def test_what_is_neither_proved_nor_a_fault_is_unknown(name):
 
 def test_an_elided_constant_equals_its_copy():
     elided, _ = UNDECIDED["elided constants"]
-    assert prove(elided, elided.clone(), timeout=300).outcome is Outcome.PROVED
+    assert prove(elided, elided.clone(), timeout=60).outcome is Outcome.PROVED
 
 
 def test_one_rewrite_in_a_deep_module_is_one_small_question(asked):
@@ -278,21 +297,21 @@ def test_one_rewrite_in_a_deep_module_is_one_small_question(asked):
         steps = (f"v{n + 1} = {middle if n == 2500 else f'tanh(v{n})'}" for n in range(5000))
         return module("f32[64]", ";".join(["v0 = copy(x)", *steps, "copy(v5000)"]))
 
-    assert prove(deep("add(v2500, negate(x))"), deep("subtract(v2500, x)"), timeout=300).outcome is Outcome.PROVED
+    assert prove(deep("add(v2500, negate(x))"), deep("subtract(v2500, x)"), timeout=60).outcome is Outcome.PROVED
     assert len(asked) <= 2
     assert sum(asked) < 2000
 
 
 def test_a_licence_is_granted_only_when_assumed():
     modules = pair("f32[4]", "subtract(x, x)", f"f32[4] broadcast({ZERO})")
-    assert prove(*modules, timeout=300).outcome is Outcome.REFUTED
-    assert prove(*modules, timeout=300, assume=frozenset([Licence.FINITE])).outcome is Outcome.PROVED
+    assert prove(*modules, timeout=60).outcome is Outcome.REFUTED
+    assert prove(*modules, timeout=60, assume=frozenset([Licence.FINITE])).outcome is Outcome.PROVED
 
 
 def test_a_licence_excuses_rounding_and_no_more():
     assume = frozenset(Licence)
     assert prove(*DIFFERENT["additions regrouped"], timeout=0.5, assume=assume).outcome is Outcome.UNKNOWN
-    assert prove(*DIFFERENT["a sum of repeats"], timeout=300, assume=assume).outcome is Outcome.REFUTED
+    assert prove(*DIFFERENT["a sum of repeats"], timeout=60, assume=assume).outcome is Outcome.REFUTED
 
 
 def test_different_signatures_are_an_error():
