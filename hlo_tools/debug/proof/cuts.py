@@ -17,7 +17,7 @@ _ALWAYS_SPELLED_OUT = (ops.Constant, ops.Iota, ops.Broadcast)
 
 def region(x: Value, y: Value, private: int, shared: int) -> set[Value]:
     """The nearest `private` values that only `x` needs, as many for `y`, and `shared` more behind them."""
-    common = _nearest([x], private * _LOOK_AHEAD).keys() & _nearest([y], private * _LOOK_AHEAD).keys()
+    common = _common(x, y, private)
     inside = _nearest([x], private, common) | _nearest([y], private, common)
     inside |= _nearest(_border(inside, x, y), shared, inside)
     border = _border(inside, x, y)
@@ -26,6 +26,16 @@ def region(x: Value, y: Value, private: int, shared: int) -> set[Value]:
             inside[value] = None
             border += value.operands
     return set(inside)
+
+
+def are_far_apart(x: Value, y: Value, private: int) -> bool:
+    """Whether each needs more values of its own than are spelled out. Then there is little hope of a proof."""
+    common = _common(x, y, private)
+    return all(len(_nearest([z], private + 1, common)) > len(_nearest([z], private, common)) for z in (x, y))
+
+
+def _common(x: Value, y: Value, private: int) -> set[Value]:
+    return _nearest([x], private * _LOOK_AHEAD).keys() & _nearest([y], private * _LOOK_AHEAD).keys()
 
 
 def _border(inside: dict[Value, None], *roots: Value) -> list[Value]:

@@ -15,7 +15,7 @@ from hlo_tools.debug.proof.values import Loop, Value
 from hlo_tools.interpreter.numbers import convert, make_complex, widest
 from hlo_tools.ir.graph import post_order
 from hlo_tools.ir.shapes import ArrayShape
-from hlo_tools.ir.types import Array
+from hlo_tools.ir.types import Array, Kind
 
 _MAX_WORK = 1 << 20  # of one value
 _TOTAL_WORK = 1 << 25
@@ -70,8 +70,9 @@ class Simulation:
 
     def _drawn(self, shape: ArrayShape) -> Array:
         """Floats are positive and small, so that roots and long chains of dots stay finite."""
-        if not shape.type.is_inexact:
-            return convert(np.asarray(self._random.integers(0, 4, shape.dims)), shape.type)
+        if not shape.type.is_inexact:  # unsigned ones are mostly random bits, and signed ones indices
+            high = 1 << 32 if shape.type.kind is Kind.UNSIGNED else 4
+            return convert(np.asarray(self._random.integers(0, high, shape.dims)), shape.type)
         parts = self._random.uniform(0.05, 0.5, (2, *shape.dims))
         return convert(make_complex(*parts) if shape.type.is_complex else np.asarray(parts[0]), shape.type)
 
@@ -79,7 +80,8 @@ class Simulation:
 def _signature(shape: ArrayShape, array: Array) -> Signature:
     flat = widest(np.asarray(array)).reshape(-1)
     flat = np.nan_to_num(flat.real + 0.7 * flat.imag, nan=0.123, posinf=4.56, neginf=-7.89)
-    weighted = flat * (2 + np.sin(np.arange(1, flat.size + 1)))
+    # On a logarithmic scale, so that a mask of huge numbers does not hide the rest.
+    weighted = np.arcsinh(flat) * (2 + np.sin(np.arange(1, flat.size + 1)))
     format = shape.type.real.format
     tolerance = float(np.abs(weighted).sum()) * _ULPS * 2.0**-format.mantissa_bits if format else 0
     return Signature(float(weighted.sum()), tolerance, flat.size > 1 and bool((flat == flat[0]).all()))

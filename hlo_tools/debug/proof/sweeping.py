@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from hlo_tools.debug.proof.cuts import are_far_apart
 from hlo_tools.debug.proof.evaluation import mismatches
 from hlo_tools.debug.proof.induction import Slot, equal_slots
 from hlo_tools.debug.proof.pairs import Pair, namesakes, partners
@@ -66,6 +67,8 @@ class Sweeper:
     def are_equal_elements(self, x: Value, y: Value, strict: bool, share: float) -> bool:
         """One question may take that share of the time that is left."""
         for level, effort in enumerate(EFFORTS[: self.level + 1]):
+            if not effort.exact and are_far_apart(x, y, effort.private):
+                continue
             if (key := (x, y, strict, level)) not in self._answers:
                 limited = effort._replace(seconds=min(effort.seconds, self.graph.limit.left * share))
                 self._answers[key] = doubt_of(self.graph, x, y, limited, strict=strict, finite=self.finite)
@@ -147,7 +150,8 @@ class _Sweep:
             return
         own, other = (0, 1) if value in self.sides[0] else (1, 0)
         if (image := self.images.of(value)) not in self.seen[other]:
-            single = (x for x in self.look_alikes[other].of(image) if self.images.of(x) not in self.seen[own])
+            untried = (x for x in self.look_alikes[other].of(image) if x not in self.partners.get(value, ()))
+            single = (x for x in untried if self.images.of(x) not in self.seen[own])
             if not any(self._try(partner, value) for partner in single):
                 self.look_alikes[own].add(value, image)
         self.seen[own].add(self.images.of(value))

@@ -98,7 +98,7 @@ class TrialArguments:
             -(top // 2) - digits,
             digits + 1,
         ]
-        sizes = [0, 0, np.inf, np.nan, 1, 0.5, 2.5, 1 + 2.0**-digits, 0.6 * top, *np.exp2(exponents), *landmarks]
+        sizes = [*[0, np.inf, np.nan] * 4, 1, 0.5, 2.5, 1 + 2.0**-digits, 0.6 * top, *np.exp2(exponents), *landmarks]
         return convert(np.concatenate([sizes, np.negative(sizes)]), type)
 
 
