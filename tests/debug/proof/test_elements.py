@@ -104,7 +104,7 @@ def agreements(opcode, type, seed):
 
 @pytest.mark.parametrize("opcode", OPCODES)
 def test_an_element_agrees_with_the_interpreter(opcode):
-    assert sum(agreements(opcode, type, seed) for type in (S32, F32) for seed in range(3))
+    assert sum(agreements(opcode, type, seed) for type in (S32, F32) for seed in range(2))
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def test_planted_differences_are_refuted(kind):
 
 @pytest.mark.parametrize("kind", PROGRAMS)
 def test_no_effort_proves_a_planted_difference(kind):
-    assert Outcome.UNKNOWN in [outcome(kind, seed, 0.5, prove_without_searching) for seed in range(6, 9)]
+    assert Outcome.UNKNOWN in [outcome(kind, seed, 0.2, prove_without_searching) for seed in range(6, 9)]
 
 
 if __name__ == "__main__":

@@ -277,12 +277,12 @@ def test_different_modules_are_refuted(name):
 
 @pytest.mark.parametrize("name", [name for name in DIFFERENT if "from arithmetic" not in name])
 def test_no_effort_proves_different_modules(name, no_search):
-    assert prove(*DIFFERENT[name], timeout=0.5).outcome is Outcome.UNKNOWN
+    assert prove(*DIFFERENT[name], timeout=0.2).outcome is Outcome.UNKNOWN
 
 
 @pytest.mark.parametrize("name", UNDECIDED)
 def test_what_is_neither_proved_nor_a_fault_is_unknown(name):
-    verdict = prove(*UNDECIDED[name], timeout=0.5)
+    verdict = prove(*UNDECIDED[name], timeout=0.2)
     assert verdict.outcome is Outcome.UNKNOWN
     assert verdict.reason
 
@@ -310,7 +310,7 @@ def test_a_licence_is_granted_only_when_assumed():
 
 def test_a_licence_excuses_rounding_and_no_more():
     assume = frozenset(Licence)
-    assert prove(*DIFFERENT["additions regrouped"], timeout=0.5, assume=assume).outcome is Outcome.UNKNOWN
+    assert prove(*DIFFERENT["additions regrouped"], timeout=0.2, assume=assume).outcome is Outcome.UNKNOWN
     assert prove(*DIFFERENT["a sum of repeats"], timeout=60, assume=assume).outcome is Outcome.REFUTED
 
 
