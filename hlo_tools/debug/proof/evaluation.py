@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hlo_tools.analysis.index_maps import reduction_sizes
+from hlo_tools.debug.proof.time_limit import TimeLimit
 from hlo_tools.debug.proof.values import Value
 from hlo_tools.errors import HloError
 from hlo_tools.interpreter.evaluator import evaluate_op
@@ -52,7 +53,8 @@ def is_cheap_constant(x: Value) -> bool:
 
 
 class Constants:
-    def __init__(self) -> None:
+    def __init__(self, limit: TimeLimit) -> None:
+        self._limit = limit
         self._known: dict[Value, Any] = {}
 
     def of(self, value: Value) -> Any:
@@ -62,6 +64,7 @@ class Constants:
         known = self._known
         if value not in known:
             for x in post_order([value], lambda y: [z for z in y.operands if z not in known]):
+                self._limit.check()
                 known[x] = evaluated(x, [known[operand] for operand in x.operands])
         return known[value]
 

@@ -51,6 +51,6 @@ def _likeness(left: Sequence[Value], right: Sequence[Value]) -> int:
 
 def _aligned(left: Sequence[Value], right: Sequence[Value]) -> Iterable[Pair]:
     """As of two loops, of which one has lost some slots."""
-    keys = ([(x.shape, x.name) for x in side] for side in (left, right))
-    for i, j, count in SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks():
+    ours, theirs = ([(x.shape, x.name) for x in side] for side in (left, right))
+    for i, j, count in SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks():
         yield from zip(left[i : i + count], right[j : j + count], strict=True)

@@ -37,7 +37,7 @@ class Hint(NamedTuple):
     """An element of a value, as the solver chose it to show a difference."""
 
     value: Value
-    index: tuple[int, ...]
+    position: tuple[int, ...]
     element: Array
 
 

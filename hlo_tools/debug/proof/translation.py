@@ -104,6 +104,8 @@ class _Body:
             detail = shapes, instr.backend_config
         if isinstance(op, ops.Constant):
             detail += (_identity(op.literal),)
+        if isinstance(op, ops.CustomCall) and op.custom_call_target in ops.MARKER_TARGETS:  # it cuts or joins shards
+            detail += tuple(x.sharding for x in (instr, *instr.operands))
         if has_effect or isinstance(op, ops.CustomCall):
             detail += (instr.frontend_attributes,)
         arguments, results = _joined(operands) + [self.world] * has_effect, _arrays(instr.shape) + [WORLD] * has_effect

@@ -39,18 +39,18 @@ class TrialArguments:
 
     def following(self, hints: list[Hint]) -> Iterator[list[Array]]:
         """Arguments with the solver's elements. Those that it chose at a cut are tried as any argument's."""
-        own = [hint for hint in hints if self._position(hint) is not None]
+        own = [hint for hint in hints if self._argument(hint) is not None]
         for background in ("hinted", "whole", "ordinary"):
             arguments = [self._array(shape, background) for shape in self._shapes]
             for position, x in enumerate(arguments if background == "hinted" else ()):
-                choices = [hint for hint in own if self._position(hint) == position] or hints
+                choices = [hint for hint in own if self._argument(hint) == position] or hints
                 if choices := [hint for hint in choices if hint.element.dtype == x.dtype]:
                     x[...] = choices[self._random.integers(len(choices))].element
             for hint in own:
-                arguments[hint.value.op.position][hint.index] = hint.element
+                arguments[hint.value.op.position][hint.position] = hint.element
             yield arguments
 
-    def _position(self, hint: Hint) -> int | None:
+    def _argument(self, hint: Hint) -> int | None:
         op = hint.value.op
         is_argument = type(op) is Variable and not op.scope and op.position < len(self._shapes)
         return op.position if is_argument and self._shapes[op.position].without_layout() is hint.value.shape else None

@@ -25,7 +25,7 @@ _MAX_UNROLLED_VALUES = 20_000
 class ValueGraph:
     def __init__(self, limit: TimeLimit, max_trips: int = 1) -> None:
         self.limit = limit
-        self.constants = Constants()
+        self.constants = Constants(limit)
         self._max_trips = max_trips
         self._values: dict[Hashable, Value] = {}
         self._functions: dict[Hashable, Function] = {}
@@ -39,8 +39,8 @@ class ValueGraph:
         detail: Hashable = None,
         name: str | None = None,
     ) -> Value:
-        commutes = op.traits & Trait.COMMUTATIVE and operands[0].serial > operands[1].serial and detail is None
-        key = op, operands[::-1] if commutes else operands, shape, detail
+        commutes = op.traits & Trait.COMMUTATIVE and detail is None and not shape.type.is_complex  # ties in a maximum
+        key = op, operands[::-1] if commutes and operands[0].serial > operands[1].serial else operands, shape, detail
         if (found := self._values.get(key)) is None:
             self.limit.check()
             value = Value(op, operands, shape, detail, name)
