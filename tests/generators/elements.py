@@ -14,8 +14,8 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.op import OPCODES, Trait
 from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import ELEMENT_TYPES, PRED, integer_type
+from tests.generators.element_types import TYPES
 
-TYPES = list(ELEMENT_TYPES.values())
 ELEMENTWISE = [cls for cls in OPCODES.values() if cls.traits & Trait.ELEMENTWISE and cls is not ops.Map]
 _NUMBERS = [0, 0.5, 1, 1.5, 2, 2.5, 3, 7, 127, 128, 255.5, 2048, 2**15, 2**24, 2**31, 2**32, 2**53, 2**63, 2**64]
 

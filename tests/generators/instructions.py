@@ -22,9 +22,9 @@ from hlo_tools.ir.shapes import TOKEN, ArrayShape, Layout, TupleShape
 from hlo_tools.ir.types import ELEMENT_TYPES, F32, PRED, S32, U32, U64, Kind, integer_type
 from hlo_tools.ir.verifier import verify
 from tests.generators.callees import comparator, reducer
+from tests.generators.element_types import TYPES
 from tests.generators.programs import Generator
 
-TYPES = list(ELEMENT_TYPES.values())
 INTEGERS = [type for type in TYPES if type.is_integer]
 MAKERS = {}
 

@@ -14,8 +14,8 @@ from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import BF16, C64, C128, ELEMENT_TYPES, F16, F32, F64, PRED, S32, integer_type
 from tests.backend.arithmetic_cases import PLAIN_OPS, assert_agrees, combinations, corner_values, tolerances
 from tests.backend.elementwise_runner import run
+from tests.generators.element_types import TYPES
 
-TYPES = list(ELEMENT_TYPES.values())
 NARROW_FLOATS = [type for type in TYPES if type.is_float and type.bits <= 16]
 COMPLEX_FUNCTIONS = [
     ops.Divide(),
