@@ -52,6 +52,8 @@ def check_parallel_factors(opcode, seed):
         for before, after, dimensions in zip(expected, run(changed), table.results, strict=True):
             assert any(number in own for own in dimensions), f"{instr}: a result lacks factor {number}"
             kept = first_along(table, number, dimensions, before.shape)
+            wide = np.float32 if before.itemsize == 1 else before.dtype  # the oldest NumPy knows no 8-bit NaN
+            after, before = after.astype(wide), before.astype(wide)
             np.testing.assert_array_equal(after[kept], before[kept], f"{instr}, seed {seed}, factor {number}")
     return sum(factor.role is Role.PARALLEL and factor.size > 1 for factor in table.factors)
 
