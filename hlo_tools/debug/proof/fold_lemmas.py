@@ -22,7 +22,7 @@ from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.debug.proof import scalars, tables
 from hlo_tools.debug.proof.elements import Element, Elements, converted
 from hlo_tools.debug.proof.fold_views import Relation, alike, all_related, interchangeable, is_neutral, views_of
-from hlo_tools.debug.proof.folds import Fold, fold_at, monoid_op
+from hlo_tools.debug.proof.folds import Fold, Item, fold_at, monoid_op
 from hlo_tools.debug.proof.operations import apply
 from hlo_tools.debug.proof.orders import Order, placed, row_major, walk_of
 from hlo_tools.debug.proof.scalars import Scalar, Term
@@ -54,7 +54,7 @@ class FoldLemmas:
                 self._state([fold], *self._own_lemmas(fold))
             pairs = itertools.chain(itertools.combinations(folds, 2), itertools.product(older, folds))
             for first, second in itertools.islice((pair for pair in pairs if _may_be_equal(*pair)), _MAX_PAIRS):
-                self._state([first, second], *self._equalities(first, second))
+                self._state([first, second], *self._equalities(first, second), *self._other_start(first, second))
             older += folds
 
     def _state(self, folds: list[Fold], *lemmas: Term) -> None:
@@ -102,6 +102,15 @@ class FoldLemmas:
         (other,) = fold.item(self.elements.any_point(fold.sizes)).values
         total = apply(op, type, [apply(ops.Multiply(), type, [first, count]), initial])
         yield z3.Implies(z3.And(condition, scalars.same(first, other)), self._gives(fold, [total]))
+
+    def _other_start(self, first: Fold, second: Fold) -> Iterator[Term]:
+        """Folds of the same items in exact arithmetic: each, combined with the other's initial value, is the same."""
+        if not isinstance(first.reducer, Op) or first.type.is_inexact or first.count != second.count:
+            return
+        if first.value.shape.type is first.type is second.value.shape.type:
+            items = self._matched(first, second, row_major(first.sizes), row_major(second.sizes))
+            x, y = (f.combined(self._results(f), Item(g.initial)) for f, g in ((first, second), (second, first)))
+            yield z3.Implies(items(scalars.same), all_related(scalars.same, x, y))
 
     def _equalities(self, first: Fold, second: Fold) -> Iterator[Term]:
         left, right = ([*views_of(self.elements, x, regroups_sums=not self.unroll)] for x in (first, second))

@@ -23,5 +23,7 @@ def prove(a: Module, b: Module, *, timeout: float, assume: frozenset[Licence] = 
         raise HloError(f"the modules have different signatures: {first} and {second}")
     require_solver()
     from hlo_tools.debug.proof.attempt import Attempt
+    from hlo_tools.debug.proof.interrupts import interrupts_outside_z3
 
-    return Attempt(a, b, timeout, assume).verdict()
+    with interrupts_outside_z3():
+        return Attempt(a, b, timeout, assume).verdict()

@@ -20,6 +20,7 @@ from hlo_tools.ir.types import Array, Kind
 _MAX_WORK = 1 << 20  # of one value
 _TOTAL_WORK = 1 << 25
 _ULPS = 4
+_NEIGHBOURS = 6
 _MAX_PARTNERS = 2
 _MAX_LOOP_PARTNERS = 16
 
@@ -102,13 +103,13 @@ class LookAlikes:
             bisect.insort(self._sorted[image.shape], (signature.total, value.serial, value))
 
     def of(self, image: Value) -> list[Value]:
-        """The most alike first, and of those the newest."""
+        """Those with the same op first; then the most alike, and of those the newest."""
         if type(image.producer.op) is Loop:
             return self._slots[image.producer.operands[image.op.index]][:_MAX_LOOP_PARTNERS]
         if (signature := self._simulation.signature(image)) is None or signature.is_uniform:
             return []
         (total, tolerance, _), entries = signature, self._sorted[image.shape]
         place = bisect.bisect_right(entries, total, key=lambda entry: entry[0])
-        near = entries[max(place - _MAX_PARTNERS, 0) : place + _MAX_PARTNERS]
-        ranked = sorted((abs(other - total), -serial, value) for other, serial, value in near)
-        return [value for gap, _, value in ranked[:_MAX_PARTNERS] if gap <= tolerance]
+        near = entries[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS]
+        ranked = sorted((x.op != image.op, abs(other - total), -serial, x) for other, serial, x in near)
+        return [x for _, gap, _, x in ranked if gap <= tolerance][:_MAX_PARTNERS]

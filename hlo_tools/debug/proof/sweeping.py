@@ -5,6 +5,7 @@ Once a pair is merged, its users are one value by hash-consing, so only the plac
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -125,6 +126,7 @@ class _Sweep:
         private = [x for x in left if x not in self.sides[1]], [y for y in right if y not in self.sides[0]]
         self.partners = partners(goals + (namesakes(*private) if sweeper.level else []))
         self.look_alikes = [LookAlikes(sweeper.simulation) for _ in self.sides]
+        self.shared = LookAlikes(sweeper.simulation)
         self.seen: list[set[Value]] = [set(), set()]  # the images of each side so far
         self.failures: dict[Value, int] = {}  # in a row, up to each value
         self.wasted = 0  # questions that proved nothing
@@ -143,16 +145,18 @@ class _Sweep:
         return self.images
 
     def _meet_look_alikes(self, value: Value) -> None:
-        """Only among the values that have no equal on the other side yet."""
+        """Among the other side's values that have no equal yet, and among the shared ones with the same op."""
         if value in self.sides[0] and value in self.sides[1]:
             for seen in self.seen:
                 seen.add(self.images.of(value))
+            self.shared.add(value, self.images.of(value))
             return
         own, other = (0, 1) if value in self.sides[0] else (1, 0)
         if (image := self.images.of(value)) not in self.seen[other]:
             untried = (x for x in self.look_alikes[other].of(image) if x not in self.partners.get(value, ()))
             single = (x for x in untried if self.images.of(x) not in self.seen[own])
-            if not any(self._try(partner, value) for partner in single):
+            twins = (x for x in self.shared.of(image) if x.op == value.op and type(x.producer.op) is not Loop)
+            if not any(self._try(partner, value) for partner in itertools.chain(single, twins)):
                 self.look_alikes[own].add(value, image)
         self.seen[own].add(self.images.of(value))
 

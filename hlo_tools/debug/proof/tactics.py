@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 import z3
 
 from hlo_tools.debug.proof.int_blasting import IntBlasting, has_hard_arithmetic
+from hlo_tools.debug.proof.interrupts import check_interruptibly
 from hlo_tools.debug.proof.scalars import Term
 
 _FIRST_BUDGET = 30_000  # about 10 ms
@@ -136,14 +137,12 @@ def _run(make_solver: Callable[[], z3.Solver], formulas: Sequence[Term], deadlin
     if seconds <= 0:
         return Result(z3.unknown, reason="timeout")
     solver = make_solver()
-    solver.set(timeout=int(min(seconds * 1000 + 1, 2**31)), rlimit=min(budget, 2**31))
+    solver.set(timeout=int(min(seconds * 1000 + 1, 2**31)), rlimit=min(budget, 2**31), ctrl_c=False)
     solver.add(*formulas)
-    status = solver.check()
+    status = solver.check() if budget <= _FIRST_BUDGET else check_interruptibly(solver)
     if status != z3.unknown:
         return Result(status, solver.model() if status == z3.sat else None)
     reason = solver.reason_unknown()
-    if "interrupted from keyboard" in reason:  # z3 catches the signal
-        raise KeyboardInterrupt
     return Result(status, reason="timeout" if any(word in reason for word in ("cancel", "resource")) else reason)
 
 

@@ -1,9 +1,13 @@
 """What the prover makes of pairs of modules that are written to be equal, or to differ where that is easily missed."""
 
+import _thread
 import itertools
+import signal
+import threading
 
 import numpy as np
 import pytest
+import z3
 
 import hlo_tools
 from hlo_tools.debug.proof import questions, time_limit
@@ -118,6 +122,11 @@ EQUAL = {
     "a short loop": (
         loop("b = add(a, a)", **SHORT),
         module("s32[4]", "multiply(x, s32[4] broadcast(s32[] constant(8)))"),
+    ),
+    "an addition moved into a scatter": pair(
+        "s32[50] s32[70] s32[70]",
+        f"s = scatter(s32[50] broadcast(s32[] constant(0)), y, z), {SCATTER}, to_apply=add_s; add(x, s)",
+        f"scatter(x, y, z), {SCATTER}, to_apply=add_s",
     ),
     "two scatters to the same places": pair(
         "s32[50] s32[70] s32[70] s32[70]",
@@ -326,3 +335,23 @@ def test_an_endless_loop_ends_with_the_time(monkeypatch):
     verdict = prove(loop("b = add(a, a)", test=endless), loop("b = not(a)", test=endless), timeout=3)
     assert verdict.outcome is Outcome.UNKNOWN
     assert next(ticks) < 3050
+
+
+def test_ctrl_c_stops_the_solver(monkeypatch, request):
+    """The signal comes as a long question begins: whether a product of two large primes has factors."""
+    check, previous = z3.Solver.check, signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))  # a background job ignores the signal
+
+    def check_after_signal(solver):
+        if threading.current_thread() is not threading.main_thread():
+            monkeypatch.undo()
+            _thread.interrupt_main()
+        return check(solver)
+
+    monkeypatch.setattr(z3.Solver, "check", check_after_signal)
+    product = f"m = multiply(u64[] convert(x), u64[] convert(y)); c = u64[] constant({4294967291 * 3000000019})"
+    modules = pair("u32[] u32[]", f"{product}; compare(m, c), direction=EQ", "pred[] constant(false)")
+    with pytest.raises(KeyboardInterrupt):
+        prove(*modules, timeout=60)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert prove(*EQUAL["reducers that are equal"], timeout=60).outcome is Outcome.PROVED
