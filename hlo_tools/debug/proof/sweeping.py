@@ -208,9 +208,12 @@ class _Images:
         return self.of(value)
 
     def merge(self, x: Value, y: Value) -> None:
-        """The newer one gives way, since its users are yet to come, unless it has been merged already."""
+        """The newer gives way, since its users are yet to come. If it has already, the older's users are redone."""
         kept, dropped = (x, y) if x.serial < y.serial else (y, x)
-        if dropped in self._merged and kept not in self._merged:
+        if dropped in self._merged and kept not in self._merged and self._images[kept] is not self._images[dropped]:
             kept, dropped = dropped, kept
+            self._images = {
+                z: image for z, image in self._images.items() if z in self._merged or z.serial < dropped.serial
+            }
         self._images[dropped] = self._images[kept]
         self._merged.add(dropped)
