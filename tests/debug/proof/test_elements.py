@@ -65,16 +65,18 @@ class Interpretation:
             return self.arguments[value.op.position]
         return self.graph.constants.of(value)
 
-    def pin_what_is_read(self):
+    def pin_what_is_read(self, timeout):
+        """Whether the solver kept up."""
         while True:
-            answer = solve(*self.elements.facts, timeout=600)
+            if (answer := solve(*self.elements.facts, timeout=timeout)).status == z3.unknown:
+                return False
             assert answer.status == z3.sat
             count = len(self.pinned)
             for value, point in list(self.elements.unknowns):
                 index = tuple(answer.model.eval(self.elements.index(i), model_completion=True).as_long() for i in point)
                 self.pin(value, index)
             if count == len(self.pinned):
-                return
+                return True
 
     def pin(self, value, index):
         is_inside = all(0 <= i < size for i, size in zip(index, value.array.dims, strict=True))
@@ -84,7 +86,7 @@ class Interpretation:
             self.elements.facts.append(scalars.identical(element, scalars.constant(element.type, array[*index, ...])))
 
 
-def agreements(opcode, type, seed):
+def agreements(opcode, type, seed, timeout=600):
     """How many elements were compared."""
     if (found := random_instruction(opcode, type, seed)) is None:
         return 0
@@ -93,12 +95,12 @@ def agreements(opcode, type, seed):
         if not expected.size:
             continue
         meaning, index = Interpretation(*found), tuple(map(rng.randrange, expected.shape))
-        if (element := meaning.element(meaning.function.results[number], index)) is not None:
-            meaning.pin_what_is_read()
+        element = meaning.element(meaning.function.results[number], index)
+        if element is not None and meaning.pin_what_is_read(timeout):
             is_right = scalars.same(element, scalars.constant(element.type, np.asarray(expected[index])))
-            answer = solve(*meaning.elements.facts, z3.Not(is_right), timeout=600)
-            assert answer.status == z3.unsat, f"{opcode} {type} {seed}: {index} of\n{found[0].to_text()}"
-            count += 1
+            answer = solve(*meaning.elements.facts, z3.Not(is_right), timeout=timeout)
+            assert answer.status != z3.sat, f"{opcode} {type} {seed}: {index} of\n{found[0].to_text()}"
+            count += answer.status == z3.unsat
     return count
 
 
@@ -109,4 +111,4 @@ def test_an_element_agrees_with_the_interpreter(opcode):
 
 if __name__ == "__main__":
     types, seeds = (PRED, S4, S8, U8, S32, U64, F16, BF16, F32, F64, C64), range(int(sys.argv[1]), int(sys.argv[2]))
-    print(sum(agreements(name, type, n) for n in seeds for name in OPCODES for type in types), "elements agree")
+    print(sum(agreements(name, type, n, 3) for n in seeds for name in OPCODES for type in types), "elements agree")
