@@ -20,6 +20,7 @@ from hlo_tools.ir.sizes import power_below
 from hlo_tools.ir.types import ElementType
 
 MAX_SHUFFLED_STRIDE = 4  # beyond this, most of what a vector load brings in would be thrown away
+_NEAR_BYTES = 256
 
 
 class Array(NamedTuple):
@@ -169,10 +170,24 @@ class Indexer:
         if lane := self._strided_past_edge(array, point):
             return self._load_every_nth(array, point, lane)
         point, mask = self._in_bounds(point, array.dims)
-        pointer, varying = self.address(array, flattened(point, array.dims))
+        offset = flattened(point, array.dims)
+        pointer, varying = self.address(array, offset if mask is None else self._near(array, offset, mask.lanes))
         scalar = stored_type(array.type)
         parts = (self.b.offset(pointer, part, scalar) for part in range(part_count(array.type)))
         return tuple(from_stored(self.b, array.type, self._load(array, part, varying, mask)) for part in parts)
+
+    def _near(self, array: Array, offset: Index, lanes: int) -> Index:
+        """Move a vector that lies wholly outside the array to its edge.
+
+        x86 takes hundreds of cycles for a masked load from a page that is not mapped, even if no lane is read.
+        """
+        size, slack = math.prod(array.dims), _NEAR_BYTES // array.type.itemsize
+        if self.b.target.is_gpu or (offset.low >= -slack and offset.high < size + slack):
+            return offset
+        if self.lanes_at((first := offset - self.lanes(lanes),)) > 1:
+            return offset
+        moved = self.b.op("smin", self.b.op("smax", self.value(first + lanes), 0), size + lanes)
+        return self.variable(moved, size + lanes + 1) - lanes + self.lanes(lanes)
 
     def _strided_past_edge(self, array: Array, point: Point) -> Var | None:
         """The lane variable, if it takes short strides along the last dimension alone, and may leave the array."""
