@@ -9,16 +9,17 @@ from hlo_tools.analysis.trip_counts import trip_count
 from hlo_tools.backend.buffers.assignment import Buffer, BufferAssignment, BufferKind
 from hlo_tools.backend.emit.kernel import NamedKernel
 from hlo_tools.backend.interface import MergedLaunch
+from hlo_tools.backend.target import CACHE_LINE_BYTES
 from hlo_tools.backend.tight_loops import TightLoop
 from hlo_tools.errors import UnsupportedError
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
 from hlo_tools.ir.op import Trait
-from hlo_tools.ir.sizes import ceil_div
+from hlo_tools.ir.sizes import ceil_div, round_up
 from hlo_tools.ir.types import PRED
 from hlo_tools.runtime.program import COPY, FINISHED, LAP, Action, HostCall, Slot, Space, Step
 
-_COPY_TASK_BYTES = 1 << 18
+_LEAST_COPY_TASK_BYTES, _MOST_COPY_TASK_BYTES = 1 << 14, 1 << 18
 _MOST_TRIPS = 1 << 62  # a step's fields are signed words
 _SPACES = {BufferKind.TEMPORARY: Space.ARENA, BufferKind.ARGUMENT: Space.ARGUMENT, BufferKind.RESULT: Space.RESULT}
 
@@ -94,12 +95,21 @@ class StepTable:
         elif isinstance(instr.op, ops.Copy):
             for source, to in zip(inputs, outputs, strict=True):
                 if source is not to:
-                    slot = self._slots([source, to, to.nbytes, _COPY_TASK_BYTES])
+                    piece = self._copy_task_bytes(instr.operands[0], to.nbytes)
+                    slot = self._slots([source, to, to.nbytes, piece])
                     self.written_slots.append(slot + 1)
-                    self._launch(slot, COPY, ceil_div(to.nbytes, _COPY_TASK_BYTES))
+                    self._launch(slot, COPY, ceil_div(to.nbytes, piece))
         else:
             self.host_calls.append(HostCall(instr, self._slots([*inputs, *outputs])))
             self._add(Action.RETURN, target=len(self.host_calls))
+
+    def _copy_task_bytes(self, operand: Instruction, nbytes: int) -> int:
+        """It is divided like the kernel that wrote it, so that each core copies what its own cache holds."""
+        producer = operand.operands[0] if isinstance(operand.op, ops.GetTupleElement) else operand
+        phases = self._kernels[producer].phases if producer in self._kernels else ()
+        tasks = max((phase.tasks for _, phase in phases), default=1)
+        piece = round_up(ceil_div(nbytes, max(tasks, 1)), CACHE_LINE_BYTES)
+        return min(max(piece, _LEAST_COPY_TASK_BYTES), _MOST_COPY_TASK_BYTES)
 
     def _lap(self, *instrs: Instruction) -> None:
         """Charge the time since the last lap to the instructions of one launch, or to nothing."""
