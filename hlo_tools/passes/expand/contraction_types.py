@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlo_tools.analysis.contractions import reuses_operands
+from hlo_tools.analysis.contractions import gemm_sizes, reuses_operands
 from hlo_tools.analysis.reducers import accumulator_type
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
@@ -10,6 +10,8 @@ from hlo_tools.ir.graph import Instruction
 from hlo_tools.ir.types import C128, F64, S32, ElementType
 from hlo_tools.passes.patterns import has_static_shapes
 from hlo_tools.passes.rewriting import rule_pass
+
+_FEW_TERMS = 2
 
 RULES = rule_pass(
     "contraction-type-expander",
@@ -50,6 +52,8 @@ def multiply_by_parts(instr: Instruction, b: Builder) -> Instruction | None:
     """dot(p + qi, r + si) -> dot(p, r) - dot(q, s) + (dot(p, s) + dot(q, r))i"""
     type = instr.array.type
     if not type.is_complex or not has_static_shapes(instr) or not reuses_operands(instr):
+        return None
+    if gemm_sizes(instr)[2] <= _FEW_TERMS:  # splitting and joining the parts would take longer than the products
         return None
 
     def product(x: Instruction, y: Instruction) -> Instruction:
