@@ -30,6 +30,7 @@ from hlo_tools.passes.fuse.gemm_operands import value_to_store
 from hlo_tools.passes.fuse.groups import FusionGroup, Points, is_long_reduction
 from hlo_tools.passes.loops.state import slot_read
 
+_GATHER_REPEATS = 16
 _HERO_REPEATS = 4  # a hero may read an element of its operand several times
 _LONG_ROW = 64  # elements of a scatter's window; it is then vectorised, and shared among threads
 _SEARCHED = 100  # instructions
@@ -124,6 +125,8 @@ class _Grouping:
         size, count = math.prod(dims_of(instr)), sum(map(evaluations, points))
         if len(points) <= 1 and count <= size:
             return True
+        if isinstance(instr.op, ops.Gather) and count >= max(_GATHER_REPEATS * size, self.machine.serial_work):
+            return False  # once stored, it is read by whole vectors
         estimate = self.estimates[instr].cached() if len(reads) == 1 else self.estimates[instr]
         return is_repeatable(instr) and is_worth_repeating(estimate, size, count, len(points), self.machine)
 
