@@ -39,6 +39,7 @@ _WORTH_UNROLLING = 2_000_000  # simple operations; less does not repay four time
 _MOST_UNROLLED_WORK = 400  # at one point
 _MOST_INTERLEAVED = 6
 _MOST_INTERLEAVED_NODES = 200
+_RAGGED = 1.25  # a vector of 3, 5 or 6 lanes is loaded and stored in two pieces
 _MOST_RECOMPUTED_TERMS = 2048  # several tasks do not each compute a reduction that is longer than this
 _LEAST_TILED_ELEMENTS = 2048  # a smaller array does not repay the time to compile the shuffles
 _MOST_TILED_READS = 4
@@ -175,7 +176,8 @@ def _pays_to_interleave(space: IterationSpace, otherwise: LoopAxis | None) -> bo
     if inner.size > _MOST_INTERLEAVED or outer.size < space.lanes or nodes > _MOST_INTERLEAVED_NODES:
         return False
     is_dense = all((at.stride(outer.step), at.stride(inner.step)) == (inner.size, 1) for at in space.stores)
-    return is_dense and space.cost(outer, interleaved=True) < space.cost(otherwise)
+    is_ragged = otherwise is inner and inner.size.bit_count() > 1
+    return is_dense and space.cost(outer, interleaved=True) < space.cost(otherwise) * (_RAGGED if is_ragged else 1)
 
 
 def _vector_lanes(space: IterationSpace, axis: LoopAxis, repeats: int) -> int:
