@@ -56,6 +56,7 @@ def verdict_lines(data: _Data) -> Iterator[str]:
         yield printable(f"  saved for --inputs as {data['inputs']}")
     elif data["verdict"] == Outcome.PROVED.value:
         yield f"proved: the results are the same for all arguments{_under(data)}"
+        yield from (f"  {reason}" for reason in filter(None, [data["reason"]]))
     else:
         yield printable(f"unknown: {data['reason']}")
 

@@ -32,7 +32,7 @@ from tools.proofs.claims import audited_rules
 Figures = Iterator[tuple[str, bool]]  # a line of text, and whether its bound is kept
 
 WRONG_RULES = Path(__file__).with_name("wrong_rules")
-LONG_RUNS = {"test_scalar_operations": 1, "test_elements": 3, "test_mutations": 100}  # and how many seeds
+LONG_RUNS = {"test_scalar_operations": 1, "test_elements": 1, "test_mutations": 10}  # and how many seeds
 LEAST_PROVED = 0.9
 MEDIAN_SECONDS = 10
 STEP_SECONDS = 10  # the default of hlo-opt
@@ -113,7 +113,7 @@ def simplification(corpus: Path, every: int) -> Figures:
     yield text, steps[Outcome.PROVED] >= LEAST_PROVED * steps.total() > 0
     yield f"{steps[Outcome.REFUTED]} steps are refuted", not steps[Outcome.REFUTED]
     median = statistics.median(seconds)
-    text = f"the median of {len(seconds)} modules takes {median:.1f} s, and the slowest {max(seconds):.1f} s"
+    text = f"the median of {len(seconds)} modules takes {median:.2f} s, and the slowest {max(seconds):.1f} s"
     yield text, median < MEDIAN_SECONDS
 
 

@@ -9,7 +9,9 @@ from hlo_tools.passes.rewriting import Rule, Rules
 from hlo_tools.passes.simplify.algebraic.simplifier import RULES
 
 # The rules that have a firing which the prover cannot decide, and why.
-UNPROVED: dict[str, str] = {}
+UNPROVED: dict[str, str] = {
+    "merge_scatters": "the prover cannot decide some pairs of scatters",
+}
 
 
 def audited_rules() -> dict[str, Rule]:
