@@ -46,7 +46,7 @@ def abs_test(operand, *more, root="test"):
 
 def test_each_wrong_rule_is_refuted(with_plugin):
     source, modules = (WRONG_RULES.with_suffix(suffix).read_text() for suffix in (".py", ".hlo"))
-    result = with_plugin(source, f"{PROVE} --split-input-file --json --timeout=0", modules, status=1)
+    result = with_plugin(source, f"{PROVE} --split-input-file --json --timeout=120", modules, status=1)
     blamed = {
         proof["name"]: [step["rule"] for step in proof["steps"] if step["verdict"] == "refuted"]
         for proof in json.loads(result.stdout)["proofs"]
@@ -172,7 +172,7 @@ def test_a_counterexample_past_the_bounds_is_preferred(with_plugin):
     """
     product = "ROOT out = multiply(exponential(x), exponential(y))"
     text = module("x = f32[3] parameter(0)", "y = f32[3] parameter(1)", product)
-    report = bisect(with_plugin, rule, text, "--abs_error=0.5 --reduce_seconds=0 --timeout=0")
+    report = bisect(with_plugin, rule, text, "--abs_error=0.5 --reduce_seconds=0 --timeout=120")
     assert "--prove" not in report["command"]  # a run shows it
 
 
