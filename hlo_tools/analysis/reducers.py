@@ -89,8 +89,8 @@ def all_ones(type: ElementType) -> int:
 def commutative_op(reducer: Computation) -> Op | None:
     """The op of a reducer that is just op(x, y), where the order of x and y does not matter."""
     root = reducer.root
-    plain = len(root.operands) == 2 and set(root.operands) == set(reducer.parameters)
-    return root.op if plain and root.op.traits & Trait.COMMUTATIVE and not isinstance(root.op, ops.Mulhi) else None
+    plain = root.op.traits & Trait.COMMUTATIVE and set(root.operands) == set(reducer.parameters)
+    return root.op if plain and root.op.commutes(root.array.type) and not isinstance(root.op, ops.Mulhi) else None
 
 
 def is_sum(reducer: Computation) -> bool:

@@ -14,7 +14,7 @@ from hlo_tools.interpreter.numbers import convert, element_type, widest
 from hlo_tools.interpreter.rules import Run
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation
-from hlo_tools.ir.op import Op, Trait
+from hlo_tools.ir.op import Op
 from hlo_tools.ir.types import Array
 
 Arrays = Sequence[Array]
@@ -34,7 +34,7 @@ def plain_ops(computation: Computation) -> list[type[Op] | None]:
     found: list[type[Op] | None] = []
     for number, result in enumerate(root.operands if isinstance(root.op, ops.Tuple) else [root] * count):
         pair = parameters[number], parameters[count + number]
-        swapped = result.op.traits & Trait.COMMUTATIVE and result.operands == pair[::-1]
+        swapped = result.operands == pair[::-1] and result.op.commutes(pair[0].shape.type)
         found.append(type(result.op) if result in pair or result.operands == pair or swapped else None)
     return found
 

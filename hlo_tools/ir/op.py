@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, data
 
 from hlo_tools.errors import ShapeError
 from hlo_tools.ir.shapes import ArrayShape, Shape, compatible
+from hlo_tools.ir.types import ElementType
 
 if TYPE_CHECKING:
     from hlo_tools.ir.graph import Computation
@@ -21,7 +22,7 @@ class Trait:
     """Facts about an opcode, as bits. They are plain integers because passes test them in their inner loops."""
 
     ELEMENTWISE = 1  # result[i] depends on element i of each operand alone; some operands may be scalars
-    COMMUTATIVE = 2
+    COMMUTATIVE = 2  # on real numbers; `Op.commutes` knows the exceptions
     TRANSCENDENTAL = 4
     MOVES_DATA = 8  # each result element is a copy of some operand's element
     SIDE_EFFECT = 16
@@ -130,6 +131,10 @@ class Op:
         inferred = self.infer(*operands)
         if not compatible(result, inferred):
             raise ShapeError(f"the result is written as {result}, but the operands give {inferred}")
+
+    def commutes(self, type: ElementType) -> bool:
+        """Whether its two operands of that type may be swapped."""
+        return bool(self.traits & Trait.COMMUTATIVE)
 
     @property
     def has_side_effect(self) -> bool:

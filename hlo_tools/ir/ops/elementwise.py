@@ -241,13 +241,19 @@ class Mulhi(Binary):
     kinds = Kind.INTEGER
 
 
+class _Extreme(Binary):
+    def commutes(self, type: ElementType) -> bool:
+        """Of two complex numbers that tie or both have a NaN, it gives the first, and their parts may differ."""
+        return not type.is_complex
+
+
 @opcode("maximum", traits=Trait.COMMUTATIVE)
-class Maximum(Binary):
+class Maximum(_Extreme):
     pass
 
 
 @opcode("minimum", traits=Trait.COMMUTATIVE)
-class Minimum(Binary):
+class Minimum(_Extreme):
     pass
 
 

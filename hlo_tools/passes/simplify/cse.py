@@ -33,7 +33,7 @@ def merge_duplicates(computation: Computation, *, permit: Permit, layout_sensiti
 def _outline(instr: Instruction, layout_sensitive: bool) -> tuple[object, ...]:
     """What duplicates have in common and is cheap to find. Literals compare by bits, so 0.0 and -0.0 stay apart."""
     op, operands = instr.op, instr.operands
-    if op.traits & Trait.COMMUTATIVE and operands[0].serial > operands[1].serial:
+    if op.traits & Trait.COMMUTATIVE and operands[0].serial > operands[1].serial and op.commutes(instr.shape.type):
         operands = operands[::-1]
     shape = instr.shape if layout_sensitive or op.traits & Trait.OBSERVES_LAYOUT else instr.shape.without_layout()
     what = type(op) if op.callee_fields or not vars(op) else op if operands else op_key(instr, {})
