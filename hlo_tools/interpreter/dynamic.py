@@ -25,6 +25,11 @@ def is_dynamic(shape: Shape) -> bool:
     return any(array.dynamic or UNBOUNDED in array.dims for array in shape.arrays())
 
 
+def has_run_time_size(instr: Instruction) -> bool:
+    """An op that sets a size does so even if its shape is not marked as dynamic."""
+    return is_dynamic(instr.shape) or isinstance(instr.op, ops.SetDimensionSize | ops.DynamicReshape)
+
+
 def bounded(dims: Sequence[int]) -> Sequence[int]:
     if UNBOUNDED in dims:
         raise UnsupportedError("nothing gives the size of the result's unbounded dimension")

@@ -44,7 +44,7 @@ class Evaluator:
         self._steps = steps
         computations = post_order([entry], lambda caller: [c for x in _needed(caller) for c in x.op.callees])
         self.entry = entry
-        self.is_dynamic = any(dynamic.is_dynamic(instr.shape) for body in computations for instr in body)
+        self.is_dynamic = any(dynamic.has_run_time_size(instr) for body in computations for instr in body)
         self.computations: dict[Computation, _PreparedComputation] = {}
         for computation in computations:
             self.computations[computation] = self._prepare(computation)
