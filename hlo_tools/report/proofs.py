@@ -36,6 +36,7 @@ def _counterexample_data(example: Counterexample) -> _Data:
     return {
         "result": example.result,
         "index": list(example.index),
+        "of_sizes": example.of_sizes,
         "first": first,
         "second": second,
         "arguments": arguments,
@@ -66,6 +67,8 @@ def _under(data: _Data) -> str:
 
 
 def _element(example: _Data) -> str:
+    if example["of_sizes"]:
+        return f"the size of result {example['result']}"
     return f"result {example['result']}" + (f" at {braces(example['index'])}" if example["index"] else "")
 
 

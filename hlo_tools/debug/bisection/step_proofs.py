@@ -14,7 +14,7 @@ from hlo_tools.debug.bisection.search import ModulePair
 from hlo_tools.debug.differential.compare import Bounds, compare
 from hlo_tools.debug.proof.cones import narrow_cones, wide_cones
 from hlo_tools.debug.proof.nan_bits import defines_nan_bits, observes_nan_bits, with_bits_as_results
-from hlo_tools.debug.proof.prove import prove
+from hlo_tools.debug.proof.prove import prove, require_solver
 from hlo_tools.debug.proof.signatures import with_one_signature
 from hlo_tools.debug.proof.time_limit import OutOfTimeError, TimeLimit
 from hlo_tools.debug.proof.verdicts import Counterexample, Outcome, Verdict
@@ -46,6 +46,9 @@ class StepProver:
     assume: frozenset[Licence] = frozenset()
     bounds: Bounds | None = None  # a counterexample to a whole module is past these, if a short search finds one
     _answers: dict[Hashable, Verdict] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_solver()
 
     def of_modules(self, before: Module, after: Module) -> Verdict:
         if (pair := with_one_signature(before, after)) is None:

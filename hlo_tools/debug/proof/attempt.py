@@ -7,16 +7,19 @@ from contextlib import suppress
 from functools import cached_property
 
 from hlo_tools.debug.proof.counterexamples import Search
+from hlo_tools.debug.proof.nan_bits import observes_nan_bits
 from hlo_tools.debug.proof.pairs import Pair
 from hlo_tools.debug.proof.questions import Doubt, Hint
 from hlo_tools.debug.proof.sweeping import EFFORTS, Sweeper
 from hlo_tools.debug.proof.time_limit import OutOfTimeError, TimeLimit
 from hlo_tools.debug.proof.translation import Translator
 from hlo_tools.debug.proof.value_graph import ValueGraph
-from hlo_tools.debug.proof.values import Loop, cone
+from hlo_tools.debug.proof.values import Loop, Value, Variable, cone
 from hlo_tools.debug.proof.verdicts import Outcome, Verdict
 from hlo_tools.errors import UnsupportedError
-from hlo_tools.interpreter.dynamic import is_dynamic
+from hlo_tools.interpreter.dynamic import has_run_time_size
+from hlo_tools.ir import ops
+from hlo_tools.ir.entries import frontend_entries
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.shapes import Shape, TupleShape
 from hlo_tools.passes.rewriting import Licence
@@ -34,11 +37,10 @@ class _Track:
     def __init__(self, a: Module, b: Module, graph: ValueGraph, finite: bool) -> None:
         if (a.replica_count, a.num_partitions) != (b.replica_count, b.num_partitions):
             raise UnsupportedError("the modules are for different numbers of devices")
-        shapes = {x.shape for module in (a, b) for computation in module.computations() for x in computation}
-        translator = Translator(graph, dynamic_sizes=any(map(is_dynamic, shapes)))
         if _interface(a) is not _interface(b):
             raise UnsupportedError("the modules differ in which sizes are dynamic")
-        first, second = translator.function(a.entry), translator.function(b.entry)
+        dynamic = any(has_run_time_size(x) for module in (a, b) for x in module.instructions())
+        first, second = (Translator(graph, dynamic_sizes=dynamic, meshes=_meshes(x)).function(x.entry) for x in (a, b))
         if first.has_effect != second.has_effect:
             raise UnsupportedError("only one of the modules has side effects")
         self.sweeper = Sweeper(graph, finite=finite)
@@ -51,6 +53,14 @@ class _Track:
         return not self.goals
 
     @property
+    def first_doubt(self) -> str:
+        """A pair without operands is most likely a wrong guess, and a user could not find it."""
+        doubts = self.sweeper.doubts
+        x, y = next(((x, y) for x, y in doubts if x.operands or y.operands), self.goals[0])
+        reason = doubts[x, y].reason if (x, y) in doubts else ""
+        return f"{_names(x, y)} are not proved equal" + f": {reason}" * bool(reason)
+
+    @property
     def has_loops(self) -> bool:
         """Whether some loop is not shared."""
         left, right = (set(cone(side)) for side in zip(*self.goals, strict=True))
@@ -60,6 +70,17 @@ class _Track:
 def _interface(module: Module) -> Shape:
     parameters, result = module.entry.signature
     return TupleShape((*parameters, result)).without_layout()
+
+
+def _meshes(module: Module) -> str | None:
+    return dict(frontend_entries(module.frontend_attributes)).get("xla.sdy.meshes")
+
+
+def _names(x: Value, y: Value) -> str:
+    """Parameters and constants are shared by value, so they have lost their names."""
+    nameless = {Variable: "a parameter", ops.Constant: "a constant"}
+    first, second = (nameless.get(type(z.producer.op), f"%{z.name}") for z in (x, y))
+    return f"the two versions of {first}" if first == second and x.operands else f"{first} and {second}"
 
 
 class Attempt:
@@ -112,7 +133,7 @@ class Attempt:
         return False
 
     def _add_track(self, max_trips: int) -> _Track:
-        graph = ValueGraph(self._limit, max_trips)
+        graph = ValueGraph(self._limit, max_trips, sees_nan_bits=any(map(observes_nan_bits, self._modules)))
         self._tracks.append(_Track(*self._modules, graph, Licence.FINITE in self._assume))
         return self._tracks[-1]
 
@@ -120,8 +141,7 @@ class Attempt:
         if track.proves(level):
             return True
         if track is self._tracks[0]:
-            (x, y), doubt = next(iter(track.sweeper.doubts.items()), (track.goals[0], Doubt("")))
-            self._doubt = f"%{x.name} and %{y.name} are not proved equal" + f": {doubt.reason}" * bool(doubt.reason)
+            self._doubt = track.first_doubt
         return False
 
     def _new_models(self) -> list[list[Hint]]:
@@ -135,6 +155,6 @@ class Attempt:
     def _search_summary(self) -> str:
         search = self._search
         if search.obstacle:
-            return f"the interpreter cannot run them: {search.obstacle}"
+            return f"the interpreter cannot compare them: {search.obstacle}"
         beyond = " beyond the order and precision of sums" * search.saw_reordering
         return f"{search.runs} runs showed no difference{beyond}"

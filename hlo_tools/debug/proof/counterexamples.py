@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -15,8 +16,9 @@ from hlo_tools.debug.proof.runner import EndlessRunError, Runner
 from hlo_tools.debug.proof.time_limit import TimeLimit
 from hlo_tools.debug.proof.trial_arguments import TrialArguments
 from hlo_tools.debug.proof.verdicts import Counterexample
-from hlo_tools.errors import HloError, InternalError
+from hlo_tools.errors import HloError, InternalError, UnsupportedError
 from hlo_tools.interpreter.numbers import element_type, widest
+from hlo_tools.ir import ops
 from hlo_tools.ir.module import Module
 from hlo_tools.ir.types import Array
 from hlo_tools.passes.rewriting import Licence
@@ -32,11 +34,13 @@ class Search:
         self, a: Module, b: Module, assume: frozenset[Licence], limit: TimeLimit, bounds: Bounds | None = None
     ) -> None:
         self._bounds = bounds or (_rounding_bounds(a, b) if Licence.REROUND in assume else None)
-        self.obstacle = ""  # why the modules cannot be run
+        self.obstacle = ""  # why the modules cannot be run or compared
         self.runs = 0
         self.saw_reordering = False
         self._assume, self._limit = assume, limit
+        self._sizes_count = a.entry.root.shape.without_layout() is b.entry.root.shape.without_layout()
         try:
+            _check_generators(a, b)
             self._runners = Runner(a, limit), Runner(b, limit)
         except InternalError:
             raise
@@ -77,6 +81,9 @@ class Search:
         outputs = [runner.results(arguments) for runner in self._runners]
         self.runs += 1
         pairs = list(zip(*outputs, strict=True))
+        for number, (x, y) in enumerate(pairs):
+            if x.shape != y.shape and self._sizes_count and self._is_licensed(arguments):
+                return Counterexample(tuple(arguments), number, (), np.array(x.shape), np.array(y.shape), of_sizes=True)
         wrong = [self._differences(x, y) for x, y in pairs]
         if not any(mask.any() for mask in wrong) or not self._is_licensed(arguments):
             return None
@@ -91,7 +98,7 @@ class Search:
         return None
 
     def _differences(self, x: Array, y: Array) -> Array:
-        """Among the elements that both have, if their sizes are dynamic."""
+        """Among the elements that both have, if only one has dynamic sizes."""
         common = tuple(slice(min(sizes)) for sizes in zip(x.shape, y.shape, strict=True))
         x, y = np.asarray(x[common]), np.asarray(y[common])
         wrong = mismatches(x, y)
@@ -119,6 +126,13 @@ class Search:
             seeds = range(_MOVED_RUNS if suspects else 0)
             moved.append([runner.moved_results(arguments, suspects, seed) for seed in seeds])
         return moved
+
+
+def _check_generators(*modules: Module) -> None:
+    """The numbers of an `rng` are left to the compiler, so its expansion need not give the interpreter's."""
+    first, second = (Counter(type(x.op) for x in module.instructions()) for module in modules)
+    if all(first[op] != second[op] for op in (ops.Rng, ops.RngGetAndUpdateState)):
+        raise UnsupportedError("each draws random numbers in its own way")
 
 
 def _rounding_bounds(*modules: Module) -> Bounds:

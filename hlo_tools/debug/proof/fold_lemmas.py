@@ -11,7 +11,7 @@ one order.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import z3
@@ -66,8 +66,8 @@ class FoldLemmas:
         return [self.elements.at(part, fold.point) for part in self.elements.graph.parts(fold.value)]
 
     def _gives(self, fold: Fold, totals: Sequence[Scalar]) -> Term:
-        relation = scalars.same if isinstance(fold.reducer, Op) else scalars.identical
-        return z3.And([relation(x, converted(y, x.type)) for x, y in zip(self._results(fold), totals, strict=True)])
+        pairs = zip(self._results(fold), totals, strict=True)
+        return z3.And([fold.equality(x, converted(y, x.type)) for x, y in pairs])
 
     def _own_lemmas(self, fold: Fold) -> Iterator[Term]:
         if fold.count <= (1 if fold.rounds else max(self.unroll, 1)):
@@ -108,9 +108,9 @@ class FoldLemmas:
         if not isinstance(first.reducer, Op) or first.type.is_inexact or first.count != second.count:
             return
         if first.value.shape.type is first.type is second.value.shape.type:
-            items = self._matched(first, second, row_major(first.sizes), row_major(second.sizes))
+            items = self._matched(first, second, row_major(first.sizes), row_major(second.sizes), scalars.same)
             x, y = (f.combined(self._results(f), Item(g.initial)) for f, g in ((first, second), (second, first)))
-            yield z3.Implies(items(scalars.same), all_related(scalars.same, x, y))
+            yield z3.Implies(items, all_related(scalars.same, x, y))
 
     def _equalities(self, first: Fold, second: Fold) -> Iterator[Term]:
         left, right = ([*views_of(self.elements, x, regroups_sums=not self.unroll)] for x in (first, second))
@@ -123,37 +123,29 @@ class FoldLemmas:
 
     def _extensionality(self, larger: Fold, smaller: Fold) -> Iterator[Term]:
         is_ordered = isinstance(larger.reducer, Function)
-        strict = is_ordered or (larger.type.is_inexact and larger.type is smaller.type)
-        relations = [interchangeable(larger)] * (not is_ordered) + [scalars.identical] * strict
-        conclusions = [scalars.same] * (not is_ordered) + [scalars.identical] * strict
+        relation = scalars.identical if is_ordered else interchangeable(larger)
         orders = {(row_major(larger.sizes), row_major(smaller.sizes)): None}
         if not is_ordered:
             walks = (walk_of(self.elements, fold.sizes, fold.reads) for fold in (larger, smaller))
             orders[cast(tuple[Order, Order], tuple(walk.moving + walk.idle for walk in walks))] = None
-        premises = [self._matched(larger, smaller, *pair) for pair in orders]
+        premises = [self._matched(larger, smaller, *pair, relation) for pair in orders]
         if self.unroll and larger.rounds and larger.count == smaller.count <= _MAX_COUNTED:
-            premises.append(lambda relation: _same_multiset(larger, smaller, relation))
-        results = list(zip(self._results(larger), self._results(smaller), strict=True))
-        for premise in premises:
-            for relation, conclusion in zip(relations, conclusions, strict=True):
-                start = all_related(conclusion, larger.initial, smaller.initial)
-                equal = z3.And([conclusion(*_as_rounded(x, y, larger)) for x, y in results])
-                yield z3.Implies(z3.And(start, premise(relation)), equal)
+            premises.append(_same_multiset(larger, smaller, relation))
+        results = zip(self._results(larger), self._results(smaller), strict=True)
+        equal = z3.And([larger.equality(*_as_rounded(x, y, larger)) for x, y in results])
+        start = all_related(larger.equality, larger.initial, smaller.initial)
+        yield from (z3.Implies(z3.And(start, premise), equal) for premise in premises)
 
-    def _matched(self, larger: Fold, smaller: Fold, order: Order, other_order: Order) -> Callable[[Relation], Term]:
+    def _matched(self, larger: Fold, smaller: Fold, order: Order, other_order: Order, relation: Relation) -> Term:
         """That the items at one rank in both orders are related. The larger fold's last items must change nothing."""
         digits = self.elements.any_point(sizes := [axis.size for axis in order])
         rank = flattened(digits, sizes)
         x = larger.item(placed(order, len(larger.sizes), digits))
         other_digits = unflattened(rank, [axis.size for axis in other_order])
         y = smaller.item(placed(other_order, len(smaller.sizes), other_digits))
-
-        def premise(relation: Relation) -> Term:
-            if larger.count == smaller.count:
-                return alike(relation, x, y)
-            return z3.If(self.elements.index(rank) < smaller.count, alike(relation, x, y), is_neutral(larger, x))
-
-        return premise
+        if larger.count == smaller.count:
+            return alike(relation, x, y)
+        return z3.If(self.elements.index(rank) < smaller.count, alike(relation, x, y), is_neutral(larger, x))
 
 
 def _may_be_equal(x: Fold, y: Fold) -> bool:

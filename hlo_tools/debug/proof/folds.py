@@ -60,6 +60,10 @@ class Fold:
         """Whether it is a float sum or product, whose order is open and does matter."""
         return rounds(self.reducer, self.type)
 
+    def equality(self, x: Scalar, y: Scalar) -> Term:
+        """Of totals. Which NaN comes out depends on the order, so it is known only where that is fixed."""
+        return scalars.same(x, y) if isinstance(self.reducer, Op) else scalars.identical(x, y)
+
     def combined(self, total: list[Scalar], item: Item) -> list[Scalar]:
         if isinstance(self.reducer, Op):
             following = [apply(self.reducer, self.type, total + item.values)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlo_tools.debug.proof.prove import require_solver
 from hlo_tools.debug.proof.signatures import leaves
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
@@ -19,11 +18,11 @@ _COPYING = Trait.MOVES_DATA | Trait.NO_WORK | Trait.CONTROL_FLOW
 
 
 def observes_nan_bits(module: Module) -> bool:
-    require_solver()
-    return any(map(_observes, module.instructions()))
+    return any(map(tells_nans_apart, module.instructions()))
 
 
-def _observes(instr: Instruction) -> bool:
+def tells_nans_apart(instr: Instruction) -> bool:
+    """Whether the sign or the payload of a NaN in an operand may change more than a NaN. Callees do not count."""
     from hlo_tools.debug.proof.operations import sees_nan_bits
 
     op = instr.op

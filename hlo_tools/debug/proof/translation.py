@@ -36,8 +36,9 @@ _IDENTITY_TARGETS = frozenset(target for target in ops.MARKER_TARGETS if "Shape"
 class Translator:
     """With `dynamic_sizes`, every op on arrays is opaque: a run-time size flows on even through static shapes."""
 
-    def __init__(self, graph: ValueGraph, *, dynamic_sizes: bool = False) -> None:
+    def __init__(self, graph: ValueGraph, *, dynamic_sizes: bool = False, meshes: str | None = None) -> None:
         self.graph, self.dynamic_sizes = graph, dynamic_sizes
+        self.meshes = meshes  # as the module's header declares them for Shardy's custom calls
         self._functions: dict[Computation, Function] = {}
 
     def function(self, computation: Computation) -> Function:
@@ -106,6 +107,8 @@ class _Body:
             detail += (_identity(op.literal),)
         if isinstance(op, ops.CustomCall) and op.custom_call_target in ops.MARKER_TARGETS:  # it cuts or joins shards
             detail += tuple(x.sharding for x in (instr, *instr.operands))
+        if isinstance(op, ops.CustomCall) and op.custom_call_target.startswith("xla.sdy."):
+            detail += (self.translator.meshes,)
         if has_effect or isinstance(op, ops.CustomCall):
             detail += (instr.frontend_attributes,)
         arguments, results = _joined(operands) + [self.world] * has_effect, _arrays(instr.shape) + [WORLD] * has_effect

@@ -23,10 +23,12 @@ _MAX_UNROLLED_VALUES = 20_000
 
 
 class ValueGraph:
-    def __init__(self, limit: TimeLimit, max_trips: int = 1) -> None:
+    """With `sees_nan_bits`, x + y and y + x are two values for floats, since they may give different NaNs."""
+
+    def __init__(self, limit: TimeLimit, max_trips: int = 1, *, sees_nan_bits: bool = False) -> None:
         self.limit = limit
         self.constants = Constants(limit)
-        self._max_trips = max_trips
+        self._max_trips, self._sees_nan_bits = max_trips, sees_nan_bits
         self._values: dict[Hashable, Value] = {}
         self._functions: dict[Hashable, Function] = {}
         self._unrolled: dict[Value, list[Value] | None] = {}
@@ -39,7 +41,7 @@ class ValueGraph:
         detail: Hashable = None,
         name: str | None = None,
     ) -> Value:
-        commutes = op.traits & Trait.COMMUTATIVE and detail is None and not shape.type.is_complex  # ties in a maximum
+        commutes = op.traits & Trait.COMMUTATIVE and detail is None and self._commutes(op, shape.type)
         key = op, operands[::-1] if commutes and operands[0].serial > operands[1].serial else operands, shape, detail
         if (found := self._values.get(key)) is None:
             self.limit.check()
@@ -87,6 +89,9 @@ class ValueGraph:
             if x not in images:
                 images[x] = self.remade(x, tuple([images[operand] for operand in x.operands]))
         return [images[x] for x in (function.results if results is None else results)]
+
+    def _commutes(self, op: Op, type: ElementType) -> bool:
+        return op.commutes(type) and not (type.is_inexact and self._sees_nan_bits)
 
     def _simplified(self, x: Value) -> Value:
         op, shape = x.op, x.shape

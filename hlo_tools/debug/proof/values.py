@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import Any, cast
 
-from hlo_tools.debug.proof.operations import encodes, sees_nan_bits
+from hlo_tools.debug.proof.nan_bits import tells_nans_apart
+from hlo_tools.debug.proof.operations import encodes
 from hlo_tools.ir import ops
 from hlo_tools.ir.builder import Builder
 from hlo_tools.ir.graph import Computation, Instruction, post_order
@@ -107,20 +108,15 @@ def cone(roots: Iterable[Value]) -> list[Value]:
 
 def observes_nan_bits(x: Value) -> bool:
     """Whether the sign or the payload of a NaN in an operand may change anything but those of a NaN in the result."""
-    op = x.op
-    if op.callee_fields and any(function.sees_nan_bits for function in x.functions):
+    if x.detail is not None and x.op.traits & Trait.ELEMENTWISE:
         return True
-    if isinstance(op, ops.CustomCall):
-        return not op.custom_call_target.startswith("lapack_")
-    if isinstance(op, ops.TopK | ops.Unknown | ops.Bitcast | ops.BitcastConvert):
-        return True
-    if not op.traits & Trait.ELEMENTWISE:
-        return False
-    return x.detail is not None or sees_nan_bits(op, x.array.type, x.operands[0].array.type)
+    return tells_nans_apart(x) or any(function.sees_nan_bits for function in x.functions)
 
 
 def leaves_nan_bits_open(x: Value) -> bool:
     """Whether it is arithmetic, which may give any NaN where it gives one."""
+    if isinstance(x.op, ops.Reduce | ops.ReduceWindow) and x.detail is None:
+        return all(map(leaves_nan_bits_open, x.functions[0].results))
     is_arithmetic = x.op.traits & Trait.ELEMENTWISE or isinstance(x.op, ops.Dot | ops.Convolution)
     return bool(is_arithmetic) and x.detail is None and not isinstance(x.op, _KEEP_NAN_BITS)
 

@@ -23,6 +23,7 @@ class Counterexample:
     index: tuple[int, ...]
     first: Array  # that element of each module's result, with rank 0
     second: Array
+    of_sizes: bool = False  # whether `first` and `second` are instead the result's sizes, which are dynamic
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from hlo_tools.debug.proof.prove import prove
 from hlo_tools.debug.proof.verdicts import Outcome
 from hlo_tools.errors import HloError
 from hlo_tools.passes.rewriting import Licence
+from hlo_tools.report.proofs import verdict_data, verdict_lines
 
 CALLEES = """
 add_f { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT r = add(a, b) }
@@ -24,6 +25,8 @@ add_s { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT r = add(a, b) }
 last { a = s32[] parameter(0)  ROOT b = s32[] parameter(1) }
 minus { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT r = subtract(a, b) }
 plus_negative { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT r = add(a, negate(b)) }
+max_c { a = c64[] parameter(0)  b = c64[] parameter(1)  ROOT r = maximum(a, b) }
+swapped_max_c { a = c64[] parameter(0)  b = c64[] parameter(1)  ROOT r = maximum(b, a) }
 less { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT r = compare(a, b), direction=LT }
 greater { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT r = compare(b, a), direction=GT }
 """
@@ -194,6 +197,23 @@ DIFFERENT = {
     "the sign of a NaN from arithmetic": pair(
         "f32[8] f32[8]", "s32[8] bitcast-convert(add(x, negate(y)))", "s32[8] bitcast-convert(subtract(x, y))"
     ),
+    "the sign of a NaN from arithmetic on swapped operands": pair(
+        "f32[8]", *(f"s32[8] bitcast-convert(maximum({xy}))" for xy in ("x, negate(x)", "negate(x), x"))
+    ),
+    "the sign of a NaN from arithmetic in a reversed reduce": pair(
+        "f32[9]",
+        *(
+            f"c = concatenate(x, negate(x)), dimensions={{0}}; f = reverse(c), dimensions={{0}};"
+            f"m = {total(terms, 0, ZERO, 'max_f')}; s32[] bitcast-convert(m)"
+            for terms in "cf"
+        ),
+    ),
+    "a size that is set under a static shape": pair(
+        "s32[8] s32[]",
+        f"d = s32[8] set-dimension-size(x, y), dimensions={{0}}; {total('d', 0, ONE, 'add_s')}",
+        total("x", 0, ONE, "add_s"),
+    ),
+    "a tie in a complex reducer": pair("c64[3] c64[]", *(total("x", 0, "y", f) for f in ("max_c", "swapped_max_c"))),
     "a scatter that would clamp": pair(
         "s32[50] s32[1] s32[1]",
         f"scatter(x, y, z), {SCATTER}, to_apply=last",
@@ -239,6 +259,11 @@ UNDECIDED = {
     "another outfeed": pair("s32[4]", *(f"o = outfeed({x}, after-all()); copy(x)" for x in ("x", "not(x)"))),
     "outfeeds in another order": pair(
         "s32[4] s32[4]", *(f"o = outfeed({x}, outfeed({y}, after-all())); copy(x)" for x, y in ("xy", "yx"))
+    ),
+    "an rng and another generator": pair(
+        "u64[] u64[]",
+        "u64[2] rng(x, y), distribution=rng_uniform",
+        "u64[2] rng-get-and-update-state(), delta=2",
     ),
     "a lost outfeed": pair("s32[4]", "o = outfeed(x, after-all()); copy(x)", "copy(x)"),
     "another backend config": pair(
@@ -299,6 +324,28 @@ def test_what_is_neither_proved_nor_a_fault_is_unknown(name):
 def test_an_elided_constant_equals_its_copy():
     elided, _ = UNDECIDED["elided constants"]
     assert prove(elided, elided.clone(), timeout=60).outcome is Outcome.PROVED
+
+
+def test_a_shard_map_depends_on_the_mesh_in_the_header():
+    def on_mesh(axes):
+        return hlo_tools.parse(f"""
+        HloModule m, frontend_attributes={{xla.sdy.meshes={{mesh = #sdy.mesh<[{axes}]>}}}}
+        ENTRY main {{
+          x = f32[2,2] parameter(0)
+          ROOT r = f32[1,1] custom-call(x), custom_call_target="xla.sdy.GlobalToLocalShape"
+        }}""")
+
+    rows, columns = '"i"=2, "j"=2', '"j"=2, "i"=2'
+    assert prove(on_mesh(rows), on_mesh(rows), timeout=60).outcome is Outcome.PROVED
+    verdict = prove(on_mesh(rows), on_mesh(columns), timeout=60)
+    assert verdict.outcome is Outcome.UNKNOWN
+    assert verdict.reason.startswith("the two versions of %r are not proved equal")
+
+
+def test_other_dynamic_sizes_are_a_counterexample():
+    modules = pair("f32[4]", *(f"set-dimension-size(x, s32[] constant({n})), dimensions={{0}}" for n in (3, 2)))
+    data = verdict_data(prove(*modules, timeout=60)) | {"inputs": "found.npz"}
+    assert next(verdict_lines(data)) == "refuted: the size of result 0 is {3} in the first, and {2} in the second"
 
 
 def test_one_rewrite_in_a_deep_module_is_one_small_question(asked):
