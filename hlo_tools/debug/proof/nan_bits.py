@@ -28,7 +28,7 @@ def tells_nans_apart(instr: Instruction) -> bool:
     op = instr.op
     if not any(map(_may_be_nan, instr.operands)):
         return False
-    if op.traits & Trait.ELEMENTWISE:
+    if op.traits & Trait.ELEMENTWISE and instr.shape.is_array:  # a copy may take a tuple
         return sees_nan_bits(op, instr.array.type, instr.operands[0].array.type)
     if isinstance(op, ops.CustomCall):
         return not op.custom_call_target.startswith("lapack_")

@@ -72,6 +72,7 @@ def total(x, dimensions, initial=ZERO, reducer="add_f"):
 DRAW = "f32[4] rng(x, y), distribution=rng_uniform"
 SHORT = {"test": "compare(i, s32[] constant(3)), direction=LT"}
 EQUAL = {
+    "a copy of a tuple": pair("f32[2] f32[2]", "copy(tuple(x, y))", "tuple(x, y)"),
     "a million elements transposed in two ways": pair(
         "f32[1000,1000]",
         "t = transpose(x), dimensions={1,0}; f32[1000000] reshape(t)",
