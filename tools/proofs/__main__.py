@@ -48,15 +48,15 @@ def report_of(command: str, *words: object) -> dict[str, Any]:
 
 
 def xla_faults(corpus: Path, every: int) -> Figures:
-    """The cases are those where `algsimp` is blamed when the failing inputs are given."""
+    """The cases are those where `algsimp` is blamed when the failing inputs are given. They are too few to sample."""
     missed, count = [], 0
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--platform=xla", "--reduce_seconds=0", f"--dump_path={folder}"]
-        for path in sorted((corpus / "reports").glob("*.hlo"))[::every]:
+        for path in sorted((corpus / "reports").glob("*.hlo")):
             if report_of("hlo-bisect", *flags, path, f"--inputs={path.with_suffix('.npz')}")["pass"] == "algsimp":
                 count += 1
                 missed += [path.stem] * (report_of("hlo-bisect", *flags, path, "--prove")["pass"] != "algsimp")
-    yield f"{count - len(missed)} of {count} faults of algsimp are refuted with no inputs", len(missed) <= 1
+    yield f"{count - len(missed)} of {count} faults of algsimp are refuted with no inputs", len(missed) <= 1 < count
     yield from ((f"  not refuted: {name}", True) for name in missed)
 
 
