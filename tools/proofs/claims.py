@@ -10,7 +10,7 @@ from hlo_tools.passes.simplify.algebraic.simplifier import RULES
 
 # The rules that have a firing which the prover cannot decide, and why.
 UNPROVED: dict[str, str] = {
-    "merge_scatters": "the prover cannot decide some pairs of scatters",
+    "merge_scatters": "some pairs of scatters can take the prover too long",
 }
 
 
