@@ -90,7 +90,8 @@ LESS = ["r = pred[] compare(a0, b0), direction=LT"]
 MODULES = {name: f"{REDUCERS}ENTRY main {{ {entry} }}" for name, entry in ENTRIES.items()} | {
     "scan of rows": scan_module("s32", [3, 70], 1, True, "add", "0"),
     "scan of columns": scan_module("s32", [40, 21], 0, False, "add", "0"),
-    "sort": sort_module(["s16", "s32"], [2, 800], 1, LESS),
+    "sort": sort_module(["s32", "s16"], [2, 800], 1, LESS),
+    "narrow sort": sort_module(["s16", "s32"], [2, 300], 1, LESS),
     "short top-k": top_k_module("s32", [3, 40], 5, True),
     "long top-k": top_k_module("s64", [3, 150], 5, False),
 }
@@ -183,6 +184,16 @@ def test_so_it_is_in_a_random_program(seed):
     changes_that_agree(random_module(seed), seed)
 
 
+@pytest.mark.parametrize("vector_bits", [128, 256, 512])
+def test_a_sorting_network_is_right_for_each_vector_width(vector_bits):
+    module = hlo_tools.parse(MODULES["narrow sort"])
+    backend = CpuBackend(dataclasses.replace(host_target(), vector_bits=vector_bits))
+    platform = dataclasses.replace(PLATFORM, compile=Compiler(lambda options: backend, CpuExecutor))
+    arguments = random_arguments(module, 0)
+    expected = hlo_tools.compile(module, platform="interpreter").run(arguments)
+    assert_same(platform.build(module, Options()).run(arguments), expected)
+
+
 def optimized(text):
     return PLATFORM.optimize(hlo_tools.parse(text), Options())
 
@@ -215,6 +226,8 @@ def test_printed_schedules_give_the_same_code_and_edited_ones_do_not(name, tmp_p
         last["k_steps"] = 1
     elif "halos" in last:
         last["k_block"] = 16
+    elif last.get("algorithm") == "network":
+        last["lanes"] = 3
     elif "segments" in last:
         last["segments"] = 2
     elif "row_block" in last:
@@ -247,6 +260,7 @@ def test_the_modules_cover_each_kind_and_strategy():
         ("pooling", {"vector_dimension": 1}, r"must be null or among \[0, 2\]"),
         ("scan of columns", {"row_lanes": 2}, "row_lanes must be 1, but is 2"),
         ("sort", {"segments": 2, "slice_sorts": ("rank",)}, "only a radix sort"),
+        ("sort", {"algorithm": "network"}, "one key of up to 16 bits"),
         ("long top-k", {"candidates": 5}, "candidates must be from 6 to 300, but is 5"),
     ],
 )

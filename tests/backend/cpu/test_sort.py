@@ -31,6 +31,16 @@ def test_sort_shared_among_tasks(key, dims, along):
     check(text, [awkward_values(rng, type, dims) for type in (key, "s32")])
 
 
+@pytest.mark.parametrize(
+    ("key", "length"),
+    [("s16", 32), ("bf16", 64), ("u8", 65), ("f16", 256), ("u16", 1000), ("bf16", 2049), ("s8", 8192)],
+)
+def test_sort_by_a_network(key, length):
+    rng, dims = np.random.default_rng(length), [3, length]
+    text = sort_module([key, "s32"], dims, 1, lexicographic(rng, [key]))
+    check(text, [awkward_values(rng, key, dims), np.arange(3 * length, dtype=np.int32).reshape(dims)])
+
+
 @pytest.mark.parametrize("type", ["f32", "bf16", "f64"])
 def test_a_float_comparison_keeps_zeros_in_their_order(type):
     values = np.array([0.0, -0.0, 1, -0.0, -np.inf, 0.0, -2] * 9).astype(ELEMENT_TYPES[type].dtype)
