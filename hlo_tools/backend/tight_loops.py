@@ -11,14 +11,16 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from hlo_tools.analysis.fusions import outputs_of, runs_on_host, updated_operands
 from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.analysis.trip_counts import trip_count
-from hlo_tools.backend.buffers.assignment import Buffer, BufferAssignment
+from hlo_tools.backend.buffers.assignment import Buffer, BufferAssignment, BufferKind
 from hlo_tools.backend.emit.kernel import NamedKernel, Phase
 from hlo_tools.backend.interface import Unit
 from hlo_tools.backend.loop_ir.builder import LoopBuilder
-from hlo_tools.backend.loop_ir.nodes import BOOL, I8, I32, I64, PTR, Function, Value
+from hlo_tools.backend.loop_ir.nodes import BOOL, I8, I32, I64, PTR, Function, Type, Value
 from hlo_tools.backend.target import Target
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
@@ -33,6 +35,9 @@ _VECTOR_ELEMENTS, _MOST_ARRAY_KERNELS = 8, 64
 _LEAST_TRIPS = 16
 _REGISTER_BYTES = 256  # the largest buffer that is copied to the stack
 _STACK_BYTES = 16384
+_LITERAL_BYTES = 32  # the largest constant that is written into the code
+_MOST_UNROLLED_TRIPS, _MOST_UNROLLED_INSTRUCTIONS = 8, 1024  # the latter over all the trips of all the loops
+_WORK_WORTH_UNROLLING = 1 << 20  # elements; less does not repay the time to compile
 _WORK_BETWEEN_PAUSES = 1 << 23  # elements; then the function returns, which lets Ctrl-C through
 _HEADER_BYTES = 64  # of a resumable loop's workspace, ahead of its saved buffers
 
@@ -97,7 +102,7 @@ def _is_tight(loop: Instruction[ops.While]) -> bool:
         return False
     handed_on = _branch_copies(loop)
     for instr in inner_instructions(loop):
-        code += len(instr.op.calls) if isinstance(instr.op, ops.Fusion) else 8 * bool(instr.op.callees)
+        code += _code_size(instr)
         if code > _MOST_INSTRUCTIONS or runs_on_host(instr):
             return False
         if most_elements(instr) > _MOST_ELEMENTS and instr not in handed_on:
@@ -107,6 +112,25 @@ def _is_tight(loop: Instruction[ops.While]) -> bool:
         return False
     loops = [loop, *(x for x in inner_instructions(loop) if isinstance(x.op, ops.While))]
     return len(loops) <= _MOST_LOOPS and not any(_long_loops(x.op.condition) for x in loops)
+
+
+def _code_size(instr: Instruction) -> int:
+    return len(instr.op.calls) if isinstance(instr.op, ops.Fusion) else 8 * bool(instr.op.callees)
+
+
+def _unrolled_loops(loop: Instruction) -> dict[Instruction, int]:
+    """The short innermost loops on scalars or single vectors, with their trips. Their constant state then folds."""
+    found, room = {}, _MOST_UNROLLED_INSTRUCTIONS
+    for instr in inner_instructions(loop):
+        trips = trip_count(instr) if isinstance(instr.op, ops.While) else None
+        if not trips or trips > _MOST_UNROLLED_TRIPS:
+            continue
+        inner = list(inner_instructions(instr))
+        if any(isinstance(x.op, ops.While) or most_elements(x) > _VECTOR_ELEMENTS for x in inner):
+            continue
+        if (code := trips * sum(map(_code_size, inner))) <= room:
+            found[instr], room = trips, room - code
+    return found if found and _WORK_WORTH_UNROLLING <= _work(loop) < math.inf else {}
 
 
 def _branch_copies(loop: Instruction) -> set[Instruction]:
@@ -163,11 +187,17 @@ class _LoopFunction:
         self._at = dict(zip(self.buffers, homes, strict=True))
         self._written: set[Buffer] = set()
         self._homes = self._move_to_stack()
+        self._unrolled = _unrolled_loops(loop)
 
     def emit(self) -> Function:
         loop = self._outermost
         self._copy_in(self._homes)
-        self._loop(loop.op, max(1, _WORK_BETWEEN_PAUSES // self._iteration_work(loop)))
+        most_iterations, trips = max(1, _WORK_BETWEEN_PAUSES // self._iteration_work(loop)), trip_count(loop)
+        if trips is not None and trips <= most_iterations:
+            self._store_initial_constants()
+            self._loop(loop.op)
+        else:
+            self._loop(loop.op, most_iterations)
         self._copy_out(self._homes, {*self._held(loop), self._predicate(loop.op)} & self._written)
         return self._b.finish()
 
@@ -226,7 +256,26 @@ class _LoopFunction:
 
     def _copy_in(self, sources: Mapping[Buffer, Value]) -> None:
         for buffer, source in sources.items():
-            self._b.copy(self._at[buffer], source, buffer.nbytes)
+            if _is_literal(buffer):
+                self._store_literal(buffer, buffer)
+            else:
+                self._b.copy(self._at[buffer], source, buffer.nbytes)
+
+    def _store_initial_constants(self) -> None:
+        """A loop that never pauses is entered only at its start, so LLVM can be told the range of its counter."""
+        loop = self._outermost
+        assert loop.parent is not None
+        for value in self._assignment.liveness[loop.parent].held[loop.operands[0]]:
+            buffer = self._assignment.buffers[value]
+            if buffer in self._homes and isinstance(value.instr.op, ops.Copy) and value.instr.shape.is_array:
+                (source,) = self._held(value.instr.operands[0])
+                if _is_literal(source):
+                    self._store_literal(buffer, source)
+
+    def _store_literal(self, to: Buffer, constant: Buffer) -> None:
+        b, width = self._b, constant.constant.itemsize
+        for number, bits in enumerate(np.frombuffer(constant.constant.tobytes(), f"i{width}").tolist()):
+            b.store(b.offset(self._at[to], number * width), b.constant(Type("i", 8 * width), bits))
 
     def _copy_out(self, places: Mapping[Buffer, Value], buffers: Container[Buffer]) -> None:
         for buffer, place in places.items():
@@ -255,7 +304,10 @@ class _LoopFunction:
 
     def _instructions(self, instructions: Iterable[Instruction]) -> None:
         for instr in instructions:
-            if isinstance(instr.op, ops.While):
+            if instr in self._unrolled:
+                for _ in range(self._unrolled[instr]):
+                    self._instructions(self._order(instr.op.body))
+            elif isinstance(instr.op, ops.While):
                 self._loop(instr.op)
             elif isinstance(instr.op, ops.Conditional):
                 self._conditional(instr)
@@ -369,6 +421,13 @@ class _ResumableLoopFunction(_LoopFunction):
         for number, branch in enumerate(instr.op.branch_computations):
             with b.when(b.compare("eq", chosen, number) | self._resumes_in(branch)):
                 self._resumable(branch)
+
+
+def _is_literal(buffer: Buffer) -> bool:
+    """Floats are left out, as LLVM would fold their NaNs by rules of its own."""
+    if buffer.kind is not BufferKind.CONSTANT or buffer.nbytes > _LITERAL_BYTES or not buffer.values:
+        return False
+    return not any(leaf.type.is_inexact for leaf in buffer.values[0].instr.shape.arrays())
 
 
 def _inlined_name(phase: str) -> str:

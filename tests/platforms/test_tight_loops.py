@@ -134,3 +134,40 @@ def test_no_call_and_no_stack_copy_is_left():
     assert "@loop0" in text
     assert ".inlined(" not in text
     assert "alloca" not in text
+
+
+@pytest.mark.parametrize("start", [-7, 3, 90])
+def test_a_counted_loop_starts_from_its_constants_and_still_clamps(start):
+    b = hlo_tools.Builder()
+
+    def add(b, state):
+        element = b.reshape(b.dynamic_slice(state[2], state[0], dynamic_slice_sizes=[1]), shape="s32[]")
+        return state[0] + 1, state[1] * 3 + element, state[2]
+
+    module = b.build(b.while_((start, -5, b.parameter("s32[50]")), condition=lambda b, s: s[0] < 80, body=add))
+    arguments = [np.arange(50, dtype=np.int32) ** 2]
+    results = (hlo_tools.compile(module, platform=name).run(arguments) for name in ("cpu", "interpreter"))
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("work_between_pauses", [100, 1 << 23])
+def test_a_short_inner_loop_is_unrolled_with_its_constants(work_between_pauses, monkeypatch):
+    monkeypatch.setattr(tight_loops, "_WORK_WORTH_UNROLLING", 1)
+    monkeypatch.setattr(tight_loops, "_WORK_BETWEEN_PAUSES", work_between_pauses)
+    b = hlo_tools.Builder()
+
+    def mix(b, state):
+        return state[0] + 1, b.shift_left(state[1], state[2]) + state[1] + state[0], state[3], state[2]
+
+    def visit(b, state):
+        shifts = b.constant("s32", [3, 40]), b.constant("s32", [-1, 7])
+        return state[0] + 1, b.while_((0, state[1], *shifts), condition=lambda b, s: s[0] < 5, body=mix)[1]
+
+    module = b.build(b.while_((0, b.parameter("s32[2]")), condition=lambda b, s: s[0] < 30, body=visit))
+    (loop,) = tight_loops.find_tight_loops(PLATFORM.optimize(module, Options()))
+    assert list(tight_loops._unrolled_loops(loop).values()) == [5]
+    arguments = [np.array([11, -4], np.int32)]
+    results = (hlo_tools.compile(module, platform=name).run(arguments) for name in ("cpu", "interpreter"))
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_array_equal(actual, expected)

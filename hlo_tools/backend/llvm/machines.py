@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,11 @@ from hlo_tools.backend.llvm import ALWAYS_INLINE
 from hlo_tools.backend.target import Target
 from hlo_tools.errors import InternalError
 from hlo_tools.runtime.llvm_binding import llvm
+
+# A short loop on integers gets LLVM's whole pipeline, which then costs little: it drops the clamps of a counter, and
+# vectorises or solves sums. With floats, whose order is fixed, there is little to gain.
+_SHORT_TEXT = 5000
+_FLOAT_TYPE = re.compile(r"\b(?:half|bfloat|float|double)\b")
 
 _idle_machines: dict[tuple[Target, int], list[Any]] = {}
 
@@ -57,6 +63,8 @@ def parsed(text: str, machine: Any) -> Iterator[Any]:
                 module.verify()  # the code generator would end the process instead
                 if ALWAYS_INLINE in text:
                     _inline(module, machine)
+                    if len(text) <= _SHORT_TEXT and not _FLOAT_TYPE.search(text):
+                        run_pipeline(module, machine, 2)
                 if "@llvm.coro." in text:  # llvmlite splits coroutines only in a pipeline, and this has little else
                     run_pipeline(module, machine, 0)
                 yield module
