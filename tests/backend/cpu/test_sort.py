@@ -97,6 +97,14 @@ def test_top_k(seed):
     check(*random_top_k(seed), seed)
 
 
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("type", ["f32", "f64"])
+def test_top_k_skips_no_block_with_a_nan_or_a_better_zero(type, largest):
+    rows = np.full((3, 500), -1.0)
+    rows[:, :40], rows[0, 300], rows[1, 301], rows[2, 499] = -0.0, 0.0, np.nan, np.inf
+    check(top_k_module(type, rows.shape, 3, largest), [(rows if largest else -rows).astype(ELEMENT_TYPES[type].dtype)])
+
+
 @pytest.mark.parametrize("length", [9, 999])
 def test_top_k_where_all_or_none_are_candidates(length):
     rows = np.broadcast_arrays(np.arange(length), -np.arange(length), -(2**31), 2**31 - 1)

@@ -109,21 +109,41 @@ class _TopK:
         b, length = self.b, self.rows.length
 
         def fill_and_cut(state: Sequence[Value]) -> list[Value]:
-            seen, count, threshold = state
-            at_first = b.select(b.compare("eq", seen, 0), b.index((1 << self.schedule.block) - 1), 0)
+            seen, count, threshold, worst = state
+            is_cut = b.compare("ne", seen, 0)
+            at_first = b.select(is_cut, b.index(0), (1 << self.schedule.block) - 1)
             seen, count = b.while_loop(
                 [seen, count],
                 lambda now: b.compare("slt", now[0], length) & b.compare("slt", now[1], self.schedule.candidates),
-                lambda now: self._filter_block(row, now[0], now[1], threshold, at_first),
+                lambda now: self._filter_block(
+                    row, self._skip(row, now[0], worst, is_cut), now[1], threshold, at_first
+                ),
             )
             for key, how in zip(key_slices(self.key, self.type), self.schedule.slice_sorts, strict=True):
                 key.reload(self.e, row, length, self.entries, 0, count)
                 sort_entries(b, how, self.entries, self.spare, count, key.bits)
-            worst = self.e.variable(position_at(b, self.entries, self.k - 1), length)
-            return [seen, b.index(self.k), self.key(self.e, row, worst)]
+            worst = position_at(b, self.entries, self.k - 1)
+            return [seen, b.index(self.k), self.key(self.e, row, self.e.variable(worst, length)), worst]
 
         unknown = b.constant(Type("i", key_bits(self.type)), 0)
-        b.while_loop([b.index(0), b.index(0), unknown], lambda now: b.compare("slt", now[0], length), fill_and_cut)
+        initial = [b.index(0), b.index(0), unknown, b.index(0)]
+        b.while_loop(initial, lambda now: b.compare("slt", now[0], length), fill_and_cut)
+
+    def _skip(self, row: Point, seen: Value, worst: Value, has_threshold: Value) -> Value:
+        """Pass over blocks in which every float is worse than the one at `worst`, without computing their keys."""
+        b, e, length, block = self.b, self.e, self.rows.length, self.schedule.block
+        if not self.type.is_float or self.type.bits < 32:
+            return seen
+        (limit,) = self.rows.read(e, 0, row, e.variable(worst, length))
+        last = length - block
+
+        def is_worse(state: Sequence[Value]) -> Value:
+            first = b.op("smin", state[0], last)
+            (x,) = self.rows.read(e, 0, row, e.variable(first, last + 1) + e.lanes(block))
+            pair = (b.splat(x, block), limit) if self.rows.hero.op.largest else (limit, b.splat(x, block))
+            return ~b.any_lane(~b.compare("olt", *pair)) & b.compare("slt", state[0], last) & has_threshold
+
+        return b.while_loop([seen], is_worse, lambda state: [state[0] + block])[0]
 
     def _filter_block(self, row: Point, seen: Value, count: Value, threshold: Value, forced: Value) -> list[Value]:
         """`forced` has a bit set for each lane as long as there is no threshold."""
