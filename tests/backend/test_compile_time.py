@@ -9,7 +9,11 @@ import numpy as np
 import pytest
 
 import hlo_tools
+from hlo_tools.backend.llvm.render import module_text
+from hlo_tools.backend.loop_ir.builder import LoopBuilder
+from hlo_tools.backend.loop_ir.nodes import I32, PTR
 from hlo_tools.backend.stages import stage_text
+from hlo_tools.backend.target import Target
 from hlo_tools.options import Options
 from hlo_tools.platforms.cpu import HOST, PLATFORM
 
@@ -165,3 +169,13 @@ def test_the_operands_of_a_wide_tuple_are_replaced_one_by_one():
     }}"""
     entry = hlo_tools.run_passes(hlo_tools.parse(text), ["algsimp"]).entry
     assert list(entry.root.operands) == entry.parameters * 3 and len(entry) == n + 1
+
+
+@pytest.mark.parametrize(("registers", "lanes", "is_split"), [(16, 32, True), (16, 8, False), (32, 32, False)])
+def test_the_registers_of_a_long_wide_formula_are_kept_in_step(registers, lanes, is_split):
+    b = LoopBuilder(Target("x86_64-unknown-linux-gnu", "haswell", frozenset({"avx2"}), 256, registers), (PTR,))
+    x = b.load(b.parameters[0], I32.vector(lanes))
+    for _ in range(120):
+        x = x * x
+    b.store(b.parameters[0], x)
+    assert ("blockaddress" in module_text({"f": b.finish()})) == is_split

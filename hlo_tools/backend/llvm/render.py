@@ -31,6 +31,9 @@ _FLOAT_NAMES = {("f", 16): "half", ("bf", 16): "bfloat", ("f", 32): "float", ("f
 _INSTRUCTIONS = {"add", "sub", "mul", "div", "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr"}
 _INTRINSIC_NAMES = {"popcount": "ctpop", "clz": "ctlz", "rotl": "fshl"}
 _LONGEST_BLOCK = 400  # lines; the code generator's time is quadratic in the length of a basic block
+# A value of several registers hides the latency of a long formula only while its registers advance together. Short of
+# registers, LLVM's scheduler finishes them one after another, which it cannot do across the end of a basic block.
+_WIDE_REGISTERS, _LONG_FORMULA, _LONGEST_WIDE_BLOCK = 4, 100, 18
 
 
 def module_text(functions: Mapping[str, Function], inlined: Mapping[str, Function] | None = None) -> str:
@@ -82,6 +85,7 @@ class Renderer:
         self.declarations, self.splits_blocks = declarations, splits_blocks
         self.function_name = ""
         self.permuted_type: Type | None = None  # of which any shuffle of two vectors is one instruction
+        self.wide_bits: int | None = None  # of a value whose registers are kept in step
         self.shuffled: set[str] = set()
         self.block_start = 0  # the line at which the current basic block began
         self.lines: list[str] = []
@@ -92,6 +96,8 @@ class Renderer:
     def function(self, name: str, function: Function, is_inlined: bool) -> str:
         self.function_name, results = name, function.body.yields
         self.permuted_type = nodes.FLOAT.vector(16) if function.target.vector_bits == 512 else None
+        if function.target.has_vectors and function.target.vector_registers <= 16:
+            self.wide_bits = _WIDE_REGISTERS * function.target.vector_bits
         signature = f"{type_text(results[0].type) if results else 'void'} @{name}({self.typed(*function.parameters)}"
         head = f"define internal {signature}{ALWAYS_INLINE}" if is_inlined else f"define {signature}) nounwind {{"
         return self.definition(head, function)
@@ -112,8 +118,9 @@ class Renderer:
     # Control flow
 
     def block(self, block: Block) -> None:
+        longest = _LONGEST_WIDE_BLOCK if self.is_long_wide_formula(block) else _LONGEST_BLOCK
         for statement in block.statements:
-            if self.splits_blocks and len(self.lines) > self.block_start + _LONGEST_BLOCK:
+            if self.splits_blocks and len(self.lines) > self.block_start + longest:
                 self.split_block()
             if isinstance(statement, Assign):
                 self.assign(statement.result, statement.op)
@@ -125,6 +132,12 @@ class Renderer:
                 self.branch(statement)
             else:
                 self.effect(statement)
+
+    def is_long_wide_formula(self, block: Block) -> bool:
+        if self.wide_bits is None or len(block.statements) < _LONG_FORMULA:
+            return False
+        steps = (s for s in block.statements if isinstance(s, Assign) and isinstance(s.op, nodes.Binary | nodes.Fma))
+        return sum(s.result.type.bits * s.result.lanes == self.wide_bits for s in steps) >= _LONG_FORMULA
 
     def new_labels(self, *words: str) -> list[str]:
         self.labels += 1
