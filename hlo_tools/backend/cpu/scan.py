@@ -29,6 +29,7 @@ from hlo_tools.ir.sizes import ceil_div
 
 _ELEMENT_COST = 2
 _STRIP = 256  # columns that are scanned together, so that each iteration reads whole cache lines
+_AVX_ROW_LANES = 8  # two registers of 64-bit sums take fewer shuffles for each element than one
 _LEAST_SEGMENT = 65536  # elements
 _MOST_SEGMENTS = 32
 # Segments cost a second pass, so they are used only where strips are too few to occupy the cores. For floats they
@@ -56,7 +57,8 @@ def choose_scan(body: Computation, hero: Instruction, target: Target) -> ScanSch
     view = ScanArithmetic(body, hero)
     has_identity, lanes = view.scan.monoid is not None, target.lanes(max(4, view.type.real.itemsize))
     column_lanes, strips = min(lanes, view.inner), ceil_div(view.inner, _STRIP)
-    row_lanes = min(lanes, view.length) if has_identity and view.inner == 1 else 1
+    neighbours = max(lanes, _AVX_ROW_LANES) if target.vector_bits == 256 else lanes
+    row_lanes = min(neighbours, view.length) if has_identity and view.inner == 1 else 1
     strip_size = view.length * _strip_vectors(view.inner, column_lanes, strips) * column_lanes
     enough_strips = _ENOUGH_FLOAT_STRIPS if view.type.is_inexact else _STRIPS_PER_CORE * target.cores
     is_segmented = has_identity and view.outer * strips < enough_strips

@@ -34,7 +34,7 @@ from hlo_tools.ir.sizes import ceil_div
 _ELEMENT_COST = 4
 _WINDOW_PER_PARTITION = 32  # elements of a window that pay for reading its index once more, as each partition does
 _BLOCK = 2048  # index vectors that are filtered at a time
-_PREFETCH_DISTANCE = 4
+_PREFETCH_DISTANCE, _ZEN_PREFETCH_DISTANCE = 4, 8  # windows; a Zen core keeps more misses in flight
 _PREFETCHED_BYTES = 512  # of each window; further on, the hardware prefetcher takes over
 
 
@@ -78,10 +78,11 @@ def choose_scatter(body: Computation, hero: Instruction, target: Target) -> Scat
     lanes = target.lanes(max(type.real.itemsize for type in types))
     misses_cache = math.prod(scatter.dims) * types[0].itemsize > 2 * target.l2_bytes
     has_long_rows = scatter.count(scatter.window[-1:]) * types[0].itemsize >= 2 * CACHE_LINE_BYTES
-    prefetches = misses_cache and has_long_rows and scatter.count(scatter.ordered) > _PREFETCH_DISTANCE
+    distance = _ZEN_PREFETCH_DISTANCE if target.cpu.startswith("znver") else _PREFETCH_DISTANCE
+    prefetches = misses_cache and has_long_rows and scatter.count(scatter.ordered) > distance
     cost = _ELEMENT_COST * scatter.count(scatter.ordered + scatter.window) / partitions
     task_size = choose_task_size(scatter.count(scatter.parallel) * partitions, cost, target)
-    return ScatterSchedule(dimension, partitions, lanes, _PREFETCH_DISTANCE if prefetches else 0, task_size)
+    return ScatterSchedule(dimension, partitions, lanes, distance if prefetches else 0, task_size)
 
 
 def _choose_partitions(scatter: _ScatterLoops, target: Target) -> tuple[int | None, int]:
