@@ -24,6 +24,8 @@ from hlo_tools.runtime.feeds import Feeds
 from hlo_tools.runtime.program import Code, Executor, Program
 
 if TYPE_CHECKING:
+    import numpy.typing as npt
+
     from hlo_tools.backend.interface import Backend
     from hlo_tools.backend.schedules import Schedule
     from hlo_tools.backend.stages import Lowered
@@ -143,11 +145,20 @@ class _ProgramExecutable(Executable):
         super().__init__(module)
         self.executor, self.temp_bytes, self.remarks = executor, executor.temp_bytes, tuple(program.remarks)
         self.device_executor = cast("HostDrivenExecutor", executor) if hasattr(executor, "enqueue") else None
+        self._shortcut = getattr(executor, "run_if_conforming", None)
+        self._shapes = [leaf for _, leaf in self._leaves]
         if program.shardings:
             from hlo_tools.formats.text.shardings import read_sharding
 
             *parameters, result = map(read_sharding, program.shardings)
             self.partitioning = Partitioning(module.entry.signature, tuple(parameters), result)
+
+    def run(self, args: Sequence[npt.ArrayLike], *, donate: bool = False, feeds: Feeds | None = None) -> list[Array]:
+        if self._shortcut and not donate and feeds is None and type(args) in (list, tuple):
+            results: list[Array] | None = self._shortcut(args, self._shapes)
+            if results is not None:
+                return results
+        return super().run(args, donate=donate, feeds=feeds)
 
     def _execute(self, args: list[Array], donate: bool, feeds: Feeds | None = None) -> list[Array]:
         return self.executor.run(args, donate, feeds)

@@ -173,3 +173,16 @@ def test_stages(stage, expected):
 def test_a_dynamic_result_has_its_run_time_size():
     executable = compiled("ENTRY main {\nx = s32[<=8] parameter(0)\nROOT y = s32[<=8] add(x, x)\n}")
     assert executable.run([X[:3]])[0].tolist() == [0, 2, 4]
+
+
+def test_later_runs_check_their_arguments_as_the_first_does():
+    b = hlo_tools.Builder()
+    executable = hlo_tools.compile(b.build(b.parameter("f32[]") * b.parameter("f32[2,3]")))
+    two, x = np.array(2, np.float32), np.arange(6, dtype=np.float32).reshape(2, 3)
+    unaligned = np.frombuffer(b"0" + x.tobytes(), np.float32, offset=1).reshape(2, 3)
+    for same in (x, x, np.asfortranarray(x), unaligned, np.repeat(x, 2, 1)[:, ::2], np.ma.array(x), x):
+        assert executable.run([two, same])[0].tolist() == [[0, 2, 4], [6, 8, 10]]
+    wrong = (x.reshape(3, 2), x.reshape(6), x[None], x[:1], x.view(np.int32), None, "text")
+    for args in ([], [two], [two, x, x], [x, two], *([two, other] for other in wrong)):
+        with pytest.raises(hlo_tools.HloError, match=r"must be|takes a list"):
+            executable.run(args)

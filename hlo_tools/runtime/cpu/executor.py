@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import operator
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hlo_tools.errors import HloError, OutOfMemoryError
+from hlo_tools.ir.shapes import ArrayShape
 from hlo_tools.ir.types import Array
 from hlo_tools.runtime.cpu.frames import FrameImage, FrameLayout, RunFrame
 from hlo_tools.runtime.cpu.interrupts import run_interruptibly
 from hlo_tools.runtime.cpu.linker import NativeCode, link
-from hlo_tools.runtime.cpu.native import PAUSED, address_of, runtime_from
+from hlo_tools.runtime.cpu.native import NOT_CONFORMING, PAUSED, address_of, runtime_from
 from hlo_tools.runtime.cpu.stopwatch import Stopwatch
 from hlo_tools.runtime.distributed.devices import Device, Grid
 from hlo_tools.runtime.feeds import Feeds
@@ -69,11 +71,28 @@ class CpuExecutor:
         elif not self._is_brief:
             self._run_interruptibly(frame, arrays, feeds or Feeds(), None, Device())
         elif (request := self._runtime.start_on_arrays(frame.call, arrays)) != FINISHED:
-            feeds, device = feeds or Feeds(), Device()
-            if not self._serve(request, frame, feeds, time.monotonic() + _BRIEF_SECONDS, device):
-                self._run_interruptibly(frame, arrays, feeds, PAUSED, device)
+            self._finish_brief_run(request, frame, arrays, feeds or Feeds())
         self._idle_frames.append(frame)  # not after an interrupt, when a task may still be using it
         return results
+
+    def run_if_conforming(self, args: Sequence[Any], shapes: Sequence[ArrayShape]) -> list[Array] | None:
+        """The shortest way through a brief run, on unchecked arguments. None if it takes `run` and its checks.
+
+        `shapes` are those of the parameters, and the same in every call.
+        """
+        if not self._is_brief:
+            return None
+        try:
+            frame = self._take_frame()
+            results = [*map(operator.call, frame.new_results)]
+        except MemoryError:
+            raise self._memory_error() from None
+        if frame.checked_start is None:
+            frame.checked_start = self._runtime.checked_start(frame.call, shapes)
+        if (request := frame.checked_start(*args, *results)) not in (FINISHED, NOT_CONFORMING):
+            self._finish_brief_run(request, frame, (*args, *results), Feeds())
+        self._idle_frames.append(frame)
+        return None if request == NOT_CONFORMING else results
 
     def run_on(self, device: Device, args: list[Array], feeds: Feeds) -> list[Array]:
         try:
@@ -114,6 +133,11 @@ class CpuExecutor:
         self._serve(self._runtime.start(frame.address, address_of(frame.buffers)), frame, feeds, math.inf, device)
         self._idle_frames.append(frame)
 
+    def _finish_brief_run(self, request: int, frame: RunFrame, arrays: tuple[Array, ...], feeds: Feeds) -> None:
+        device = Device()
+        if not self._serve(request, frame, feeds, time.monotonic() + _BRIEF_SECONDS, device):
+            self._run_interruptibly(frame, arrays, feeds, PAUSED, device)
+
     def _run_interruptibly(
         self, frame: RunFrame, arrays: tuple[Array, ...], feeds: Feeds, request: int | None, device: Device
     ) -> None:
@@ -144,7 +168,7 @@ class CpuExecutor:
         return True
 
     def _take_frame(self) -> RunFrame:
-        pool = self.pool()
+        pool = self.pool() if self._is_parallel else 0
         try:
             while (frame := self._idle_frames.pop()).pool != pool:  # it was made before a fork
                 pass

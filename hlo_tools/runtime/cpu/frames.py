@@ -100,6 +100,7 @@ class RunFrame:
         self.table, self.buffers = self._words[image.TABLE : image.addresses], self._words[image.addresses :]
         self._call = np.array([self.address, address_of(self.buffers), buffer_count], np.int64)
         self.call = address_of(self._call)
+        self.checked_start: Callable[..., int] | None = None  # made on first use
 
     def stop(self) -> None:
         """Make the run end early, from another thread. The frame is of no use afterwards."""
