@@ -18,17 +18,16 @@ def emit_sort(kernel: Kernel, body: Computation, hero: Instruction, schedule: So
     if hero.operands[0].array.size == 0:
         return
     rows = SortRows(body, hero, *hero.op.dimensions)
+    keys = list(keys_of(hero.op.to_apply) or ())
     if schedule.algorithm == "merge":
         is_plain = (schedule.slice_sorts, schedule.segments, schedule.lanes) == ((), 1, 1)
         require(is_plain, "a merge sort has no slice_sorts, 1 segment and 1 lane")
         sort_by_comparator(kernel, rows, schedule.task_size)
     elif schedule.algorithm == "network":
-        keys = keys_of(hero.op.to_apply) or ()
         require(fits_network(keys, rows.length), "a network takes one key of up to 16 bits, and 65,536 elements")
         require((schedule.slice_sorts, schedule.segments) == ((), 1), "a network has no slice_sorts and 1 segment")
         require_range("lanes", schedule.lanes, 1, min(rows.length, MAX_LANES))
         sort_by_network(kernel, rows, keys[0], schedule.lanes, schedule.task_size)
     else:
-        keys = keys_of(hero.op.to_apply) or ()
         require(keys and rows.length <= MAX_LENGTH, "the algorithm must be merge, for this comparator and length")
         sort_by_keys(kernel, rows, keys, schedule)
