@@ -26,12 +26,13 @@ PIPELINE = (
     "constant-weight-packing",
     "while-loop-weight-packing",
     "tree_reduction_rewriter",
+    "broadcast-operand-transposer",
     "fusion",
     "hlo-memory-scheduler",
     "copy-insertion",
 )
 # These suit the caches and the kernels of a CPU, and no other device.
-_CPU_ONLY = ("weight-packing", "-marker", "convolution-layout-assignment")
+_CPU_ONLY = ("weight-packing", "-marker", "-transposer", "convolution-layout-assignment")
 _PORTABLE = tuple(spec for spec in PIPELINE if not spec.partition("{")[0].endswith(_CPU_ONLY))
 _PADDING_AT = _PORTABLE.index("tree_reduction_rewriter")
 DEVICE_PIPELINE = tuple("fusion{generates_ffts=false}" if spec == "fusion" else spec for spec in _PORTABLE)
@@ -125,6 +126,7 @@ ORDER = (
     ("convolution-layout-assignment", "algsimp", "algsimp makes a dot of a pointwise convolution that is not direct"),
     ("algsimp", "while-loop-weight-packing", "algsimp would fold the panels' transpose back into the dot"),
     ("contraction-type-expander", "fusion", "the conversions that it adds are fused into packing"),
+    ("algsimp", "broadcast-operand-transposer", "it needs the reshapes between broadcasts to be gone"),
     ("tree_reduction_rewriter", "fusion", "each level of a split reduction is a kernel"),
     ("fusion", "hlo-memory-scheduler", "it orders kernels, not the instructions inside them"),
     ("hlo-memory-scheduler", "copy-insertion", "the order decides which values are still needed at an update"),
