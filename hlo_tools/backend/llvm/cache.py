@@ -12,7 +12,7 @@ from hlo_tools.backend.llvm import machines
 from hlo_tools.backend.target import Target
 from hlo_tools.runtime.llvm_binding import llvm, llvmlite_version
 
-_FORMAT = 1  # raise it when machines.py would make other code of the same text
+_FORMAT = 2  # raise it when machines.py would make other code of the same text
 _NAME_DIGITS = 4  # a name is the start of a key, so a new entry may replace an old one and the cache is bounded
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 

@@ -140,6 +140,8 @@ def _new_machine(target: Target, level: int) -> Any:
     is_host = target.cpu == llvm.get_host_cpu_name()
     hidden = [name for name, is_on in host_features().items() if is_host and not is_on]
     features = ",".join([*(f"-{name}" for name in hidden), *(f"+{name}" for name in sorted(target.features))])
+    if target.cpu.startswith("znver"):  # at -O2 LLVM schedules Zen's code a second time, and it runs no faster for it
+        level = min(level, 1)
     backend = llvm.Target.from_triple(target.triple)
     return backend.create_target_machine(target.cpu, features, opt=level, reloc="pic", codemodel="small")
 
