@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, Protocol, TypeVar
 
 from hlo_tools.errors import HloError, PluginWarning, nearest_hint
@@ -60,8 +60,12 @@ class Pass:
         return {name: value for name, value in (self.function.__kwdefaults__ or {}).items() if name not in _SUPPLIED}
 
     def takes(self, keyword: str) -> bool:
+        return keyword in self._keywords
+
+    @cached_property
+    def _keywords(self) -> tuple[str, ...]:
         code = self.function.__code__
-        return keyword in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,8 +150,9 @@ def pass_names(value_preserving: bool = False) -> list[str]:
 def find_pass(name: str) -> Pass | Pipeline:
     """Importing every pass takes longer than most runs do, so the file that seems to declare it is tried first."""
     key = canonical(name)
-    if not _is_ours(key):
-        importlib.import_module("hlo_tools.passes.pipelines")
+    if _is_ours(key):
+        return _TABLE[key]
+    importlib.import_module("hlo_tools.passes.pipelines")
     if not _is_ours(key) and key in _declaring_files():
         importlib.import_module(_declaring_files()[key])
     if not _is_ours(key):

@@ -57,3 +57,9 @@ def test_large_constants_are_elided_only_on_request():
     module = hlo_tools.parse(f"e {{ c = s32[11] constant({{{', '.join('1' * 11)}}}) }}")
     assert "{...}" in module.to_text(large_constants=False)
     assert "{...}" not in module.to_text()
+
+
+@pytest.mark.parametrize("word", ["0.1", "-0", "1e-45", "7e-46", "1e-400", "16777217", "1.7e38", "3.4028235e38", "nan"])
+def test_a_lone_f32_is_rounded_as_an_element_of_an_array_is(word):
+    lone, pair = read_literal(f"f32[] {word}"), read_literal(f"f32[2] {{{word}, {word}}}")
+    assert lone.tobytes() * 2 == pair.tobytes()

@@ -182,20 +182,20 @@ class _PieceLexer:
     """The tokens of a shape or an attribute's value, by the grammar's own terminals."""
 
     def __init__(self, table: ParseTable) -> None:
-        patterns = {name: re.escape(text) for text, name in table.marks.items()} | table.patterns
+        self._patterns = {name: re.escape(text) for text, name in table.marks.items()} | table.patterns
         self._gap = re.compile(f"(?:{'|'.join(table.ignored)})*").match
-        self._terminals = {name: re.compile(pattern).match for name, pattern in patterns.items()}
-        self._choices: dict[int, list[str]] = {}  # by the parser's state
+        self._choices: dict[int, list[tuple[str, re.Pattern[str]]]] = {}  # by the parser's state
 
     def tokens(self, text: str, parse: lalr.Parse) -> Iterator[tuple[str, _Lexeme]]:
         """Each is the longest that the parser could take next. Of two that are as long, a keyword wins."""
         position = 0
         while (position := self._gap(text, position).end()) < len(text):  # type: ignore[union-attr]
             if (choices := self._choices.get(parse.state)) is None:
-                choices = self._choices[parse.state] = [name for name in self._terminals if name in parse.expected]
+                expected = filter(parse.expected.__contains__, self._patterns)
+                choices = self._choices[parse.state] = [(name, re.compile(self._patterns[name])) for name in expected]
             best, end = "", position
-            for name in choices:
-                if (found := self._terminals[name](text, position)) and found.end() > end:
+            for name, pattern in choices:
+                if (found := pattern.match(text, position)) and found.end() > end:
                     best, end = name, found.end()
             lexeme = _Lexeme(text[position:end])
             lexeme.start = position

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import struct
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +14,7 @@ from hlo_tools.formats.text.grammar import parse_piece
 from hlo_tools.formats.text.lexer import TextError
 from hlo_tools.ir.literal import Literal
 from hlo_tools.ir.shapes import UNBOUNDED, ArrayShape, Shape, TupleShape
-from hlo_tools.ir.types import PRED, ElementType, Specials
+from hlo_tools.ir.types import F32, PRED, ElementType, Specials
 
 _COMMENT = lexer.pattern(lexer.COMMENT)
 _ELEMENT = re.compile(r"-?nan\(\w*\)|[^\s,{}()]+")
@@ -22,6 +23,7 @@ _INTEGER = re.compile(r"-?[0-9]{1,30}")
 _ELIDED = re.compile(r"\s*\{\s*\.\.\.\s*\}\s*")
 _OWN_SHAPE = re.compile(r"\s*([a-z]\w*\[[^\]]*\](?:\{[^{}]*\}(?=\s*\S))?)")
 _MAX_FILLED = 1 << 24
+_SAFE_IN_F32 = 2.0**127
 _TRUTHS = {"true": "1", "false": "0"}
 
 
@@ -131,7 +133,10 @@ def _integers(words: list[str], type: ElementType) -> bytes:
 
 def _floats(words: list[str], type: ElementType) -> bytes:
     _check_spelling(words, _FLOAT)
-    values = np.array([float(word.partition("(")[0]) for word in words], np.float64)
+    numbers = [float(word.partition("(")[0]) for word in words]
+    if type is F32 and len(numbers) == 1 and abs(numbers[0]) < _SAFE_IN_F32:  # most constants, and NumPy is slow on one
+        return struct.pack("f", *numbers)
+    values = np.array(numbers, np.float64)
     data = Literal.of(type, values).tobytes()
     stored = Literal(ArrayShape(type, values.shape), data).values()
     for position in np.flatnonzero(~np.isfinite(stored)):

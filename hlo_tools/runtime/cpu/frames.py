@@ -45,10 +45,11 @@ class FrameLayout:
         steps = [(act, slot, addresses[to] if isinstance(to, str) else to, n) for act, slot, to, n in program.steps]
         constants = placed_constants(program.constants)
         spaces, table = np.array(program.table, np.int64).reshape(-1, 2).T.copy()
-        is_constant, (bound,) = spaces == Space.CONSTANT, np.isin(spaces, (Space.ARGUMENT, Space.RESULT)).nonzero()
+        is_constant, is_result = spaces == Space.CONSTANT, spaces == Space.RESULT
+        (bound,) = ((spaces == Space.ARGUMENT) | is_result).nonzero()
         table[is_constant] = np.array(list(map(address_of, constants)), np.int64)[table[is_constant]]
         table[spaces == Space.STOPWATCH] = stopwatch
-        table[spaces == Space.RESULT] += len(program.argument_bytes)
+        table[is_result] += len(program.argument_bytes)
         return FrameLayout(
             steps=np.array(steps, np.int64),
             table=table,
