@@ -20,6 +20,7 @@ PIPELINE = (
     "while_loop_unroller{min_elements=4096}",  # on smaller arrays it costs more to compile than it saves
     "simplification",
     "while-loop-sparse-accumulation",
+    "while-loop-double-buffering",
     "contraction-type-expander",
     "convolution-dilation-remover",
     "convolution-layout-assignment{keep_layouts=true}",  # for those that were made or changed since
@@ -32,7 +33,7 @@ PIPELINE = (
     "copy-insertion",
 )
 # These suit the caches and the kernels of a CPU, and no other device.
-_CPU_ONLY = ("weight-packing", "-marker", "-transposer", "convolution-layout-assignment")
+_CPU_ONLY = ("weight-packing", "double-buffering", "-marker", "-transposer", "convolution-layout-assignment")
 _PORTABLE = tuple(spec for spec in PIPELINE if not spec.partition("{")[0].endswith(_CPU_ONLY))
 _PADDING_AT = _PORTABLE.index("tree_reduction_rewriter")
 DEVICE_PIPELINE = tuple("fusion{generates_ffts=false}" if spec == "fusion" else spec for spec in _PORTABLE)
