@@ -70,6 +70,11 @@ class Target:
         return "avx512vl" in self.features
 
     @property
+    def is_avx2(self) -> bool:
+        """Whether a vector is two halves of 128 bits, within which bytes are shuffled, and there are no masks."""
+        return "avx2" in self.features and self.vector_bits == 256 and "avx512vl" not in self.features
+
+    @property
     def gains_from_stream_hints(self) -> bool:
         """Whether it pays to prefetch plain streams and to store past the caches, as on Intel's cores.
 

@@ -43,4 +43,5 @@ def _machine(device: GpuModel) -> MachineModel:
         factorises=False,
         streams_weights=False,
         generates_ffts=False,
+        rounds_to_bf16=True,
     )

@@ -144,6 +144,10 @@ class LoopBuilder:
             return self.constant(type, x.constant)
         return self._pure(nodes.Convert(name, x), type)
 
+    def remember_cast(self, name: Conversion, x: Value, result: Value) -> None:
+        """Let `cast` give `result`, which the caller knows to be that conversion of `x`."""
+        self._known[nodes.Convert, nodes.Convert(name, x), result.type] = result
+
     def resize(self, x: Value, scalar: Type, *, signed: bool) -> Value:
         """An integer in another width."""
         return self.cast("trunc" if scalar.bits < x.type.bits else "sext" if signed else "zext", x, scalar)

@@ -31,6 +31,7 @@ class MachineModel(NamedTuple):
     factorises: bool = True  # whether the LAPACK calls that are marked as generated have kernels
     streams_weights: bool = True  # whether a thin dot has a kernel that reads and decodes each weight just once
     generates_ffts: bool = True  # whether an FFT has a kernel; otherwise it runs on the host
+    rounds_to_bf16: bool = False  # whether that costs less than to keep the rounded value
 
 
 CPU = MachineModel()

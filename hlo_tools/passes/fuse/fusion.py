@@ -37,14 +37,15 @@ def fuse(
     factorises: bool = CPU.factorises,
     streams_weights: bool = CPU.streams_weights,
     generates_ffts: bool = CPU.generates_ffts,
+    rounds_to_bf16: bool = CPU.rounds_to_bf16,
 ) -> None:
     """Group instructions into kernels, repeating a value where that costs less than storing it.
 
     The options describe the hardware: what a load and one more kernel cost in simple operations, how long a row fits
     in fast memory, how many rows keep the cores busy, how many elements are best left to one core, whether a GEMM
     is much quicker on operands that are in memory, whether a scatter can fill its own result, whether a wide
-    concatenate can just copy its operands, and whether there are kernels for attention, small LAPACK calls,
-    thin dots and FFTs.
+    concatenate can just copy its operands, whether there are kernels for attention, small LAPACK calls,
+    thin dots and FFTs, and whether rounding to bf16 is cheap.
     """
     machine = MachineModel(
         memory_cost,
@@ -59,6 +60,7 @@ def fuse(
         factorises,
         streams_weights,
         generates_ffts,
+        rounds_to_bf16,
     )
     for computation in post_order([module.entry], control_flow_callees):
         for dot in [x for x in computation if isinstance(x.op, ops.Dot)]:

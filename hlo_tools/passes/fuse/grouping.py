@@ -19,6 +19,7 @@ from hlo_tools.analysis.small_linalg import is_generated
 from hlo_tools.analysis.thin_dots import is_streamed
 from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction
+from hlo_tools.ir.types import BF16
 from hlo_tools.passes.fuse.estimates import (
     MachineModel,
     estimates,
@@ -127,8 +128,19 @@ class _Grouping:
             return True
         if isinstance(instr.op, ops.Gather) and count >= max(_GATHER_REPEATS * size, self.machine.serial_work):
             return False  # once stored, it is read by whole vectors
+        if self._is_rounded_again(instr, reads):
+            return False
         estimate = self.estimates[instr].cached() if len(reads) == 1 else self.estimates[instr]
         return is_repeatable(instr) and is_worth_repeating(estimate, size, count, len(points), self.machine)
+
+    def _is_rounded_again(self, instr: Instruction, reads: Reads) -> bool:
+        """Whether passes over its row would each round it to bf16, which costs more than to stage the row."""
+        if self.machine.rounds_to_bf16 or not isinstance(instr.op, ops.Add | ops.Subtract | ops.Multiply | ops.Divide):
+            return False
+        if instr.array.type is not BF16 or instr.array.size < self.machine.serial_work or len(reads) > 1:
+            return False
+        ((group, points),) = reads.items()
+        return instr not in self.needed and not group.hero and group.row_dims(instr, points) is not None
 
     def _stage(self, instr: Instruction, reads: Reads) -> bool:
         """Have its only reader keep one row of it at a time, if it can."""

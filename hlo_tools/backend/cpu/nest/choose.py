@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from hlo_tools.analysis.accesses import staged_row_dims
-from hlo_tools.analysis.affine import Point, Var, flattened, index_of, vars_of
+from hlo_tools.analysis.accesses import Trace, staged_row_dims
+from hlo_tools.analysis.affine import Index, Point, Var, flattened, index_of, vars_of
 from hlo_tools.analysis.fusions import is_hero
 from hlo_tools.analysis.index_maps import dims_of, reduction_sizes
 from hlo_tools.backend.cpu.nest.columns import can_reduce_in_bands
@@ -138,7 +138,7 @@ def _choose_loops(
         steps = {axis: steps[axis] for axis in space.axes if axis not in (vector, tile)}
         steps |= dict.fromkeys((vector, tile), line_tile)
     tasks = _task_count(target, space.cost(vector, interleaved=bool(interleaved)), footprint) if parallel else 1
-    splits = _splits(space, vector)
+    splits = _splits(target, space, vector)
     task_sizes = _task_sizes(target, space, steps, tasks, vector if band else None, splits)
     loops = (
         Loop(
@@ -184,14 +184,15 @@ def _vector_lanes(space: IterationSpace, axis: LoopAxis, repeats: int) -> int:
     """A reduction or a long formula is a chain of dependent operations. Several registers hide its latency."""
     lanes = space.lanes
     work = sum(cost for variables, cost in space.trace.work.items() if axis.step in variables)
+    is_cached = bool(space.trace.outer) or repeats > 1
     if any(axis.step in outer and var.size >= 8 for var, outer in space.trace.outer.items()):
         while lanes < 4 * space.lanes and 2 * lanes <= axis.size and space.is_cheap:
             lanes *= 2
     elif CHEAP_WORK <= work <= _MOST_UNROLLED_WORK and axis.size >= 32 * lanes:
         lanes *= 4 if repeats * space.cost(axis) >= _WORTH_UNROLLING else 1
-    elif work < CHEAP_WORK and space.trace.outer and axis.size % (2 * lanes) == 0 and axis.size >= 32 * lanes:
+    elif work < CHEAP_WORK and is_cached and axis.size % (2 * lanes) == 0 and axis.size >= 32 * lanes:
         # The row is in the cache after its reductions, so the loop's own counting sets the pace.
-        lanes *= 2 if space.cost(axis) >= _WORTH_UNROLLING / 2 else 1
+        lanes *= 2 if repeats * space.cost(axis) >= _WORTH_UNROLLING / 2 else 1
     return min(lanes, axis.size)
 
 
@@ -319,15 +320,30 @@ def _parallel_depth(space: IterationSpace) -> int:
 # Index-set splitting
 
 
-def _splits(space: IterationSpace, vector: LoopAxis | None) -> dict[LoopAxis, tuple[int, ...]]:
+def _splits(target: Target, space: IterationSpace, vector: LoopAxis | None) -> dict[LoopAxis, tuple[int, ...]]:
     trace, found, copies = space.trace, {}, 1
+    # AVX2 has no masked load of narrow elements, and reads them one at a time.
+    is_narrow = any(access.instr.array.type.itemsize < 4 for access in trace.accesses)
+    lacks_masks = target.is_avx2 and is_narrow
+    guards = [*trace.positions, *(_window_edges(trace) if lacks_masks else ())]
+    least_size = 3 * space.lanes if lacks_masks else 64
     for axis in reversed(space.axes):
         boundaries = axis.sign_changes(trace.concat_guards)
         # Between two boundaries only one operand of a concatenate is left, so splitting there adds little code.
         size = len(trace.nodes) / (len(boundaries) + 1)
         most_nodes = min(len(trace.nodes) + _SPLIT_NODES, size * (MAX_BODY_COPIES // _MOST_INTERLEAVED))
-        both = boundaries | axis.sign_changes(trace.positions) if axis is vector and axis.size >= 64 else boundaries
+        is_long = axis is vector and axis.size >= least_size
+        both = boundaries | axis.sign_changes(guards) if is_long else boundaries
         splits = next((x for x in (both, boundaries) if copies * (len(x) + 1) * size <= most_nodes), set())
         copies *= len(splits) + 1
         found[axis] = tuple(sorted(splits))
     return found
+
+
+def _window_edges(trace: Trace) -> list[Index]:
+    """Each guard at the place in its window where it is least. Where that holds, the window needs no guard."""
+    edges = []
+    for guard in trace.positions:
+        window = [(var, n) for var, n in guard.terms.items() if isinstance(var, Var) and var in trace.outer]
+        edges.append(sum((index_of(var) * -n + min(0, n * (var.size - 1)) for var, n in window), guard))
+    return edges

@@ -28,6 +28,8 @@ from hlo_tools.backend.cpu.nest.schedule import (
     staged_instructions,
 )
 from hlo_tools.backend.cpu.nest.transposes import TileTransposer
+from hlo_tools.backend.emit.arithmetic.narrow_floats import widen
+from hlo_tools.backend.emit.elements import Element
 from hlo_tools.backend.emit.fusion.emitter import Emitter, unstaged
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.iteration_space import ElementStore
@@ -36,9 +38,11 @@ from hlo_tools.backend.emit.fusion.reductions import has_loops
 from hlo_tools.backend.loop_ir.nodes import Value
 from hlo_tools.backend.schedules import require
 from hlo_tools.ir.graph import Instruction
+from hlo_tools.ir.types import BF16, F32
 
 Stores = Callable[[Point], Sequence[ElementStore]]
 _T = TypeVar("_T")
+_LONGEST_WIDENED_ROW = 4096  # elements; it should stay in the L1 cache
 
 
 def emit_nest(
@@ -208,6 +212,8 @@ class _NestEmitter:
 
     def _stage(self, instr: Instruction, row: Point, indices: list[Index]) -> None:
         type, dims, plain = instr.array.type, dims_of(instr)[len(row) :], unstaged(instr)
+        if type is BF16 and math.prod(dims) <= _LONGEST_WIDENED_ROW:
+            type = F32  # in which it is computed and used
         array = Array(self.b.scratch(math.prod(dims) * type.itemsize), type, dims)
 
         def stores(point: Point) -> list[ElementStore]:
@@ -264,7 +270,7 @@ class _NestEmitter:
         if self.prefetch_bytes:
             self._prefetch(copies[0])
         for indices in reversed(copies):
-            done.append([(store, e.read(store.instr, store.point)) for store in self.stores(self._point(indices))])
+            done.append([(store, self._element(store)) for store in self.stores(self._point(indices))])
         for run in zip(*reversed(done), strict=True):
             first = run[0][0]
             if self.nontemporal and len(run) == 1:
@@ -274,6 +280,11 @@ class _NestEmitter:
             else:
                 for store, element in run:
                     e.store(store.to, store.at, element)
+
+    def _element(self, store: ElementStore) -> Element:
+        element = self.e.read(store.instr, store.point)
+        is_widened = self.enclosing and store.to.type is not store.instr.array.type
+        return (widen(self.b, BF16, element[0]),) if is_widened else element
 
     def _prefetch(self, indices: list[Index]) -> None:
         point, outer = self._point(indices), self.enclosing

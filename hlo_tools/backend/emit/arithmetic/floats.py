@@ -109,8 +109,11 @@ def apply(b: LoopBuilder, op: Op, type: ElementType, operands: Sequence[Value]) 
         return is_finite(*wide)
     if isinstance(op, ops.Fma) and type.bits < 32:
         return _rounded(b, op, type, _fma_rounded_to_odd(b, *(b.cast("fpext", x, DOUBLE) for x in wide)))
-    if isinstance(op, ops.Divide) and type is BF16 and b.target.is_gpu:
+    if isinstance(op, ops.Divide) and type is BF16 and (b.target.is_gpu or wide[1].lanes < wide[0].lanes):
         return _rounded(b, op, type, _bf16_quotient(b, *wide))
+    if isinstance(op, ops.Multiply) and type is BF16 and operands[0] is operands[1] and b.target.keeps_nan_payloads:
+        # An odd square is 1 modulo 4, so at a tie the even neighbour is always the lower one.
+        return truncate_to_bf16(b, to_bits(wide[0] * wide[0]) + 0x7FFF)
     if type is F8E8M0FNU and op.__class__ in FUNCTIONS:  # it has no 0, so an underflow in f32 would become NaN
         wide = [b.cast("fpext", x, DOUBLE) for x in wide]
     result = _unrounded(b, op, type, wide)

@@ -89,6 +89,13 @@ def truncate_to_bf16(b: LoopBuilder, bits: Value) -> Value:
     return b.cast("bitcast", _high_half(b, bits), BFLOAT)
 
 
+def exact_bf16(b: LoopBuilder, x: Value) -> Value:
+    """The bf16 that was widened to this f32. Widening it again costs nothing."""
+    narrowed = truncate_to_bf16(b, to_bits(x))
+    b.remember_cast("fpext", narrowed, x)
+    return narrowed
+
+
 def add_rounding(bits: Value, dropped: int) -> Value:
     """Adds so much that cutting off the low bits then rounds to nearest, ties to even."""
     below_half, is_odd = (1 << (dropped - 1)) - 1, shift_right(bits, dropped) & 1

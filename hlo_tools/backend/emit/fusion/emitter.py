@@ -12,6 +12,7 @@ from hlo_tools.analysis.affine import Point
 from hlo_tools.analysis.index_maps import REDUCTIONS, Read, has_index_map
 from hlo_tools.analysis.polynomials import CONTRACTED
 from hlo_tools.backend.emit import arithmetic
+from hlo_tools.backend.emit.arithmetic.narrow_floats import exact_bf16
 from hlo_tools.backend.emit.elements import Element, flatten, literal_element, part_count, select_element, stored_type
 from hlo_tools.backend.emit.fusion.indexing import Array
 from hlo_tools.backend.emit.fusion.reduction_loops import ReductionLoops
@@ -24,7 +25,7 @@ from hlo_tools.ir import ops
 from hlo_tools.ir.graph import Computation, Instruction, post_order
 from hlo_tools.ir.op import Trait
 from hlo_tools.ir.shapes import Shape
-from hlo_tools.ir.types import S32, S64
+from hlo_tools.ir.types import BF16, F32, S32, S64
 
 _FEW_OPERANDS = 4  # of a concatenate: computing them all is quicker than branching
 
@@ -117,7 +118,9 @@ class Emitter(ElementReader):
         if source := self._sources.get(instr):
             return source(point)
         if row := self._row(instr, point):
-            return self.load(row, point[len(point) - len(row.dims) :])
+            element = self.load(row, point[len(point) - len(row.dims) :])
+            is_widened = row.type is F32 and instr.array.type is BF16
+            return (exact_bf16(self.b, element[0]),) if is_widened else element
         if isinstance(instr.op, ops.Parameter):
             return self.load(self.operand(instr), point)
         if isinstance(instr.op, ops.Constant):
