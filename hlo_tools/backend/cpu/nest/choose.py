@@ -36,6 +36,7 @@ from hlo_tools.ir.sizes import ceil_div, round_up
 _SPLIT_NODES = 60  # how much code index-set splitting may add to remove the guards of pads and concatenates
 _MANY_SPLITS, _LEAST_SHARED_PIECE = 64, 128  # a piece, in elements, is what lies between two splits
 _WORTH_UNROLLING = 2_000_000  # simple operations; less does not repay four times the code
+_WORTH_SHARING = 30_000  # simple operations; a second core then saves more than it takes to hand it a task
 _MOST_UNROLLED_WORK = 400  # at one point
 _MOST_INTERLEAVED = 6
 _MOST_INTERLEAVED_NODES = 200
@@ -284,6 +285,8 @@ def _task_count(target: Target, cost: float, footprint: int) -> int:
     With equally many tasks for each core, a core also gets the same part of an array in one kernel as in the next.
     """
     tasks = choose_task_count(max(cost, footprint / _BYTES_PER_OPERATION), target)
+    if cost >= _WORTH_SHARING:
+        tasks = max(tasks, min(2, target.cores))
     return round_up(tasks, target.cores) if tasks > target.cores else tasks
 
 
