@@ -157,6 +157,7 @@ def test_the_files_and_targets_that_are_named_exist():
     paths = set(re.findall(rf"[` ]((?:{top})/[\w/.-]*\w)", text)) - {
         "tools/check.py",
         "tools/bench.py",
+        "tools/rivals.py",
     }  # the corpora's
     modules = {name.replace(".", "/") for name in re.findall(r"python -m ((?:tests|tools)[\w.]+)", text)}
     paths |= {f"{path}/__main__.py" if (ROOT / path).is_dir() else f"{path}.py" for path in modules}
